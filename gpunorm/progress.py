@@ -13,11 +13,14 @@ def progress(
 
     Work without a description is part of something larger, and shows no bar.
     """
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    if not (description and watched):
+    if not (description and is_watched()):
         yield lambda _: None
         return
     from tqdm import tqdm
 
     with tqdm(desc=description, total=total, unit=f" {unit}", delay=1, leave=False) as bar:
         yield bar.update
+
+
+def is_watched() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

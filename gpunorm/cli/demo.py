@@ -26,9 +26,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"The plot's name must end in .png, .pdf or .svg, not {path.name!r}.")
     check_output(path, arguments.force)
 
-    print(f"Normalizing simulated counts on {device.describe()}. The first run compiles kernels.")
-    print("Error is the standard deviation of log2(estimate / truth).\n")
-    print(f"{'scenario':<10}" + "".join(f"{name:>14}" for name in METHOD_NAMES.values()))
+    print(f"Normalizing simulated counts on {device.describe()}.")
+    lines = [f"\n{'scenario':<10}" + "".join(f"{name:>14}" for name in METHOD_NAMES.values())]
     figure = Figure(figsize=(12, 6.4), layout="constrained")
     panels = figure.subplots(len(METHOD_NAMES), len(SCENARIOS), sharex=True, sharey=True)
     for scenario, column in zip(SCENARIOS, panels.T, strict=True):
@@ -40,13 +39,14 @@ def run(arguments: argparse.Namespace) -> int:
                 panel, simulation, estimates, f"{scenario}: {name}, error {error:.3f}"
             )
             line += f"{error:>14.3f}"
-        print(line, flush=True)
+        lines.append(line)
+    print(*lines, "\nThese errors are standard deviations of log2(estimate / truth).", sep="\n")
 
     figure.supxlabel("true size factor (colours are populations)")
     figure.supylabel("estimated size factor")
     with replacing(path, arguments.force) as partial:
         figure.savefig(partial, dpi=120)
-    print(f"\nSaved the estimates against the truth to {path}")
+    print(f"Saved the estimates against the truth to {path}")
     return 0
 
 

@@ -33,9 +33,14 @@ def _run(arguments: argparse.Namespace) -> int:
     # Imported only now, so that --help and mistakes in the arguments answer at once.
     import numba
 
+    from gpunorm.caches import lend_cache_to_libraries
+    from gpunorm.cli.compiling import announcing_compilation
+
+    lend_cache_to_libraries()
     if arguments.threads is not None:
         numba.set_num_threads(min(arguments.threads, numba.config.NUMBA_NUM_THREADS))
-    return import_module(f"gpunorm.cli.{arguments.command}").run(arguments)
+    with announcing_compilation():
+        return import_module(f"gpunorm.cli.{arguments.command}").run(arguments)
 
 
 def _report(kind: str, message: object) -> None:

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gpunorm.errors import InputError
-from gpunorm.reading.native import is_zarr_store
 
 
 def check_output(path: Path, overwrite: bool) -> None:
     """Fail now, rather than after the work."""
     if path.suffix.lower() == ".zarr":
+        from gpunorm.reading.native import is_zarr_store  # brings anndata, which the demo can spare
+
         if path.exists() and not is_zarr_store(path):
             raise InputError(f"{path} exists and is not a zarr store. Choose another name.")
     elif path.exists() and not path.is_file():

@@ -5,15 +5,16 @@ from typing import Any
 
 import numba
 
+from gpunorm.device.jit_cache import keep_compiled
+
 
 def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     options = {"nogil": True, "error_model": "numpy"} | options
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # neither the package nor the user's cache folder can be written
-            return numba.njit(**options)(function)
+        dispatcher = numba.njit(**options)(function)
+        keep_compiled(dispatcher, function)
+        return dispatcher
 
     return compile_lazily
 
