@@ -1,5 +1,8 @@
 """Splits a run of items into consecutive slices."""
 
+from bisect import bisect_right
+from collections.abc import Callable
+
 import numpy as np
 
 
@@ -17,11 +20,17 @@ def slices_within(costs: np.ndarray, budget: float, most: int | None = None) -> 
 
     An item over the budget stands alone.
     """
-    spent = offsets_of(costs)
+    return slices_by_spending(offsets_of(costs).item, len(costs), budget, most)
+
+
+def slices_by_spending(
+    spent: Callable[[int], int], n_items: int, budget: float, most: int | None = None
+) -> list[slice]:
+    """The same, where the first n items cost `spent(n)` together."""
     slices, start = [], 0
-    while start < len(costs):
-        stop = max(int(np.searchsorted(spent, spent[start] + budget, "right")) - 1, start + 1)
-        stop = stop if most is None else min(stop, start + most)
+    while start < n_items:
+        stops = range(start + 2, min(n_items, start + (most or n_items)) + 1)
+        stop = start + 1 + bisect_right(stops, spent(start) + budget, key=spent)
         slices.append(slice(start, stop))
         start = stop
     return slices
@@ -29,4 +38,6 @@ def slices_within(costs: np.ndarray, budget: float, most: int | None = None) -> 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """Where each of the consecutive runs starts, and where the last one ends."""
-    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets

@@ -1,7 +1,9 @@
 """Checks the options that methods share: labels, gene choices, per-cell values and numbers."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import count
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -10,6 +12,7 @@ import numpy as np
 from gpunorm.errors import InputError, listed
 
 Seed: TypeAlias = int | np.random.Generator | None
+SAMPLED_LABELS = 4096
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,7 @@ def as_labels(labels: Any, n_cells: int, option: str) -> Labels:
     elif values.dtype == object:
         codes, names = _encode_objects(values)
     else:
-        names, codes = np.unique(values, return_inverse=True)
-        codes[values != values] = -1
+        codes, names = _encode_plain(values)
     if n_missing := np.count_nonzero(codes < 0):
         raise InputError(
             f"`{option}` has missing labels for {n_missing:,} of {n_cells:,} cells, first for cell "
@@ -42,14 +44,41 @@ def as_labels(labels: Any, n_cells: int, option: str) -> Labels:
     return Labels(codes, names)
 
 
+def _encode_plain(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sorting a million labels would take longer than most work on a GPU; looking them up does not.
+
+    A sample holds all of the common names, so only the cells with rare ones are sorted.
+    """
+    names = np.unique(values[:: len(values) // SAMPLED_LABELS + 1])
+    codes = _places(names, values)
+    if len(rare := np.flatnonzero(names.take(codes, mode="clip") != values)):
+        rare_names, rare_codes = np.unique(values[rare], return_inverse=True)
+        common, names = names, np.union1d(names, rare_names)
+        codes = np.searchsorted(names, common).take(codes, mode="clip")
+        places = np.where(rare_names == rare_names, np.searchsorted(names, rare_names), -1)
+        codes[rare] = places[rare_codes]
+    return codes, names
+
+
+def _places(names: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Where each value is among the sorted names. One that is absent may get any place."""
+    if values.dtype.kind not in "iu" or not 0 <= names[0] <= names[-1] <= len(values):
+        return np.searchsorted(names, values)
+    table = np.zeros(int(names[-1]) + 1, np.intp)
+    table[names] = np.arange(len(names))
+    return table.take(values.astype(np.intp, copy=False), mode="clip")
+
+
 def _encode_objects(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    distinct = dict.fromkeys(values, -1)
+    # Numbered as they come, so that one pass over the cells is enough.
+    distinct: dict[Any, int] = defaultdict(count().__next__)
+    numbers = np.fromiter(map(distinct.__getitem__, values), np.intp, len(values))
     # NaN, NaT and pandas.NA are the values that do not plainly equal themselves.
     present = [v for v in distinct if v is not None and str(v == v) == "True"]
     names = sorted(present, key=lambda name: (isinstance(name, str), name))
-    distinct.update({name: code for code, name in enumerate(names)})
-    codes = np.fromiter(map(distinct.__getitem__, values), np.intp, len(values))
-    return codes, np.array(names, object)
+    codes = np.full(len(distinct), -1, np.intp)
+    codes[[distinct[name] for name in names]] = np.arange(len(names))
+    return codes[numbers], np.array(names, object)
 
 
 def as_cell_values(values: Any, n_cells: int, option: str) -> np.ndarray:

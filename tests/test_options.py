@@ -45,6 +45,25 @@ def test_missing_labels(labels):
         as_labels(labels, 3, "clusters")
 
 
+@pytest.mark.parametrize("dtype", ["i2", "u8", "f4", "U9", "S9", "T", "M8[s]", object])
+@pytest.mark.parametrize("rarest", [0, 4, 30_000])
+def test_labels_that_a_sample_misses(dtype, rarest):
+    labels = np.random.default_rng(0).choice([3, 5, 17], 20_000)
+    labels[[1, 19_999]] = rarest
+    labels = labels.astype(dtype)
+    encoded, (names, codes) = as_labels(labels, 20_000, "x"), np.unique(labels, return_inverse=True)
+    np.testing.assert_array_equal(encoded.names, names)
+    np.testing.assert_array_equal(encoded.codes, codes)
+
+
+def test_negative_and_missing_labels_that_a_sample_misses():
+    labels = np.arange(20_000) % 3
+    labels[1] = -1
+    np.testing.assert_array_equal(as_labels(labels, 20_000, "x").codes, labels + 1)
+    with pytest.raises(gn.InputError, match="missing labels for 1 of"):
+        as_labels(np.where(labels < 0, np.nan, labels), 20_000, "x")
+
+
 def test_labels_on_the_gpu(gpu):
     assert as_labels(gpu.asarray([4, 2, 4]), 3, "clusters").codes.tolist() == [1, 0, 1]
 

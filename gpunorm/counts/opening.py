@@ -84,4 +84,5 @@ def _survey(source: Source) -> Survey:
 
 def _survey_on_host(rows: Rows) -> list[np.ndarray]:
     device = rows.device
-    return [device.to_host(part) for part in device.kernels(_cpu, _cuda).survey_rows(rows)]
+    totals, largest, flags = device.kernels(_cpu, _cuda).survey_rows(rows)
+    return [device.to_host(part) for part in (totals, flags, largest.max(keepdims=True))]

@@ -1,15 +1,20 @@
 """Sparse counts in host or GPU memory."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from gpunorm.batching import slices_of
+from gpunorm.batching import slices_by_spending, slices_of
 from gpunorm.counts.rows import Rows, value_dtype
 from gpunorm.counts.source import PerCell, RowFunction, Source
 from gpunorm.device import Array, Device
 from gpunorm.errors import InputError
+from gpunorm.progress import progress
+
+BYTES_PER_ROW = 16
 
 
 class SparseSource(Source):
@@ -29,26 +34,38 @@ class SparseSource(Source):
     def _use(self, csr: Any) -> None:
         self._csr = csr
         self._dtype = value_dtype(csr.dtype)
-        self._offsets = self.home.to_host(csr.indptr).astype(np.int64)
-        self._n_entries = int(self._offsets[-1])
-        lengths = np.diff(self._offsets)
-        self._row_bytes = lengths * (self._dtype.itemsize + 4) + 16
-        in_order = self._offsets[0] == 0 and lengths.min() >= 0
+        self._entry_bytes = self._dtype.itemsize + 4
+        self._offsets = offsets = self.home.to_host(csr.indptr)
+        self._n_entries = int(offsets[-1])
+        in_order = offsets[0] == 0 and (offsets[1:] >= offsets[:-1]).all()
         if not in_order or self._n_entries > min(len(csr.data), len(csr.indices)):
             raise InputError("The sparse matrix is damaged: its row offsets are out of order.")
         self.__dict__.pop("_whole", None)
 
     def row_bytes(self) -> np.ndarray:
-        return self._row_bytes
+        return np.diff(self._offsets).astype(np.int64) * self._entry_bytes + BYTES_PER_ROW
+
+    def slices(self, description: str, bytes_per_row: int = 0) -> Iterator[slice]:
+        # Adding up a million rows' costs would take longer than a GPU's pass over them.
+        def spent(n_rows: int) -> int:
+            return self._bytes_of_first(n_rows) + n_rows * bytes_per_row
+
+        n_cells, budget = self.shape[0], self.device.chunk_bytes()
+        with progress(description, n_cells) as advance:
+            for cells in slices_by_spending(spent, n_cells, budget, self.most_cells):
+                yield cells
+                advance(cells.stop - cells.start)
 
     def read(self, cells: slice | np.ndarray) -> Rows:
         whole = self._whole
         if isinstance(cells, slice):
             entries = self._entries(cells)
-            offsets = self._offsets[cells.start : cells.stop + 1] - entries.start
             if whole is None:
+                offsets = self._offsets[cells.start : cells.stop + 1] - entries.start
                 return self._rows(self._csr.data[entries], self._csr.indices[entries], offsets)
-            return self._rows(whole.values[entries], whole.genes[entries], offsets)
+            starts, ends = (each[cells] - entries.start for each in (whole.starts, whole.ends))
+            values, genes = whole.values[entries], whole.genes[entries]
+            return replace(whole, values=values, genes=genes, starts=starts, ends=ends)
         if whole is None:
             picked = self._csr[cells]
             return self._rows(picked.data, picked.indices, picked.indptr)
@@ -72,9 +89,10 @@ class SparseSource(Source):
         if self.home.kind == self.device.kind:
             as_is = values.dtype == self._dtype and genes.dtype == np.int32
             if as_is or self.home.kind == "cuda":
-                return self._rows(values, genes, self._offsets)
+                return self._rows(values, genes, self._csr.indptr)
             return None
-        if self.home.kind == "cpu" and self.row_bytes().sum() > self.device.free_bytes() // 2:
+        needed = self._bytes_of_first(self.shape[0])
+        if self.home.kind == "cpu" and needed > self.device.free_bytes() // 2:
             return None
         return self._rows(
             self._copied(values, self._dtype), self._copied(genes, np.int32), self._offsets
@@ -86,11 +104,14 @@ class SparseSource(Source):
             self.device.write(copy[part], self.home.to_host(self.home.asarray(array[part], dtype)))
         return copy
 
-    def _rows(self, values: Array, genes: Array, offsets: np.ndarray) -> Rows:
+    def _rows(self, values: Array, genes: Array, offsets: Array) -> Rows:
         device = self.device
         offsets = device.asarray(offsets, np.int64)
         values, genes = device.asarray(values, self._dtype), device.asarray(genes, np.int32)
         return Rows(device, self.shape[1], values, genes, offsets[:-1], offsets[1:])
+
+    def _bytes_of_first(self, n_rows: int) -> int:
+        return int(self._offsets[n_rows]) * self._entry_bytes + n_rows * BYTES_PER_ROW
 
     def _entries(self, cells: slice) -> slice:
         return slice(int(self._offsets[cells.start]), int(self._offsets[cells.stop]))

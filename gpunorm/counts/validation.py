@@ -1,6 +1,7 @@
 """Decides from one pass over a matrix whether it holds counts."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -21,20 +22,25 @@ REMEDY = "Pass the raw counts"
 
 @dataclass(frozen=True)
 class Survey:
-    """For each row: its total, its largest value, and the bits above."""
-
+    #: Each row's total, and its bits.
     totals: np.ndarray
-    largest: np.ndarray
     flags: np.ndarray
+    #: The largest value of each chunk.
+    largest: np.ndarray
+
+    @cached_property
+    def found(self) -> int:
+        """The bits that any row has."""
+        return int(np.bitwise_or.reduce(self.flags))
 
     @property
     def may_have_duplicates(self) -> bool:
-        return bool((self.flags & MAYBE_DUPLICATE).any())
+        return bool(self.found & MAYBE_DUPLICATE)
 
 
 def check_structure(survey: Survey) -> None:
-    damaged = (survey.flags & GENE_OUT_OF_RANGE) != 0
-    if damaged.any():
+    if survey.found & GENE_OUT_OF_RANGE:
+        damaged = (survey.flags & GENE_OUT_OF_RANGE) != 0
         raise InputError(
             f"The sparse matrix is damaged: column indices are out of range {_where(damaged)}."
         )
@@ -42,7 +48,7 @@ def check_structure(survey: Survey) -> None:
 
 def check_counts(survey: Survey) -> None:
     check_signs(survey)
-    if (survey.flags & FRACTIONAL).any():
+    if survey.found & FRACTIONAL:
         _check_fractional_counts(survey)
 
 
@@ -54,8 +60,8 @@ def check_signs(survey: Survey) -> None:
             f"The matrix has {kind} values {_where(not_finite)}. {REMEDY}, with 0 where a gene "
             "was not seen."
         )
-    negative = (survey.flags & NEGATIVE) != 0
-    if negative.any():
+    if survey.found & NEGATIVE:
+        negative = (survey.flags & NEGATIVE) != 0
         raise NotCountsError(
             f"The matrix has negative values {_where(negative)}, so it is scaled or otherwise "
             f"transformed. {REMEDY}."
