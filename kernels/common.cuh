@@ -14,6 +14,9 @@ __device__ inline long long warp_row() {
   return (long long)blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
 }
 
+// For kernels that give each block a segment of rows; see gpunorm/counts/segments.py.
+constexpr int MOST_SEGMENT_THREADS = 512;
+
 struct Sum {
   template <class T> __device__ T operator()(T a, T b) const { return a + b; }
 };

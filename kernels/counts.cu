@@ -67,19 +67,32 @@ __global__ void row_totals(const Value* __restrict__ values, const int* __restri
   if (lane() == 0) totals[row] = total;
 }
 
-// sums[group, gene] += the group's values of that gene, each times its row's weight.
-// A block takes a group, a row at a time.
+// sums[segment, gene] += the segment's values of that gene, each times its row's weight.
+// A block takes a segment, a row at a time.
 template <class Value>
-__global__ void __launch_bounds__(1024)
+__global__ void __launch_bounds__(MOST_SEGMENT_THREADS)
     weighted_gene_sums(const Value* __restrict__ values, const int* __restrict__ genes,
                        const long long* __restrict__ starts, const long long* __restrict__ ends,
                        const double* __restrict__ weights, const long long* __restrict__ offsets,
                        int n_genes, double* sums) {
-  double* group_sums = sums + (long long)blockIdx.x * n_genes;
+  double* segment_sums = sums + (long long)blockIdx.x * n_genes;
   for (long long row = offsets[blockIdx.x]; row < offsets[blockIdx.x + 1]; ++row) {
     const double weight = weights[row];
     for (long long entry = starts[row] + threadIdx.x; entry < ends[row]; entry += blockDim.x)
-      group_sums[genes[entry]] += values[entry] * weight;
+      segment_sums[genes[entry]] += values[entry] * weight;
     __syncthreads();  // the next row may hold the same genes
   }
+}
+
+// totals[group, column] += sums[segment, column] for each of the group's segments, in order.
+// A thread takes an entry of the totals.
+__global__ void add_segments(const double* __restrict__ sums, const long long* __restrict__ offsets,
+                             long long n_groups, long long width, double* __restrict__ totals) {
+  const long long index = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+  const long long group = index / width, column = index % width;
+  if (group >= n_groups) return;
+  double total = totals[index];
+  for (long long segment = offsets[group]; segment < offsets[group + 1]; ++segment)
+    total += sums[segment * width + column];
+  totals[index] = total;
 }

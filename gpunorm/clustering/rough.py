@@ -5,7 +5,6 @@ All of it is in float64, so that rounding does not move a cell and both devices 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from gpunorm.deviance.null_model import null_log_likelihood
 from gpunorm.deviance.sums import saturated_sums
 from gpunorm.device import Array, Device
 from gpunorm.device.blas import single_threaded_blas
+from gpunorm.device.summing import sum_over
 from gpunorm.options import Seed, as_generator
 
 N_GENES = 1000
@@ -43,13 +43,12 @@ def rough_clusters(counts: Counts, rng: Seed, n_batches: int = 1) -> np.ndarray:
 
     multipliers = np.median(counts.totals[sample]) / np.where(labels == 0, counts.totals, np.inf)
     features = _most_deviant(counts, sample)
-    batches = _map_sample(counts, sample, features.map, multipliers)
-    tiles = [tile for batch in batches for tile in batch]
+    tiles = _sample_tiles(counts, sample, features, multipliers)
     with single_threaded_blas():  # on matrices this small its threads only get in the way
         mean, loadings = _leading_components(device, tiles, rng)
         origin = mean @ loadings
-        points = device.map(lambda tile: device.to_host(tile @ loadings - origin), tiles)
-        del batches, tiles
+        points = device.map(lambda t: device.to_host(device.asarray(t) @ loadings - origin), tiles)
+        del tiles
         # More centres than the data is likely to need: merging takes back those without use.
         n_centres = min(int(np.sqrt(len(cells) / 20)), MOST_CENTRES)
         sample_scores = np.concatenate(points)
@@ -77,9 +76,7 @@ class _Features:
     columns: Array
     width: int
 
-    def map(
-        self, rows: Rows, multipliers: Array, function: Callable[[Array], Array] = lambda tile: tile
-    ) -> list[Array]:
+    def map(self, rows: Rows, multipliers: Array, function: Callable[[Array], Any]) -> list[Any]:
         """Apply a function to dense tiles of the rows' features."""
         device = rows.device
         log_features = device.kernels(_cpu, _cuda).log_features
@@ -92,13 +89,28 @@ class _Features:
 
 
 def _most_deviant(counts: Counts, sample: np.ndarray) -> _Features:
-    parts = _map_sample(counts, sample, partial(saturated_sums, binomial=False), counts.totals)
-    gene_totals, saturated = counts.device.to_host(sum(parts)).T
+    def add_up(rows: Rows, totals: Array) -> Array:
+        sums = saturated_sums(rows, totals, np.array([0, len(rows)]), binomial=False)
+        return rows.device.to_host(sums[0])
+
+    gene_totals, saturated = np.transpose(sum(_map_sample(counts, sample, add_up, counts.totals)))
     deviance = saturated - null_log_likelihood(gene_totals, counts.totals[sample].sum(), False)
     candidates = np.flatnonzero(counts.genes & (gene_totals > 0))
     chosen = candidates[np.argsort(-deviance[candidates], kind="stable")[:N_GENES]]
     # Columns in order of deviance, so that the result does not depend on the order of genes.
     return _Features(counts.device.asarray(columns_of(chosen, counts.n_genes)), len(chosen))
+
+
+def _sample_tiles(
+    counts: Counts, sample: np.ndarray, features: _Features, multipliers: np.ndarray
+) -> list[Array]:
+    """The sample's features: on the device if they fit there, and otherwise on the host."""
+    fits = 8 * len(sample) * features.width <= counts.device.chunk_bytes()
+
+    def tiles_of(rows: Rows, multipliers: Array) -> list[Array]:
+        return features.map(rows, multipliers, rows.device.asarray if fits else rows.device.to_host)
+
+    return [tile for part in _map_sample(counts, sample, tiles_of, multipliers) for tile in part]
 
 
 def _map_sample(
@@ -118,11 +130,15 @@ def _leading_components(
 ) -> tuple[Array, Array]:
     """The features' mean, and a basis of their leading subspace by power iteration."""
     n_cells, width = sum(len(tile) for tile in tiles), tiles[0].shape[1]
-    mean: Array = sum(device.map(lambda tile: tile.sum(axis=0), tiles)) / n_cells
+
+    def over_tiles(function: Callable[[Array], Array]) -> Array:
+        return sum_over(device, lambda tile: function(device.asarray(tile)), tiles)
+
+    mean = over_tiles(lambda tile: tile.sum(axis=0)) / n_cells
     basis = device.asarray(rng.standard_normal((width, min(N_COMPONENTS, width))))
 
     def scatter_times(basis: Array) -> Array:
-        uncentred = sum(device.map(lambda tile: tile.T @ (tile @ basis), tiles))
+        uncentred = over_tiles(lambda tile: tile.T @ (tile @ basis))
         return uncentred - n_cells * mean[:, None] * (mean @ basis)
 
     for _ in range(POWER_ITERATIONS):

@@ -8,10 +8,12 @@ import numpy as np
 from gpunorm.batching import slices_of
 from gpunorm.counts.rows import Rows
 from gpunorm.counts.validation import FRACTIONAL, GENE_OUT_OF_RANGE, MAYBE_DUPLICATE, NEGATIVE
-from gpunorm.device import Array
+from gpunorm.device import Array, Device
 from gpunorm.device.jit import kernel, reordering_kernel
 
 ROWS_PER_TASK = 1024
+# See segments.py.
+ROWS_PER_SEGMENT, MOST_SEGMENTS = 1024, 64
 
 
 def for_rows(
@@ -22,6 +24,24 @@ def for_rows(
         lambda part: compiled(*rows[part].numba_arrays, *(a[part] for a in per_row), *shared),
         slices_of(len(rows), ROWS_PER_TASK),
     )
+
+
+def for_segments(
+    compiled: Callable[..., None], rows: Rows, per_row: Array, offsets: np.ndarray, *last: Any
+) -> None:
+    """Run `compiled(*row arrays, per_row, *last)` on each segment; the very last, on its sums."""
+    *shared, sums = last
+
+    def add_up(segment: int) -> None:
+        members = slice(offsets[segment], offsets[segment + 1])
+        compiled(*rows[members].numba_arrays, per_row[members], *shared, sums[segment])
+
+    rows.device.map(add_up, np.argsort(-np.diff(offsets)))
+
+
+def add_segments(device: Device, sums: Array, groups: np.ndarray, totals: Array) -> None:
+    for group, of_segment in zip(groups, sums, strict=True):
+        totals[group] += of_segment
 
 
 def survey_rows(rows: Rows) -> tuple[Array, Array, Array]:
@@ -93,15 +113,8 @@ def _row_totals(
         totals[row] = total
 
 
-def weighted_gene_sums(rows: Rows, weights: Array, offsets: np.ndarray) -> Array:
-    sums = np.zeros((len(offsets) - 1, rows.n_genes))
-
-    def add_up(group: int) -> None:
-        members = slice(offsets[group], offsets[group + 1])
-        _add_weighted_rows(*rows[members].numba_arrays, weights[members], sums[group])
-
-    rows.device.map(add_up, np.argsort(-np.diff(offsets)))
-    return sums
+def weighted_gene_sums(rows: Rows, weights: Array, offsets: np.ndarray, sums: Array) -> None:
+    for_segments(_add_weighted_rows, rows, weights, offsets, sums)
 
 
 @kernel

@@ -2,24 +2,20 @@
 
 import numpy as np
 
-from gpunorm.batching import slices_of
 from gpunorm.counts import Rows
+from gpunorm.counts._cpu import for_segments
 from gpunorm.device import Array
 from gpunorm.device.elementary import log, log1p
 from gpunorm.device.jit import inlined, kernel
 
-ROWS_PER_TASK = 1024
 # Nearly all molecule counts are below this, and get their term from a table made for the cell.
 TABLE_LENGTH = 32
 
 
-def saturated_sums(rows: Rows, totals: Array, binomial: bool) -> Array:
-    def add_up(part: slice) -> Array:
-        sums = np.zeros((rows.n_genes, 2))
-        _saturated_sums(*rows[part].numba_arrays, totals[part], binomial, sums)
-        return sums
-
-    return sum(rows.device.map(add_up, slices_of(len(rows), ROWS_PER_TASK)))
+def saturated_sums(
+    rows: Rows, totals: Array, binomial: bool, offsets: np.ndarray, sums: Array
+) -> None:
+    for_segments(_saturated_sums, rows, totals, offsets, binomial, sums)
 
 
 @kernel

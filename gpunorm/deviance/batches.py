@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from gpunorm.batching import offsets_of
 from gpunorm.device import Array, Device
 from gpunorm.options import Labels, as_labels
 
@@ -18,11 +17,21 @@ def as_batches(batch: Any, n_cells: int) -> Labels:
     return Labels((np.cumsum(used, dtype=np.int32) - 1)[labels.codes], labels.names[used])
 
 
+def in_batch_order(device: Device, codes: Array, n_batches: int) -> tuple[Any, np.ndarray]:
+    """An index that brings each batch's rows together, and the batches' offsets in it."""
+    if n_batches == 1:
+        return slice(None), np.array([0, len(codes)])
+    xp = device.xp
+    order = xp.argsort(codes, kind="stable")
+    offsets = xp.searchsorted(codes[order], xp.arange(n_batches + 1, dtype=codes.dtype))
+    return order, device.to_host(offsets)
+
+
 def by_batch(device: Device, codes: Array) -> tuple[Array, list[tuple[int, slice]]]:
     """An order of the rows that brings each batch together, and each batch's slice of it."""
-    if not bool(codes.any()):  # synchronizes
+    n_batches = int(codes.max()) + 1  # synchronizes
+    if n_batches == 1:
         return device.xp.arange(len(codes)), [(0, slice(0, len(codes)))]
-    sizes = np.bincount(device.to_host(codes))
-    offsets = offsets_of(sizes).tolist()
-    runs = [(b, slice(offsets[b], offsets[b + 1])) for b in np.flatnonzero(sizes).tolist()]
-    return device.xp.argsort(codes, kind="stable"), runs
+    order, offsets = in_batch_order(device, codes, n_batches)
+    present, ends = np.flatnonzero(np.diff(offsets)).tolist(), offsets.tolist()
+    return order, [(batch, slice(ends[batch], ends[batch + 1])) for batch in present]

@@ -40,9 +40,7 @@ def gene_deviance(
     batches = as_batches(batch, counts.n_cells)
     gene_totals, saturated = batch_sums(counts, batches, binomial=binomial)
     null = sum(
-        null_log_likelihood(in_batch, total, binomial)
-        for in_batch, total in zip(
-            gene_totals, np.bincount(batches.codes, counts.totals), strict=True
-        )
+        null_log_likelihood(in_batch, in_batch[counts.genes].sum(), binomial)
+        for in_batch in gene_totals
     )
     return np.where(counts.genes, np.maximum(2 * (saturated - null), 0), 0)

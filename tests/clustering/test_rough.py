@@ -47,3 +47,9 @@ def test_only_small_or_indistinct_clusters_are_joined():
     labels = np.repeat(np.arange(4), [120, 130, 300, 20])
     points = centres[labels] + np.random.default_rng(0).normal(size=(len(labels), 2))
     assert merge_small(labels, centres, points).tolist() == [1] * 250 + [0] * 320
+
+
+def test_a_sample_larger_than_the_gpu(small_gpu):
+    X = draw("strong", n_cells=600, n_genes=1000, depth=0.2).counts
+    labels = rough_clusters(as_counts(X, small_gpu(4 * 600 * 1000)), 0)
+    np.testing.assert_array_equal(labels, rough_clusters(as_counts(X, "cpu"), 0))
