@@ -62,25 +62,42 @@ __global__ void accumulate_ratios(const long long* __restrict__ arcs,
 struct Pool {
   const double *before, *after;  // the prefix sums at its two ends
   int width;
-  int* high_words;  // in shared memory, of the first n_cached keys
-  int n_cached;
+  // In shared memory, the high words of the first keys. A quad holds four of one thread's, which
+  // keeps eight loads in flight when it is filled, and is read back by one.
+  int4* quads;
+  int n_quads;  // a multiple of blockDim.x
 
   __device__ long long key(int gene) const {
     return __double_as_longlong(after[gene] - before[gene]);
   }
 
+  __device__ static int first_gene(int quad) { return 4 * quad - 3 * threadIdx.x; }
+  __device__ int first_uncached_gene() const { return 4 * n_quads + threadIdx.x; }
+
   __device__ void cache_keys() const {
-#pragma unroll 4
-    for (int gene = threadIdx.x; gene < n_cached; gene += blockDim.x)
-      high_words[gene] = key(gene) >> 32;
+    constexpr int ABOVE_ALL = 0x7fffffff;
+    const int step = blockDim.x;
+#pragma unroll 1
+    for (int quad = threadIdx.x; quad < n_quads; quad += step) {
+      int words[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int gene = first_gene(quad) + i * step, word = key(min(gene, width - 1)) >> 32;
+        words[i] = gene < width ? word : ABOVE_ALL;
+      }
+      quads[quad] = make_int4(words[0], words[1], words[2], words[3]);
+    }
   }
 
   __device__ int count_below(long long pivot) const {
     int count = 0, gene = threadIdx.x;
     if ((pivot & 0xffffffffLL) == 0) {
-      const int high_word = pivot >> 32;
-#pragma unroll 4
-      for (; gene < n_cached; gene += blockDim.x) count += high_words[gene] < high_word;
+      const int word = pivot >> 32;
+      for (int quad = threadIdx.x; quad < n_quads; quad += blockDim.x) {
+        const int4 words = quads[quad];
+        count += (words.x < word) + (words.y < word) + (words.z < word) + (words.w < word);
+      }
+      gene = first_uncached_gene();
     }
     for (; gene < width; gene += blockDim.x) count += key(gene) < pivot;
     return block_reduce(count, Sum());
@@ -91,13 +108,20 @@ struct Pool {
                              long long& above) const {
     const int low_word = low >> 32, high_word = high >> 32;
     below = low, above = high;
-    for (int gene = threadIdx.x; gene < width; gene += blockDim.x) {
-      if (gene < n_cached && (high_words[gene] < low_word || high_words[gene] > high_word))
-        continue;
+    const auto consider = [&](int gene) {
       const long long candidate = key(gene);
       if (candidate < pivot) below = Max()(below, candidate);
       else above = Min()(above, candidate);
+    };
+    for (int quad = threadIdx.x; quad < n_quads; quad += blockDim.x) {
+      const int4 cached = quads[quad];
+      const int words[4] = {cached.x, cached.y, cached.z, cached.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (low_word <= words[i] && words[i] <= high_word)
+          consider(first_gene(quad) + i * blockDim.x);
     }
+    for (int gene = first_uncached_gene(); gene < width; gene += blockDim.x) consider(gene);
     below = block_reduce(below, Max());
     above = block_reduce(above, Min());
   }
@@ -148,20 +172,22 @@ __device__ double pool_median(const Pool& pool, double guess) {
 // medians[size, row] = the median ratio of the pool of that size that starts at that row.
 // A block takes `run` neighbouring pools of one size, each median being the guess at the next.
 // Grid: (sizes x runs of the longest arc, arcs), so that blocks side by side read the same rows.
-__global__ void __launch_bounds__(256)
+// Told that four blocks fill a multiprocessor, ptxas does not spill registers to fit more.
+__global__ void __launch_bounds__(256, 4)
     pool_medians(const double* __restrict__ prefix, const long long* __restrict__ arcs,
                  const long long* __restrict__ arc_offsets, const long long* __restrict__ sizes,
-                 int n_sizes, int run, int cache_capacity, long long n_rows,
+                 int n_sizes, int run, int most_quads, long long n_rows,
                  double* __restrict__ medians) {
-  extern __shared__ int high_words[];
+  extern __shared__ int4 quads[];
   const Arc arc = arc_of_block(arcs);
   const int size_index = blockIdx.x % n_sizes, width = arc.width;
   const long long size = sizes[size_index], first = (long long)(blockIdx.x / n_sizes) * run;
   if (size > arc.ring_length) return;
+  const int n_quads = min((int)(((width - 1) / (4 * blockDim.x) + 1) * blockDim.x), most_quads);
   double median = size;
   for (long long start = first; start < Min()(first + run, arc.n_starts); ++start) {
     const double* before = prefix + arc_offsets[blockIdx.y] + start * width;
-    const Pool pool{before, before + size * width, width, high_words, min(width, cache_capacity)};
+    const Pool pool{before, before + size * width, width, quads, n_quads};
     pool.cache_keys();
     median = pool_median(pool, median);
     if (threadIdx.x == 0)

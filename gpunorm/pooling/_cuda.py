@@ -49,14 +49,15 @@ def pool_medians(
             blocks=(-(-longest[WIDTH] // THREADS), n_arcs),
             threads=THREADS,
         )
-        cached = min(longest[WIDTH], MOST_CACHED_GENES)
+        threads = 32 * min(-(-longest[WIDTH] // GENES_PER_WARP), 8)
+        quads = threads * -(-min(longest[WIDTH], MOST_CACHED_GENES) // (4 * threads))
         device.launch(
             FILE,
             "pool_medians",
-            *(prefix, *layout, sizes, len(sizes), POOLS_PER_BLOCK, cached, len(rows), medians),
+            *(prefix, *layout, sizes, len(sizes), POOLS_PER_BLOCK, quads, len(rows), medians),
             blocks=(len(sizes) * -(-longest[N_STARTS] // POOLS_PER_BLOCK), n_arcs),
-            threads=32 * min(-(-longest[WIDTH] // GENES_PER_WARP), 8),
-            shared_bytes=4 * cached,
+            threads=threads,
+            shared_bytes=16 * quads,
         )
         del prefix  # so that the next batch can take its memory
     return medians
