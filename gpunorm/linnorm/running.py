@@ -7,12 +7,14 @@ and adds a quadratic of it to the squares; so stretches are worked out apart, an
 
 from dataclasses import dataclass
 from functools import reduce
+from operator import add
 
 import numpy as np
 
 from gpunorm.batching import slices_of
 from gpunorm.counts import Rows
 from gpunorm.device import Array
+from gpunorm.device.summing import sum_over
 from gpunorm.linnorm.shares import Shares, on_blocks
 
 CELLS_PER_GROUP = 256
@@ -28,7 +30,8 @@ class Stretch:
     cross: Array
     weight: Array
 
-    def then(self, later: "Stretch") -> "Stretch":
+    def __add__(self, later: "Stretch") -> "Stretch":
+        """One after the other."""
         cross = later.cross - later.weight * self.mean
         return Stretch(
             later.kept * self.kept,
@@ -69,11 +72,11 @@ def running_moments(
                 kept[-1].copy(), mean[-1].copy(), *((weights * t).sum(axis=0) for t in terms)
             )
 
-        return reduce(Stretch.then, rows.device.map(of_tile, tiles))
+        whole = sum_over(rows.device, of_tile, tiles)
+        return Stretch(*map(rows.device.to_host, vars(whole).values()))
 
     offsets = np.array([0, *(part.stop for part in slices_of(len(cells), CELLS_PER_GROUP))])
     per_cell = scale * shares.multipliers[cells], np.arange(1.0, len(cells) + 1)
     parts = shares.counts.map_groups(of_rows, cells, offsets, *per_cell, description="Moments")
-    whole, to_host = reduce(Stretch.then, parts), shares.counts.device.to_host
-    variances = np.maximum(to_host(whole.squares), 0) / (shares.detections[genes] - 1)
-    return to_host(whole.mean), np.sqrt(variances)
+    whole = reduce(add, parts)
+    return whole.mean, np.sqrt(np.maximum(whole.squares, 0) / (shares.detections[genes] - 1))

@@ -163,3 +163,8 @@ def test_real_counts_by_default(name):
 def test_gpu_with_little_memory(small_gpu):
     X = sp.csr_matrix(simulated(150, 600), dtype=np.float32)
     np.testing.assert_allclose(fitted(X, small_gpu(3_000_000)).slope, fitted(X).slope, rtol=1e-8)
+
+
+def test_the_results_of_many_tiles_are_not_kept_on_the_gpu(small_gpu):
+    X = sp.csr_matrix(simulated(150, 2000), dtype=np.float32)
+    np.testing.assert_allclose(fitted(X, small_gpu(5_000_000)).slope, fitted(X).slope, rtol=1e-8)
