@@ -20,6 +20,8 @@ METHODS = (
     *("astype", "copy", "diagonal", "fill", "flatten", "repeat", "take"),
     *("ravel", "reshape", "squeeze", "swapaxes", "transpose", "view"),
 )
+#: CuPy waits for the GPU in these, to learn the size of the result.
+SYNCHRONIZING = {"argwhere", "bincount", "flatnonzero", "nonzero", "unique"}
 UNARY_OPERATORS = {"abs": np.absolute, "invert": np.invert, "neg": np.negative, "pos": np.positive}
 COMPARISONS = {
     "eq": np.equal,
@@ -66,7 +68,7 @@ class DeviceArray:
             self._check_host_twin(out)
             if not (out.flags.c_contiguous or out.flags.f_contiguous):
                 raise RuntimeError("`out` cannot be specified when copying to non-contiguous array")
-        self._memory.transfers.to_host += self._storage.nbytes
+        self._memory.count_download(self._storage.nbytes)
         if out is None:
             return self._storage.copy(order)
         out[...] = self._storage
@@ -76,7 +78,7 @@ class DeviceArray:
         self._check_host_twin(arr)
         if not (self._storage.flags.c_contiguous or self._storage.flags.f_contiguous):
             raise RuntimeError("Cannot set to non-contiguous array")
-        self._memory.transfers.to_device += arr.nbytes
+        self._memory.count_upload(arr.nbytes)
         if stream is None:
             self._storage[...] = arr
         else:
@@ -124,14 +126,21 @@ class DeviceArray:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, index: Any) -> "DeviceArray":
-        parts = unwrap(index if isinstance(index, tuple) else (index,))
+        parts = self._index_parts(index)
         if not any(part is Ellipsis for part in parts):
             parts = (*parts, ...)  # one element is then a view, as in CuPy
         return wrap(self._storage[parts], self._memory)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         with np.errstate(all="ignore"):
-            self._storage[unwrap(index)] = unwrap(operand(value))
+            self._storage[self._index_parts(index)] = unwrap(operand(value))
+
+    def _index_parts(self, index: Any) -> tuple[Any, ...]:
+        parts = unwrap(index if isinstance(index, tuple) else (index,))
+        arrays = [part for part in parts if isinstance(part, np.ndarray)]
+        self._memory.work.operations += bool(arrays)
+        self._memory.work.synchronizations += any(array.dtype == bool for array in arrays)
+        return parts
 
 
 def operand(value: Any) -> Any:
@@ -167,6 +176,8 @@ def wrap(result: Any, memory: Memory) -> Any:
 
 def compute(memory: Memory, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Apply a NumPy function to device arrays."""
+    memory.work.operations += 1
+    memory.work.synchronizations += getattr(function, "__name__", None) in SYNCHRONIZING
     keywords = {name: unwrap(value) for name, value in kwargs.items()}
     with np.errstate(all="ignore"):  # a GPU reports no floating-point errors
         result = function(*unwrap(args), **keywords)

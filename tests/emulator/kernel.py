@@ -14,6 +14,7 @@ import numpy as np
 from tests.emulator.build import SOURCE_NAME, build_kernel
 from tests.emulator.errors import KernelFault
 from tests.emulator.isolation import IsolatedArrays
+from tests.emulator.memory import Work
 from tests.emulator.structures import Fault, Launch, Parameter
 
 Order: TypeAlias = Literal["forward", "reverse", "shuffled"]
@@ -39,6 +40,7 @@ class RawModule:
         name_expressions: Sequence[str] = (),
         checked: bool,
         order: Order,
+        work: Work,
     ) -> None:
         if not isinstance(options, tuple):
             raise TypeError("options must be a tuple")
@@ -46,19 +48,21 @@ class RawModule:
         self._names = tuple(name_expressions)
         self._checked = checked
         self._order = order
+        self._work = work
 
     def get_function(self, name: str) -> "Kernel":
         if name not in self._names:
             raise ValueError(f"{name} is not among the module's name expressions")
-        return Kernel(self._code, name, checked=self._checked, order=self._order)
+        return Kernel(self._code, name, checked=self._checked, order=self._order, work=self._work)
 
 
 class Kernel:
-    def __init__(self, source: str, name: str, *, checked: bool, order: Order) -> None:
+    def __init__(self, source: str, name: str, *, checked: bool, order: Order, work: Work) -> None:
         self._source = source
         self._name = name
         self._checked = checked
         self._order = order
+        self._work = work
         self._path = build_kernel(source, name, checked=checked)
         self._library = ctypes.CDLL(str(self._path))
         self._library.run_grid.restype = ctypes.POINTER(Fault)
@@ -77,6 +81,7 @@ class Kernel:
         shared_mem: int = 0,
     ) -> None:
         self._check_sizes(grid, block, shared_mem)
+        self._work.launches += 1
         values = self._host_values(args)
         orders = [self._turns(n) for n in (math.prod(grid), block[0] // WARP_SIZE, WARP_SIZE)]
         launch = Launch(

@@ -1,4 +1,4 @@
-"""Accounts for an emulated device's memory and for the bytes that enter and leave it."""
+"""Accounts for an emulated device's memory, the bytes that enter and leave it, and its work."""
 
 import weakref
 from dataclasses import dataclass
@@ -19,17 +19,39 @@ class Transfers:
     to_host: int = 0
 
 
+@dataclass
+class Work:
+    """Calls so far, each of which costs microseconds however small its arrays are."""
+
+    #: Of our own kernels.
+    launches: int = 0
+    #: CuPy's functions, operators, and indexing by arrays.
+    operations: int = 0
+    #: Copies to the host, and operations whose result has a size that the host must wait for.
+    synchronizations: int = 0
+    uploads: int = 0
+
+
 class Memory:
     def __init__(self, total_bytes: int) -> None:
         self.total_bytes = total_bytes
         self.used_bytes = 0
         self.peak_bytes = 0
         self.transfers = Transfers()
+        self.work = Work()
         self._owners: dict[int, weakref.ref] = {}
 
     @property
     def free_bytes(self) -> int:
         return self.total_bytes - self.used_bytes
+
+    def count_upload(self, size: int) -> None:
+        self.transfers.to_device += size
+        self.work.uploads += 1
+
+    def count_download(self, size: int) -> None:
+        self.transfers.to_host += size
+        self.work.synchronizations += 1
 
     def require(self, size: int) -> None:
         if size > self.free_bytes:

@@ -96,7 +96,7 @@ class Namespace:
 
 
 class EmulatedCupy(Namespace):
-    """`memory` and `transfers` are not CuPy's; they are there for tests to read."""
+    """`memory`, `transfers` and `work` are not CuPy's; they are there for tests to read."""
 
     ndarray = DeviceArray
 
@@ -105,8 +105,8 @@ class EmulatedCupy(Namespace):
             raise ValueError(f"order must be one of {get_args(Order)}, not {order!r}")
         memory = Memory(free_bytes)
         super().__init__(cupy, np, memory)
-        self.transfers = memory.transfers
-        self.RawModule = partial(RawModule, checked=checked, order=order)
+        self.transfers, self.work = memory.transfers, memory.work
+        self.RawModule = partial(RawModule, checked=checked, order=order, work=memory.work)
         properties = {"name": b"Emulated GPU", "totalGlobalMem": free_bytes}
         current_stream = Stream()
         self.cuda = SimpleNamespace(
@@ -147,7 +147,7 @@ class EmulatedCupy(Namespace):
 
 def upload(host: np.ndarray, memory: Memory) -> DeviceArray:
     copy = DeviceArray(host.copy("K"), memory)
-    memory.transfers.to_device += host.nbytes
+    memory.count_upload(host.nbytes)
     return copy
 
 

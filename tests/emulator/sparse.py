@@ -36,7 +36,7 @@ class DeviceSparse:
     def __init__(self, arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False) -> None:
         if scipy.sparse.issparse(arg1):
             self._adopt(arg1.asformat(self.format, copy=True))
-            self._memory.transfers.to_device += self._nbytes()
+            self._memory.count_upload(self._nbytes())
         elif isinstance(arg1, DeviceSparse):
             vars(self).update(vars(arg1.asformat(self.format, copy)))
         elif isinstance(arg1, tuple) and len(arg1) == 3 and self.format != "coo":
@@ -96,7 +96,7 @@ class DeviceSparse:
             self._adopt(matrix)
 
     def get(self) -> Any:
-        self._memory.transfers.to_host += self._nbytes()
+        self._memory.count_download(self._nbytes())
         return self._as_scipy()
 
     def _parts(self) -> tuple[str, ...]:

@@ -166,3 +166,12 @@ def test_an_allocation_past_the_free_memory_fails():
 
 def test_the_device_describes_itself():
     assert emulated_device().describe() == "Emulated GPU (8 GiB)"
+
+
+def test_waits_for_the_gpu_are_counted(xp):
+    x = xp.arange(5)
+    doubled = (x * 2)[x]
+    assert (xp.work.operations, xp.work.synchronizations) == (3, 0)
+    for waits, call in enumerate([x.get, lambda: x[x > 1], lambda: xp.flatnonzero(doubled)], 1):
+        call()
+        assert xp.work.synchronizations == waits

@@ -1,18 +1,21 @@
 """Compiles the kernels as CuPy would, which takes NVRTC but no GPU.
 
-`python -m tests.kernels.nvrtc` prints what each instantiation needs of a GPU.
+`python -m tests.kernels.nvrtc [sm_90]` prints what each instantiation needs of a GPU.
 """
 
 import itertools
 import re
+import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from gpunorm.device.signatures import Signature, kernel_source, signatures
+from tests.kernels.disassembly import Code, disassemble, find_nvdisasm
 
 KERNEL_FILES = sorted(path.name for path in (Path(__file__).parents[2] / "kernels").glob("*.cu"))
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
+DISASSEMBLED = "sm_90"
 CUPY_FLAGS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space")
 
 #: The arguments that a template parameter of each name can take.
@@ -26,12 +29,21 @@ class CompileError(RuntimeError):
 
 @dataclass(frozen=True)
 class Resources:
-    """What ptxas reports of one kernel."""
+    """What ptxas reports of one kernel, and its machine code where nvdisasm is installed."""
 
     registers: int
     spilled_bytes: int
     stack_bytes: int
     shared_bytes: int
+    code: Code | None
+
+    @property
+    def occupancy(self) -> float:
+        """The share of an sm_90 multiprocessor's 64 warps that its registers have room for.
+
+        Each quarter of it has 512 registers for each lane, and hands them out in eights.
+        """
+        return min(512 // (8 * -(-self.registers // 8)), 16) / 16
 
 
 def unavailable_reason() -> str | None:
@@ -77,14 +89,18 @@ def compile_source(source: str, names: list[str], architecture: str) -> dict[str
             nvrtc.addNameExpression(program, name)
         nvrtc.compileProgram(program, options)
         log = nvrtc.getProgramLog(program)
-        return {name: _resources(log, nvrtc.getLoweredName(program, name)) for name in names}
+        symbols = {name: nvrtc.getLoweredName(program, name) for name in names}
+        code = {}
+        if architecture == DISASSEMBLED and find_nvdisasm():
+            code = disassemble(nvrtc.getCUBIN(program) + b"\0")  # CuPy drops the last byte
+        return {name: _resources(log, each, code.get(each)) for name, each in symbols.items()}
     except nvrtc.NVRTCError as error:
         raise CompileError(f"{error}\n{nvrtc.getProgramLog(program)}") from None
     finally:
         nvrtc.destroyProgram(program)
 
 
-def _resources(log: str, symbol: str) -> Resources:
+def _resources(log: str, symbol: str, code: Code | None) -> Resources:
     # A kernel's part of the log also covers the functions that were not inlined into it.
     reports = log.split("Compiling entry function ")
     (report,) = (report for report in reports if report.startswith(f"'{symbol}'"))
@@ -98,17 +114,21 @@ def _resources(log: str, symbol: str) -> Resources:
         spilled_bytes=max(numbers("bytes spill")),
         stack_bytes=max(numbers("bytes stack frame")),
         shared_bytes=sum(numbers("bytes smem")),
+        code=code,
     )
 
 
-def print_table() -> None:
-    row = "{:<16}{:<48}{:<8}{:>10}{:>9}{:>7}{:>8}".format
-    print(row("file", "kernel", "GPU", "registers", "spilled", "stack", "shared"))
-    for file, architecture in itertools.product(KERNEL_FILES, ARCHITECTURES):
+def print_table(architecture: str = DISASSEMBLED) -> None:
+    row = "{:<32}{:>10}{:>8}{:>7}{:>11}{:>14}{:>23}".format
+    columns = "registers", "shared", "local", "occupancy", "instructions", "slow float64 in loops"
+    print(row(architecture, *columns))
+    for file in KERNEL_FILES:
         for name, used in compile_file(file, architecture).items():
-            figures = (used.registers, used.spilled_bytes, used.stack_bytes, used.shared_bytes)
-            print(row(file, name, architecture, *figures))
+            occupancy = f"{used.occupancy:.0%}" if architecture == DISASSEMBLED else ""
+            code = used.code
+            read = (len(code.opcodes), code.slow_float64_in_loops) if code else ("", "")
+            print(row(name, used.registers, used.shared_bytes, used.stack_bytes, occupancy, *read))
 
 
 if __name__ == "__main__":
-    print_table()
+    print_table(*sys.argv[1:])

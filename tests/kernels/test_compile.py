@@ -6,6 +6,7 @@ import pytest
 
 from gpunorm.device.signatures import kernel_source, parse_signatures, signatures
 from tests.kernels import nvrtc
+from tests.kernels.disassembly import find_nvdisasm
 
 MAX_SHARED_BYTES = 48 << 10
 
@@ -21,7 +22,11 @@ def test_kernels_compile_without_spills(file, architecture):
     kernels = nvrtc.compile_file(file, architecture)
     assert kernels
     assert {name: used for name, used in kernels.items() if used.spilled_bytes} == {}
+    assert [name for name, used in kernels.items() if used.stack_bytes] == []
     assert max(used.shared_bytes for used in kernels.values()) <= MAX_SHARED_BYTES
+    for name, used in kernels.items():
+        if used.code is not None:
+            assert (name, used.code.local_accesses, used.code.float_atomics) == (name, 0, 0)
 
 
 def test_there_are_kernel_files():
@@ -77,3 +82,29 @@ def test_the_report_shows_spills_and_shared_memory():
     assert kernels["hoard"].shared_bytes == 0
     assert kernels["share"].spilled_bytes == 0
     assert kernels["share"].shared_bytes == 400
+
+
+@pytest.mark.parametrize(("registers", "warps"), [(24, 64), (32, 64), (33, 48), (64, 32), (255, 8)])
+def test_occupancy(registers, warps):
+    assert nvrtc.Resources(registers, 0, 0, 0, None).occupancy == warps / 64
+
+
+@needs_nvrtc
+def test_the_disassembly_shows_local_memory_atomics_and_slow_loops():
+    if find_nvdisasm() is None:
+        pytest.skip("nvdisasm is not installed")
+    source = """
+    __global__ void poor(double* x, int n) {
+      double table[64];
+      for (int i = 0; i < n; ++i) table[i] = 1 / x[i];
+      atomicAdd(x, table[n / 2]);
+    }
+    __global__ void sound(double* x, int* count) { *x = 1 / *x; atomicAdd(count, 1); }
+    """
+    kernels = nvrtc.compile_source(source, ["poor", "sound"], "sm_90")
+    poor, sound = (
+        (used.code.local_accesses, used.code.float_atomics, used.code.slow_float64_in_loops)
+        for used in kernels.values()
+    )
+    assert min(poor) > 0
+    assert sound == (0, 0, 0)
