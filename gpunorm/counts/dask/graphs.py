@@ -91,6 +91,7 @@ class Scheduler:
         #: tasks may take as much again.
         self.gathering_bytes = Budget.current().kept
 
+        self.is_in_process = self._get in (dask.threaded.get, dask.get)
         client = getattr(self._get, "__self__", None)
         if hasattr(client, "scheduler_info"):
             self._fit_cluster(client)

@@ -1,7 +1,7 @@
-"""The operations of `Source` as Dask graphs, whose tasks run them on each block in memory."""
+"""The operations of `Source` as Dask graphs."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from operator import getitem
@@ -13,9 +13,11 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import TaskRef
 
 from gpunorm.batching import slices_of, slices_within
-from gpunorm.counts.dask.blocks import block_cells, blocks_of, in_row_blocks, plan_runs
-from gpunorm.counts.dask.gathering import cut_into_pieces, map_bundle, piece_bytes
+from gpunorm.counts.dask import tasks
+from gpunorm.counts.dask.blocks import block_cells, in_row_blocks, plan_runs
+from gpunorm.counts.dask.gathering import map_bundle
 from gpunorm.counts.dask.graphs import Graph, Scheduler
+from gpunorm.counts.dask.transposing import through_scratch
 from gpunorm.counts.rows import Rows, value_dtype
 from gpunorm.counts.source import PerCell, RowFunction, Source
 from gpunorm.device import Device, device_holding
@@ -32,11 +34,13 @@ class DaskSource(Source):
     def __init__(
         self, array: da.Array, device: Device, as_source: Callable[[Any, Device], Source]
     ) -> None:
-        array = in_row_blocks(array)
+        given, array = array, in_row_blocks(array)
         super().__init__(array, device_holding(array._meta, device), device)
         self._array, self._dtype = array, value_dtype(array.dtype)
-        self._opener = _Opener(as_source, device)
+        self._opener = tasks.Opener(as_source, device)
         self._inputs, self._runs = plan_runs(array)
+        is_tall = max(given.chunks[0]) > max(array.chunks[0]) and self.home.kind == "cpu"
+        self._in_columns = given if is_tall else None
         # Dask does not know the size of a sparse block, so the first pass measures these.
         self._piece_bytes: np.ndarray | None = None
         self._block_bytes: int | None = None
@@ -55,7 +59,7 @@ class DaskSource(Source):
 
     def map(self, function: RowFunction, per_cell: PerCell, description: str) -> Iterator[Any]:
         measure = self._piece_bytes is None
-        work = partial(_map_and_measure if measure else _map, self._opener, function)
+        work = partial(tasks.map_and_measure if measure else tasks.map_run, self._opener, function)
         scheduler, graph, results = self._over_runs(work, per_cell, description)
         parts = scheduler.compute(self._inputs | graph.tasks, results)
         if measure:
@@ -64,11 +68,11 @@ class DaskSource(Source):
         return chain.from_iterable(parts)
 
     def sum(self, function: RowFunction, per_cell: PerCell, description: str) -> Any:
-        work = partial(_sum, self._opener, function)
+        work = partial(tasks.sum_run, self._opener, function)
         scheduler, graph, terms = self._over_runs(work, per_cell, description)
         while len(terms) > 1:
             terms = [
-                graph.add((graph.name("sum"), len(graph.tasks)), _add, *terms[part])
+                graph.add((graph.name("sum"), len(graph.tasks)), tasks.add, *terms[part])
                 for part in slices_of(len(terms), TERMS_IN_SUM)
             ]
         return scheduler.compute(self._inputs | graph.tasks, terms)[0]
@@ -112,14 +116,14 @@ class DaskSource(Source):
             yield from chain.from_iterable(cluster.compute(self._inputs | graph.tasks, results))
 
     def transformed(self, function: RowFunction, per_cell: PerCell, description: str) -> da.Array:
-        work = partial(_transformed, self._opener, function, self.float_dtype)
+        work = partial(tasks.transformed, self._opener, function, self.float_dtype)
         meta = self._array._meta.astype(self.float_dtype)
         return self._lazy(work, self.shape[1], meta, per_cell, description)
 
     def dense(
         self, function: RowFunction, width: int, per_cell: PerCell, description: str, instead: str
     ) -> da.Array:
-        work = partial(_dense, self._opener, function, self.float_dtype, width, instead)
+        work = partial(tasks.dense, self._opener, function, self.float_dtype, width, instead)
         meta = self.home.xp.empty((0, 0), self.float_dtype)
         return self._lazy(work, width, meta, per_cell, description)
 
@@ -127,6 +131,9 @@ class DaskSource(Source):
         self, work: RowFunction, per_cell: PerCell, description: str
     ) -> tuple[Scheduler, Graph, list[TaskRef]]:
         scheduler = Scheduler(self.device, self._task_bytes())
+        if self._in_columns is not None and scheduler.is_in_process:
+            self._array, self._in_columns = through_scratch(self._in_columns, self._array), None
+            self._inputs, self._runs = plan_runs(self._array)
         graph = Graph(description, scheduler.threads)
         shared, name = graph.share(work), graph.name("run")
         results = [
@@ -140,7 +147,7 @@ class DaskSource(Source):
         cells = np.concatenate(bundles)
         order = np.argsort(cells)
         owners = np.repeat(np.arange(len(bundles)), [len(each) for each in bundles])[order]
-        cells, shared = cells[order], graph.share(partial(_cut, self._opener))
+        cells, shared = cells[order], graph.share(partial(tasks.cut, self._opener))
         pieces: list[list[TaskRef]] = [[] for _ in bundles]
         for index, run in enumerate(self._runs):
             inside = slice(*np.searchsorted(cells, [run.cells.start, run.cells.stop]))
@@ -176,79 +183,3 @@ class DaskSource(Source):
             else self.device.to_host(array[cells])
             for array in per_cell
         )
-
-
-@dataclass(frozen=True)
-class _Opener:
-    as_source: Callable[[Any, Device], Source]
-    device: Device
-    has_duplicates: bool = False
-
-    def open(self, block: Any, device: Device | None = None) -> Source:
-        source = self.as_source(block, device or self.device)
-        if self.has_duplicates and hasattr(block, "tocsr"):
-            source.add_up_duplicates()
-        return source
-
-    def each(self, run: Any, per_cell: PerCell) -> Iterator[tuple[Source, PerCell]]:
-        start = 0
-        for source in map(self.open, blocks_of(run)):
-            stop = start + source.shape[0]
-            yield source, tuple(array[start:stop] for array in per_cell)
-            start = stop
-
-
-def _results(opener: _Opener, function: RowFunction, run: Any, per_cell: PerCell) -> Iterator[Any]:
-    for source, arrays in opener.each(run, per_cell):
-        yield from source.map(function, arrays, "")
-
-
-def _map(*arguments: Any) -> list[Any]:
-    return list(_results(*arguments))
-
-
-def _sum(*arguments: Any) -> Any:
-    return sum(_results(*arguments))
-
-
-def _add(*terms: Any) -> Any:
-    return sum(terms)
-
-
-def _map_and_measure(
-    opener: _Opener, function: RowFunction, run: Any, per_cell: PerCell
-) -> tuple[list[Any], np.ndarray, int]:
-    results, sizes, block_bytes = [], [], 0
-    for source, arrays in opener.each(run, per_cell):
-        block_bytes = max(block_bytes, int(source.row_bytes().sum()))
-        for _, rows, values in source.chunks(arrays, ""):
-            results.append(function(rows, *values))
-            sizes.append(piece_bytes(rows))
-    return results, np.concatenate(sizes), block_bytes
-
-
-def _cut(opener: _Opener, run: Any, cells: np.ndarray, bundles: np.ndarray) -> Any:
-    sources = (opener.open(each, device_holding(each, opener.device)) for each in blocks_of(run))
-    return cut_into_pieces(sources, cells, bundles)
-
-
-def _transformed(
-    opener: _Opener, function: RowFunction, dtype: np.dtype, block: Any, per_cell: PerCell
-) -> Any:
-    source = opener.open(block)
-    source.float_dtype = dtype  # a block's type can differ from the one that its array declares
-    return source.transformed(function, per_cell, "")
-
-
-def _dense(
-    opener: _Opener,
-    function: RowFunction,
-    dtype: np.dtype,
-    width: int,
-    instead: str,
-    block: Any,
-    per_cell: PerCell,
-) -> Any:
-    source = opener.open(block)
-    source.float_dtype = dtype
-    return source.dense(function, width, per_cell, "", f"Use blocks of fewer cells. {instead}")

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import tracemalloc
 
 import anndata
 import dask
@@ -29,6 +30,7 @@ FORMS = {
     "dense": lambda X: da.from_array(X.toarray().astype(np.uint16), (250, -1)),
     "dense tiles": lambda X: da.from_array(X.toarray(), (250, 70)),
     "csc columns": lambda X: da.from_array(X.tocsc(), (-1, 70)),
+    "csc tiles": lambda X: da.from_array(X.tocsc(), ((250, 350), 70)),
     "csc rows": lambda X: da.from_array(X.tocsc(), (250, -1)),
     "uneven and empty blocks": lambda X: from_blocks([X[:1], X[:0], X[1:400], X[400:]]),
     "duplicates": lambda X: from_blocks([X[:300], with_duplicates(X[300:].toarray())]),
@@ -77,6 +79,32 @@ def counting_reads(X, height):
 
     chunks = (height,) * (X.shape[0] // height), (X.shape[1],)
     return da.map_blocks(read, chunks=chunks, meta=X[:0, :0], name="read"), reads
+
+
+@pytest.mark.parametrize("form", [sp.csc_array, np.asarray])
+def test_blocks_of_genes_are_read_once_and_never_all_held(form):
+    block = form(np.random.default_rng(0).poisson(2, (4000, 25)).astype(np.float64))
+    reads = []
+
+    def read(block_id):
+        reads.append(block_id[1])
+        return block * (block_id[1] + 1)
+
+    array = da.map_blocks(read, chunks=((4000,), (25,) * 30), meta=block[:0, :0], name="columns")
+    with gn.settings.override(memory="8MB"), dask.config.set({"array.chunk-size": "1MB"}):
+        gn.log_normalize(array[:, :50], np.ones(4000))  # compiles
+        reads.clear()
+        tracemalloc.start()
+        logged = gn.log_normalize(array, np.ones(4000))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 8e6  # the matrix takes 24 MB or more
+    expected = np.log1p(np.kron(np.arange(1, 31), dense(block)))
+    np.testing.assert_allclose(dense(logged.compute()), expected)
+    np.testing.assert_allclose(
+        dense(pickle.loads(pickle.dumps(logged))[:9].compute()), expected[:9]
+    )
+    assert reads == list(range(30))
 
 
 def test_small_blocks_that_share_a_task_give_one_answer():
