@@ -1,7 +1,8 @@
 """What can be compared, and how each turns counts into components."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from inspect import signature
 from typing import Any
@@ -12,11 +13,14 @@ from anndata import AnnData
 from sklearn.decomposition import PCA
 
 from gpunorm import pp
+from gpunorm.counts.validation import check_signs
 from gpunorm.device import Device
 from gpunorm.device.blas import single_threaded_blas
 from gpunorm.errors import InputError, listed
 from gpunorm.methods import BASELINE, COMPARED, EMBEDDINGS, with_defaults
-from gpunorm.options import require_choice
+from gpunorm.options import as_cell_values, require_choice
+from gpunorm.pp.columns import cell_option
+from gpunorm.pp.reading import reusing_counts
 
 #: Each method is run five times, for which a chain would take many minutes.
 QUICK_OPTIONS: dict[str, dict[str, Any]] = {"basics": {"estimate": "mode"}}
@@ -30,6 +34,8 @@ class Counted:
 
     adata: AnnData
     embedded: np.ndarray
+    #: The share of each cell's counts that thinning has left.
+    shares: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -49,12 +55,14 @@ class Candidate:
     def run(self, counted: Counted, n_comps: int, device: Device) -> Outcome:
         embedded = counted.embedded
         n_comps = min(n_comps, counted.adata.n_obs - 1, max(int(embedded.sum()) - 1, 1))
-        adata, started = _without_results(counted.adata), time.perf_counter()
-        if self.method in EMBEDDINGS:
-            getattr(pp, self.method)(adata, n_comps, genes=embedded, device=device, **self.options)
-            return Outcome(adata.obsm[EMBEDDINGS[self.method]], time.perf_counter() - started)
-        values, factors = self._normalize(adata, device)
-        seconds = time.perf_counter() - started
+        with _opened(counted.adata, device) as adata:
+            started = time.perf_counter()
+            if self.method in EMBEDDINGS:
+                return Outcome(
+                    self._embed(adata, counted, n_comps, device), time.perf_counter() - started
+                )
+            values, factors = self._normalize(adata, device)
+            seconds = time.perf_counter() - started
         values = scipy.sparse.csr_matrix(values)
         if not np.isfinite(values.data).all():
             raise InputError(f"The method {self.method!r} gave values that are not finite.")
@@ -63,7 +71,18 @@ class Candidate:
         return Outcome(components, seconds, values, factors)
 
     def size_factors(self, adata: AnnData, device: Device) -> Any:
-        return self._normalize(_without_results(adata), device)[1]
+        with _opened(adata, device) as copy:
+            return self._normalize(copy, device)[1]
+
+    def _embed(self, adata: AnnData, counted: Counted, n_comps: int, device: Device) -> np.ndarray:
+        options = dict(self.options)
+        if counted.shares is not None and (given := options.get("size_factors")) is not None:
+            given = cell_option(adata, given, "size_factors")
+            options["size_factors"] = counted.shares * as_cell_values(
+                given, adata.n_obs, "size_factors"
+            )
+        getattr(pp, self.method)(adata, n_comps, genes=counted.embedded, device=device, **options)
+        return adata.obsm[EMBEDDINGS[self.method]]
 
     def _normalize(self, adata: AnnData, device: Device) -> tuple[Any, np.ndarray | None]:
         if self.method == BASELINE:
@@ -105,5 +124,9 @@ def _candidate(name: str, options: Any) -> Candidate:
     return Candidate(method, QUICK_OPTIONS.get(method, {}) | options)
 
 
-def _without_results(adata: AnnData) -> AnnData:
-    return AnnData(adata.X, obs=adata.obs.copy(), var=adata.var.copy())
+@contextmanager
+def _opened(adata: AnnData, device: Device) -> Iterator[AnnData]:
+    """A copy without results. Part of fractional counts can be small enough to pass for logs."""
+    copy = AnnData(adata.X, obs=adata.obs.copy(), var=adata.var.copy())
+    with reusing_counts(copy, None, device, check=check_signs):
+        yield copy

@@ -38,7 +38,7 @@ SCORES = {
     "neighbour_overlap": Score(
         "Neighbour overlap",
         "The share of a cell's nearest neighbours on which two random halves of the genes agree, "
-        "each normalized alone. Higher is better, but depth that is left in both also raises it.",
+        "each normalized alone, after one is thinned to unrelated depths. Higher is better.",
     ),
     "factor_noise": Score(
         "Factor noise",
@@ -69,6 +69,8 @@ SCORES = {
 
 @dataclass(frozen=True, eq=False)
 class Details:
+    #: The names of the rows.
+    methods: tuple[str, ...]
     #: Of the whole input.
     shape: tuple[int, int]
     #: Its cells without counts, which are never compared.

@@ -46,6 +46,8 @@ def leading_correlation(components: np.ndarray, values: np.ndarray) -> float:
 
 
 def neighbour_overlap(first: np.ndarray, second: np.ndarray) -> float:
+    if len(first) < 2:
+        return np.nan
     k = _n_neighbours(len(first))
     return kneighbors_graph(first, k).multiply(kneighbors_graph(second, k)).sum() / (k * len(first))
 

@@ -1,6 +1,7 @@
 """`compare`: checks its options, runs the trial, and gathers the table."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,19 @@ from anndata import AnnData
 
 from gpunorm.comparison.candidates import Counted, as_candidates
 from gpunorm.comparison.expression import choose_contrast, overlaps
+from gpunorm.comparison.options import options_for_sample
 from gpunorm.comparison.result import SCORES, Comparison, Details
 from gpunorm.comparison.sample import FEWEST_CELLS, choose_cells, copy_of_cells
 from gpunorm.comparison.trial import Findings, Trial
 from gpunorm.counts import Counts
+from gpunorm.counts.validation import check_signs
 from gpunorm.deviance.genes import gene_deviance
 from gpunorm.device import Device, DeviceLike, resolve_device
 from gpunorm.errors import InputError
-from gpunorm.options import Seed, as_cell_values, as_count, as_generator, as_labels
-from gpunorm.pp.reading import cell_option, counts_of
+from gpunorm.options import Seed, as_cell_values, as_count, as_generator, as_labels, on_host
+from gpunorm.pp.columns import cell_option
+from gpunorm.pp.deviant_genes import most_deviant
+from gpunorm.pp.reading import counts_of
 from gpunorm.progress import progress
 
 FEWEST_GENES = 4
@@ -53,7 +58,7 @@ def compare(
     groups
         The two labels to test for differential expression. By default the largest two.
     true_factors
-        A column of `obs`, or one number a cell; 0 where it is not known. By default
+        A column of `obs`, or one number a cell; 0 or NaN if it is not known. By default
         `obs["true_size_factors"]`, if that exists.
     max_cells
         Of more cells, a random sample of this many is compared.
@@ -86,6 +91,10 @@ def compare(
         # Every copy of the tables would repeat it.
         warnings.filterwarnings("ignore", "(Variable|Observation) names are not unique")
         sample, own = copy_of_cells(adata, counts, chosen), counts.genes
+        candidates = {
+            name: replace(each, options=options_for_sample(each.options, adata, chosen, sample))
+            for name, each in candidates.items()
+        }
         cells = _describe_cells(sample, counts, chosen, known)
         contrast = (
             None if labels is None else choose_contrast(sample.X, own, cells["label"], groups)
@@ -110,6 +119,7 @@ def _known_of_cells(adata: AnnData, labels: Any, true_factors: Any) -> dict[str,
         true_factors = TRUE_FACTORS
     if true_factors is not None:
         values = cell_option(adata, true_factors, "true_factors")
+        values = np.where(pd.isna(values := on_host(values)), 0, values)
         known["true_factor"] = as_cell_values(values, adata.n_obs, "true_factors")
     return known
 
@@ -132,8 +142,8 @@ def _describe_cells(
 
 
 def _most_deviant(sample: AnnData, n_top_genes: int, device: Device) -> np.ndarray:
-    deviance = gene_deviance(counts_of(sample, None, device))
-    top = np.argsort(-deviance, kind="stable")[: min(n_top_genes, np.count_nonzero(deviance))]
+    deviance = gene_deviance(counts_of(sample, None, device, check=check_signs))
+    top = most_deviant(deviance, n_top_genes)
     if len(top) < FEWEST_GENES:
         raise InputError(
             f"A comparison needs at least {FEWEST_GENES} genes that vary between the cells, and "
@@ -156,6 +166,7 @@ def _table(findings: dict[str, Findings], trial: Trial, counts: Counts) -> Compa
     table["reason"] = [row.get("reason", "") for row in rows]
     table["notes"] = [" ".join(found.notes) for found in findings.values()]
     table.details = Details(
+        methods=tuple(findings),
         shape=(counts.n_cells, counts.n_genes),
         n_empty=int(np.count_nonzero(counts.totals == 0)),
         cells=trial.cells,

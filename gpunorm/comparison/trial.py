@@ -14,8 +14,10 @@ from anndata import AnnData
 from gpunorm.comparison import scores
 from gpunorm.comparison.candidates import Candidate, Counted, Outcome
 from gpunorm.comparison.expression import Contrast
+from gpunorm.comparison.halves import GeneHalves, gene_halves
 from gpunorm.comparison.sample import copy_of_cells
 from gpunorm.counts.resampling import split_counts
+from gpunorm.counts.validation import check_signs
 from gpunorm.device import Device
 from gpunorm.errors import ConvergenceError, GpunormWarning, InputError
 from gpunorm.pp.reading import counts_of
@@ -48,9 +50,12 @@ class Trial:
         found = Findings()
         # First, so that the timed run finds its kernels compiled.
         with _optional(found, "neighbour overlap"):
-            halves = (candidate.run(half, self.n_comps, self.device) for half in self.gene_halves)
-            overlap = scores.neighbour_overlap(*(half.components for half in halves))
-            found.row["neighbour_overlap"] = overlap
+            halves = self.gene_halves
+            first, second = (
+                candidate.run(half, self.n_comps, self.device).components[halves.scored]
+                for half in (halves.as_measured, halves.thinned)
+            )
+            found.row["neighbour_overlap"] = scores.neighbour_overlap(first, second)
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", GpunormWarning)
@@ -88,19 +93,13 @@ class Trial:
             found.row["factor_noise"] = scores.log_ratio_spread(*halves)
 
     @cached_property
-    def gene_halves(self) -> list[Counted]:
-        """Each has half of the embedded genes, half of the others, and all spike-ins."""
-        rng, embedded = np.random.default_rng(self.seed), self.whole.embedded
-        first = np.zeros(len(embedded), bool)
-        for genes in embedded, ~embedded:
-            first[rng.permutation(np.flatnonzero(genes))[::2]] = True
-        masks = (first | ~self.own, ~first | ~self.own)
-        return [Counted(self.whole.adata[:, mask].copy(), embedded[mask]) for mask in masks]
+    def gene_halves(self) -> GeneHalves:
+        return gene_halves(self.whole, self.own, np.random.default_rng(self.seed))
 
     @cached_property
     def count_halves(self) -> list[AnnData]:
         adata = self.whole.adata
-        halves = split_counts(counts_of(adata, None, self.device), self.seed)
+        halves = split_counts(counts_of(adata, None, self.device, check=check_signs), self.seed)
         return [copy_of_cells(adata, half, np.arange(adata.n_obs)) for half in halves]
 
 

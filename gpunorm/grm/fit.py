@@ -78,7 +78,7 @@ def grm(
     amounts = as_concentrations(spike_concentration, spikes, "grm")
     usable = _usable(amounts, degrees[0])
     log_amounts = np.log(amounts[usable])
-    cells = np.flatnonzero(spikes.totals > 0)
+    cells = spikes.cells_with_counts(get_factors=False)
     spike_counts = dense_columns(counts, spikes.columns[usable], np.float64)[cells]
 
     supported = _highest_degree(spike_counts, cells, degrees[0])

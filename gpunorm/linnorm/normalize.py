@@ -21,7 +21,7 @@ from gpunorm.linnorm.stability import (
     score,
 )
 from gpunorm.options import as_number, require_choice
-from gpunorm.scaling.factors import require_any_counts
+from gpunorm.scaling.factors import cells_with_counts, require_any_counts
 
 FEWEST_CELLS = 3
 FEWEST_GENES = 500
@@ -126,8 +126,7 @@ def _check_size(counts: Counts, transforms: bool) -> None:
             f'{n_shallow:,} cells have fewer. Drop them, give variant="normalization", or '
             f"{INSTEAD}."
         )
-    if n_empty := counts.n_cells - len(totals):
-        warn(f"{n_empty:,} of {counts.n_cells:,} cells are empty. They get normalized values of 0.")
+    cells_with_counts(counts, get_factors=False)
 
 
 def detected_genes(shares: Shares, variant: str) -> tuple[np.ndarray, float]:

@@ -22,7 +22,17 @@ LABELS_PER_COLUMN, MOST_LABELS_IN_LEGEND = 12, 48
 
 
 def pca(table: pd.DataFrame, *, legend: bool = True, figure: Figure | None = None) -> Figure:
-    """Each method's first two components, coloured by label, or else by library size."""
+    """Each method's first two components, coloured by label, or else by library size.
+
+    Parameters
+    ----------
+    table
+        From `gpunorm.compare`, or some of its rows.
+    legend
+        Name the labels' colours.
+    figure
+        The matplotlib figure to draw in. By default a new one of pyplot's.
+    """
     details = details_of(table)
     methods = methods_with(table, details.components, "components")
     points = {name: details.components[name][:, :2] for name in methods}
@@ -37,7 +47,19 @@ def tsne(
     legend: bool = True,
     figure: Figure | None = None,
 ) -> Figure:
-    """A t-SNE of each method's components, for the same random `max_cells` cells."""
+    """A t-SNE of each method's components, for the same random `max_cells` cells.
+
+    Parameters
+    ----------
+    table
+        From `gpunorm.compare`, or some of its rows.
+    max_cells, rng
+        Of more cells, a sample of this many is mapped; and its seed.
+    legend
+        Name the labels' colours.
+    figure
+        The matplotlib figure to draw in. By default a new one of pyplot's.
+    """
     details = details_of(table)
     methods = methods_with(table, details.components, "components")
     max_cells = as_count(max_cells, "max_cells", FEWEST_CELLS)
@@ -51,7 +73,17 @@ def tsne(
 def size_factors(
     table: pd.DataFrame, *, legend: bool = True, figure: Figure | None = None
 ) -> Figure:
-    """Each method's size factors against the library sizes. The line is proportionality."""
+    """Each method's size factors against the library sizes. The line is proportionality.
+
+    Parameters
+    ----------
+    table
+        From `gpunorm.compare`, or some of its rows.
+    legend
+        Name the labels' colours.
+    figure
+        The matplotlib figure to draw in. By default a new one of pyplot's.
+    """
     details = details_of(table)
     methods = methods_with(table, details.size_factors, "size factors")
     sizes = details.cells["library_size"].to_numpy()

@@ -36,7 +36,15 @@ dt { font-weight: 600 } dd { margin: 0 }
 
 
 def report(table: pd.DataFrame, *, title: str = "Normalization methods compared") -> str:
-    """The table and all plots, as the text of an HTML page that needs no other file."""
+    """The table and all plots, as the text of an HTML page that needs no other file.
+
+    Parameters
+    ----------
+    table
+        From `gpunorm.compare`, or some of its rows.
+    title
+        The page's heading.
+    """
     details = details_of(table)
     shown = [name for name in SCORES if name in table and table[name].notna().any()]
     notes = {name: text for name, text in table.get("notes", {}).items() if text}

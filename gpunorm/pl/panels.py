@@ -10,17 +10,32 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gpunorm.comparison.result import Details
-from gpunorm.errors import InputError
+from gpunorm.errors import InputError, listed
 
 #: For users' text, in which matplotlib would take a pair of dollar signs for a formula.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 MOST_COLUMNS = 5
+TAKES_THE_TABLE = "The plots take the table that gpunorm.compare returns, or rows of it"
+
+
+def require_table(table: pd.DataFrame) -> None:
+    if not isinstance(table, pd.DataFrame):
+        raise InputError(
+            f"{TAKES_THE_TABLE}, not {type(table).__name__}. For one row, use "
+            "table.loc[[name]]; to plot an AnnData, use scanpy.pl."
+        )
 
 
 def details_of(table: pd.DataFrame) -> Details:
+    require_table(table)
     details = getattr(table, "details", None)
     if not isinstance(details, Details):
-        raise InputError("The plots take the table that gpunorm.compare returns, or rows of it.")
+        raise InputError(f"{TAKES_THE_TABLE}; this one has no `details`.")
+    if unknown := [name for name in table.index if name not in details.methods]:
+        raise InputError(
+            f"The rows {listed(unknown)} are not among the compared methods. Keep the table's "
+            'index, and name rows in gpunorm.compare: methods={"name": {"method": "pooled"}}.'
+        )
     return details
 
 
@@ -35,6 +50,8 @@ def sized(figure: Figure | None, width: float, height: float) -> Figure:
         from matplotlib import pyplot  # chooses a backend, which a report does not need
 
         figure = pyplot.figure()
+    if not isinstance(figure, Figure):
+        raise InputError(f"`figure` must be a whole Figure, not {type(figure).__name__}.")
     figure.set_size_inches(width, height)
     figure.set_layout_engine("constrained")
     return figure

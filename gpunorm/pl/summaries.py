@@ -6,20 +6,29 @@ from matplotlib.figure import Figure
 
 from gpunorm.comparison.result import SCORES
 from gpunorm.errors import InputError
-from gpunorm.pl.panels import PLAIN, details_of, grid, methods_with, sized
+from gpunorm.pl.panels import PLAIN, details_of, grid, methods_with, require_table, sized
 
 
 def scores(table: pd.DataFrame, *, figure: Figure | None = None) -> Figure:
-    """A panel for each score, and a point for each method. Kappa has bars of its spread."""
-    shown = table.loc[:, [name for name in SCORES if name in table and name != "kappa_sd"]]
-    shown = shown.dropna(how="all").dropna(how="all", axis=1)
+    """A panel for each score, and a point for each method. Kappa has bars of its spread.
+
+    Parameters
+    ----------
+    table
+        From `gpunorm.compare`, or some of its rows.
+    figure
+        The matplotlib figure to draw in. By default a new one of pyplot's.
+    """
+    require_table(table)
+    known = table[[name for name in SCORES if name in table]].dropna(how="all")
+    shown = known.drop(columns="kappa_sd", errors="ignore").dropna(how="all", axis=1)
     if shown.empty:
         raise InputError("No method in the table has scores to plot.")
     titles = [SCORES[name].title for name in shown]
     figure, panels = grid(figure, titles, 0.7 + 0.2 * len(shown), sharey=True)
     rows = np.arange(len(shown))
     for name, panel in zip(shown, panels, strict=True):
-        spread = table["kappa_sd"][shown.index] if name == "kappa" and "kappa_sd" in table else None
+        spread = known.get("kappa_sd") if name == "kappa" else None
         panel.errorbar(shown[name], rows, xerr=spread, fmt="o", markersize=4, color="#0072b2")
         panel.set_yticks(rows, list(shown.index), **PLAIN)
         panel.set_ylim(len(rows) - 0.5, -0.5)
@@ -30,7 +39,15 @@ def scores(table: pd.DataFrame, *, figure: Figure | None = None) -> Figure:
 
 
 def de_overlap(table: pd.DataFrame, *, figure: Figure | None = None) -> Figure:
-    """For each pair of methods, the share of the genes called by either that both call."""
+    """For each pair of methods, the share of the genes called by either that both call.
+
+    Parameters
+    ----------
+    table
+        From `gpunorm.compare`, or some of its rows.
+    figure
+        The matplotlib figure to draw in. By default a new one of pyplot's.
+    """
     overlaps = details_of(table).de_overlaps
     methods = methods_with(table, overlaps, "differentially expressed genes")
     shares, places = overlaps.loc[methods, methods].to_numpy(), range(len(methods))

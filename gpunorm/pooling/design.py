@@ -1,7 +1,7 @@
 """Pooling's options, checked and resolved against the counts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,38 @@ from gpunorm.options import (
     Seed,
     as_cell_values,
     as_count,
-    as_gene_mask,
     as_labels,
     as_number,
     require_positive,
 )
 from gpunorm.pooling.batches import combined
-from gpunorm.scaling.factors import cells_with_counts
+from gpunorm.scaling.factors import cells_with_counts, in_genes
 
 DEFAULT_POOL_SIZES = tuple(range(21, 102, 5))
 # From this median total on, counts are taken to be reads rather than molecules.
 DEEP_TOTAL = 100_000
 SMALLEST_MIN_MEAN = 1e-8
+
+
+@dataclass(frozen=True)
+class Options:
+    """As the user gave them. `pooled_size_factors` documents them."""
+
+    clusters: Any
+    batch: Any
+    pool_sizes: Sequence[int]
+    min_mean: float | None
+    max_cluster_size: int | None
+    reference_cluster: Any
+    scaling: Any
+    genes: Any
+    positive: bool
+    standard_errors: bool
+    rng: Seed
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
 
 @dataclass(frozen=True)
@@ -45,42 +65,28 @@ class Design:
     in_reference: np.ndarray | None
 
 
-def resolve_design(
-    counts: Counts,
-    clusters: Any,
-    batch: Any,
-    pool_sizes: Sequence[int],
-    min_mean: float | None,
-    max_cluster_size: int | None,
-    reference_cluster: Any,
-    scaling: Any,
-    genes: Any,
-    positive: bool,
-    rng: Seed,
-) -> Design:
-    sizes = _as_pool_sizes(pool_sizes)
-    min_mean = _resolve_min_mean(min_mean, counts.totals)
-    max_size = counts.n_cells if max_cluster_size is None else max_cluster_size
+def resolve_design(counts: Counts, options: Options) -> Design:
+    sizes = _as_pool_sizes(options.pool_sizes)
+    min_mean = _resolve_min_mean(options.min_mean, counts.totals)
+    max_size = counts.n_cells if options.max_cluster_size is None else options.max_cluster_size
     max_size = as_count(max_size, "max_cluster_size")
-    if genes is not None:
-        counts = counts.restricted_to(as_gene_mask(genes, counts.n_genes))
-    scales = _resolve_scales(scaling, counts)
-    batches = _resolve_batches(batch, counts)
-    labels = _resolve_clusters(clusters, counts, batches, rng)
+    counts = in_genes(counts, options.genes)
+    scales = _resolve_scales(options.scaling, counts)
+    batches = _resolve_batches(options.batch, counts)
+    labels = _resolve_clusters(options.clusters, counts, batches, options.rng)
     cells = cells_with_counts(counts)
-    reported = _reported_clusters(clusters, labels, batches, cells)
-    reference = _cells_of(reference_cluster, reported, cells)
+    reported = _reported_clusters(options.clusters, labels, batches, cells)
     return Design(
-        counts,
-        sizes,
-        min_mean,
-        max_size,
-        positive,
-        labels.codes,
-        reported,
-        batches,
-        scales,
-        reference,
+        counts=counts,
+        pool_sizes=sizes,
+        min_mean=min_mean,
+        max_size=max_size,
+        positive=options.positive,
+        clusters=labels.codes,
+        reported_clusters=reported,
+        batches=batches,
+        scaling=scales,
+        in_reference=_cells_of(options.reference_cluster, reported, cells),
     )
 
 

@@ -1,7 +1,6 @@
 """The pooling method, step by step."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,27 +8,12 @@ import numpy as np
 from gpunorm.counts import Matrix, as_counts
 from gpunorm.device import DeviceLike
 from gpunorm.options import Seed
-from gpunorm.pooling.design import DEFAULT_POOL_SIZES, Design, resolve_design
+from gpunorm.pooling.design import DEFAULT_POOL_SIZES, Options
+from gpunorm.pooling.fitting import PooledFactors, fit
 from gpunorm.pooling.rescaling import group_levels, levels_through_clusters
-from gpunorm.pooling.standard_errors import resampled_errors
-from gpunorm.pooling.within import WithinGroups, pool_within_groups
-from gpunorm.scaling.factors import EMPTY, LIBRARY_SIZE, POOLED, centred
+from gpunorm.pooling.within import WithinGroups
 
-
-@dataclass(frozen=True)
-class PooledFactors:
-    #: One factor a cell. The positive ones average 1.
-    size_factors: np.ndarray
-    #: Each cell's cluster: the given labels, or numbers from 0 (-1 for an empty cell). No
-    #: number is shared by two batches.
-    clusters: np.ndarray
-    #: "pooled"; "library_size" where pooling gave no usable estimate; or "empty", with factor 0.
-    #: The refined method calls the first two "refined" and "weighted_total".
-    status: np.ndarray
-    #: The `min_mean` that was used.
-    min_mean: float
-    #: Those of `size_factors`, in the same units, if they were asked for.
-    standard_errors: np.ndarray | None = None
+POOLED, LIBRARY_SIZE = "pooled", "library_size"
 
 
 def pooled_size_factors(
@@ -86,34 +70,8 @@ def pooled_size_factors(
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
-    design = resolve_design(
-        as_counts(X, device), clusters, batch, pool_sizes, min_mean, max_cluster_size,
-        reference_cluster, scaling, genes, positive, rng,
-    )  # fmt: skip
-    return fit(design, _on_one_scale, (LIBRARY_SIZE, POOLED), standard_errors, rng)
-
-
-def fit(
-    design: Design,
-    estimate: Callable[[WithinGroups], np.ndarray],
-    statuses: tuple[str, str],
-    standard_errors: bool,
-    rng: Seed,
-) -> PooledFactors:
-    """`estimate` gives the factors of `Groups.cells`, up to a constant. `statuses` are those of a
-    cell without an estimate from its own pools, and with one."""
-    within, n_cells = pool_within_groups(design), design.counts.n_cells
-    factors, status = np.zeros(n_cells), np.zeros(n_cells, np.int8)
-    factors[within.groups.cells] = estimate(within)
-    status[within.groups.cells] = 1 + within.estimated
-    factors = centred(factors)
-    return PooledFactors(
-        factors,
-        design.reported_clusters,
-        np.array([EMPTY, *statuses])[status],
-        design.min_mean,
-        resampled_errors(within, estimate, factors, rng) if standard_errors else None,
-    )
+    options = Options.among(locals())
+    return fit(as_counts(X, device), options, _on_one_scale, (LIBRARY_SIZE, POOLED))
 
 
 def _on_one_scale(within: WithinGroups) -> np.ndarray:

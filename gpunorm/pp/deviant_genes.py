@@ -8,7 +8,8 @@ from anndata import AnnData
 from gpunorm.deviance.genes import gene_deviance
 from gpunorm.device import DeviceLike
 from gpunorm.options import as_count
-from gpunorm.pp.reading import cell_option, counts_of
+from gpunorm.pp.columns import cell_option
+from gpunorm.pp.reading import counts_of
 from gpunorm.pp.recording import record
 
 
@@ -46,7 +47,7 @@ def highly_deviant_genes(
     n_top_genes = as_count(n_top_genes, "n_top_genes")
     counts = counts_of(adata, layer, device)
     deviance = gene_deviance(counts, family=family, batch=cell_option(adata, batch, "batch"))
-    top = np.argsort(-deviance, kind="stable")[: min(n_top_genes, np.count_nonzero(deviance))]
+    top = most_deviant(deviance, n_top_genes)
     ranks = np.full(len(deviance), np.nan, np.float32)
     ranks[top] = np.arange(len(top))
 
@@ -55,3 +56,8 @@ def highly_deviant_genes(
     adata.var["highly_variable_rank"] = ranks
     parameters = {"n_top_genes": n_top_genes, "family": family, "batch": batch, "layer": layer}
     record(adata, "highly_deviant_genes", parameters)
+
+
+def most_deviant(deviance: np.ndarray, most: int) -> np.ndarray:
+    """Column numbers, from the highest deviance down, without those that have none."""
+    return np.argsort(-deviance, kind="stable")[: min(most, np.count_nonzero(deviance))]

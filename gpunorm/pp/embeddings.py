@@ -9,7 +9,8 @@ from anndata import AnnData
 from gpunorm import glmpca
 from gpunorm.device import DeviceLike
 from gpunorm.options import Seed, as_labels
-from gpunorm.pp.reading import aligned, cell_option, counts_of, gene_option
+from gpunorm.pp.columns import aligned, cell_option, gene_option
+from gpunorm.pp.reading import counts_of
 from gpunorm.pp.recording import record, storable
 from gpunorm.residuals import pca
 

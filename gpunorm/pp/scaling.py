@@ -16,11 +16,12 @@ from gpunorm.methods import (
     with_defaults,
 )
 from gpunorm.options import as_gene_mask, as_number
+from gpunorm.pp.columns import CELL_OPTIONS, cell_option, gene_option
 from gpunorm.pp.fits import store_fit
-from gpunorm.pp.reading import cell_option, counts_of, gene_option
+from gpunorm.pp.reading import counts_of
 from gpunorm.pp.recording import record
 from gpunorm.pp.spike_ins import concentration_option, spike_in_option
-from gpunorm.scaling.factors import require_any_counts
+from gpunorm.scaling.factors import in_genes, require_any_counts
 from gpunorm.scaling.normalize import divide_by_factors
 
 
@@ -148,8 +149,7 @@ def _divisors(
         )
     if target_sum is None:
         return factors
-    if options.get("genes") is not None:
-        counts = counts.restricted_to(as_gene_mask(options["genes"], counts.n_genes))
+    counts = in_genes(counts, options.get("genes"))
     if options.get("spike_ins") is not None:
         counts = counts.restricted_to(~as_gene_mask(options["spike_ins"], counts.n_genes))
     require_any_counts(counts)
@@ -160,7 +160,7 @@ def _divisors(
 def _looked_up(adata: AnnData, options: dict[str, Any]) -> dict[str, Any]:
     """The options, with the columns and genes that they name."""
     options = dict(options)
-    for name in options.keys() & {"clusters", "batch", "scaling", "conditions"}:
+    for name in options.keys() & CELL_OPTIONS:
         if not (name == "clusters" and isinstance(options[name], str) and options[name] == "auto"):
             options[name] = cell_option(adata, options[name], name)
     if "genes" in options:

@@ -11,7 +11,7 @@ from anndata import AnnData
 
 from gpunorm.errors import InputError, listed
 from gpunorm.options import as_gene_mask
-from gpunorm.pp.reading import (
+from gpunorm.pp.columns import (
     gene_column,
     gene_option,
     is_list_of_names,

@@ -8,9 +8,9 @@ import numpy as np
 from gpunorm.counts import Matrix, as_counts
 from gpunorm.device import DeviceLike
 from gpunorm.options import Seed
-from gpunorm.pooling.design import DEFAULT_POOL_SIZES, resolve_design
+from gpunorm.pooling.design import DEFAULT_POOL_SIZES, Options
 from gpunorm.pooling.dispersions import gene_dispersions
-from gpunorm.pooling.factors import PooledFactors, fit
+from gpunorm.pooling.fitting import PooledFactors, fit
 from gpunorm.pooling.within import WithinGroups
 from gpunorm.refined.cells import cell_corrections
 from gpunorm.refined.levels import group_corrections
@@ -41,14 +41,17 @@ def refined_size_factors(
     A cell's factor is a total in which abundant and variable genes count less. It is corrected
     for its cluster by the genes that agree on one ratio, and within its cluster by pooling.
 
-    The parameters are those of `pooled_size_factors`. Every cell with counts gets a positive
-    factor, also with `positive=False`.
+    Every cell with counts gets a positive factor, also with `positive=False`.
+
+    Parameters
+    ----------
+    X, clusters, batch, pool_sizes, min_mean, max_cluster_size, reference_cluster
+        As for `gpunorm.pooled_size_factors`.
+    scaling, genes, positive, standard_errors, rng, device
+        Likewise.
     """
-    design = resolve_design(
-        as_counts(X, device), clusters, batch, pool_sizes, min_mean, max_cluster_size,
-        reference_cluster, scaling, genes, positive, rng,
-    )  # fmt: skip
-    return fit(design, _corrected_totals, (WEIGHTED_TOTAL, REFINED), standard_errors, rng)
+    options = Options.among(locals())
+    return fit(as_counts(X, device), options, _corrected_totals, (WEIGHTED_TOTAL, REFINED))
 
 
 def _corrected_totals(within: WithinGroups) -> np.ndarray:

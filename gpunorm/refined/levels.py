@@ -13,6 +13,9 @@ from gpunorm.refined.common_ratio import common_ratios
 LEAST_GENES = 1000
 # Pooling's level brings its noise along: this share of it brings a ninth of the variance.
 POOLED_SHARE = 1 / 3
+# A few abundant genes hardly move a weighted total. Genes that ask for more than this are thus the
+# stray counts of clusters that have none in common, such as those of two species.
+LARGEST_CORRECTION = np.log(8)
 
 
 def group_corrections(
@@ -48,6 +51,8 @@ def group_corrections(
     design, weighted = within.design, np.log(profiles @ weights)
     plain = np.log(group_levels(design.counts.device, profiles, reference, design.min_mean))
     asked = np.column_stack([levels, plain]) - weighted[:, None]
+    asked -= asked[reference]
+    asked[np.abs(asked[:, 0]) > LARGEST_CORRECTION] = 0
     return _restrained(asked - shares @ asked, doubts.min(axis=1), shares)[units]
 
 

@@ -1,23 +1,30 @@
-"""The conventions of size factors: their mean, their statuses, and cells without counts."""
+"""The conventions of size factors: their mean, their genes, and cells without counts."""
+
+from typing import Any
 
 import numpy as np
 
 from gpunorm.counts import Counts
 from gpunorm.errors import InputError, warn
+from gpunorm.options import as_gene_mask
 
-POOLED, LIBRARY_SIZE, EMPTY = "pooled", "library_size", "empty"
 # Among fewer cells, or over a narrower spread of log totals, composition can outweigh depth.
 FEWEST_CELLS_FOR_TREND, LEAST_SPREAD_FOR_TREND = 20, 0.2
 
 
-def cells_with_counts(counts: Counts) -> np.ndarray:
-    """The cells that get a factor. Warns of the others."""
+def in_genes(counts: Counts, genes: Any) -> Counts:
+    """Applies the option `genes`."""
+    return counts if genes is None else counts.restricted_to(as_gene_mask(genes, counts.n_genes))
+
+
+def cells_with_counts(counts: Counts, *, get_factors: bool = True) -> np.ndarray:
+    """The cells that are normalized. Warns of the others."""
     require_any_counts(counts)
     cells = np.flatnonzero(counts.totals > 0)
     if n_empty := counts.n_cells - cells.size:
         warn(
             f"{n_empty:,} of {counts.n_cells:,} cells are empty, with no counts{_where(counts)}. "
-            "They get a size factor of 0, and normalized values of 0."
+            f"They get {'a size factor of 0, and ' * get_factors}normalized values of 0."
         )
     return cells
 

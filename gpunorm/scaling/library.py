@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpunorm.counts import Counts
-from gpunorm.options import as_gene_mask
-from gpunorm.scaling.factors import cells_with_counts, centred
+from gpunorm.scaling.factors import cells_with_counts, centred, in_genes
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,6 @@ class LibraryFactors:
 
 def library_size_factors(counts: Counts, *, genes: Any = None) -> LibraryFactors:
     """Factors in proportion to each cell's total over `genes` (a mask or column numbers)."""
-    if genes is not None:
-        counts = counts.restricted_to(as_gene_mask(genes, counts.n_genes))
+    counts = in_genes(counts, genes)
     cells_with_counts(counts)
     return LibraryFactors(centred(counts.totals))

@@ -8,6 +8,7 @@ import numpy as np
 from gpunorm.counts import Counts
 from gpunorm.errors import InputError
 from gpunorm.options import as_gene_indices, as_gene_mask
+from gpunorm.scaling.factors import cells_with_counts
 
 WITHOUT_SPIKE_INS = 'use method="pooled", which needs no spike-ins'
 
@@ -20,6 +21,11 @@ class SpikeIns:
     totals: np.ndarray
     #: The counts in which only the cell's own genes count.
     own: Counts
+
+    def cells_with_counts(self, *, get_factors: bool = True) -> np.ndarray:
+        """Those that have any, of spike-ins or not. Warns of the others."""
+        everything = replace(self.own, genes=np.ones(self.own.n_genes, bool), totals=self.totals)
+        return cells_with_counts(everything, get_factors=get_factors)
 
 
 def as_spike_ins(counts: Counts, spike_ins: Any, method: str) -> SpikeIns:

@@ -1,13 +1,13 @@
 """Size factors from the spike-ins' totals."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gpunorm.counts import Counts
 from gpunorm.fitted import PerCell
-from gpunorm.scaling.factors import cells_with_counts, centred
+from gpunorm.scaling.factors import centred
 from gpunorm.spike_ins.choice import SpikeIns, as_spike_ins
 
 
@@ -24,6 +24,5 @@ def spike_in_size_factors(counts: Counts, *, spike_ins: Any = None) -> SpikeInFa
 
 
 def depths_of(spikes: SpikeIns) -> np.ndarray:
-    everything = np.ones(spikes.own.n_genes, bool)
-    cells_with_counts(replace(spikes.own, genes=everything, totals=spikes.totals))
+    spikes.cells_with_counts()
     return centred(spikes.totals)

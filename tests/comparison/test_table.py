@@ -62,6 +62,46 @@ def test_scores_find_what_was_simulated():
     assert library["factor_noise"] == pytest.approx(expected, rel=0.12)
 
 
+@pytest.mark.parametrize("scenario", ["no_de", "moderate"])
+def test_depth_that_is_left_earns_no_neighbour_overlap(scenario):
+    adata = gn.simulate(scenario, n_cells=400, n_genes=600, depth=2)
+    none, library = compare(adata, ["none", "library"])["neighbour_overlap"]
+    chance = 15 / 300
+    assert none < library + 0.01
+    assert library == pytest.approx(chance * (3 if scenario == "moderate" else 1), rel=0.25)
+
+
+def test_arrays_among_the_options_follow_their_cells_and_genes(adata):
+    spikes, amounts = np.arange(119, 99, -1), np.geomspace(20, 2000, 20)
+    X = adata.X.toarray()
+    X[:, spikes] = np.random.default_rng(0).poisson(np.outer(X[:, :100].mean(axis=1) / 5, amounts))
+    adata.X = sp.csr_matrix(X)
+    adata.var["used"], adata.var["added"] = np.arange(120) < 50, np.arange(120) >= 100
+    adata.var["amount"] = np.r_[np.full(100, np.nan), amounts[::-1]]
+    by_column = {
+        "pooled": {"clusters": "label", "genes": "used"},
+        "grm": {"spike_ins": "added", "spike_concentration": "amount"},
+        "residual_pca": {"size_factors": "true_size_factors"},
+    }
+    by_array = {
+        "pooled": {"clusters": adata.obs["label"][::-1], "genes": np.arange(50)},
+        "grm": {"spike_ins": spikes, "spike_concentration": amounts},
+        "residual_pca": {"size_factors": adata.obs["true_size_factors"].to_numpy()},
+    }
+    expected, found = (
+        without_times(compare(adata, m, max_cells=70)) for m in (by_column, by_array)
+    )
+    assert expected["neighbour_overlap"].notna().all()
+    pd.testing.assert_frame_equal(found, expected)
+
+
+def test_small_fractional_counts_and_unknown_true_factors_are_scored(adata):
+    adata.X = adata.X * (21.5 / adata.X.max())
+    adata.obs.loc[adata.obs_names[:5], "true_size_factors"] = np.nan
+    row = compare(adata, max_cells=40).loc["library"]
+    assert row[["neighbour_overlap", "factor_noise", "factor_error"]].notna().all()
+
+
 def test_up_means_higher_in_the_first_group(adata):
     groups = ["population_3", "population_1"]
     table = compare(adata, labels="label", groups=groups)

@@ -56,7 +56,8 @@ def test_amounts_are_recovered(variant):
 def test_beyond_the_spike_ins_amounts_are_proportional_to_counts(device):
     X = np.array([[4, 8, 16, 1, 10, 160_000, 0], [0] * 7])
     options = {"spike_ins": [0, 1, 2], "spike_concentration": [10, 20, 400], "log": False}
-    bounded, free = (grm(as_counts(X, device), extrapolate=e, **options) for e in (False, True))
+    with pytest.warns(gn.GpunormWarning, match="1 of 2 cells are empty.*get normalized values"):
+        bounded, free = (grm(as_counts(X, device), extrapolate=e, **options) for e in (False, True))
     assert free.normalized[0, 5] > 1e30
     assert np.isfinite(free.normalized).all()
     expected = [[10, 20, 400, 2.5, free.normalized[0, 4], 4e6, 0], [0] * 7]

@@ -69,6 +69,24 @@ def test_plots_follow_the_rows_of_the_table(table):
         gn.pl.pca(pd.DataFrame(table))
 
 
+@pytest.mark.parametrize("plot", [*PLOTS, "report"])
+def test_what_cannot_be_plotted_is_refused(table, plot):
+    plot = getattr(gn.pl, plot)
+    with pytest.raises(gn.InputError, match="For one row"):
+        plot(table.loc["none"])
+    if plot is not gn.pl.report:
+        with pytest.raises(gn.InputError, match="whole Figure, not Axes"):
+            plot(table, figure=Figure().subplots())
+    if plot is not gn.pl.scores:  # the renamed row would silently lose its panels
+        with pytest.raises(gn.InputError, match="'raw' are not among the compared"):
+            plot(table.rename(index={"none": "raw"}))
+
+
+def test_scores_of_several_tables_can_be_plotted_together(table):
+    figure = gn.pl.scores(pd.concat([table, table]), figure=Figure())
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["none", METHOD] * 2
+
+
 def test_the_page_stands_alone_and_keeps_text_as_text(table):
     page = Page(gn.pl.report(table, title="</title><u>mine"))
     assert not {"script", "b", "u", "link", "a"} & {tag for tag, _ in page.tags}

@@ -1,3 +1,5 @@
+from inspect import signature
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -124,3 +126,34 @@ def test_known_amounts_of_rna():
         gn.pp.size_factors(adata, method=method, device="cpu")
         errors.append(estimation_error(adata.obs["size_factors"], adata.obs["rna_amount_pg"]))
     assert errors[0] < errors[1] + 0.01
+
+
+def two_kinds(n_cells=200, n_genes=600):
+    """Counts, their means, the true factors, and the mask of the first kind of cell."""
+    drawn = draw("no_de", n_cells=n_cells, n_genes=n_genes)
+    means = np.outer(drawn.size_factors, drawn.means[0])
+    return drawn.counts.toarray(), means, drawn.size_factors, np.arange(n_cells) < n_cells // 2
+
+
+@pytest.mark.parametrize("stray", [0, 0.002, 0.02, 0.08])
+def test_two_species_keep_their_totals_scale(stray):
+    own, means, truth, first = two_kinds()
+    other = np.random.default_rng(0).poisson(stray * means)
+    X = np.where(first[:, None], np.hstack([own, other]), np.hstack([other, own]))
+    found = gn.refined_size_factors(X, clusters=first, device="cpu").size_factors
+    assert estimation_error(found, truth) < 0.1
+
+
+@pytest.mark.parametrize("n_filled", [25, 100])
+def test_a_few_genes_that_fill_a_cluster_are_still_corrected_for(n_filled):
+    own, _, truth, _ = two_kinds()
+    filled = np.arange(200) < n_filled
+    X = np.hstack([own, np.random.default_rng(0).poisson(np.outer(truth * filled, [1e4] * 3))])
+    for method in "refined", "pooled":
+        with pytest.warns(gn.GpunormWarning, match=r"differ \d\d-fold.*two species"):
+            found = gn.size_factors(X, method=method, clusters=filled, device="cpu")
+        assert estimation_error(found, truth) < 0.2
+
+
+def test_it_takes_poolings_options():
+    assert signature(gn.refined_size_factors) == signature(gn.pooled_size_factors)

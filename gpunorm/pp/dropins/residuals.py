@@ -13,9 +13,9 @@ from gpunorm.counts import Counts, Matrix
 from gpunorm.device import DeviceLike
 from gpunorm.errors import InputError, listed
 from gpunorm.options import Seed, as_gene_mask
+from gpunorm.pp.columns import gene_option
 from gpunorm.pp.dropins.pearson import fit_pearson, pearson_counts
 from gpunorm.pp.dropins.slots import Slot, to_change
-from gpunorm.pp.reading import gene_option
 from gpunorm.residuals.model import NullFit
 from gpunorm.residuals.pca import principal_components
 from gpunorm.scaling.values import is_in_memory

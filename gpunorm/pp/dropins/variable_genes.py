@@ -7,9 +7,9 @@ from anndata import AnnData
 from gpunorm.device import DeviceLike
 from gpunorm.errors import InputError
 from gpunorm.options import as_count, as_labels
+from gpunorm.pp.columns import cell_option
 from gpunorm.pp.dropins.pearson import fit_pearson, pearson_counts
 from gpunorm.pp.dropins.slots import Slot, to_change
-from gpunorm.pp.reading import cell_option
 from gpunorm.residuals.variances import count_moments, residual_variances
 
 FLAVOR = "pearson_residuals"
