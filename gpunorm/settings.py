@@ -47,7 +47,13 @@ class Settings:
 
     @contextmanager
     def override(self, **values: Any) -> Iterator[None]:
-        """Change settings for the length of a `with` block."""
+        """Change settings for the length of a `with` block.
+
+        Parameters
+        ----------
+        **values
+            Any of `memory`, `gpu_memory` and `scratch`.
+        """
         previous = {name: getattr(self, name) for name in self.__slots__}
         try:
             for name, value in values.items():

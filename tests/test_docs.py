@@ -1,29 +1,207 @@
-"""Runs every Python example in the README and the docs."""
+"""Runs the examples in the README and the docs, a page at a time, and follows their links."""
 
+import json
 import re
+import shlex
+import subprocess
+import sys
+import tarfile
+import time
+from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
+import pandas as pd
 import pytest
+import scipy.io
+
+import gpunorm as gn
+from gpunorm import methods
+from gpunorm.cli import main
+from tests.matrices import SHARED
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: The only commands that are not run: they need the network or Docker, or are tests or benchmarks.
+NOT_RUN = r"pip install|curl -O|docker build|(python -m )?pytest|python -m (bench|tests)\."
+PBMC = SHARED / "data" / "pbmc3k.h5ad"
+FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
 
 
 def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    """Blocks of `text` are output."""
+    return [block for block in FENCED.findall(text_of(page)) if block[0] != "text"]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
-    pytest.importorskip("anndata")
+def commands(script):
+    for line in script.replace("\\\n", " ").splitlines():
+        for command in line.split("&&"):
+            if words := shlex.split(command, comments=True):
+                yield words
+
+
+class Shell(ExitStack):
+    def __init__(self):
+        super().__init__()
+        self.addresses = {}
+
+    def run(self, words):
+        words = [self.addresses.get(word, word) for word in words]
+        while "=" in words[0]:  # the threads of a benchmark
+            words.pop(0)
+        if words[:2] == ["docker", "run"]:  # the image's entry point is the command
+            words = words[words.index("gpunorm") :]
+        if words[0] == "gpunorm":
+            assert main(words[1:]) == 0, words
+        elif words[0] == "tar":
+            subprocess.run(words, check=True)
+        elif words[:2] == ["dask", "scheduler"]:
+            # On a port of its own, so that no other scheduler on this machine is reached.
+            self._start([*words, "--port", "0", "--scheduler-file", "scheduler.json"])
+            self.addresses["tcp://127.0.0.1:8786"] = _when_written("scheduler.json")["address"]
+        elif words[:2] == ["dask", "worker"]:
+            self._start(words)
+        else:
+            assert re.match(NOT_RUN, " ".join(words)), f"no test runs {words}"
+            assert words[:2] != ["python", "-m"] or find_spec(words[2])
+
+    def _start(self, words):
+        words.remove("&")
+        process = subprocess.Popen([sys.executable, "-m", *words])
+        self.callback(process.wait, 60)
+        self.callback(process.terminate)
+
+
+def _when_written(name):
+    for _ in range(600):
+        try:
+            return json.loads(Path(name).read_text())
+        except (FileNotFoundError, ValueError):
+            time.sleep(0.1)
+    pytest.fail(f"{name} was not written")
+
+
+def run_page(page):
+    """In order, in one namespace, which is returned."""
+    module = sys.modules["example"]
+    with Shell() as shell:
+        for language, code in examples(page):
+            assert language in ("python", "sh"), "mark the block as python, sh or text"
+            if language == "python":
+                exec(compile(code, page.name, "exec"), vars(module))
+            else:
+                for words in commands(code):
+                    shell.run(words)
+    return module
+
+
+@pytest.fixture
+def _readers_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for example in examples(page):
-        exec(example, names)
-    assert "gn" in names
+    monkeypatch.setitem(sys.modules, "example", ModuleType("example"))
+    adata = gn.simulate(n_cells=45, n_genes=60, depth=5)
+    adata.obs["cell_type"] = adata.obs["label"]
+    adata.write_h5ad("counts.h5ad")
+    with gn.settings.override():
+        yield
+
+
+@pytest.mark.usefixtures("_readers_folder")
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if examples(page) and page.stem not in ("architecture", "tutorial")],
+    ids=lambda page: page.name,
+)
+def test_examples_run(page):
+    module = run_page(page)
+    assert hasattr(module, "gn") == ("```python" in text_of(page))
+
+
+def write_download(adata):
+    """As 10x Genomics packs it."""
+    folder = Path("packed")
+    folder.mkdir()
+    scipy.io.mmwrite(folder / "matrix.mtx", adata.X.T)
+    (folder / "barcodes.tsv").write_text("".join(f"{name}\n" for name in adata.obs_names))
+    (folder / "genes.tsv").write_text("".join(f"id_{name}\t{name}\n" for name in adata.var_names))
+    with tarfile.open("pbmc3k_filtered_gene_bc_matrices.tar.gz", "w:gz", compresslevel=1) as packed:
+        packed.add(folder, "filtered_gene_bc_matrices/hg19")
+
+
+@pytest.mark.usefixtures("_readers_folder")
+@pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
+def test_the_tutorial_finds_the_cell_types():
+    from matplotlib import pyplot
+
+    source = gn.read(PBMC) if PBMC.exists() else gn.simulate(n_cells=300, n_genes=1500)
+    write_download(source)
+    pyplot.switch_backend("agg")
+    page = ROOT / "docs" / "tutorial.md"
+    adata = run_page(page).adata
+    pyplot.close("all")
+
+    types = source.obs["label"].str.replace("Naive |Memory ", "", regex=True)  # no sharp border
+    by_cluster = pd.crosstab(adata.obs["leiden"], types)
+    assert by_cluster.max(axis=1).sum() > 0.9 * adata.n_obs  # cells of their cluster's main type
+    assert adata.X.max() < 10 < adata.layers["counts"].max()
+    assert gn.read("ready.h5ad").obsm["X_pca"].shape == (source.n_obs, 20)
+    if PBMC.exists():
+        assert f"{adata.n_obs:,} cells" in text_of(page)
+        names = adata.uns["rank_genes_groups"]["names"]
+        top = [set(names[cluster][:6]) for cluster in names.dtype.names]
+        markers = re.findall(r"^\| ([A-Z][A-Z\d-]+), ([A-Z\d-]+)", text_of(page), re.MULTILINE)
+        assert len(markers) == 8
+        assert [pair for pair in markers if not any(set(pair) <= genes for genes in top)] == []
+
+
+@pytest.mark.usefixtures("_readers_folder")
+def test_the_method_that_the_architecture_adds_works_everywhere(monkeypatch, fast_device):
+    page = ROOT / "docs" / "architecture.md"
+    name, module, function = re.search(r'`"(\w+)": "([\w.]+):(\w+)"`', text_of(page)).groups()
+    monkeypatch.setitem(sys.modules, module, run_page(page))
+    for registry in methods.SIZE_FACTOR_METHODS, methods.METHODS:  # as on importing them
+        monkeypatch.setitem(registry, name, f"{module}:{function}")
+
+    assert (
+        main(f"normalize counts.h5ad -o out.h5ad --method {name} --option n_left_out=5".split())
+        == 0
+    )
+    adata = gn.read("out.h5ad")
+    counts, used = adata.X.toarray(), adata.var[f"{name}_used"].to_numpy()
+    assert used.sum() == adata.n_vars - 5
+    assert counts[:, used].sum(axis=0).max() <= counts[:, ~used].sum(axis=0).min()
+    totals = counts[:, used].sum(axis=1)
+    found = gn.size_factors(counts, method=name, n_left_out=5, device=fast_device)
+    assert found == pytest.approx(totals / totals.mean())
+    assert found == pytest.approx(adata.obs["size_factors"].to_numpy())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_every_block_is_found(page):
+    assert not re.search(r"```|~~~", FENCED.sub("", text_of(page)))
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", text_of(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", FENCED.sub("", text_of(page))):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in text_of(PAGES[0])] == []

@@ -69,6 +69,8 @@ SCORES = {
 
 @dataclass(frozen=True, eq=False)
 class Details:
+    """What the table of `compare` carries for the plots."""
+
     #: The names of the rows.
     methods: tuple[str, ...]
     #: Of the whole input.

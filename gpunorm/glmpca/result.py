@@ -38,8 +38,8 @@ class Fitted:
 
 @dataclass(frozen=True)
 class GLMPCA:
-    """log(mean) = log(size) + intercepts + batch_effects[batch] + covariates @ coefficients.T
-    + scores @ loadings.T"""
+    """The result of `glm_pca`. With the cell's size as an offset, the log mean is
+    `intercepts + batch_effects[batch] + covariates @ coefficients.T + scores @ loadings.T`."""
 
     #: Cells x components: centred, orthogonal, and in order of falling norm.
     scores: np.ndarray
@@ -49,6 +49,7 @@ class GLMPCA:
     intercepts: np.ndarray
     #: Batches x chosen genes, in the order of `batches`. The first row is 0.
     batch_effects: np.ndarray
+    #: The distinct labels of `batch`.
     batches: np.ndarray
     #: Chosen genes x covariates.
     coefficients: np.ndarray
@@ -56,9 +57,11 @@ class GLMPCA:
     theta: np.ndarray | None
     #: The chosen genes' column numbers.
     genes: np.ndarray
-    #: One value a sweep. The objective never rises; the deviance can, where the penalty falls more.
+    #: One value a sweep. It can rise, where the penalty falls more.
     deviance: np.ndarray
+    #: One value a sweep. It never rises.
     objective: np.ndarray
+    #: Whether the fit met `tol` within `max_iter` sweeps.
     converged: bool
     _fitted: Fitted = field(repr=False)
 
@@ -73,8 +76,14 @@ class GLMPCA:
     ) -> np.ndarray:
         """The scores of new cells, with the genes' parameters held fixed.
 
-        X has the columns of the fitted matrix. Give `size_factors` (on the fit's scale), `batch`
-        and `covariates` if and only if the fit had them.
+        Parameters
+        ----------
+        X
+            Raw counts, with the columns of the fitted matrix.
+        size_factors, batch, covariates
+            Give each if and only if the fit had it. Size factors are on the fit's scale.
+        device
+            `"auto"`, `"cpu"` or `"cuda"`.
         """
         fitted, design, counts = self._fitted, self._fitted.design, as_counts(X, device)
         if counts.n_genes != len(fitted.genes_in_totals):

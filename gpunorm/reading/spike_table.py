@@ -17,7 +17,12 @@ SEPARATORS = "\t,;|"
 def read_spike_table(path: str | PathLike[str], *, mix: int = 1) -> dict[str, float]:
     """Each spike-in's concentration in Mix 1 or Mix 2, by name.
 
-    The table is delimited text, with the columns "ERCC ID" and "concentration in Mix 1".
+    Parameters
+    ----------
+    path
+        Delimited UTF-8 text, with the columns "ERCC ID" and "concentration in Mix 1".
+    mix
+        The mix whose column is read: 1 or 2.
     """
     if mix not in (1, 2):
         raise InputError(f"`mix` must be 1 or 2, not {mix!r}.")

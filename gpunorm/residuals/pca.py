@@ -23,10 +23,13 @@ MOST_GENES_FOR_COVARIANCE = 5000
 
 @dataclass(frozen=True)
 class ResidualPCA:
+    """The result of `residual_pca`."""
+
     #: Cells x components, centred.
     scores: np.ndarray
     #: Chosen genes x components, orthonormal. Each one's largest entry is positive.
     loadings: np.ndarray
+    #: Of the scores, one a component.
     variance: np.ndarray
     #: The share of the total variance of the chosen genes' residuals.
     variance_ratio: np.ndarray

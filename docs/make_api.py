@@ -1,0 +1,111 @@
+"""Writes docs/api.md from the docstrings: `python -m docs.make_api`."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gpunorm as gn
+from gpunorm.comparison.result import Details
+
+PAGE = Path(__file__).with_name("api.md")
+INTRODUCTION = """# API reference
+
+`import gpunorm as gn`. Matrices are cells x genes, in any [accepted form](input.md). The options
+of each `method=` are under [Normalization methods](methods.md). `python -m docs.make_api` writes
+this page from the docstrings."""
+
+
+def groups() -> dict[str, dict[str, Any]]:
+    """Under each heading, the public names and what they stand for."""
+
+    def members(module: Any, prefix: str) -> dict[str, Any]:
+        return {f"{prefix}.{name}": getattr(module, name) for name in module.__all__}
+
+    top = members(gn, "gn")
+    classes = {name: each for name, each in top.items() if inspect.isclass(each)}
+    errors = {name: each for name, each in classes.items() if issubclass(each, Exception)}
+    results = {name: each for name, each in classes.items() if name not in errors}
+    pp = members(gn.pp, "gn.pp")
+    dropins = {name: each for name, each in pp.items() if ".dropins." in each.__module__}
+    return {
+        "Functions": {name: each for name, each in top.items() if inspect.isfunction(each)},
+        "On AnnData": {name: each for name, each in pp.items() if name not in dropins},
+        "Drop-ins for scanpy": dropins,
+        "Plots": members(gn.pl, "gn.pl"),
+        "Results": results | {"table.details": Details},
+        "Settings and errors": {"gn.settings": type(gn.settings), **errors},
+    }
+
+
+def with_methods(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
+    yield name, thing
+    if inspect.isclass(thing):
+        for attribute, member in vars(thing).items():
+            if inspect.isfunction(member) and not attribute.startswith("_"):
+                yield f"{name}.{attribute}", member
+
+
+def sections(thing: Any) -> dict[str, str]:
+    """Of a docstring in NumPy's style. The opening has the heading ""."""
+    parts = re.split(r"^(\w+)\n-{3,}\n", inspect.cleandoc(thing.__doc__ or ""), flags=re.MULTILINE)
+    return dict(zip(["", *parts[1::2]], map(str.strip, parts[::2]), strict=True))
+
+
+def described(thing: Any) -> list[tuple[list[str], str]]:
+    """Parameters or attributes, with their meanings. A dataclass has them in `#:` comments."""
+    if dataclasses.is_dataclass(thing):
+        found = re.findall(r"((?:^    #:.*\n)+)    (\w+):", inspect.getsource(thing), re.MULTILINE)
+        rows = [(name, comment.replace("#:", "")) for comment, name in found]
+    else:
+        text = sections(thing).get("Parameters") or sections(thing).get("Attributes", "")
+        rows = re.findall(r"^(\S.*)((?:\n +.*)+)", text, re.MULTILINE)
+    return [(names.split(", "), " ".join(meaning.split())) for names, meaning in rows]
+
+
+def call(name: str, function: Any) -> str:
+    signature = inspect.signature(function)
+    bare = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in signature.parameters.values()
+        if parameter.name != "self"
+    ]
+    text = str(inspect.Signature(bare)).replace("'", '"').replace("=Ellipsis", "=...")
+    return name + text.replace("mappingproxy({})", "{}")
+
+
+def entry(name: str, thing: Any) -> Iterator[str]:
+    yield f"### {name}"
+    if inspect.isfunction(thing):
+        yield f"`{call(name, thing)}`"
+    elif issubclass(thing, Exception):
+        yield f"A `{thing.__base__.__name__}`."
+    text = sections(thing)
+    yield text[""]
+    if rows := described(thing):
+        lines = [f"| {'Parameter' if inspect.isfunction(thing) else 'Attribute'} | Meaning |"]
+        lines.append("| --- | --- |")
+        for names, meaning in rows:
+            cells = ", ".join(f"`{each}`" for each in names), meaning.replace("|", r"\|")
+            lines.append("| {} | {} |".format(*cells))
+        yield "\n".join(lines)
+    if "Returns" in text:
+        yield f"**Returns:** {text['Returns']}"
+
+
+def page() -> str:
+    contents, blocks = ["| Group | Names |", "| --- | --- |"], []
+    for heading, members in groups().items():
+        links = (f"[`{name}`](#{name.replace('.', '').lower()})" for name in members)
+        contents.append(f"| {heading} | {', '.join(links)} |")
+        blocks.append(f"## {heading}")
+        for member in members.items():
+            for name, thing in with_methods(*member):
+                blocks += entry(name, thing)
+    return "\n\n".join([INTRODUCTION, "\n".join(contents), *blocks]) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
