@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from gpunorm import pl, pp
     from gpunorm.comparison import compare
     from gpunorm.deviance.genes import gene_deviance
+    from gpunorm.factors import size_factors
     from gpunorm.glmpca import GLMPCA, glm_pca
-    from gpunorm.methods import size_factors
     from gpunorm.pooling import PooledFactors, pooled_size_factors
     from gpunorm.reading import read
     from gpunorm.reading.spike_table import read_spike_table
@@ -38,7 +38,7 @@ _MODULE_OF = {
     "read_spike_table": "reading.spike_table",
     "refined_size_factors": "refined",
     "simulate": "simulation",
-    "size_factors": "methods",
+    "size_factors": "factors",
 }
 
 __all__ = [

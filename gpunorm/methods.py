@@ -6,21 +6,13 @@ AnnData: `clusters`, `batch`, `scaling` and `conditions` in `obs`; `genes`, `spi
 `spike_concentration` in `var`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from inspect import Parameter, signature
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpunorm.errors import InputError, listed
 from gpunorm.options import require_choice
-
-if TYPE_CHECKING:
-    import numpy as np
-
-    from gpunorm.counts import Matrix
-    from gpunorm.device import DeviceLike
 
 #: The result has `.size_factors`, by which `pp.normalize` divides the counts.
 SIZE_FACTOR_METHODS = {
@@ -44,38 +36,6 @@ METHODS = SIZE_FACTOR_METHODS | MATRIX_METHODS
 #: `compare` also runs log(1 + count), and these functions of `pp`, by their keys in `obsm`.
 BASELINE, EMBEDDINGS = "none", {"residual_pca": "X_pca", "glm_pca": "X_glmpca"}
 COMPARED = (BASELINE, *METHODS, *EMBEDDINGS)
-
-
-def size_factors(
-    X: Matrix, *, method: str = "pooled", device: DeviceLike = "auto", **options: Any
-) -> np.ndarray:
-    """One size factor a cell. They average 1, leaving out cells without counts, which get 0.
-
-    Parameters
-    ----------
-    X
-        Raw counts, cells x genes.
-    method
-        `"pooled"` (scran's), `"refined"` (the same with less noise), `"library"` (the totals),
-        `"deseq"` (the median of ratios), `"tmm"` (the trimmed mean of M-values) or `"spike_in"`
-        (the spike-ins' totals).
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
-    **options
-        For `"pooled"` and `"refined"`, those of `pooled_size_factors`. For `"library"`, `genes`.
-        For `"deseq"` and `"tmm"`, `genes` and `variant`. For `"spike_in"`, `spike_ins`: a mask or
-        column numbers.
-    """
-    from gpunorm.counts import as_counts  # slow, and the command line's help needs only the names
-
-    require_size_factor_method(method)
-    options = with_defaults(method, options)
-    if options.get("standard_errors"):
-        raise InputError(
-            "This function returns the factors alone. For standard errors, use "
-            f"gpunorm.{method}_size_factors or gpunorm.pp.size_factors."
-        )
-    return method_named(method)(as_counts(X, device), **options).size_factors
 
 
 def method_named(method: str) -> Callable[..., Any]:

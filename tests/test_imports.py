@@ -15,7 +15,7 @@ LAYERS = [
     {"counts"},
     {"components", "scaling"},
     {METHODS},
-    {"methods", "reading", "simulation"},
+    {"factors", "methods", "reading", "simulation"},
     {"pp"},
     {"comparison"},
     {"pl"},

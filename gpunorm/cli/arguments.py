@@ -1,13 +1,10 @@
 """The commands and their arguments. Each command is the module of the same name."""
 
 import argparse
-import ast
 from pathlib import Path
-from typing import Any
 
-from gpunorm.errors import InputError
+from gpunorm.cli import values
 from gpunorm.methods import COMPARED, METHODS
-from gpunorm.settings import as_bytes
 from gpunorm.version import __version__
 
 
@@ -27,7 +24,9 @@ def build_parser() -> argparse.ArgumentParser:
             default="auto",
             help="auto, the default, takes a working GPU",
         )
-        machine.add_argument("--threads", type=_at_least_one, help="CPU threads (default: all)")
+        machine.add_argument(
+            "--threads", type=values.at_least_one, help="CPU threads (default: all)"
+        )
         return sub
 
     normalize = command("normalize", "add size factors and a normalized layer to a file of counts")
@@ -46,7 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
     demo = command("demo", "normalize simulated counts, and plot the estimates against the truth")
     demo.add_argument("-o", "--output", type=Path, help="the plot (default: gpunorm-demo.png)")
     _add_overwrite(demo)
-    demo.add_argument("--seed", type=_not_negative, default=0, help="of the simulation")
+    demo.add_argument("--seed", type=values.not_negative, default=0, help="of the simulation")
 
     command("check", "name the device, and run every GPU routine against the CPU")
     return parser
@@ -75,7 +74,7 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
     formats.add_argument(
         "--feature-types",
         action="extend",
-        type=_names,
+        type=values.names,
         metavar="TYPES",
         help="separated by commas, or all (default: Gene Expression)",
     )
@@ -84,10 +83,13 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
     )
     large = parser.add_argument_group("large data")
     large.add_argument(
-        "--memory", type=_size, metavar="SIZE", help="for counts read from disk (default: 2GB)"
+        "--memory",
+        type=values.size,
+        metavar="SIZE",
+        help="for counts read from disk (default: 2GB)",
     )
     large.add_argument(
-        "--gpu-memory", type=_size, metavar="SIZE", help="(default: all that is free)"
+        "--gpu-memory", type=values.size, metavar="SIZE", help="(default: all that is free)"
     )
     large.add_argument(
         "--scratch", type=Path, metavar="FOLDER", help="for temporary files (default: the output's)"
@@ -117,14 +119,14 @@ def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="of pooled or refined size factors, from 20 more fits",
     )
-    group.add_argument("--seed", type=_not_negative, help="of random steps (default: 0)")
+    group.add_argument("--seed", type=values.not_negative, help="of random steps (default: 0)")
     group.add_argument("--conditions", metavar="COLUMN", help="a column of obs, for scnorm")
     _add_spike_ins(group)
     group.add_argument(
         "--option",
         action="append",
         default=[],
-        type=_option,
+        type=values.option,
         metavar="NAME=VALUE",
         help="any option of the method, as in Python; may be repeated",
     )
@@ -159,7 +161,7 @@ def _add_comparison_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--methods",
         action="extend",
-        type=_names,
+        type=values.names,
         metavar="NAMES",
         help=f"separated by commas (default: {', '.join(COMPARED)})",
     )
@@ -174,12 +176,15 @@ def _add_comparison_options(parser: argparse.ArgumentParser) -> None:
         "--true-factors", metavar="COLUMN", help="of obs (default: true_size_factors, if it exists)"
     )
     group.add_argument(
-        "--max-cells", type=_at_least_one, metavar="N", help="more are sampled (default: 5000)"
+        "--max-cells",
+        type=values.at_least_one,
+        metavar="N",
+        help="more are sampled (default: 5000)",
     )
     group.add_argument(
         "--seed",
         dest="rng",
-        type=_not_negative,
+        type=values.not_negative,
         metavar="SEED",
         help="of the sample and the splits",
     )
@@ -189,7 +194,7 @@ def _add_comparison_options(parser: argparse.ArgumentParser) -> None:
 def _add_embedding_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("genes and embedding")
     group.add_argument(
-        "--n-top-genes", type=_at_least_one, default=2000, metavar="N", help="(default: 2000)"
+        "--n-top-genes", type=values.at_least_one, default=2000, metavar="N", help="(default: 2000)"
     )
     group.add_argument(
         "--embedding",
@@ -198,40 +203,5 @@ def _add_embedding_options(parser: argparse.ArgumentParser) -> None:
         help="(default: residual-pca)",
     )
     group.add_argument(
-        "--n-comps", type=_at_least_one, metavar="N", help="(default: 50, or 30 for glm-pca)"
+        "--n-comps", type=values.at_least_one, metavar="N", help="(default: 50, or 30 for glm-pca)"
     )
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
-
-
-def _option(text: str) -> tuple[str, Any]:
-    """A value that is no Python literal is text."""
-    name, equals, value = (part.strip() for part in text.partition("="))
-    if not (name and equals):
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
-    is_word = value.lower() in ("true", "false", "none")
-    try:
-        return name.replace("-", "_"), ast.literal_eval(value.capitalize() if is_word else value)
-    except (ValueError, SyntaxError, TypeError):
-        return name.replace("-", "_"), value
-
-
-def _size(text: str) -> int:
-    try:
-        return as_bytes(text)
-    except InputError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _not_negative(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
-    return int(text)
-
-
-def _at_least_one(text: str) -> int:
-    if _not_negative(text) == 0:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)

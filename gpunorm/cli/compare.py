@@ -7,7 +7,7 @@ from anndata import AnnData
 from threadpoolctl import threadpool_limits
 
 from gpunorm import pl
-from gpunorm.cli.input import opened, within_budgets
+from gpunorm.cli.input import opened, raw_of, within_budgets
 from gpunorm.cli.normalize import concentrations
 from gpunorm.cli.output import check_output, replacing
 from gpunorm.cli.timing import stage
@@ -32,7 +32,9 @@ def run(arguments: argparse.Namespace) -> int:
     options = {name: value for name in PASSED_ON if (value := getattr(arguments, name)) is not None}
     with threadpool_limits(numba.get_num_threads()):  # holds scikit-learn to --threads
         with within_budgets(arguments), opened(arguments) as source:
-            adata = _raw(source.adata) if arguments.raw else source.adata
+            adata = source.adata
+            if arguments.raw:
+                adata = AnnData(raw_of(adata).X, obs=adata.obs, var=adata.raw.var)
             source.announce(arguments.input)
             _mark_spike_ins(adata, arguments.spike_ins, amounts)
             with stage(f"Compared the methods on {device.describe()}"):
@@ -42,12 +44,6 @@ def run(arguments: argparse.Namespace) -> int:
             page = pl.report(table, title=f"Normalization methods on {arguments.input.name}")
             partial.write_text(page, encoding="utf-8", errors="replace")
     return 0
-
-
-def _raw(adata: AnnData) -> AnnData:
-    if adata.raw is None:
-        raise InputError("--raw was given, but the file has no raw.X.")
-    return AnnData(adata.raw.X, obs=adata.obs, var=adata.raw.var)
 
 
 def _mark_spike_ins(

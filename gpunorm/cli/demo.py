@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from gpunorm.cli.output import check_output, replacing
 from gpunorm.device import resolve_device
 from gpunorm.errors import InputError
-from gpunorm.methods import size_factors
+from gpunorm.factors import size_factors
 from gpunorm.simulation import SCENARIOS, Simulation, draw, estimation_error
 
 METHOD_NAMES = {"library": "library size", "pooled": "pooled"}

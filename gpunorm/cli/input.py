@@ -61,6 +61,12 @@ def opened(arguments: argparse.Namespace) -> Iterator[Input]:
         yield found
 
 
+def raw_of(adata: anndata.AnnData) -> Any:
+    if adata.raw is None:
+        raise InputError("--raw was given, but the file has no raw.X.")
+    return adata.raw
+
+
 def _open_anndata(path: Path, kind: str, files: ExitStack) -> Input:
     # By absolute path, which Dask's workers open again from their own folders.
     if kind == "zarr":

@@ -11,13 +11,9 @@ from gpunorm.cli.rewriting import rewriting
 from gpunorm.cli.timing import stage
 from gpunorm.device import Device, resolve_device
 from gpunorm.errors import InputError
-from gpunorm.methods import with_defaults
+from gpunorm.methods import EMBEDDINGS, with_defaults
 
-#: Each embedding's name, its function in `pp`, and its key in `obsm`.
-EMBEDDINGS = {
-    "residual-pca": ("residual PCA", "residual_pca", "X_pca"),
-    "glm-pca": ("GLM-PCA", "glm_pca", "X_glmpca"),
-}
+NAMES = {"residual_pca": "residual PCA", "glm_pca": "GLM-PCA"}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -51,8 +47,8 @@ def _mark_genes(
 def _embed(
     adata: AnnData, layer: str | None, device: Device, arguments: argparse.Namespace
 ) -> None:
-    name, function_name, key = EMBEDDINGS[arguments.embedding]
-    embed = getattr(pp, function_name)
+    function = arguments.embedding.replace("-", "_")
+    embed, key = getattr(pp, function), EMBEDDINGS[function]
     # The default gives way to a small gene panel, or to few cells.
     most = min(adata.n_obs, int(adata.var["highly_variable"].sum())) - 1
     if most < 1:
@@ -61,6 +57,6 @@ def _embed(
             "`gpunorm normalize` has no such need."
         )
     n_comps = arguments.n_comps or min(signature(embed).parameters["n_comps"].default, most)
-    with stage(f"Embedded the cells by {name}"):
+    with stage(f"Embedded the cells by {NAMES[function]}"):
         embed(adata, n_comps, batch=arguments.batch, layer=layer, device=device)
     print(f'  obsm["{key}"]: {adata.obsm[key].shape[1]} components')

@@ -8,7 +8,7 @@ import anndata
 
 from gpunorm.cli.changes import TABLES, Snapshot
 from gpunorm.cli.cluster import counts_as_dask, joined
-from gpunorm.cli.input import opened, within_budgets
+from gpunorm.cli.input import opened, raw_of, within_budgets
 from gpunorm.cli.output import check_output, replacing
 from gpunorm.cli.saving import save
 from gpunorm.cli.timing import stage
@@ -80,9 +80,7 @@ def _require_free_names(adata: anndata.AnnData, changed: Collection[str]) -> Non
 
 
 def _require_matching_raw(adata: anndata.AnnData) -> None:
-    if adata.raw is None:
-        raise InputError("--raw was given, but the file has no raw.X.")
-    if not adata.raw.var_names.equals(adata.var_names):
+    if not raw_of(adata).var_names.equals(adata.var_names):
         raise InputError(
             "raw.X has other genes than X, so its normalized values cannot be a layer of this "
             "file. Save adata.raw.to_adata() as a file of its own, and normalize that."

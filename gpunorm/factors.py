@@ -1,0 +1,40 @@
+"""`gn.size_factors`: the factors of any method that has them, from a matrix."""
+
+from typing import Any
+
+import numpy as np
+
+from gpunorm.counts import Matrix, as_counts
+from gpunorm.device import DeviceLike
+from gpunorm.errors import InputError
+from gpunorm.methods import method_named, require_size_factor_method, with_defaults
+
+
+def size_factors(
+    X: Matrix, *, method: str = "pooled", device: DeviceLike = "auto", **options: Any
+) -> np.ndarray:
+    """One size factor a cell. They average 1, leaving out cells without counts, which get 0.
+
+    Parameters
+    ----------
+    X
+        Raw counts, cells x genes.
+    method
+        `"pooled"` (scran's), `"refined"` (the same with less noise), `"library"` (the totals),
+        `"deseq"` (the median of ratios), `"tmm"` (the trimmed mean of M-values) or `"spike_in"`
+        (the spike-ins' totals).
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+    **options
+        For `"pooled"` and `"refined"`, those of `pooled_size_factors`. For `"library"`, `genes`.
+        For `"deseq"` and `"tmm"`, `genes` and `variant`. For `"spike_in"`, `spike_ins`: a mask or
+        column numbers.
+    """
+    require_size_factor_method(method)
+    options = with_defaults(method, options)
+    if options.get("standard_errors"):
+        raise InputError(
+            "This function returns the factors alone. For standard errors, use "
+            f"gpunorm.{method}_size_factors or gpunorm.pp.size_factors."
+        )
+    return method_named(method)(as_counts(X, device), **options).size_factors
