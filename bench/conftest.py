@@ -1,35 +1,29 @@
-"""`pytest bench --cells N` times each routine on the CPU and, where there is one, the GPU."""
+"""`pytest bench --cells N` times each step on the CPU and, where there is one, the GPU."""
+
+import math
+import time
 
 import pytest
 
-from bench.grown import grow
-from gpunorm.device import resolve_device
-from gpunorm.errors import DeviceError
+from bench.gpu.inputs import Inputs
+from bench.gpu.timings import GENES_OF_BARS
+
+STARTED = time.monotonic()
 
 
 def pytest_addoption(parser):
     parser.addoption("--cells", type=int, default=20_000, help="the number of grown cells")
+    parser.addoption("--genes", type=int, default=GENES_OF_BARS, help="their number of genes")
+    parser.addoption(
+        "--seconds", type=float, default=math.inf, help="to keep to it, slow steps get fewer cells"
+    )
 
 
 @pytest.fixture(scope="session")
-def grown(request):
-    return grow(request.config.getoption("--cells"))
+def inputs(pytestconfig):
+    return Inputs(pytestconfig.getoption("--cells"), pytestconfig.getoption("--genes"))
 
 
-@pytest.fixture(params=["cpu", "cuda from host memory", "cuda"])
-def timed(request, benchmark, grown):
-    """Times `function(counts, device=...)`, with the counts where the parameter says."""
-    try:
-        device = resolve_device(request.param.split()[0])
-    except DeviceError as error:
-        pytest.skip(str(error))
-    counts = device.sparse.csr_matrix(grown[0]) if request.param == "cuda" else grown[0]
-
-    def finish(function, arguments, options):
-        result = function(counts, *arguments, device=device, **options)
-        device.to_host(device.xp.zeros(1))  # waits for the GPU
-        return result
-
-    return lambda function, *arguments, **options: benchmark.pedantic(
-        finish, (function, arguments, options), rounds=3, warmup_rounds=1
-    )
+@pytest.fixture
+def seconds_left(pytestconfig, inputs):
+    return STARTED + pytestconfig.getoption("--seconds") - time.monotonic()

@@ -19,30 +19,33 @@ def seed_cells() -> tuple[scipy.sparse.csr_matrix, np.ndarray, str]:
     """The cells to grow from, their labels, and their origin in words."""
     path = DATA / "pbmc_facs.h5ad"
     if not path.exists():
-        return *_stand_in(), "a simulated stand-in for pbmc_facs"
+        return *stand_in(), "a simulated stand-in for pbmc_facs"
     import anndata
 
     adata = anndata.read_h5ad(path)
     return adata.X, adata.obs["label"].cat.codes.to_numpy(), "pbmc_facs"
 
 
-def _stand_in() -> tuple[scipy.sparse.csr_matrix, np.ndarray]:
+def stand_in(n_genes: int = 16_791) -> tuple[scipy.sparse.csr_matrix, np.ndarray]:
     """Ten populations with about the shape, depth and sparsity of `pbmc_facs`."""
     rng = np.random.default_rng(0)
-    base = rng.lognormal(0, 2.2, 16_791)
+    base = rng.lognormal(0, 2.8, n_genes)
     blocks = []
     for _ in range(10):
         profile = base * rng.lognormal(0, 0.4, base.size)
-        depth = rng.lognormal(np.log(1600), 0.4, 377)
+        depth = rng.lognormal(np.log(1900), 0.4, 377)
         blocks.append(
             scipy.sparse.csr_matrix(rng.poisson(np.outer(depth, profile / profile.sum())))
         )
     return scipy.sparse.vstack(blocks, "csr", np.int32), np.repeat(np.arange(10), 377)
 
 
-def grow(n_cells: int, seed: int = 0) -> tuple[scipy.sparse.csr_matrix, np.ndarray]:
-    """Grown cells as float32 CSR, as scanpy holds counts, and their labels."""
-    cells, labels, _ = seed_cells()
+def grow(n_cells: int, seed: int = 0, origin=None) -> tuple[scipy.sparse.csr_matrix, np.ndarray]:
+    """Grown cells as float32 CSR, as scanpy holds counts, and their labels.
+
+    `origin` is the cells to grow from and their labels, by default `seed_cells`.
+    """
+    cells, labels = origin or seed_cells()[:2]
     rng = np.random.default_rng(seed)
     first = rng.integers(len(labels), size=n_cells)
     by_label, sizes = np.argsort(labels, kind="stable"), np.bincount(labels)

@@ -31,12 +31,14 @@ class Routine:
 
 
 def routines() -> Iterator[Routine]:
+    """Those that launch every kernel once come first, for callers that may run out of time."""
     counts = draw("moderate", n_cells=390, n_genes=1500, depth=0.5).counts
-    for dtype in "int32", "float32", "float64":
-        yield from _for_each_type(counts.astype(dtype))
-    yield from _pooling(counts.astype(np.float32))
+    yield from _for_each_type(counts.astype(np.float32))
     yield from _embeddings(counts[:, :300])
     yield from _other_methods(draw("moderate", n_cells=200, n_genes=1000, depth=20).counts)
+    yield from _pooling(counts.astype(np.float32))
+    for dtype in "int32", "float64":
+        yield from _for_each_type(counts.astype(dtype))
 
 
 def _for_each_type(X: Any) -> Iterator[Routine]:

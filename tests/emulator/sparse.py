@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import scipy.sparse
 
-from tests.emulator.array import DeviceArray
+from tests.emulator.array import DeviceArray, unwrap
 from tests.emulator.memory import Memory
 
 CLASS_NAMES = ("coo_array", "coo_matrix", "csc_array", "csc_matrix", "csr_array", "csr_matrix")
@@ -77,10 +77,13 @@ class DeviceSparse:
     def astype(self, dtype: Any) -> "DeviceSparse":
         return type(self)(self, dtype=dtype, copy=True)
 
-    def __getitem__(self, index: tuple[slice, ...]) -> "DeviceSparse":
+    def __getitem__(self, index: Any) -> "DeviceSparse":
         matrix = object.__new__(type(self))
-        matrix._adopt(self._as_scipy()[index])
+        matrix._adopt(self._as_scipy()[unwrap(index)])
         return matrix
+
+    def sum(self, axis: int) -> DeviceArray:
+        return DeviceArray(np.asarray(self._as_scipy().sum(axis)), self._memory)
 
     def toarray(self) -> DeviceArray:
         return DeviceArray(self._as_scipy().toarray(), self._memory)

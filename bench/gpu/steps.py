@@ -1,0 +1,114 @@
+"""What is timed: each step, in gpunorm and in plain CuPy, and its aim on an H100."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import gpunorm as gn
+from bench.gpu.plain import count_models, glmpca, pooling, scaling
+
+#: Counts on the GPU; counts in host memory; plain CuPy, with the counts on the GPU; the CPU path.
+ON_DEVICE, FROM_HOST, PLAIN, CPU = WAYS = "on device", "from host", "plain CuPy", "CPU"
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the steps take besides the counts."""
+
+    labels: np.ndarray
+    factors: np.ndarray
+    genes: np.ndarray
+
+    def n_comps(self, usual):
+        return min(usual, len(self.genes) // 10)
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    #: Both take the counts, `Given` and a device, and return an array by which answers compare.
+    ours: Callable
+    plain: Callable
+    #: On the norm of the difference from the answer on the device, relative to that answer's.
+    tolerance: float
+    plain_tolerance: float
+    #: Seconds, for a million cells on an H100.
+    bars: dict[str, float] = field(default_factory=dict)
+    #: Its claim on the time.
+    weight: int = 1
+
+
+def _some_values(matrix):
+    return matrix.data[:: len(matrix.data) // 100_000 + 1].copy()
+
+
+def _glm_pca(X, given, device):
+    fit = gn.glm_pca(X, given.n_comps(30), genes=given.genes, device=device)
+    assert fit.converged
+    return fit.deviance[-1:]
+
+
+STEPS = [
+    Step(
+        "pooling, given clusters",
+        lambda X, given, device: gn.size_factors(X, clusters=given.labels, device=device),
+        lambda X, given, device: pooling.size_factors(device.xp, X, given.labels),
+        tolerance=1e-6,
+        plain_tolerance=1e-4,
+        bars={ON_DEVICE: 1},
+    ),
+    Step(
+        "pooling, automatic clusters",
+        lambda X, given, device: gn.size_factors(X, device=device),
+        lambda X, given, device: pooling.size_factors(device.xp, X, pooling.clusters(device, X)),
+        # One cell in another cluster deals that cluster's groups anew.
+        tolerance=0.05,
+        plain_tolerance=0.15,
+        bars={FROM_HOST: 3},
+    ),
+    Step(
+        "library sizes",
+        lambda X, given, device: gn.size_factors(X, method="library", device=device),
+        lambda X, given, device: scaling.library_factors(device.xp, X),
+        tolerance=1e-12,
+        plain_tolerance=1e-6,
+    ),
+    Step(
+        "log-normalize",
+        lambda X, given, device: _some_values(gn.log_normalize(X, given.factors, device=device)),
+        lambda X, given, device: _some_values(scaling.log_normalize(device.xp, X, given.factors)),
+        tolerance=1e-6,
+        plain_tolerance=1e-6,
+    ),
+    Step(
+        "deviance",
+        lambda X, given, device: gn.gene_deviance(X, device=device),
+        lambda X, given, device: count_models.gene_deviance(device.xp, X),
+        tolerance=1e-8,
+        plain_tolerance=1e-8,
+        bars={ON_DEVICE: 0.05},
+    ),
+    Step(
+        "residual PCA",
+        lambda X, given, device: (
+            gn.residual_pca(X, given.n_comps(50), genes=given.genes, device=device).variance
+        ),
+        lambda X, given, device: count_models.residual_pca(
+            device.xp, X, given.genes, given.n_comps(50)
+        )[1],
+        tolerance=1e-4,
+        plain_tolerance=1e-4,
+        bars={ON_DEVICE: 1},
+    ),
+    Step(
+        "GLM-PCA",
+        _glm_pca,
+        lambda X, given, device: glmpca.fit(device.xp, X, given.genes, given.n_comps(30))[2],
+        # Fits stop at different places, and may find different optima.
+        tolerance=1e-3,
+        plain_tolerance=1e-2,
+        bars={ON_DEVICE: 10},
+        weight=4,
+    ),
+]
