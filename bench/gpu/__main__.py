@@ -14,7 +14,7 @@ from bench.gpu.table import table
 
 PARTS = ("tests", "sanitizer", "timings")
 # The tests and the sanitizer run side by side; the timings then have the machine to themselves.
-SHARE_FOR_CHECKS = 0.5
+SHARE_FOR_CHECKS = 0.55
 SHARE_FOR_PROBE = 0.2
 
 
@@ -45,18 +45,18 @@ def run(options, jobs, started):
     yield "machine", probe.records()[0]
 
     timed = "timings" in options.parts
-    halfway = started + options.seconds * (SHARE_FOR_CHECKS if timed else 1)
+    checks_end = started + options.seconds * (SHARE_FOR_CHECKS if timed else 1)
     checks = {}
     if "sanitizer" in options.parts:
-        checks["sanitizer"] = sanitizer.start(jobs, options.sanitizer, options.tools, halfway)
+        checks["sanitizer"] = sanitizer.start(jobs, options.sanitizer, options.tools, checks_end)
     warm_up = timings.start_warm_up(jobs, options.cells, options.genes) if timed else None
     if "tests" in options.parts:
         n_workers = max(len(os.sched_getaffinity(0)) - len(options.tools) - 2, 1)
         checks["tests"] = gpu_tests.start(jobs, options.tests, n_workers)
     for part, finish in checks.items():
-        yield part, finish(halfway)
+        yield part, finish(checks_end)
     if warm_up is not None:
-        warm_up.finish(halfway)
+        warm_up.finish(checks_end)
     if timed:
         yield "timings", timings.run(jobs, options.cells, options.genes, started + options.seconds)
 
