@@ -77,6 +77,23 @@ __global__ void __launch_bounds__(256)
   }
 }
 
+// In place: sqrt(count + 3/8) - sqrt(mean + 3/8). A mean is its row's factor times its column's.
+__global__ void __launch_bounds__(256)
+    root_excess(float* __restrict__ counts, const float* __restrict__ of_rows,
+                const float* __restrict__ of_columns, long long n_rows, int width) {
+  const long long first = (long long)blockIdx.x * SLAB;
+  for (int column = threadIdx.x; column < width; column += blockDim.x) {
+    float count[SLAB];  // all loads first, so that they overlap
+#pragma unroll
+    for (int i = 0; i < SLAB; ++i) count[i] = counts[Min()(first + i, n_rows - 1) * width + column];
+#pragma unroll
+    for (int i = 0; i < SLAB; ++i)
+      if (first + i < n_rows)
+        counts[(first + i) * width + column] =
+            sqrtf(count[i] + 0.375f) - sqrtf(of_rows[first + i] * of_columns[column] + 0.375f);
+  }
+}
+
 // sums[slab, 0, column] = the loss at means equal to the counts;
 // sums[slab, 1, column] = the part of the negative log-likelihood that has theta but no mean.
 __global__ void __launch_bounds__(256)

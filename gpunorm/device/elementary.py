@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import overload
+from numba.extending import intrinsic, overload
 
 from gpunorm.device.jit import INLINED, inlined
 
@@ -70,3 +70,13 @@ def exp(x: Any) -> Any:
     series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * tail)))
     scale_bits = np.int32(f32(carried).view(np.int32) << 23)
     return np.int32(f32(series).view(np.int32) + scale_bits).view(np.float32)
+
+
+@intrinsic
+def add_in_any_order(typing_context: Any, total: Any, term: Any) -> Any:
+    """Lets a sum vectorize, in a loop whose other arithmetic must keep its order."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fadd(*arguments, flags=["reassoc", "nsz"])
+
+    return total(total, total), generate

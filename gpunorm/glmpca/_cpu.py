@@ -7,30 +7,40 @@ import numpy as np
 
 from gpunorm.counts import Rows
 from gpunorm.device import Array, Device
-from gpunorm.device.elementary import exp, log1p
+from gpunorm.device.elementary import add_in_any_order, exp, log1p
 from gpunorm.device.jit import inlined, kernel, reordering_kernel
 
 # As float32 they widen nothing that they are combined with.
-ZERO, ONE, LIMIT = np.float32(0), np.float32(1), np.float32(50)
+ZERO, ONE, LIMIT, SHIFT = np.float32(0), np.float32(1), np.float32(50), np.float32(3 / 8)
 # Whole counts below this get their constant terms from a table made for the gene.
 TABLE_LENGTH = 4
+# Losses are added up in float32 for this long, and then in float64.
+ROWS_PER_SUM, COLUMNS_PER_SUM = 8, 1024
 
 
-def dense_counts(rows: Rows, columns: Array, width: int) -> Array:
-    flat = np.zeros(len(rows) * width + 1, np.float32)
-    _scatter(*rows.numba_arrays, columns, width, flat)
-    return flat[:-1].reshape(len(rows), width)
+def dense_counts(rows: Rows, columns: Array, tile: Array) -> None:
+    _scatter(*rows.numba_arrays, columns.view(np.uint32), tile)
 
 
 def likelihood_terms(
-    device: Device, log_means: Array, counts: Array, thetas: Array, derivatives: bool
-) -> tuple[Array, Array, Array]:
-    """The loss by row and by column. With `derivatives` also the residuals, and the weights in
-    place of the log means. No thetas means Poisson."""
-    residuals = np.empty(counts.shape if derivatives else (1, 0), np.float32)
-    by_row, by_column = np.empty(len(counts)), np.zeros(counts.shape[1])
-    _likelihood_terms(log_means, counts, thetas, derivatives, residuals, by_row, by_column)
-    return by_row, by_column, residuals
+    device: Device,
+    log_means: Array,
+    counts: Array,
+    thetas: Array,
+    derivatives: bool,
+    residuals: Array,
+) -> tuple[Array, Array]:
+    """The loss by row and by column. With `derivatives` it also writes the residuals, and the
+    weights in place of the log means. No thetas means Poisson."""
+    by_row, by_column = np.zeros(len(counts)), np.zeros(counts.shape[1])
+    _likelihood_terms(log_means, counts, thetas, derivatives, LIMIT, residuals, by_row, by_column)
+    return by_row, by_column
+
+
+def root_excess(device: Device, counts: Array, of_rows: Array, of_columns: Array) -> None:
+    """In place: sqrt(count + 3/8) - sqrt(mean + 3/8), where a mean is its row's factor times its
+    column's."""
+    _root_excess(counts, of_rows, of_columns)
 
 
 def constant_terms(device: Device, counts: Array, thetas: Array) -> Array:
@@ -47,12 +57,16 @@ def solve_systems(device: Device, matrices: Array, vectors: Array, smallest_pivo
 
 @kernel
 def _scatter(
-    values: Array, genes: Array, starts: Array, ends: Array, columns: Array, width: int, flat: Array
+    values: Array, genes: Array, starts: Array, ends: Array, columns: Array, tile: Array
 ) -> None:
+    width = np.uint32(tile.shape[1])
+    line = np.zeros(width + 1, np.float32)
     for row in range(len(starts)):
-        for entry in range(starts[row], ends[row]):
-            column = columns[genes[entry]]  # other genes land in the spare last slot, branch-free
-            flat[np.uint64(row * width + column if column >= 0 else len(flat) - 1)] = values[entry]
+        for entry in range(starts[row], ends[row]):  # other genes land in the spare last slot
+            line[min(columns[genes[entry]], width)] = values[entry]
+        target = tile[row]
+        for column in range(len(target)):
+            target[column], line[column] = line[column], 0
 
 
 @reordering_kernel
@@ -61,58 +75,76 @@ def _likelihood_terms(
     counts: Array,
     thetas: Array,
     derivatives: bool,
+    limit: float,
     residuals: Array,
     by_row: Array,
     by_column: Array,
 ) -> None:
+    """`limit` is an argument because LLVM turns a clamp between constants into slower code."""
     n_rows, width = counts.shape
-    log_thetas = np.log(thetas)
-    losses, spare = np.empty(width, np.float32), np.empty(width, np.float32)
+    log_thetas, partial = np.log(thetas), np.zeros(width, np.float32)
     for row in range(n_rows):
-        out = residuals[row] if derivatives else spare
-        if len(thetas) == 0:
-            _poisson_row(log_means[row], counts[row], out, losses)
-        else:
-            _negative_binomial_row(log_means[row], counts[row], thetas, log_thetas, out, losses)
-        total = 0.0
-        for column in range(width):
-            total += losses[column]
-            by_column[column] += losses[column]
-        by_row[row] = total
+        for first in range(0, width, COLUMNS_PER_SUM):
+            part = slice(first, first + COLUMNS_PER_SUM)
+            arrays = log_means[row, part], counts[row, part], partial[part]
+            out = residuals[row if derivatives else 0, part]
+            if len(thetas):
+                by_row[row] += _negative_binomial_run(*arrays, out, thetas[part], log_thetas[part])
+            elif derivatives:
+                by_row[row] += _poisson_run(*arrays, out, limit, True)
+            else:
+                by_row[row] += _poisson_run(*arrays, out, limit, False)
+        if (row + 1) % ROWS_PER_SUM == 0 or row + 1 == n_rows:
+            for column in range(width):
+                by_column[column] += partial[column]
+                partial[column] = 0
 
 
 @inlined
-def _poisson_row(log_means: Array, counts: Array, residuals: Array, losses: Array) -> None:
+def _poisson_run(
+    log_means: Array, counts: Array, sums: Array, residuals: Array, limit: float, derivatives: bool
+) -> float:
+    total = ZERO
     for column in range(len(counts)):
         log_mean, count = log_means[column], counts[column]
-        log_mean = log_mean if log_mean < LIMIT else LIMIT
-        mean = exp(log_mean if log_mean > -LIMIT else -LIMIT)
-        losses[column] = mean - count * log_mean
-        residuals[column], log_means[column] = count - mean, mean
+        log_mean = log_mean if log_mean < limit else limit
+        mean = exp(log_mean if log_mean > -limit else -limit)
+        loss = mean - count * log_mean
+        total = add_in_any_order(total, loss)
+        sums[column] += loss
+        if derivatives:
+            residuals[column], log_means[column] = count - mean, mean
+    return total
 
 
 @inlined
-def _negative_binomial_row(
-    log_means: Array,
-    counts: Array,
-    thetas: Array,
-    log_thetas: Array,
-    residuals: Array,
-    losses: Array,
-) -> None:
+def _negative_binomial_run(
+    log_means: Array, counts: Array, sums: Array, residuals: Array, thetas: Array, log_thetas: Array
+) -> float:
+    total = ZERO
     for column in range(len(counts)):
-        log_odds, count, theta = (
-            log_means[column] - log_thetas[column],
-            counts[column],
-            thetas[column],
-        )
+        count, theta = counts[column], thetas[column]
+        log_odds = log_means[column] - log_thetas[column]
         odds = exp(-abs(log_odds) if abs(log_odds) < LIMIT else -LIMIT)
         larger = ONE / (ONE + odds)
         p = larger if log_odds > ZERO else odds * larger
         q = odds * larger if log_odds > ZERO else larger
         linear = (theta if log_odds > ZERO else -count) * log_odds
-        losses[column] = (theta + count) * log1p(odds) + linear
+        loss = (theta + count) * log1p(odds) + linear
+        total = add_in_any_order(total, loss)
+        sums[column] += loss
         residuals[column], log_means[column] = count * q - theta * p, theta * p
+    return total
+
+
+@kernel
+def _root_excess(counts: Array, of_rows: Array, of_columns: Array) -> None:
+    for row in range(len(counts)):
+        line, size = counts[row], of_rows[row]
+        for column in range(len(line)):
+            line[column] = np.sqrt(line[column] + SHIFT) - np.sqrt(
+                size * of_columns[column] + SHIFT
+            )
 
 
 @kernel

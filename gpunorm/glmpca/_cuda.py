@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from gpunorm.counts import Rows
 from gpunorm.counts._cuda import for_rows
 from gpunorm.device import Array, Device
@@ -12,21 +10,28 @@ FILE = "glmpca.cu"
 SLAB = 16
 
 
-def dense_counts(rows: Rows, columns: Array, width: int) -> Array:
-    tile = rows.device.xp.zeros((len(rows), width), np.float32)
-    for_rows(FILE, "dense_counts", rows, columns, width, tile)
-    return tile
+def dense_counts(rows: Rows, columns: Array, tile: Array) -> None:
+    tile.fill(0)
+    for_rows(FILE, "dense_counts", rows, columns, tile.shape[1], tile)
 
 
 def likelihood_terms(
-    device: Device, log_means: Array, counts: Array, thetas: Array, derivatives: bool
-) -> tuple[Array, Array, Array]:
+    device: Device,
+    log_means: Array,
+    counts: Array,
+    thetas: Array,
+    derivatives: bool,
+    residuals: Array,
+) -> tuple[Array, Array]:
     xp, (n_rows, width), grid = device.xp, counts.shape, _slabs(counts)
-    residuals = xp.empty(counts.shape if derivatives else 1, np.float32)
     by_row, by_slab = xp.empty(n_rows), xp.empty((grid["blocks"], width))
     inputs = (log_means, counts, thetas, thetas.size == 0, derivatives, n_rows, width)
     device.launch(FILE, "likelihood_terms", *inputs, residuals, by_row, by_slab, **grid)
-    return by_row, by_slab.sum(axis=0), residuals
+    return by_row, by_slab.sum(axis=0)
+
+
+def root_excess(device: Device, counts: Array, of_rows: Array, of_columns: Array) -> None:
+    device.launch(FILE, "root_excess", counts, of_rows, of_columns, *counts.shape, **_slabs(counts))
 
 
 def constant_terms(device: Device, counts: Array, thetas: Array) -> Array:

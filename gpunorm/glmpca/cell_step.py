@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpunorm.counts import Counts, Rows
-from gpunorm.device import Array
-from gpunorm.glmpca.likelihood import Cells, Genes, Tile, sum_over_tiles
+from gpunorm.device import Array, Device
+from gpunorm.glmpca.likelihood import Cells, Evaluation, Genes, Tile, sum_over_tiles
 from gpunorm.glmpca.scoring import (
-    OVERSHOOT,
     descend,
     half_squares,
     newton_steps,
@@ -48,17 +47,15 @@ class GeneSums:
 
 
 def step_cells(
-    counts: Counts, genes: Genes, cells: Cells, penalty: float
+    counts: Counts, genes: Genes, cells: Cells, penalty: float, length: float
 ) -> tuple[Cells, GeneSums]:
     def on_chunk(rows: Rows, terms: Array, batches: Array) -> tuple[Array, GeneSums]:
-        moved, pairs = terms.copy(), pair_products(rows.device, genes.loadings.T)
+        moved, scoring = terms.copy(), CellScoring.of(rows.device, genes, penalty, length)
 
         def on_tile(tile: Tile) -> GeneSums:
-            own, _ = improved_terms(
-                tile, terms[tile.places], genes.n_comps, pairs, penalty, OVERSHOOT
-            )
+            own, _, there = scoring.step(tile, terms[tile.places])
             moved[tile.places] = own
-            return _gene_sums(tile, own)
+            return _gene_sums(tile, own, there or tile.evaluate(own, derivatives=True))
 
         return moved, sum_over_tiles(on_tile, genes, rows, batches)
 
@@ -68,50 +65,65 @@ def step_cells(
     return replace(cells, terms=counts.device.xp.concatenate(parts)), total
 
 
-def improved_terms(
-    tile: Tile, terms: Array, n_comps: int, pairs: Array, penalty: float, length: float
-) -> tuple[Array, Array]:
-    """The terms with better components, and how far each cell's objective fell."""
-    device, xp = tile.device, tile.device.xp
-    known, components = terms[:, :-n_comps], terms[:, -n_comps:]
-    at_start = tile.evaluate(terms, derivatives=True)
-    gradients = (at_start.residuals @ tile.side[:, -n_comps:] - penalty * components).T
-    steps = length * newton_steps(
-        device, pairs @ at_start.weights.T, gradients, np.full(n_comps, penalty)
-    )
-    steps = _within_reach(tile, steps)
-    values = at_start.row_losses + penalty * half_squares(components)
-    del at_start
+@dataclass(frozen=True)
+class CellScoring:
+    """Steps the cells' components, while the genes stay as they are."""
 
-    def objective(picked: Array, trial: Array) -> Array:
-        losses = (
-            tile.only(picked).evaluate(xp.concatenate([known[picked], trial], axis=1)).row_losses
+    loadings: Array
+    pairs: Array
+    largest_half_square: Array
+    penalty: float
+    #: As a multiple of Newton's step.
+    length: float
+
+    @classmethod
+    def of(cls, device: Device, genes: Genes, penalty: float, length: float) -> "CellScoring":
+        loadings = device.asarray(genes.loadings)
+        pairs = pair_products(device, device.asarray(loadings.T))
+        return cls(loadings, pairs, half_squares(loadings).max(), penalty, length)
+
+    def step(self, tile: Tile, terms: Array) -> tuple[Array, Array, Evaluation | None]:
+        """The terms with better components, and how far each cell's objective fell. Where every
+        cell took its whole step, also the derivatives at the new terms."""
+        device, n_comps, penalty = tile.device, self.loadings.shape[1], self.penalty
+        known, components = terms[:, :-n_comps], terms[:, -n_comps:]
+        at_start = tile.evaluate(terms, derivatives=True)
+        gradients = (at_start.residuals @ self.loadings - penalty * components).T
+        information = self.pairs @ at_start.weights.T
+        values = at_start.row_losses + penalty * half_squares(components)
+        steps = newton_steps(device, information, gradients, np.full(n_comps, penalty))
+        # A cell of size 0 stays at the origin.
+        steps = self._within_reach(device, steps * known[:, 1])
+        trials: list[Evaluation] = []
+
+        def objective(picked: Array, trial: Array) -> Array:
+            moved = device.xp.concatenate([known[picked], trial], axis=1)
+            trials.append(tile.only(picked).evaluate(moved, derivatives=not trials))
+            return trials[-1].row_losses + penalty * half_squares(trial)
+
+        slopes = (steps * gradients).sum(axis=0)
+        components, lowered, whole = descend(
+            device, objective, components, values, steps.T, slopes, self.length
         )
-        return losses + penalty * half_squares(trial)
+        moved = device.xp.concatenate([known, components], axis=1)
+        return moved, values - lowered, trials[0] if whole else None
 
-    gains = (steps * gradients).sum(axis=0)
-    components, lowered = descend(device, objective, components, steps.T, gains, values)
-    # A cell of size 0 stays at the origin.
-    return xp.concatenate([known, components * known[:, 1:2]], axis=1), values - lowered
+    def _within_reach(self, device: Device, steps: Array) -> Array:
+        """Shorten steps that would change a log mean by more than LONGEST_STEP.
 
-
-def _within_reach(tile: Tile, steps: Array) -> Array:
-    """Shorten steps that would change a log mean by more than LONGEST_STEP.
-
-    Far beyond its optimum the negative binomial's loss is flat enough to accept a wild step, from
-    which Fisher scoring then takes thousands to return.
-    """
-    xp, loadings = tile.device.xp, tile.side[:, -len(steps) :]
-    far = xp.flatnonzero(half_squares(steps.T) * half_squares(loadings).max() > LONGEST_STEP**2 / 4)
-    if len(far):  # selecting them has synchronized
-        longest = abs(loadings @ steps[:, far]).max(axis=0)
-        steps[:, far] = steps[:, far] * (LONGEST_STEP / xp.maximum(longest, LONGEST_STEP))
-    return steps
+        Far beyond its optimum the negative binomial's loss is flat enough to accept a wild step,
+        from which Fisher scoring then takes thousands to return.
+        """
+        xp, reach = device.xp, LONGEST_STEP / self.length
+        far = xp.flatnonzero(half_squares(steps.T) * self.largest_half_square > reach**2 / 4)
+        if len(far):  # selecting them has synchronized
+            longest = abs(self.loadings @ steps[:, far]).max(axis=0)
+            steps[:, far] = steps[:, far] * (reach / xp.maximum(longest, reach))
+        return steps
 
 
-def _gene_sums(tile: Tile, terms: Array) -> GeneSums:
+def _gene_sums(tile: Tile, terms: Array, now: Evaluation) -> GeneSums:
     device, xp = tile.device, tile.device.xp
-    now = tile.evaluate(terms, derivatives=True)
     design = device.asarray(terms[:, 1:].T)
     gradients = (design @ now.residuals).astype(np.float64)
     information = xp.concatenate([design, pair_products(device, design[1:])]) @ now.weights

@@ -112,7 +112,8 @@ def glm_pca(
 
     # Between the passes, BLAS's own threads would only make the rounding depend on their number.
     with single_threaded_blas():
-        model = with_first_loadings(counts, model, cells, as_generator(rng))
+        totals = gene_totals[seen].sum(axis=1)
+        model = with_first_loadings(counts, model, cells, totals, as_generator(rng))
         course = converge(sweeps(counts, model, cells, penalty, search), max_iter, tol)
     if not course.converged:
         warn(f"GLM-PCA has not converged after {max_iter} sweeps. Raise `max_iter` or `penalty`.")

@@ -10,7 +10,6 @@ from gpunorm.glmpca.cell_step import GeneSums
 from gpunorm.glmpca.likelihood import Cells, Genes, sum_over_cells
 from gpunorm.glmpca.scoring import (
     DAMPING,
-    OVERSHOOT,
     RELATIVE_DAMPING,
     descend,
     half_squares,
@@ -20,7 +19,7 @@ from gpunorm.glmpca.scoring import (
 
 
 def step_genes(
-    counts: Counts, genes: Genes, cells: Cells, sums: GeneSums, penalty: float
+    counts: Counts, genes: Genes, cells: Cells, sums: GeneSums, penalty: float, length: float
 ) -> tuple[Genes, Array]:
     """Better parameters, and each gene's loss there. Each trial length costs a pass."""
     device, n_comps = counts.device, genes.n_comps
@@ -32,10 +31,10 @@ def step_genes(
         )
         return losses + penalty * half_squares(trial[:, -n_comps:])
 
-    steps, gains = _steps(device, genes, sums, penalty)
+    steps, slopes = _steps(device, genes, sums, penalty)
     values = sums.losses + penalty * half_squares(genes.loadings)
-    parameters, values = descend(
-        device, objective, genes.parameters, OVERSHOOT * steps, OVERSHOOT * gains, values
+    parameters, values, _ = descend(
+        device, objective, genes.parameters, values, steps, slopes, length
     )
     moved = replace(genes, parameters=parameters)
     return moved, values - penalty * half_squares(moved.loadings)
@@ -63,5 +62,5 @@ def _steps(device: Device, genes: Genes, sums: GeneSums, penalty: float) -> tupl
     reduced = gradients - (cross * (own_gradients / own_information)[:, None]).sum(axis=0)
     shared = newton_steps(device, information, reduced, penalties)
     own = (own_gradients - (cross * shared).sum(axis=1)) / own_information
-    gains = (own * own_gradients).sum(axis=0) + (shared * gradients).sum(axis=0)
-    return xp.concatenate([own, shared]).T, gains
+    slopes = (own * own_gradients).sum(axis=0) + (shared * gradients).sum(axis=0)
+    return xp.concatenate([own, shared]).T, slopes

@@ -10,6 +10,7 @@ The residual is minus its derivative by log(mean), and the weight is the Fisher 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from gpunorm.glmpca import _cpu, _cuda
 # Counts, log means and residuals, as float32.
 BYTES_PER_ENTRY = 12
 # With fewer rows, the products run below speed and a tile's results outweigh its work.
-FEWEST_ROWS = 256
+FEWEST_ROWS = 384
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,15 @@ class Tile:
     counts: Array
     side: Array
     thetas: Array
+    #: Space for two arrays like the counts.
+    room: Array
 
     def evaluate(self, terms: Array, *, derivatives: bool = False) -> Evaluation:
-        log_means = self.device.asarray(terms @ self.side.T)
-        by_row, by_column, residuals = self.device.kernels(_cpu, _cuda).likelihood_terms(
-            self.device, log_means, self.counts, self.thetas, derivatives
+        """The residuals and weights last until the next evaluation."""
+        log_means, residuals = (self.room[index, : len(terms)] for index in range(2))
+        self.device.xp.matmul(terms, self.side.T, out=log_means)
+        by_row, by_column = self.device.kernels(_cpu, _cuda).likelihood_terms(
+            self.device, log_means, self.counts, self.thetas, derivatives, residuals
         )
         return Evaluation(by_row, by_column, residuals, log_means)
 
@@ -130,12 +135,15 @@ def sum_over_tiles(
         (b, order[run][part]) for b, run in runs for part in slices_of(run.stop - run.start, most)
     ]
 
+    side_of = lru_cache(maxsize=1)(partial(genes.side, device))  # a batch's tiles come together
+
     def on_tile(task: tuple[int, Array]) -> Any:
         batch, places = task
-        counts = dense_counts(rows[places], genes.columns, width)
-        return function(
-            Tile(device, batch, places, counts, genes.side(device, batch), genes.thetas)
-        )
+        # In one piece, which malloc keeps for the next tile; three it would return to the system.
+        block = device.xp.empty((3, len(places), width), np.float32)
+        dense_counts(rows[places], genes.columns, block[0])
+        side = side_of(batch)
+        return function(Tile(device, batch, places, block[0], side, genes.thetas, block[1:]))
 
     return sum_over(device, on_tile, tiles)
 

@@ -8,10 +8,9 @@ import numpy as np
 from gpunorm.counts import Matrix, Rows, as_counts
 from gpunorm.device import Array, Device, DeviceLike
 from gpunorm.errors import InputError, listed, warn
-from gpunorm.glmpca.cell_step import improved_terms
+from gpunorm.glmpca.cell_step import CellScoring
 from gpunorm.glmpca.design import Design
 from gpunorm.glmpca.likelihood import Genes, Tile, sum_over_tiles
-from gpunorm.glmpca.scoring import pair_products
 from gpunorm.glmpca.sweeps import Course
 from gpunorm.options import as_labels
 from gpunorm.residuals.model import cell_sizes
@@ -105,9 +104,9 @@ class GLMPCA:
         genes, penalty = fitted.genes.moved(counts.device.asarray), fitted.penalty
 
         def on_chunk(rows: Rows, terms: Array, batches: Array) -> tuple[Array, int]:
-            solved, pairs = terms.copy(), pair_products(rows.device, genes.loadings.T)
+            solved, scoring = terms.copy(), CellScoring.of(rows.device, genes, penalty, 1.0)
             n_moving = sum_over_tiles(
-                lambda tile: _settle(tile, solved, n_comps, pairs, penalty), genes, rows, batches
+                lambda tile: _settle(tile, solved, scoring), genes, rows, batches
             )
             return solved[:, -n_comps:].copy(), n_moving
 
@@ -137,12 +136,10 @@ class GLMPCA:
         return codes
 
 
-def _settle(tile: Tile, terms: Array, n_comps: int, pairs: Array, penalty: float) -> int:
+def _settle(tile: Tile, terms: Array, scoring: CellScoring) -> int:
     """Step the tile's rows of `terms` until they stop gaining. Returns how many still do."""
     for _ in range(MOST_STEPS):
-        terms[tile.places], gains = improved_terms(
-            tile, terms[tile.places], n_comps, pairs, penalty, 1.0
-        )
+        terms[tile.places], gains, _ = scoring.step(tile, terms[tile.places])
         tile = tile.only(tile.device.xp.flatnonzero(gains > SMALLEST_GAIN))
         if len(tile.places) == 0:
             break

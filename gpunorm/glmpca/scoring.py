@@ -1,26 +1,32 @@
 """Fisher scoring for many rows at once, each with its own small system and its own step length."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
 from gpunorm.device import Array, Device
 from gpunorm.glmpca import _cpu, _cuda
 
-# Overshooting the Newton step speeds up the alternation, as in successive over-relaxation.
-OVERSHOOT = 1.45
 # What a step is shortened by, each time that its row's objective rose.
 SHRINKAGE = (0.5, 0.5, 0.5, 0.25, 0.25, 0.1, 0.1, 0.01, 0.01, 0.01)
 # A gain below this share of a row's objective is lost in float32's rounding.
 ROUNDING = 1e-7
+# A gain below this many times that is blurred by it.
+BLURRED = 10
 # Damping, which moves no optimum but keeps systems without information or penalty solvable.
 DAMPING, RELATIVE_DAMPING = 1e-4, 1e-5
 
 
+_lower_triangle = cache(np.tril_indices)
+
+
 def pair_products(device: Device, columns: Array) -> Array:
     """For size x n, the products of rows i and j <= i: the packed outer product of each column."""
-    later, earlier = map(device.asarray, np.tril_indices(len(columns)))
-    return columns[later] * columns[earlier]
+    later, earlier = map(device.asarray, _lower_triangle(len(columns)))
+    products = columns.take(later, axis=0)
+    products *= columns.take(earlier, axis=0)
+    return products
 
 
 def newton_steps(
@@ -41,29 +47,36 @@ def descend(
     device: Device,
     objective: Callable[[Array, Array], Array],
     start: Array,
-    steps: Array,
-    gains: Array,
     values: Array,
-) -> tuple[Array, Array]:
-    """Move each row of `start` as far along its step as lowers its objective, or not at all.
+    steps: Array,
+    slopes: Array,
+    length: float,
+) -> tuple[Array, Array, bool]:
+    """Move each row of `start` by `length` times its step, or by as much as lowers its objective.
 
-    `objective(rows, trial)` evaluates some rows. `values` are those at the start, and `gains` the
-    slopes along the steps. Returns the new rows and their values.
+    `objective(rows, trial)` evaluates some rows. `values` are those at the start, and `slopes` how
+    fast they fall along the steps. Returns the new rows, their values, and whether the first trial
+    was good for all.
     """
-    result, values, length = start.copy(), values.copy(), 1.0
-    rows = device.xp.arange(len(start))
+    xp, result, values = device.xp, start.copy(), values.copy()
+    rounding = ROUNDING * (1 + abs(values))
+    # A step so short that rounding hides its gain is safe, and the test must not refuse it.
+    ceilings = values + xp.where(slopes < BLURRED * rounding, BLURRED * rounding, 0)
+    rows = xp.arange(len(start))
     for shrinkage in (1.0, *SHRINKAGE):
-        length *= shrinkage
-        if length < 1:
-            rows = rows[length * gains[rows] > ROUNDING * (1 + abs(values[rows]))]
+        if shrinkage < 1:
+            length *= shrinkage
+            rows = rows[(length * slopes > rounding)[rows]]
         if len(rows) == 0:  # selecting the rows has synchronized
             break
         trial = (start[rows] + length * steps[rows]).astype(np.float32)
         trial_values = objective(rows, trial)
-        lower = trial_values <= values[rows]
+        lower = trial_values <= ceilings[rows]
+        if shrinkage == 1 and bool(lower.all()):
+            return trial, trial_values, True
         result[rows[lower]], values[rows[lower]] = trial[lower], trial_values[lower]
         rows = rows[~lower]
-    return result, values
+    return result, values, False
 
 
 def half_squares(rows: Array) -> Array:

@@ -1,5 +1,6 @@
 """Alternates between cells and genes until the objective stops falling."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -13,6 +14,10 @@ from gpunorm.glmpca.dispersion import ThetaSearch
 from gpunorm.glmpca.gene_step import step_genes
 from gpunorm.glmpca.likelihood import Cells, Genes, sum_over_cells
 from gpunorm.progress import progress
+
+# Step lengths are multiples of Newton's.
+FIRST_LENGTHS, LONGEST = (1.0, 1.3, 1.4), 1.7
+SWING = 0.6
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ def converge(states: Iterator[State], max_iter: int, tol: float) -> Course:
 def sweeps(
     counts: Counts, genes: Genes, cells: Cells, penalty: float, search: ThetaSearch | None
 ) -> Iterator[State]:
-    """The state after each sweep, without end."""
+    """The state after each sweep, for as long as the objective falls."""
     device = counts.device
     # Deviances under different thetas do not compare. So where theta is estimated, the objective
     # is the log-likelihood's distance from that of the saturated Poisson model.
@@ -61,14 +66,25 @@ def sweeps(
     origin = saturated = float(
         sum_over_cells(lambda tile, _: tile.constants()[0], counts, fixed, cells).sum()
     )
-    normalizer = 0.0
+    normalizer, objectives = 0.0, list[float]()
     while True:
-        cells, sums = step_cells(counts, genes, cells, penalty)
-        genes, losses = step_genes(counts, genes, cells, sums, penalty)
+        length = _step_length(objectives)
+        cells, sums = step_cells(counts, genes, cells, penalty, length)
+        genes, losses = step_genes(counts, genes, cells, sums, penalty, length)
         loss = float(losses.sum())
         if search is not None:
             search, genes, totals = search.step(counts, genes, cells)
             loss, saturated, normalizer = totals.sum(axis=1)
         genes, cells, strengths = rebalance(device, genes, cells, sums.moments)
         objective = loss + normalizer - origin + penalty * strengths.sum()
+        objectives.append(objective)
         yield State(genes, cells, strengths, max(2 * (loss - saturated), 0), objective)
+
+
+def _step_length(objectives: list[float]) -> float:
+    """Overshooting speeds up the alternation, as in successive over-relaxation, but leaves a swing
+    that shrinks by (length - 1)^2 a sweep. That should be a little faster than the gains shrink."""
+    if len(objectives) < len(FIRST_LENGTHS):
+        return FIRST_LENGTHS[len(objectives)]
+    earlier, later = -np.diff(objectives[-3:])
+    return min(1 + math.sqrt(SWING * later / earlier), LONGEST)

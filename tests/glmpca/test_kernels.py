@@ -7,7 +7,7 @@ from gpunorm.glmpca.scoring import DAMPING, RELATIVE_DAMPING, newton_steps
 
 
 @pytest.mark.parametrize("poisson", [True, False])
-@pytest.mark.parametrize("shape", [(1, 1), (19, 33), (35, 700)])
+@pytest.mark.parametrize("shape", [(1, 1), (19, 33), (35, 1100)])
 def test_terms_against_the_formulas(device, shape, poisson):
     rng = np.random.default_rng(0)
     log_means = rng.normal(0, 3, shape).astype(np.float32)
@@ -23,7 +23,8 @@ def test_terms_against_the_formulas(device, shape, poisson):
 
     kernels = device.kernels(_cpu, _cuda)
     weights, *inputs = map(device.asarray, (log_means.copy(), counts, thetas))
-    by_row, by_column, residuals = kernels.likelihood_terms(device, weights, *inputs, True)
+    residuals = device.xp.empty(shape, np.float32)
+    by_row, by_column = kernels.likelihood_terms(device, weights, *inputs, True, residuals)
     constants = kernels.constant_terms(device, *inputs)
     for result, expected in [
         (by_row, loss.sum(axis=1)),
@@ -46,3 +47,14 @@ def test_small_systems(device, size, dtype, error):
     damped = matrices * (1 + RELATIVE_DAMPING * np.eye(size)) + (1 + DAMPING) * np.eye(size)
     expected = np.linalg.solve(damped, gradients.T[..., None])[..., 0].T
     np.testing.assert_allclose(device.to_host(steps), expected, atol=error)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (35, 300)])
+def test_root_excess(device, shape):
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(2, shape).astype(np.float32)
+    of_rows, of_columns = (rng.lognormal(size=n).astype(np.float32) for n in shape)
+    expected = np.sqrt(counts + 3 / 8) - np.sqrt(np.outer(of_rows, of_columns) + 3 / 8)
+    excess, *factors = map(device.asarray, (counts, of_rows, of_columns))
+    device.kernels(_cpu, _cuda).root_excess(device, excess, *factors)
+    np.testing.assert_allclose(device.to_host(excess), expected, atol=1e-5)
