@@ -11,7 +11,7 @@ __device__ double residual(double count, double mean, double theta, bool pearson
   return copysign(sqrt(2 * fmax(half_deviance, 0.0)), count - mean);
 }
 
-// out[row, column] = the clipped residual, less that of a zero count where `relative` says so.
+// out[row, column] = the clipped residual, less that of a zero count from column n_whole on.
 // `separable` means that a zero's residual is sqrt(size) * zero_factors. A block takes a row.
 template <class Value, class Real>
 __global__ void __launch_bounds__(256)
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(256)
                   const double* __restrict__ sizes, const double* __restrict__ thetas,
                   const int* __restrict__ batches, const int* __restrict__ columns,
                   const double* __restrict__ shares, const double* __restrict__ zero_factors,
-                  const bool* __restrict__ relative, bool separable, bool pearson, double clip,
+                  int n_whole, bool separable, bool pearson, double clip,
                   int width, Real* __restrict__ out) {
   const long long row = blockIdx.x, model = (long long)batches[row] * width;
   const double size = sizes[row], root_size = sqrt(size), theta = thetas[row];
@@ -31,13 +31,13 @@ __global__ void __launch_bounds__(256)
   };
   out += row * width;
   for (int column = threadIdx.x; column < width; column += blockDim.x)
-    out[column] = relative[model + column] ? 0 : of_zero(column);
+    out[column] = column < n_whole ? of_zero(column) : 0;
   __syncthreads();
   for (long long entry = starts[row] + threadIdx.x; entry < ends[row]; entry += blockDim.x) {
     const int column = columns[genes[entry]];
     if (column < 0) continue;
     const double unclipped = residual(values[entry], size * shares[model + column], theta, pearson);
     const double clipped = fmin(fmax(unclipped, -clip), clip);
-    out[column] = relative[model + column] ? clipped - of_zero(column) : clipped;
+    out[column] = column < n_whole ? clipped : clipped - of_zero(column);
   }
 }

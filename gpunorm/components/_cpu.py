@@ -1,5 +1,7 @@
 """The leading eigenpairs of a matrix in host memory."""
 
+from functools import partial
+
 import numpy as np
 import scipy.linalg
 from scipy.sparse.linalg import LinearOperator, eigsh
@@ -31,8 +33,8 @@ def _lanczos(
 ) -> tuple[np.ndarray, np.ndarray]:
     # ARPACK's test is relative, and could never pass for an eigenvalue of 0.
     shift, start = matrix.trace() / len(matrix) or 1.0, rng.standard_normal(len(matrix))
-    shifted = LinearOperator(
-        matrix.shape, lambda x: scipy.linalg.blas.dsymv(1.0, matrix.T, x, shift, x), dtype=float
-    )
+    # The products are bound by memory, and the matrix was summed in float32 anyway.
+    times = partial(scipy.linalg.blas.ssymv, 1.0, matrix.astype(np.float32).T)
+    shifted = LinearOperator(matrix.shape, lambda x: times(x) + shift * x, dtype=float)
     values, vectors = eigsh(shifted, count, which="LA", v0=start, tol=TOLERANCE / 10)
     return values - shift, vectors

@@ -18,45 +18,73 @@ LOG_2 = float(np.log(2))
 CARRIER_64, CARRIER_32 = 1.5 * 2.0**52, 1.5 * 2.0**23
 
 
-def log(x: Any) -> Any:
-    """For positive, normal x."""
+def _scaled_toward(target: Any, value: Any) -> Any:
+    """The value times the power of 2 that brings it nearest the target, and that power's log."""
     raise NotImplementedError
 
 
-@overload(log, jit_options=INLINED, strict=False)
-def _log_for(x: Any) -> Any:
-    return _log_32 if x == types.float32 else _log_64
+def _twice_artanh(s: Any) -> Any:
+    """log((1 + s) / (1 - s)), for |s| up to 0.2."""
+    raise NotImplementedError
 
 
-def _log_64(x: float) -> Any:
-    bits = np.float64(x).view(np.int64)
-    exponent = (bits - np.float64(0.5**0.5).view(np.int64)) >> 52
-    mantissa = np.int64(bits - (exponent << 52)).view(np.float64)  # from sqrt(1/2) to sqrt(2)
+@overload(_scaled_toward, jit_options=INLINED, strict=False)
+def _scaled_toward_for(target: Any, value: Any) -> Any:
+    return _scaled_toward_32 if target == value == types.float32 else _scaled_toward_64
+
+
+@overload(_twice_artanh, jit_options=INLINED, strict=False)
+def _twice_artanh_for(s: Any) -> Any:
+    return _twice_artanh_32 if s == types.float32 else _twice_artanh_64
+
+
+def _scaled_toward_64(target: float, value: float) -> Any:
+    bits = np.float64(value).view(np.int64)
+    exponent = (np.float64(target).view(np.int64) - bits + (1 << 51)) >> 52
     carried = np.int64(np.float64(CARRIER_64).view(np.int64) + exponent).view(np.float64)
-    # log m = 2 artanh(s)
-    s = (mantissa - 1) / (mantissa + 1)
+    return np.int64(bits + (exponent << 52)).view(np.float64), (carried - CARRIER_64) * LOG_2
+
+
+def _scaled_toward_32(target: float, value: float) -> Any:
+    bits = f32(value).view(np.int32)
+    shift = np.int32((f32(target).view(np.int32) - bits + (1 << 22)) & -(1 << 23))
+    return np.int32(bits + shift).view(np.float32), f32(shift) * f32(LOG_2 / 2**23)
+
+
+def _twice_artanh_64(s: float) -> Any:
     s2 = s * s
     s4 = s2 * s2
     even = 2 / 3 + s4 * (2 / 7 + s4 * (2 / 11 + s4 * (2 / 15 + s4 * (2 / 19))))
-    odd = 2 / 5 + s4 * (2 / 9 + s4 * (2 / 13 + s4 * (2 / 17)))
-    return (carried - CARRIER_64) * LOG_2 + (2 * s + s * s2 * (even + s2 * odd))
+    odd = 2 / 5 + s4 * (2 / 9 + s4 * (2 / 13 + s4 * (2 / 17 + s4 * (2 / 21))))
+    return 2 * s + s * s2 * (even + s2 * odd)
 
 
-def _log_32(x: float) -> Any:
-    bits = f32(x).view(np.int32)
-    scale_bits = np.int32((bits - f32(0.5**0.5).view(np.int32)) & -(1 << 23))  # exponent * 2^23
-    mantissa = np.int32(bits - scale_bits).view(np.float32)
-    s = (mantissa - f32(1)) / (mantissa + f32(1))
+def _twice_artanh_32(s: float) -> Any:
     s2 = s * s
-    series = f32(2) + s2 * (f32(2 / 3) + s2 * (f32(2 / 5) + s2 * (f32(2 / 7) + s2 * f32(2 / 9))))
-    return f32(scale_bits) * f32(LOG_2 / 2**23) + s * series
+    return s * (
+        f32(2) + s2 * (f32(2 / 3) + s2 * (f32(2 / 5) + s2 * (f32(2 / 7) + s2 * f32(2 / 9))))
+    )
+
+
+@inlined
+def log_ratio(above: Any, below: Any, difference: Any) -> Any:
+    """log(above / below) in one division, for normal numbers of one sign. Near 0, it is as accurate
+    as the caller's `difference`, which is above - below."""
+    scaled, log_scale = _scaled_toward(above, below)
+    s = (difference if log_scale == f32(0) else above - scaled) / (above + scaled)
+    return log_scale + _twice_artanh(s)
+
+
+@inlined
+def log(x: Any) -> Any:
+    """For positive, normal x."""
+    return log_ratio(x, f32(1), x - f32(1))
 
 
 @inlined
 def log1p(x: Any) -> Any:
     """For x > -1."""
-    rounded = f32(1) + x
-    return log(rounded) + (x - (rounded - f32(1))) / rounded
+    return log_ratio(f32(1) + x, f32(1), x)
 
 
 @inlined

@@ -103,7 +103,7 @@ def _likelihood_terms(
 @inlined
 def _poisson_run(
     log_means: Array, counts: Array, sums: Array, residuals: Array, limit: float, derivatives: bool
-) -> float:
+) -> Any:
     total = ZERO
     for column in range(len(counts)):
         log_mean, count = log_means[column], counts[column]
@@ -120,7 +120,7 @@ def _poisson_run(
 @inlined
 def _negative_binomial_run(
     log_means: Array, counts: Array, sums: Array, residuals: Array, thetas: Array, log_thetas: Array
-) -> float:
+) -> Any:
     total = ZERO
     for column in range(len(counts)):
         count, theta = counts[column], thetas[column]

@@ -6,10 +6,9 @@ import numpy as np
 
 from gpunorm.counts import Rows
 from gpunorm.counts._cpu import for_rows
-from gpunorm.counts._cpu_gather import gather_chosen
 from gpunorm.device import Array
-from gpunorm.device.elementary import log1p
-from gpunorm.device.jit import inlined, kernel
+from gpunorm.device.elementary import log1p, log_ratio
+from gpunorm.device.jit import inlined, inner_kernel, kernel
 from gpunorm.residuals._cpu_gram import gram
 
 __all__ = ["gram", "residual_rows"]
@@ -38,27 +37,31 @@ def _residual_rows(
     columns: Array,
     shares: Array,
     zero_factors: Array,
-    relative: Array,
+    n_whole: int,
     separable: bool,
     pearson: bool,
     clip: float,
 ) -> None:
-    width = out.shape[1]
-    found, means = np.empty(width + 1, thetas.dtype), np.empty(width, thetas.dtype)
-    places, limit = np.empty(width + 1, np.uint32), thetas.dtype.type(clip)
-    subtracted = np.empty(width, out.dtype)
+    width, real = out.shape[1], thetas.dtype.type
+    found, means = np.empty(width + 1, thetas.dtype), np.empty(width + 1, thetas.dtype)
+    places, limit, spare = np.empty(width + 1, np.uint32), real(clip), np.uint32(width - 1)
+    subtracted = np.zeros(width, out.dtype)
     for row in range(len(starts)):
         size, theta, batch, line = sizes[row], thetas[row], batches[row], out[row]
-        if separable:
-            _scale(zero_factors[batch], np.sqrt(size), line)
-        else:
-            _of_zeros(shares[batch], size, theta, pearson, line)
-        _clip_and_subtract(line, out.dtype.type(-clip), relative[batch], subtracted)
+        for target, part in (line, slice(0, n_whole)), (subtracted, slice(n_whole, width)):
+            if separable:
+                _scale(zero_factors[batch, part], np.sqrt(size), clip, target[part])
+            else:
+                _of_zeros(shares[batch, part], size, theta, pearson, clip, target[part])
+        line[n_whole:] = 0
 
         # The non-zeros are gathered first, so that their arithmetic vectorizes.
-        n_found = gather_chosen(values, genes, starts[row], ends[row], columns, found, places)
-        for index in range(n_found):
-            means[index] = size * shares[batch, places[index]]
+        n_found, own = np.uint64(0), shares[batch]
+        for entry in range(starts[row], ends[row]):  # a branch here would be a coin toss
+            column = columns[genes[entry]]
+            found[n_found], places[n_found] = values[entry], column
+            means[n_found] = size * own[min(np.uint32(column), spare)]
+            n_found += np.uint64(column >= 0)
         if pearson:
             for index in range(n_found):
                 found[index] = _within(_pearson(found[index], means[index], theta), limit)
@@ -69,32 +72,27 @@ def _residual_rows(
             line[places[index]] = found[index] - subtracted[places[index]]
 
 
-@kernel
-def _scale(factors: Array, multiplier: float, line: Array) -> None:
+@inner_kernel
+def _scale(factors: Array, multiplier: float, clip: float, line: Array) -> None:
+    floor = line.dtype.type(-clip)
     for column in range(len(line)):
-        line[column] = factors[column] * multiplier
+        line[column] = _at_least(line.dtype.type(factors[column] * multiplier), floor)
 
 
-@kernel
-def _of_zeros(shares: Array, size: float, theta: float, pearson: bool, line: Array) -> None:
+@inner_kernel
+def _of_zeros(
+    shares: Array, size: float, theta: float, pearson: bool, clip: float, line: Array
+) -> None:
     real = line.dtype.type
-    per_theta = real(1 / theta)
+    per_theta, floor = real(1 / theta), real(-clip)
     if pearson:
         for column in range(len(line)):
             mean = real(size * shares[column])
-            line[column] = -np.sqrt(mean / (ONE + mean * per_theta))
+            line[column] = _at_least(-np.sqrt(mean / (ONE + mean * per_theta)), floor)
     else:
         for column in range(len(line)):
             mean = real(size * shares[column])
-            line[column] = -np.sqrt(real(2 * theta) * log1p(mean * per_theta))
-
-
-@kernel
-def _clip_and_subtract(line: Array, floor: float, relative: Array, subtracted: Array) -> None:
-    for column in range(len(line)):
-        clipped = line[column] if line[column] > floor else floor
-        subtracted[column] = clipped if relative[column] else ZERO
-        line[column] = ZERO if relative[column] else clipped
+            line[column] = _at_least(-np.sqrt(real(2 * theta) * log1p(mean * per_theta)), floor)
 
 
 @inlined
@@ -106,10 +104,9 @@ def _pearson(count: float, mean: float, theta: float) -> Any:
 @inlined
 def _deviance(count: float, mean: float, theta: float) -> Any:
     excess = count - mean
-    relative, ratio = excess / mean, excess / (mean + theta)
-    seen = count * log1p(relative) if relative > -ONE else ZERO
-    unseen = (count + theta) * log1p(ratio) if ratio > -ONE else ZERO
-    half = seen - unseen
+    seen = count * log_ratio(count, mean, excess)
+    unseen = (count + theta) * log_ratio(count + theta, mean + theta, excess)
+    half = (seen if count > ZERO else ZERO) - (unseen if (count + theta) * theta > ZERO else ZERO)
     size = np.sqrt(half + half) if half > ZERO else ZERO
     has_variance = mean * (mean + theta) * theta > ZERO
     return (size if excess > ZERO else -size) if has_variance else ZERO
@@ -117,5 +114,9 @@ def _deviance(count: float, mean: float, theta: float) -> Any:
 
 @inlined
 def _within(value: float, limit: float) -> float:
-    value = value if value < limit else limit
-    return value if value > -limit else -limit
+    return _at_least(value if value < limit else limit, -limit)
+
+
+@inlined
+def _at_least(value: float, floor: float) -> float:
+    return value if value > floor else floor

@@ -43,12 +43,12 @@ class NullModel:
     tile_precision: type
     #: For each gene of the matrix, its column or -1.
     columns: Array
-    #: Batches x columns, as are the next two.
+    #: Batches x columns, as is the next.
     shares: Array
     #: A zero count's residual in a cell of size 1, before clipping.
     zero_factors: Array
-    #: Where `fill` subtracts the residual of a zero count, which leaves a column mostly zero.
-    relative: Array
+    #: In this many last columns, a zero count's residual is subtracted, which leaves them sparse.
+    n_split: int = 0
 
     @property
     def width(self) -> int:
@@ -63,19 +63,12 @@ class NullModel:
         self, rows: Rows, sizes: Array, batches: Array, out: Array, precision: type = np.float64
     ) -> None:
         """Write the rows' residuals to a dense array."""
-        xp = rows.device.xp
-        thetas = (
-            -xp.maximum(sizes, 1e-300)
-            if self.family == "binomial"
-            else xp.full(len(rows), self.theta)
-        )
-        of_genes = (self.columns, self.shares, self.zero_factors, self.relative)
+        xp, binomial = rows.device.xp, self.family == "binomial"
+        thetas = -xp.maximum(sizes, 1e-300) if binomial else xp.full(len(rows), self.theta)
+        arrays = self.columns, self.shares, self.zero_factors
+        options = self.width - self.n_split, self.separable, self.pearson, self.clip
         rows.device.kernels(_cpu, _cuda).residual_rows(
-            rows,
-            (sizes, thetas, batches),
-            (*of_genes, self.separable, self.pearson, self.clip),
-            precision,
-            out,
+            rows, (sizes, thetas, batches), (*arrays, *options), precision, out
         )
 
     def tile(self, rows: Rows, sizes: Array, batches: Array) -> Array:
@@ -90,13 +83,11 @@ class NullModel:
     def taking(self, device: Device, order: np.ndarray) -> "NullModel":
         """The model whose column i is this one's column `order[i]`."""
         new_columns = device.asarray(columns_of(order, self.width + 1))[self.columns]
-        shares, zero_factors, relative = (
+        shares, zero_factors = (
             device.asarray(part[:, device.asarray(order)])
-            for part in (self.shares, self.zero_factors, self.relative)
+            for part in (self.shares, self.zero_factors)
         )
-        return replace(
-            self, columns=new_columns, shares=shares, zero_factors=zero_factors, relative=relative
-        )
+        return replace(self, columns=new_columns, shares=shares, zero_factors=zero_factors)
 
 
 @dataclass(frozen=True)
@@ -136,12 +127,7 @@ def fit_null_model(
     gene_totals = batch_totals(counts, batches)[:, chosen]
     shares = np.minimum(_divide(gene_totals, np.bincount(batches.codes, sizes)[:, None]), 1)
     zero_factors = _zero_residuals(family, kind == "pearson", theta, shares, 1.0)
-    arrays = (
-        columns_of(chosen, counts.n_genes),
-        shares,
-        zero_factors,
-        np.zeros(shares.shape, bool),
-    )
+    arrays = columns_of(chosen, counts.n_genes), shares, zero_factors
     precision = np.float32 if sizes.max() * shares.max() < LARGEST_FLOAT32_MEAN else np.float64
     model = NullModel(
         family, kind == "pearson", theta, clip, precision, *map(counts.device.asarray, arrays)

@@ -15,6 +15,7 @@ from gpunorm.device.summing import sum_over
 from gpunorm.options import Seed, as_generator
 from gpunorm.residuals.covariance import residual_covariance
 from gpunorm.residuals.model import NullFit, NullModel, fit_null_model
+from gpunorm.residuals.split import Split
 from gpunorm.scaling.factors import require_any_counts
 
 # Beyond this, the genes x genes covariance takes too much memory.
@@ -89,27 +90,44 @@ def principal_components(counts: Counts, fit: NullFit, n_comps: int, rng: Seed) 
         )
         loadings[seen] = result.loadings
         return replace(result, loadings=loadings, genes=fit.genes)
+    # The split's order, with the densest columns first, spares permuting the covariance.
+    split = Split.of(device, fit)
+    fit = replace(fit, model=replace(split.model, n_split=0))
     if model.width <= MOST_GENES_FOR_COVARIANCE:
-        mean, covariance = residual_covariance(counts, fit)
+        mean, covariance = residual_covariance(counts, fit, split)
         total_variance = float(covariance.trace())
-        variance, loadings = leading_of_matrix(device, covariance, n_comps, rng)
+        variance, vectors = leading_of_matrix(device, covariance, n_comps, rng)
         del covariance
     else:
-        mean, squares = _average(counts, fit, partial(_moments, device), "Variance")
-        correction = counts.n_cells / (counts.n_cells - 1)
-        total_variance = float((squares - mean**2).sum()) * correction
+        mean, total_variance, variance, vectors = _by_passes(counts, fit, n_comps, rng)
 
-        def covariance_times(vectors: Array) -> Array:
-            narrow, origin = vectors.astype(np.float32), (mean @ vectors).astype(np.float32)
-            return correction * _average(
-                counts, fit, lambda tile: tile.T @ (tile @ narrow - origin), "PCA"
-            )
+    loadings = with_fixed_signs(vectors[np.argsort(split.order)])
+    scores = _project(counts, fit, mean, device.asarray(loadings[split.order]))
+    variance = np.maximum(variance, 0)
+    ratio = variance / total_variance if total_variance > 0 else np.zeros(n_comps)
+    return ResidualPCA(scores, loadings, variance, ratio, fit.genes)
 
-        variance, loadings = leading_by_passes(device, covariance_times, model.width, n_comps, rng)
 
-    loadings, variance = with_fixed_signs(loadings), np.maximum(variance, 0)
-    narrow = device.asarray(loadings, np.float32)
-    origin = (mean @ device.asarray(loadings)).astype(np.float32)
+def _by_passes(
+    counts: Counts, fit: NullFit, n_comps: int, rng: np.random.Generator
+) -> tuple[Array, float, np.ndarray, np.ndarray]:
+    """The mean, the total variance and the leading eigenpairs, without forming the covariance."""
+    device, correction = counts.device, counts.n_cells / (counts.n_cells - 1)
+    mean, squares = _average(counts, fit, partial(_moments, device), "Variance")
+
+    def covariance_times(vectors: Array) -> Array:
+        narrow, origin = vectors.astype(np.float32), (mean @ vectors).astype(np.float32)
+        return correction * _average(
+            counts, fit, lambda tile: tile.T @ (tile @ narrow - origin), "PCA"
+        )
+
+    eigenpairs = leading_by_passes(device, covariance_times, fit.model.width, n_comps, rng)
+    return mean, float((squares - mean**2).sum()) * correction, *eigenpairs
+
+
+def _project(counts: Counts, fit: NullFit, mean: Array, loadings: Array) -> np.ndarray:
+    model, narrow = fit.model, loadings.astype(np.float32)
+    origin = (mean @ loadings).astype(np.float32)
 
     def project(rows: Rows, sizes: Array, batches: Array) -> Array:
         def scores(part: slice) -> Array:
@@ -117,9 +135,7 @@ def principal_components(counts: Counts, fit: NullFit, n_comps: int, rng: Seed) 
 
         return rows.device.xp.concatenate(rows.device.map(scores, _tiles(rows, model)))
 
-    scores = counts.stack(project, fit.sizes, fit.batches, description="Projecting")
-    ratio = variance / total_variance if total_variance > 0 else np.zeros(n_comps)
-    return ResidualPCA(scores, loadings, variance, ratio, fit.genes)
+    return counts.stack(project, fit.sizes, fit.batches, description="Projecting")
 
 
 def _average(
