@@ -4,9 +4,10 @@ Each non-zero is multiplied only with the columns to its left. With the densest 
 droplet data takes about a fifth of the multiplications of BLAS's `syrk`.
 """
 
-from collections.abc import Iterable
+import math
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -14,40 +15,88 @@ from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from gpunorm.device import Array
+from gpunorm.device import Array, Device
 from gpunorm.device.jit import inner_kernel, kernel
 from gpunorm.device.vectors import repeated, vector_at
 
 # A panel's row is summed in registers, and a whole panel stays in the L1 cache.
 PANEL_WIDTH = 64
 PANEL_HEIGHT = 96
-WORD = 32
+BANDS_PER_TILE, MOST_SLOTS = 2, 32
+WORD, CACHE_LINE = 32, 64
 
 
-def gram(tiles: Iterable[Array], width: int) -> Array:
-    """The sum of tile.T @ tile, on and below the diagonal. What lies above is not meaningful."""
-    strips = np.zeros((-(-width // PANEL_WIDTH), width, PANEL_WIDTH), np.float32)
-    for tile in tiles:
-        _add_tile(tile, strips)
-    return strips.transpose(1, 0, 2).reshape(width, -1)[:, :width]
+class Gram:
+    """Adds up tile.T @ tile. Tiles are put in the slots side by side, and then added together.
+
+    The threads share out strips of the result, so its rounding does not depend on their number.
+    """
+
+    tile_height = BANDS_PER_TILE * PANEL_HEIGHT
+
+    def __init__(self, device: Device, width: int) -> None:
+        self._device = device
+        # One thread is fastest on what it has just written; more need work to be worth waking.
+        self.n_slots = min(4 * numba.get_num_threads() - 3, MOST_SLOTS)
+        self._strips = _aligned_zeros((-(-width // PANEL_WIDTH), width, PANEL_WIDTH))
+        self._tiles: dict[int, Array] = {}
+        bands = self.n_slots, BANDS_PER_TILE
+        # Each band's non-zeros, by column.
+        self._lists = (
+            np.empty((*bands, width + 1), np.int64),
+            np.empty((*bands, PANEL_HEIGHT * width), np.uint16),
+            np.empty((*bands, PANEL_HEIGHT * width), np.float32),
+        )
+
+    def put(self, slot: int, tile: Array) -> None:
+        self._tiles[slot] = tile
+        _list_bands(tile, *(part[slot] for part in self._lists))
+
+    def add(self, n_slots: int) -> None:
+        slots = [(self._tiles[n], *(part[n] for part in self._lists)) for n in range(n_slots)]
+
+        def add_share(share: int) -> None:
+            for arrays in slots:
+                _add_tile(*arrays, self._strips, share, n_shares)
+
+        n_shares = min(numba.get_num_threads(), len(self._strips))
+        self._device.map(add_share, range(n_shares))
+
+    def write(self, out: Array) -> None:
+        """The sum, on and below the diagonal. What lies above is not meaningful."""
+        for first, strip in zip(range(0, len(out), PANEL_WIDTH), self._strips, strict=True):
+            out[first:, first : first + PANEL_WIDTH] = strip[first:, : len(out) - first]
+
+
+def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """Float32, from the start of a cache line, so that no vector straddles two."""
+    n_bytes = 4 * math.prod(shape)
+    room = np.zeros(n_bytes + CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % CACHE_LINE :][:n_bytes].view(np.float32).reshape(shape)
 
 
 @kernel
-def _add_tile(tile: Array, strips: Array) -> None:
-    n_rows, width = tile.shape
-    places, weights = (
-        np.empty(PANEL_HEIGHT * width, np.uint16),
-        np.empty(PANEL_HEIGHT * width, np.float32),
-    )
-    bounds, masks = (
-        np.empty(width + 1, np.int64),
-        np.empty((PANEL_HEIGHT // WORD, width), np.uint32),
-    )
+def _list_bands(tile: Array, bounds: Array, places: Array, weights: Array) -> None:
+    masks = np.empty((PANEL_HEIGHT // WORD, tile.shape[1]), np.uint32)
+    for index, first in enumerate(range(0, len(tile), PANEL_HEIGHT)):
+        band = tile[first : first + PANEL_HEIGHT]
+        _list_non_zeros(band, masks, bounds[index], places[index], weights[index])
+
+
+@kernel
+def _add_tile(
+    tile: Array, bounds: Array, places: Array, weights: Array, strips: Array, share: int, n: int
+) -> None:
+    """To one of n shares of the strips. They get shorter, and so are dealt out back and forth."""
     panel = np.zeros((PANEL_HEIGHT, PANEL_WIDTH), np.float32)
-    for first_row in range(0, n_rows, PANEL_HEIGHT):
-        band = tile[first_row : first_row + PANEL_HEIGHT]
-        _list_non_zeros(band, masks, bounds, places, weights)
-        _add_band(band, bounds, places, weights, panel, strips)
+    for band, first in enumerate(range(0, len(tile), PANEL_HEIGHT)):
+        rows, lists = (
+            tile[first : first + PANEL_HEIGHT],
+            (bounds[band], places[band], weights[band]),
+        )
+        for index in range(len(strips)):
+            if index % (2 * n) in (share, 2 * n - 1 - share):
+                _add_band(rows, *lists, panel, strips[index], index * PANEL_WIDTH)
 
 
 @inner_kernel
@@ -79,18 +128,22 @@ def _list_non_zeros(
 
 @inner_kernel
 def _add_band(
-    band: Array, bounds: Array, places: Array, weights: Array, panel: Array, strips: Array
+    band: Array,
+    bounds: Array,
+    places: Array,
+    weights: Array,
+    panel: Array,
+    strip: Array,
+    first: int,
 ) -> None:
     n_rows, width = band.shape
-    for index in range(len(strips)):
-        first, strip = index * PANEL_WIDTH, strips[index]
-        for row in range(n_rows):
-            source, target = band[row, first:], panel[row]
-            for lane in range(min(PANEL_WIDTH, width - first)):
-                target[lane] = source[lane]
-        for column in range(first, width):
-            start, end = bounds[column], bounds[column + 1]
-            _add_weighted_rows(strip, column * PANEL_WIDTH, panel, places, weights, start, end)
+    for row in range(n_rows):
+        source, target = band[row, first:], panel[row]
+        for lane in range(min(PANEL_WIDTH, width - first)):
+            target[lane] = source[lane]
+    for column in range(first, width):
+        start, end = bounds[column], bounds[column + 1]
+        _add_weighted_rows(strip, column * PANEL_WIDTH, panel, places, weights, start, end)
 
 
 @intrinsic

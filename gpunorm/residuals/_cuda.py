@@ -1,10 +1,11 @@
 """Launches kernels/residuals.cu, and leaves the products to cuBLAS."""
 
-from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from gpunorm.counts import Rows
-from gpunorm.device import Array
+from gpunorm.device import Array, Device
 
 
 def residual_rows(
@@ -21,5 +22,18 @@ def residual_rows(
     )
 
 
-def gram(tiles: Iterable[Array], width: int) -> Array:
-    return sum(tile.T @ tile for tile in tiles)
+class Gram:
+    n_slots = 1
+
+    def __init__(self, device: Device, width: int) -> None:
+        self._total = device.xp.zeros((width, width), np.float32)
+        self.tile_height = device.tile_bytes() // (4 * width)
+
+    def put(self, slot: int, tile: Array) -> None:
+        self._product = tile.T @ tile
+
+    def add(self, n_slots: int) -> None:
+        self._total += self._product
+
+    def write(self, out: Array) -> None:
+        out[...] = self._total

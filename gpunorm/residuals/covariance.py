@@ -1,6 +1,8 @@
 """The covariance of the residuals, from their non-zero counts."""
 
-from collections.abc import Iterator
+from functools import reduce
+from itertools import chain
+from operator import iadd
 
 import numpy as np
 
@@ -8,31 +10,24 @@ from gpunorm.batching import slices_of
 from gpunorm.counts import Counts, Rows
 from gpunorm.deviance.batches import by_batch
 from gpunorm.device import Array
-from gpunorm.device.summing import sum_over
 from gpunorm.residuals import _cpu, _cuda
-from gpunorm.residuals.model import NullFit, NullModel
-from gpunorm.residuals.split import Basis, Split
+from gpunorm.residuals.model import NullFit
+from gpunorm.residuals.split import Split
 
-# The rows of one task. Short sums keep float32's rounding small.
-TILES_PER_SUM, ROWS_PER_SUM = 8, 32_768
+# Short sums keep float32's rounding small.
+ROWS_PER_SUM = 32_768
 
 
 def residual_covariance(counts: Counts, fit: NullFit, split: Split) -> tuple[Array, Array]:
     """The residuals' mean and covariance, in float64 on the device and in the split's order."""
     xp, width = counts.device.xp, fit.model.width
-    model, basis, at_nodes = split.model, split.basis, split.coefficients
+    at_nodes = split.coefficients
     n_batches, n_terms = at_nodes.shape[:2]
 
     def add_up(rows: Rows, sizes: Array, batches: Array) -> Array:
         by, _ = by_batch(rows.device, batches)
-        per_tile = min(rows.device.tile_bytes() // (2 * width), ROWS_PER_SUM)
-        return sum_over(
-            rows.device,
-            lambda part: _products(
-                model, basis, rows[by[part]], sizes[by[part]], batches[by[part]], per_tile
-            ),
-            slices_of(len(rows), min(per_tile * TILES_PER_SUM, ROWS_PER_SUM)),
-        )
+        parts = (by[part] for part in slices_of(len(rows), ROWS_PER_SUM))
+        return reduce(iadd, (_products(split, rows[p], sizes[p], batches[p]) for p in parts))
 
     sums = counts.sum(add_up, fit.sizes, fit.batches, description="Covariance")
     cross = sums[width:].astype(np.float64).reshape(n_batches, n_terms, -1)
@@ -52,22 +47,28 @@ def residual_covariance(counts: Counts, fit: NullFit, split: Split) -> tuple[Arr
     return mean, half + half.T
 
 
-def _products(
-    model: NullModel, basis: Basis, rows: Rows, sizes: Array, batches: Array, per_tile: int
-) -> Array:
+def _products(split: Split, rows: Rows, sizes: Array, batches: Array) -> Array:
     """S'S and, below it for each batch, basis' [S, basis]. The rows are in batch order."""
-    device, xp, width = rows.device, rows.device.xp, model.width
-    terms, n_terms = basis(device, sizes), basis.n_nodes + 1
-    sums = xp.zeros((width + len(model.shares) * n_terms, width + n_terms), np.float32)
+    device, model, width = rows.device, split.model, split.model.width
+    terms, (n_batches, n_terms) = split.basis(device, sizes), split.coefficients.shape[:2]
+    sums = device.xp.zeros((width + n_batches * n_terms, width + n_terms), np.float32)
+    gram = device.kernels(_cpu, _cuda).Gram(device, width)
 
-    def tiles() -> Iterator[Array]:
-        for part in slices_of(len(rows), per_tile):
-            tile = model.tile(rows[part], sizes[part], batches[part])
-            for batch, run in by_batch(device, batches[part])[1]:
-                of_batch, target = terms[part][run], sums[width + batch * n_terms :][:n_terms]
-                target[:, :width] += of_batch.astype(np.float32).T @ tile[run]
-                target[:, width:] += of_batch.T @ of_batch
-            yield tile
+    def put(task: tuple[int, slice]) -> list[tuple[int, Array, Array]]:
+        slot, part = task
+        tile, own = model.tile(rows[part], sizes[part], batches[part]), terms[part]
+        gram.put(slot, tile)
+        return [
+            (batch, own[run].astype(np.float32).T @ tile[run], own[run].T @ own[run])
+            for batch, run in by_batch(device, batches[part])[1]
+        ]
 
-    sums[:width, :width] = device.kernels(_cpu, _cuda).gram(tiles(), width)
+    tiles = slices_of(len(rows), gram.tile_height)
+    for slab in slices_of(len(tiles), gram.n_slots):
+        for batch, with_s, with_basis in chain(*device.map(put, enumerate(tiles[slab]))):
+            target = sums[width + batch * n_terms :][:n_terms]
+            target[:, :width] += with_s
+            target[:, width:] += with_basis
+        gram.add(len(tiles[slab]))
+    gram.write(sums[:width, :width])
     return sums
