@@ -149,14 +149,14 @@ def test_a_backed_anndata_keeps_its_file(stored, tmp_path, mode):
 @pytest.fixture
 def reads(monkeypatch):
     """The slices of values that are read from HDF5 files."""
-    log, read = [], h5py.Dataset.__getitem__
+    log, read = [], h5py.Dataset.read_direct
 
-    def logged(dataset, part, **options):
+    def logged(dataset, values, part):
         if dataset.name == "/X/data":
             log.append(part)
-        return read(dataset, part, **options)
+        return read(dataset, values, part)
 
-    monkeypatch.setattr(h5py.Dataset, "__getitem__", logged)
+    monkeypatch.setattr(h5py.Dataset, "read_direct", logged)
     return log
 
 

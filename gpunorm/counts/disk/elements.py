@@ -50,6 +50,30 @@ def require_all_chunks(array: Any) -> None:
         )
 
 
+def flat_array(group: Any, name: str) -> Any:
+    """A group's member, opened for long consecutive reads."""
+    if _is(array := group[name], "h5py", "Dataset") and not _is_filtered(array):
+        import h5py
+
+        del array  # or HDF5 would keep its settings
+        access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+        access.set_chunk_cache(0, 0, 1)  # the cache would only copy every chunk once more
+        return h5py.Dataset(h5py.h5d.open(group.id, name.encode(), access))
+    return array
+
+
+def _is_filtered(dataset: Any) -> bool:
+    return dataset.id.get_create_plist().get_nfilters() > 0
+
+
+def _read(array: Any, part: slice) -> np.ndarray:
+    if is_zarr(array) or part.start == part.stop:
+        return array[part]
+    values = np.empty(part.stop - part.start, array.dtype)  # indexing would first zero it
+    array.read_direct(values, part)
+    return values
+
+
 class StoredArray:
     """A flat array in a file. Consecutive reads from its start can be remembered on a tape."""
 
@@ -60,7 +84,7 @@ class StoredArray:
 
     @property
     def is_slow(self) -> bool:
-        return is_zarr(self.array) or self.array.id.get_create_plist().get_nfilters() > 0
+        return is_zarr(self.array) or _is_filtered(self.array)
 
     def remember(self, in_memory: int, in_all: int) -> None:
         self._tape.in_memory, self._most_remembered = in_memory, in_all
@@ -69,7 +93,7 @@ class StoredArray:
         if part.stop <= len(self._tape):
             return self._tape[part]
         with reading():
-            values = np.asarray(self.array[part], self._tape.dtype)
+            values = np.asarray(_read(self.array, part), self._tape.dtype)
         if part.start == len(self._tape) and part.stop <= self._most_remembered:
             self._tape.append(values)
         return values

@@ -10,7 +10,13 @@ import scipy.sparse
 from gpunorm.batching import offsets_of, slices_of, slices_within
 from gpunorm.counts.dense import BYTES_PER_ENTRY
 from gpunorm.counts.disk.budget import Budget
-from gpunorm.counts.disk.elements import StoredArray, is_sparse_on_disk, reading, require_all_chunks
+from gpunorm.counts.disk.elements import (
+    StoredArray,
+    flat_array,
+    is_sparse_on_disk,
+    reading,
+    require_all_chunks,
+)
 from gpunorm.counts.disk.scratch import free_scratch_bytes
 from gpunorm.counts.disk.tape import Tape
 from gpunorm.counts.rows import rows_from_dense, value_dtype
@@ -89,7 +95,7 @@ def stored_rows(matrix: Any, budget: Budget) -> StoredRows:
 
 def _compressed(group: Any, shape: tuple[int, int], dtype: np.dtype) -> StoredRows:
     with reading():
-        values, genes = group["data"], group["indices"]
+        values, genes = flat_array(group, "data"), flat_array(group, "indices")
         offsets = np.asarray(group["indptr"][...], np.int64)
         require_all_chunks(values)
     in_order = offsets.shape == (shape[0] + 1,) and offsets[0] == 0 and np.diff(offsets).min() >= 0
