@@ -28,6 +28,7 @@ COMMON_FLAGS = (
 )
 KERNEL_FLAGS = (
     "-fwhole-program",  # drops the file's other kernels, and their shared memory
+    "-fno-gnu-unique",  # or libraries would share the shared memory of a function template
     "-Werror=return-type",
     "-Werror=frame-larger-than=16384",  # fiber stacks are small and have no guard page
 )
