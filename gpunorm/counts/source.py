@@ -88,10 +88,13 @@ class Source(ABC):
         """Have `function(rows, *arrays, out)` compute an array that lies at home."""
         if self.home.kind == self.device.kind:
             function(rows, *arrays, target)
+            return
+        computed = self.device.xp.empty(target.shape, target.dtype)
+        function(rows, *arrays, computed)
+        if self.home.kind == "cpu":
+            self.device.download(computed, target)
         else:
-            computed = self.device.xp.empty(target.shape, target.dtype)
-            function(rows, *arrays, computed)
-            self.home.write(target, self.device.to_host(computed))
+            self.home.write(target, computed)
 
     def chunks(
         self, per_cell: PerCell, description: str, bytes_per_row: int = 0
@@ -100,11 +103,15 @@ class Source(ABC):
             yield cells, self.read(cells), self.values_of(per_cell, cells)
 
     def slices(self, description: str, bytes_per_row: int = 0) -> Iterator[slice]:
-        costs = self.row_bytes() + bytes_per_row
         with progress(description, self.shape[0]) as advance:
-            for cells in slices_within(costs, self.device.chunk_bytes(), self.most_cells):
+            for cells in self.cut(bytes_per_row):
                 yield cells
                 advance(cells.stop - cells.start)
+
+    def cut(self, bytes_per_row: int) -> list[slice]:
+        """The chunks, for work that needs this much more for each row."""
+        costs = self.row_bytes() + bytes_per_row
+        return slices_within(costs, self.device.chunk_bytes(), self.most_cells)
 
     def values_of(self, per_cell: PerCell, cells: slice) -> PerCell:
         return tuple(self.device.asarray(array[cells]) for array in per_cell)

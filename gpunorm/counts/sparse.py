@@ -1,6 +1,5 @@
 """Sparse counts in host or GPU memory."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +11,6 @@ from gpunorm.counts.rows import Rows, value_dtype
 from gpunorm.counts.source import PerCell, RowFunction, Source
 from gpunorm.device import Array, Device
 from gpunorm.errors import InputError
-from gpunorm.progress import progress
 
 BYTES_PER_ROW = 16
 
@@ -45,16 +43,12 @@ class SparseSource(Source):
     def row_bytes(self) -> np.ndarray:
         return np.diff(self._offsets).astype(np.int64) * self._entry_bytes + BYTES_PER_ROW
 
-    def slices(self, description: str, bytes_per_row: int = 0) -> Iterator[slice]:
+    def cut(self, bytes_per_row: int) -> list[slice]:
         # Adding up a million rows' costs would take longer than a GPU's pass over them.
         def spent(n_rows: int) -> int:
             return self._bytes_of_first(n_rows) + n_rows * bytes_per_row
 
-        n_cells, budget = self.shape[0], self.device.chunk_bytes()
-        with progress(description, n_cells) as advance:
-            for cells in slices_by_spending(spent, n_cells, budget, self.most_cells):
-                yield cells
-                advance(cells.stop - cells.start)
+        return slices_by_spending(spent, self.shape[0], self.device.chunk_bytes(), self.most_cells)
 
     def read(self, cells: slice | np.ndarray) -> Rows:
         whole = self._whole

@@ -40,6 +40,10 @@ class Device(ABC):
         """Copy a host array, or one of this device's, into a contiguous array of the same dtype."""
 
     @abstractmethod
+    def download(self, array: Array, target: np.ndarray) -> None:
+        """Copy one of this device's arrays into a contiguous host array of the same dtype."""
+
+    @abstractmethod
     def free_bytes(self) -> int:
         """The memory that can still be allocated."""
 

@@ -45,6 +45,9 @@ class CpuDevice(Device):
     def write(self, target: Array, values: Array) -> None:
         target[...] = values
 
+    def download(self, array: Array, target: np.ndarray) -> None:
+        target[...] = array
+
     def free_bytes(self) -> int:
         return available_bytes()
 

@@ -59,6 +59,9 @@ class CudaDevice(Device):
         else:
             target.set(values)
 
+    def download(self, array: Array, target: np.ndarray) -> None:
+        array.get(out=target)
+
     def stream(self, batches: Iterable[tuple[np.ndarray, ...]]) -> Iterator[tuple[Array, ...]]:
         return uploaded(self.xp, batches)
 
