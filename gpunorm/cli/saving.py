@@ -52,7 +52,8 @@ def _writer(path: Path, to_zarr: bool) -> Iterator[Writer]:
         with hdf5_writer(path) as writer:
             yield writer
         return
-    layout = {} if path.exists() else {"zarr_format": anndata.settings.zarr_write_format}
+    version = getattr(anndata.settings, "zarr_write_format", 3)  # anndata 0.14 writes only 3
+    layout = {} if path.exists() else {"zarr_format": version}
     with zarr_writer(zarr.open_group(path, mode="a", use_consolidated=False, **layout)) as writer:
         yield writer
     zarr.consolidate_metadata(path)
