@@ -77,10 +77,10 @@ def test_glm_pca_with_columns_of_obs(adata, tmp_path, family):
 SCANPY_STEPS = """
 import sys, scanpy as sc
 # Mapping onto the components makes no use of ingest's search index.
-sc.tl.Ingest._init_pynndescent = lambda *_: None
+sc.tl.Ingest._init_pynndescent = lambda *_, **__: None
 for path in sys.argv[1:]:
     adata = sc.read_h5ad(path)
-    sc.pp.neighbors(adata, n_neighbors=5)
+    sc.pp.neighbors(adata, n_neighbors=5, method="gauss")
     sc.pl.pca_loadings(adata, show=False)
     sc.pl.pca_variance_ratio(adata, show=False)
     new = sc.AnnData(adata.X[:20].astype("float32"), var=adata.var[[]])
