@@ -6,6 +6,7 @@ from importlib import import_module
 from bench.grown import seed_cells
 
 SUITES = [
+    "floors",
     "pooling",
     "refined",
     "count_models",
