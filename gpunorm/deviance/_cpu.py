@@ -6,7 +6,7 @@ from gpunorm.counts import Rows
 from gpunorm.counts._cpu import for_segments
 from gpunorm.device import Array
 from gpunorm.device.elementary import log, log1p
-from gpunorm.device.jit import inlined, kernel
+from gpunorm.device.jit import inlined, inner_kernel, kernel
 
 # Nearly all molecule counts are below this, and get their term from a table made for the cell.
 TABLE_LENGTH = 32
@@ -29,19 +29,40 @@ def _saturated_sums(
     sums: Array,
 ) -> None:
     small_counts, table = np.arange(TABLE_LENGTH).astype(np.float64), np.empty(TABLE_LENGTH)
+    others, found, terms = (
+        np.empty(len(sums) + 1, np.uint64),
+        np.empty(len(sums)),
+        np.empty(len(sums)),
+    )
     flat = sums.reshape(-1)
     for row in range(len(starts)):
-        total = totals[row]
+        total, n_others = totals[row], np.uint64(0)
         if total == 0:
             continue
-        for small in range(len(table)):
-            table[small] = _term(small_counts[small], total, binomial)
+        _terms(small_counts, total, binomial, table)
         for entry in range(starts[row], ends[row]):
-            count, at = np.float64(values[entry]), np.uint64(2) * genes[entry]
+            count = np.float64(values[entry])
             slot = np.uint64(np.int64(values[entry]) & (TABLE_LENGTH - 1))
-            term = table[slot] if small_counts[slot] == count else _term(count, total, binomial)
-            gene_total, gene_terms = flat[at], flat[at + np.uint64(1)]
-            flat[at], flat[at + np.uint64(1)] = gene_total + count, gene_terms + term
+            if small_counts[slot] == count:
+                _add(flat, genes[entry], count, table[slot])
+            else:  # left for later, when their logarithms can vectorize
+                others[n_others], found[n_others] = genes[entry], count
+                n_others += np.uint64(1)
+        _terms(found[:n_others], total, binomial, terms)
+        for index in range(n_others):
+            _add(flat, others[index], found[index], terms[index])
+
+
+@inlined
+def _add(flat: Array, gene: int, count: float, term: float) -> None:
+    at = np.uint64(2) * gene
+    flat[at], flat[at + np.uint64(1)] = flat[at] + count, flat[at + np.uint64(1)] + term
+
+
+@inner_kernel
+def _terms(counts: Array, total: float, binomial: bool, terms: Array) -> None:
+    for index in range(len(counts)):
+        terms[index] = _term(counts[index], total, binomial)
 
 
 @inlined
