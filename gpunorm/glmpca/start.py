@@ -11,7 +11,7 @@ from gpunorm.glmpca import _cpu, _cuda
 from gpunorm.glmpca.likelihood import Cells, Genes, Tile, sum_over_cells
 
 # With fewer, the number of sweeps and the optimum reached depend on the seed.
-PASSES = 5
+PASSES = 4
 # Keeps the noise of rare genes from becoming large loadings.
 SMALLEST_MEAN = 0.1
 
