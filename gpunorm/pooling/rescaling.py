@@ -13,6 +13,9 @@ BYTES_PER_ENTRY = 64
 LEAST_EXPECTED_COUNT = 5
 # A median over fewer genes is less sure than the ratio of the totals.
 LEAST_GENES = 100
+# Two profiles have no genes in common, as with two species, where the median is this many times
+# from the ratio of the totals, and this share of the genes is as far on the other side.
+FAR, OPPOSED_SHARE = 8, 0.1
 
 
 def group_levels(
@@ -80,12 +83,19 @@ def _in_blocks(
 
 
 def _median_ratios(device: Device, profiles: Array, targets: Array, used: Array) -> np.ndarray:
-    """Over the used genes; or the ratio of the totals, where that median is 0 or infinite."""
+    """Over the used genes; or the ratio of the totals, where that median is 0 or infinite, or is
+    set by stray counts."""
     xp = device.xp
     # Unused genes sort to the end, behind those that the target lacks.
     finite = used & (targets > 0)
     ratios = xp.sort(xp.where(finite, profiles / xp.where(finite, targets, 1.0), np.inf), axis=1)
     n_used, rows = used.sum(axis=1), xp.arange(len(profiles))
     medians = (ratios[rows, xp.maximum(n_used - 1, 0) // 2] + ratios[rows, n_used // 2]) / 2
-    sound = (medians > 0) & xp.isfinite(medians)
-    return device.to_host(xp.where(sound, medians, profiles.sum(axis=1) / targets.sum(axis=1)))
+    of_totals = profiles.sum(axis=1) / targets.sum(axis=1)
+    low, high = of_totals / FAR, of_totals * FAR
+    n_below = (ratios < low[:, None]).sum(axis=1)
+    n_above = n_used - (ratios <= high[:, None]).sum(axis=1)
+    n_opposed = (medians > high) * n_below + (medians < low) * n_above
+    stray = n_opposed >= xp.maximum(OPPOSED_SHARE * n_used, LEAST_GENES)
+    sound = (medians > 0) & xp.isfinite(medians) & ~stray
+    return device.to_host(xp.where(sound, medians, of_totals))

@@ -5,7 +5,7 @@ import scipy.sparse as sp
 
 import gpunorm as gn
 from gpunorm.device import CpuDevice
-from gpunorm.simulation import draw
+from gpunorm.simulation import draw, estimation_error
 from tests.matrices import real_adata, real_counts, small_counts
 from tests.reference import pooling as plain
 
@@ -179,3 +179,15 @@ def test_chunk_sizes_do_not_matter():
 def test_bad_options(options, message):
     with pytest.raises(gn.InputError, match=message):
         gn.pooled_size_factors(small_counts()[0], **options)
+
+
+@pytest.mark.parametrize("stray", [0, 0.002, 0.02, 0.08])
+@pytest.mark.parametrize("reference", [True, False])
+def test_two_species_keep_their_totals_scale(fast_device, stray, reference):
+    rng, first = np.random.default_rng(0), np.arange(200) < 100
+    truth, genes = rng.lognormal(0, 0.3, 200), rng.gamma(2, 5, 1000)
+    own = first[:, None] == (np.arange(1000) < 600)
+    shares = np.where(own, genes, stray * genes)
+    X = rng.poisson(5000 * truth[:, None] * shares / shares.sum(axis=1, keepdims=True))
+    found = gn.size_factors(X, clusters=first, reference_cluster=reference, device=fast_device)
+    assert estimation_error(found, truth) < 0.1
