@@ -7,7 +7,6 @@ of a large matrix product. Bytes are those that must come from memory, each once
 import math
 import tempfile
 import time
-import warnings
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -24,7 +23,7 @@ from gpunorm.clustering import rough
 from gpunorm.counts import as_counts
 from gpunorm.counts.disk.budget import Budget
 from gpunorm.counts.disk.stored import stored_rows
-from gpunorm.glmpca import sweeps
+from gpunorm.glmpca import fit
 from gpunorm.pooling import _cpu as pooling_kernels
 from gpunorm.pooling import within
 from gpunorm.pooling.arcs import N_STARTS, WIDTH
@@ -128,13 +127,13 @@ def covariance(X, chosen):
     return "residual covariance", seconds, {"n_bytes": bytes_of(X), "float32": n_operations}
 
 
-def glm_pca_sweep(X, chosen, k, n_sweeps=4):
-    call = partial(gn.glm_pca, X, k, genes=chosen, max_iter=n_sweeps, device="cpu")
-    with warnings.catch_warnings(action="ignore", category=gn.GpunormWarning):
-        seconds, _ = inside(call, sweeps, "step_cells", "step_genes", "rebalance", repeats=2)
-    # Three evaluations; and for cells and for genes, the gradients and information matrices.
-    per_entry = 3 * (k + 2 + LOG_32 + 3) + (2 * k + 1) + (k + 1) ** 2
-    needs = {"n_bytes": 2 * bytes_of(X), "float32": per_entry * N_CELLS * N_CHOSEN}
+def glm_pca_sweep(X, chosen, k):
+    call = partial(gn.glm_pca, X, k, genes=chosen, device="cpu")
+    seconds, [(*_, course)] = inside(call, fit, "sweep", repeats=1)
+    n_sweeps = len(course.objectives)
+    # Two evaluations; and for cells and for genes, the gradients and information matrices.
+    per_entry = 2 * (k + 2 + LOG_32 + 3) + (2 * k + 1) + (k + 1) ** 2
+    needs = {"n_bytes": bytes_of(X), "float32": per_entry * N_CELLS * N_CHOSEN}
     return f"GLM-PCA sweep, {k} components", seconds / n_sweeps, needs
 
 

@@ -12,12 +12,13 @@ from gpunorm.deviance.sums import batch_totals
 from gpunorm.device import DeviceLike
 from gpunorm.device.blas import single_threaded_blas
 from gpunorm.errors import InputError, warn
+from gpunorm.glmpca.course import Course
 from gpunorm.glmpca.design import as_covariates, make_design
 from gpunorm.glmpca.dispersion import ThetaSearch, first_thetas
 from gpunorm.glmpca.likelihood import Cells, Genes
 from gpunorm.glmpca.result import GLMPCA, Fitted, as_result
 from gpunorm.glmpca.start import with_first_loadings
-from gpunorm.glmpca.sweeps import converge, sweeps
+from gpunorm.glmpca.sweeps import sweep
 from gpunorm.options import Seed, as_count, as_generator, as_number, require_choice
 from gpunorm.residuals.model import cell_sizes, chosen_genes
 from gpunorm.scaling.factors import require_any_counts
@@ -110,11 +111,12 @@ def glm_pca(
     )
     search = ThetaSearch(theta == "shared") if isinstance(theta, str) else None
 
+    course = Course(max_iter, tol)
     # Between the passes, BLAS's own threads would only make the rounding depend on their number.
     with single_threaded_blas():
         totals = gene_totals[seen].sum(axis=1)
         model = with_first_loadings(counts, model, cells, totals, as_generator(rng))
-        course = converge(sweeps(counts, model, cells, penalty, search), max_iter, tol)
+        sweep(counts, model, cells, penalty, search, course)
     if not course.converged:
         warn(f"GLM-PCA has not converged after {max_iter} sweeps. Raise `max_iter` or `penalty`.")
     fitted = Fitted(

@@ -1,12 +1,14 @@
 """One scoring step for every gene."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import chain, repeat
 
 import numpy as np
 
 from gpunorm.counts import Counts
 from gpunorm.device import Array, Device
-from gpunorm.glmpca.cell_step import GeneSums
+from gpunorm.glmpca.gene_sums import GeneSums
 from gpunorm.glmpca.likelihood import Cells, Genes, sum_over_cells
 from gpunorm.glmpca.scoring import (
     DAMPING,
@@ -18,26 +20,49 @@ from gpunorm.glmpca.scoring import (
 )
 
 
-def step_genes(
-    counts: Counts, genes: Genes, cells: Cells, sums: GeneSums, penalty: float, length: float
-) -> tuple[Genes, Array]:
-    """Better parameters, and each gene's loss there. Each trial length costs a pass."""
-    device, n_comps = counts.device, genes.n_comps
+@dataclass(frozen=True)
+class GeneStep:
+    genes: Genes
+    penalty: float
+    #: For each gene: its objective, Newton's step, and how fast the objective falls along that.
+    values: Array
+    steps: Array
+    slopes: Array
 
-    def objective(picked: Array, trial: Array) -> Array:
-        some = genes.only(device, picked, trial)
-        losses = sum_over_cells(
-            lambda tile, terms: tile.evaluate(terms).column_losses, counts, some, cells
+    @classmethod
+    def of(cls, device: Device, genes: Genes, sums: GeneSums, penalty: float) -> "GeneStep":
+        values = sums.losses + penalty * half_squares(genes.loadings)
+        return cls(genes, penalty, values, *_steps(device, genes, sums, penalty))
+
+    def take(
+        self,
+        counts: Counts,
+        cells: Cells,
+        length: float,
+        first_trial: Callable[[Genes], Array] | None,
+    ) -> tuple[Genes, Array, bool]:
+        """Better parameters, each gene's loss there, and whether all genes kept their whole step.
+
+        Each trial length costs a pass, unless `first_trial` gives the losses.
+        """
+        device, genes, penalty = counts.device, self.genes, self.penalty
+
+        def by_a_pass(some: Genes) -> Array:
+            return sum_over_cells(
+                lambda tile, terms: tile.evaluate(terms).column_losses, counts, some, cells
+            )
+
+        ways = chain([first_trial or by_a_pass], repeat(by_a_pass))
+
+        def objective(picked: Array, trial: Array) -> Array:
+            some = genes.only(device, picked, trial)
+            return next(ways)(some) + penalty * half_squares(some.loadings)
+
+        parameters, values, whole = descend(
+            device, objective, genes.parameters, self.values, self.steps, self.slopes, length
         )
-        return losses + penalty * half_squares(trial[:, -n_comps:])
-
-    steps, slopes = _steps(device, genes, sums, penalty)
-    values = sums.losses + penalty * half_squares(genes.loadings)
-    parameters, values, _ = descend(
-        device, objective, genes.parameters, values, steps, slopes, length
-    )
-    moved = replace(genes, parameters=parameters)
-    return moved, values - penalty * half_squares(moved.loadings)
+        moved = replace(genes, parameters=parameters)
+        return moved, values - penalty * half_squares(moved.loadings), whole
 
 
 def _steps(device: Device, genes: Genes, sums: GeneSums, penalty: float) -> tuple[Array, Array]:

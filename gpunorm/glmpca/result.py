@@ -9,9 +9,9 @@ from gpunorm.counts import Matrix, Rows, as_counts
 from gpunorm.device import Array, Device, DeviceLike
 from gpunorm.errors import InputError, listed, warn
 from gpunorm.glmpca.cell_step import CellScoring
+from gpunorm.glmpca.course import Course
 from gpunorm.glmpca.design import Design
 from gpunorm.glmpca.likelihood import Genes, Tile, sum_over_tiles
-from gpunorm.glmpca.sweeps import Course
 from gpunorm.options import as_labels
 from gpunorm.residuals.model import cell_sizes
 
@@ -139,8 +139,9 @@ class GLMPCA:
 def _settle(tile: Tile, terms: Array, scoring: CellScoring) -> int:
     """Step the tile's rows of `terms` until they stop gaining. Returns how many still do."""
     for _ in range(MOST_STEPS):
-        terms[tile.places], gains, _ = scoring.step(tile, terms[tile.places])
-        tile = tile.only(tile.device.xp.flatnonzero(gains > SMALLEST_GAIN))
+        step = scoring.step(tile, terms[tile.places])
+        terms[tile.places] = step.terms
+        tile = tile.only(tile.device.xp.flatnonzero(step.gains > SMALLEST_GAIN))
         if len(tile.places) == 0:
             break
     return len(tile.places)

@@ -3,7 +3,9 @@ import numpy as np
 import pytest
 
 import gpunorm as gn
+from gpunorm.counts import Counts
 from gpunorm.device import CpuDevice
+from gpunorm.glmpca import course
 from tests.glmpca.planted import fitted_means, planted
 from tests.matrices import awkward_counts, real_counts, shared_path
 from tests.reference.count_models import entry_deviance
@@ -192,3 +194,28 @@ def test_chunks_and_threads(monkeypatch):
 def test_bad_options(options, message):
     with pytest.raises(gn.InputError, match=message):
         gn.glm_pca(planted()[0], 2, **options)
+
+
+@pytest.mark.parametrize("longest", [1.7, 4.0], ids=["kept", "refused"])
+def test_running_ahead_changes_only_the_number_of_passes(fast_device, monkeypatch, longest):
+    X, truth = planted(n_comps=6, n_batches=2)
+    # Steps of four times Newton's are refused, at first on a pass that ran ahead.
+    monkeypatch.setattr(course, "FIRST_LENGTHS", (1.0,) * 6 + (longest, 1.0))
+    passes, add_up = [], Counts.sum
+    monkeypatch.setattr(Counts, "sum", lambda *a, **k: passes.append(1) or add_up(*a, **k))
+
+    def fit():
+        passes.clear()
+        return gn.glm_pca(X, 4, batch=truth.batch, tol=1e-6, device=fast_device), len(passes)
+
+    result, n_passes = fit()
+    monkeypatch.setattr(course.Course, "will_go_on", lambda self: False)
+    expected, n_expected = fit()
+    assert_sound(result)
+    assert len(result.objective) > 8
+    assert n_passes < n_expected
+    n_sweeps = min(len(result.objective), len(expected.objective))
+    np.testing.assert_allclose(
+        result.objective[:n_sweeps], expected.objective[:n_sweeps], rtol=1e-6
+    )
+    np.testing.assert_allclose(result.scores, expected.scores, atol=0.02)
