@@ -14,6 +14,10 @@ SHRINKAGE = (0.5, 0.5, 0.5, 0.25, 0.25, 0.1, 0.1, 0.01, 0.01, 0.01)
 ROUNDING = 1e-7
 # A gain below this many times that is blurred by it.
 BLURRED = 10
+# Over a step that moves no parameter further, the objective is as good as quadratic.
+SHORT = 0.03
+# Far beyond any useful step, and far enough below float32's range for a trial's products.
+FARTHEST = 1e4
 # Damping, which moves no optimum but keeps systems without information or penalty solvable.
 DAMPING, RELATIVE_DAMPING = 1e-4, 1e-5
 
@@ -33,13 +37,16 @@ def newton_steps(
     device: Device, information: Array, gradients: Array, penalties: np.ndarray
 ) -> Array:
     """Size x n steps, from packed information matrices (which are overwritten) and gradients."""
-    size = len(gradients)
+    xp, size = device.xp, len(gradients)
     diagonal = device.asarray(np.cumsum(np.arange(1, size + 1)) - 1)
     information = device.asarray(information)
     ridge = device.asarray(penalties + DAMPING, information.dtype)[:, None]
     information[diagonal] = information[diagonal] * (1 + RELATIVE_DAMPING) + ridge
     steps = device.asarray(gradients.astype(information.dtype))
     device.kernels(_cpu, _cuda).solve_systems(device, information, steps, RELATIVE_DAMPING)
+    # A system that one huge count dominates is singular in float32, and its solution explodes.
+    steps = xp.where(xp.isfinite(steps), steps, 0)
+    steps *= FARTHEST / xp.maximum(abs(steps).max(axis=0), FARTHEST)
     return steps
 
 
@@ -60,8 +67,9 @@ def descend(
     """
     xp, result, values = device.xp, start.copy(), values.copy()
     rounding = ROUNDING * (1 + abs(values))
-    # A step so short that rounding hides its gain is safe, and the test must not refuse it.
-    ceilings = values + xp.where(slopes < BLURRED * rounding, BLURRED * rounding, 0)
+    # A short step is safe, and the test must not refuse it where rounding hides its gain.
+    hidden = (slopes < BLURRED * rounding) & (abs(steps).max(axis=1) < SHORT)
+    ceilings = values + xp.where(hidden, BLURRED * rounding, 0)
     rows = xp.arange(len(start))
     for shrinkage in (1.0, *SHRINKAGE):
         if shrinkage < 1:

@@ -142,6 +142,18 @@ def test_zero_genes_empty_cells_and_a_count_of_a_million(fast_device, family, pe
     assert not result.loadings[5].any()
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("seed", [2, 3, 6])
+def test_a_few_huge_counts_neither_overflow_nor_end_the_fit_early(seed):
+    X = np.random.default_rng(0).binomial(planted(300, 200, 5)[0], 0.1)
+    rng = np.random.default_rng(seed)
+    X[rng.integers(300, size=4), rng.integers(200, size=4)] = 10**8
+    result = gn.glm_pca(X, 5, device="cpu")
+    assert_sound(result)
+    last_gain = -np.diff(result.objective)[-1]
+    assert last_gain < 5e-4 * result.objective[-1]
+
+
 @pytest.mark.parametrize("penalty", [0, 1, 1e6])
 @pytest.mark.parametrize("shape", [(2, 1), (30, 20)])
 def test_counts_without_structure(fast_device, shape, penalty):
