@@ -12,6 +12,8 @@ from gpunorm.device.blas import single_threaded_blas
 # Lanczos beats a full reduction when the matrix is this many times larger than the wanted part.
 LANCZOS_FROM = 12
 TOLERANCE = 1e-6
+# Products in float32 resolve eigenvalues down to this share of the largest.
+SMALLEST_IN_FLOAT32 = 1e-4
 
 
 def leading_eigenpairs(
@@ -21,7 +23,9 @@ def leading_eigenpairs(
     size = len(matrix)
     with single_threaded_blas():  # so that rounding does not depend on the number of threads
         if size >= max(LANCZOS_FROM * count, 500):
-            values, vectors = _lanczos(matrix, count, rng)
+            values, vectors = _lanczos(matrix, count, rng, np.float32)  # it is bound by memory
+            if values[0] < SMALLEST_IN_FLOAT32 * values[-1]:
+                values, vectors = _lanczos(matrix, count, rng, np.float64)
             # From one starting vector, Lanczos can miss copies of a repeated eigenvalue.
             if (np.diff(values) > TOLERANCE * values[1:]).all():
                 return values, vectors
@@ -29,12 +33,12 @@ def leading_eigenpairs(
 
 
 def _lanczos(
-    matrix: np.ndarray, count: int, rng: np.random.Generator
+    matrix: np.ndarray, count: int, rng: np.random.Generator, precision: type
 ) -> tuple[np.ndarray, np.ndarray]:
     # ARPACK's test is relative, and could never pass for an eigenvalue of 0.
     shift, start = matrix.trace() / len(matrix) or 1.0, rng.standard_normal(len(matrix))
-    # The products are bound by memory, and the matrix was summed in float32 anyway.
-    times = partial(scipy.linalg.blas.ssymv, 1.0, matrix.astype(np.float32).T)
+    symv = scipy.linalg.get_blas_funcs("symv", dtype=precision)
+    times = partial(symv, 1.0, np.asarray(matrix, precision).T)
     shifted = LinearOperator(matrix.shape, lambda x: times(x) + shift * x, dtype=float)
     values, vectors = eigsh(shifted, count, which="LA", v0=start, tol=TOLERANCE / 10)
     return values - shift, vectors

@@ -97,6 +97,18 @@ def test_repeated_variances_are_all_found():
     assert_is_the_svd(gn.residual_pca(counts, 20, batch=batch), residuals(counts, batch=batch))
 
 
+def test_small_components_beside_a_gene_of_a_million_times_their_variance():
+    rng = np.random.default_rng(0)
+    log_means = 3 + 0.07 * rng.normal(size=(700, 5)) @ rng.normal(size=(5, 520))
+    log_means[:, 0] = 16 + rng.normal(size=700)
+    counts = rng.poisson(np.exp(log_means))
+    options = {"family": "poisson", "size_factors": np.ones(700), "device": "cpu"}
+    exact = np.linalg.eigvalsh(np.cov(gn.null_residuals(counts, **options).T))[::-1]
+    result = gn.residual_pca(counts, 20, **options)
+    assert exact[0] > 1e6 * exact[19]
+    np.testing.assert_allclose(result.variance, exact[:20], rtol=2e-5)
+
+
 def test_a_huge_theta_is_the_poisson():
     huge = gn.residual_pca(X, 3, family="negative_binomial", theta=1e39)
     np.testing.assert_allclose(
