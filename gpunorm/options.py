@@ -31,8 +31,8 @@ def as_labels(labels: Any, n_cells: int, option: str) -> Labels:
         values = np.array(labels, object)  # NumPy would spell a NaN among strings as "nan"
     if is_categorical:
         codes, names = values.astype(np.intp), np.asarray(categorical.categories)
-    elif values.dtype == object:
-        codes, names = _encode_objects(values)
+    elif values.dtype.kind in "OT":  # NumPy's searchsorted misplaces long variable-width strings
+        codes, names = _encode_objects(values.astype(object, copy=False))
     else:
         codes, names = _encode_plain(values)
     if n_missing := np.count_nonzero(codes < 0):

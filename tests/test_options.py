@@ -93,3 +93,11 @@ def test_bad_seeds(rng):
 def test_a_table_of_nullable_counts():
     table = pd.DataFrame({"a": [1, 3], "b": [0, 0]}, dtype="Int64")
     assert gn.size_factors(table, method="library").tolist() == [0.5, 1.5]
+
+
+def test_long_variable_width_strings():
+    kinds = np.array([f"CD4-positive T cell of donor {donor}" for donor in range(9)], "T")
+    codes = np.random.default_rng(0).integers(9, size=20_000)
+    encoded = as_labels(kinds[codes], len(codes), "batch")
+    assert encoded.names.tolist() == kinds.tolist()
+    np.testing.assert_array_equal(encoded.codes, codes)
