@@ -9,6 +9,7 @@ import scipy.sparse as sp
 import gpunorm as gn
 from gpunorm.counts import as_counts
 from gpunorm.counts.disk import DiskSource, is_on_disk
+from gpunorm.counts.disk.elements import StoredArray
 from gpunorm.counts.disk.tape import Tape
 from gpunorm.device import CpuDevice
 from tests.matrices import HOST_FORMS, dense, small_counts
@@ -263,3 +264,15 @@ def test_a_tape_gives_back_what_it_took(stored):
     for start in range(len(whole) + 1):
         for stop in range(start, len(whole) + 1):
             np.testing.assert_array_equal(tape[start:stop], whole[start:stop])
+
+
+def test_chunks_that_were_never_written_hold_no_stale_memory(tmp_path, monkeypatch):
+    creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    creation.set_chunk((10,))
+    creation.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    with h5py.File(tmp_path / "holes.h5", "w") as file:
+        space = h5py.h5s.create_simple((30,))
+        data = h5py.Dataset(h5py.h5d.create(file.id, b"data", h5py.h5t.STD_I32LE, space, creation))
+        data[:10] = 1
+        monkeypatch.setattr(np, "empty", lambda shape, dtype: np.full(shape, 7, dtype))
+        assert StoredArray(data, np.int32)[0:30].tolist() == [1] * 10 + [0] * 20

@@ -66,8 +66,13 @@ def _is_filtered(dataset: Any) -> bool:
     return dataset.id.get_create_plist().get_nfilters() > 0
 
 
+def _is_never_filled(dataset: Any) -> bool:
+    """Then a read skips the parts that were not written."""
+    return dataset.id.get_create_plist().get_fill_time() == sys.modules["h5py"].h5d.FILL_TIME_NEVER
+
+
 def _read(array: Any, part: slice) -> np.ndarray:
-    if is_zarr(array) or part.start == part.stop:
+    if is_zarr(array) or part.start == part.stop or _is_never_filled(array):
         return array[part]
     values = np.empty(part.stop - part.start, array.dtype)  # indexing would first zero it
     array.read_direct(values, part)
