@@ -7,6 +7,7 @@ from bench.grown import seed_cells
 
 SUITES = [
     "floors",
+    "startup",
     "pooling",
     "refined",
     "count_models",
@@ -16,6 +17,7 @@ SUITES = [
     "survey",
     "linnorm_scnorm",
     "atlas",
+    "glmpca_atlas",
     "spike_models",
     "compare",
 ]
