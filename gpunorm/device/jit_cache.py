@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
 
 from gpunorm.caches import home_cache, is_writable, temporary_cache
 
@@ -99,10 +99,33 @@ class _Filing(CompileResultCacheImpl):
     _locator_classes = (_Locator,)
 
 
+class _Entries:
+    """An index for each signature and processor. In a common one, processes that compile at the
+    same time can choose one file name for different code."""
+
+    def __init__(self, filing: _Filing) -> None:
+        self._filing = filing
+
+    def load(self, key: Any) -> Any:
+        return self._index(key).load(key)
+
+    def save(self, key: Any, data: Any) -> None:
+        self._index(key).save(key, data)
+
+    def _index(self, key: Any) -> Any:
+        place, digest = self._filing.locator, sha256(repr(key).encode()).hexdigest()[:16]
+        name = f"{self._filing.filename_base}-{digest}"
+        return IndexDataCacheFile(place.get_cache_path(), name, place.get_source_stamp())
+
+
 class _Cache(FunctionCache):
     """A full disk, or another user's files, cost a compilation and no more."""
 
     _impl_class = _Filing
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _Entries(self._impl)
 
     def load_overload(self, *arguments: Any) -> Any:
         with suppress(OSError):

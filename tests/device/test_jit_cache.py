@@ -94,3 +94,19 @@ def test_a_temporary_folder_that_others_could_fill_is_not_used(tmp_path, monkeyp
     assert caches.temporary_cache() is None
     monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
     assert caches.temporary_cache() is None
+
+
+def test_processes_that_compile_at_once_do_not_swap_their_kernels(package, run):
+    # As if each had read the index before the other wrote to it.
+    program = """
+import sys
+from numba.core.caching import IndexDataCacheFile
+from gpunorm.probe.outer import doubled
+IndexDataCacheFile._load_index = lambda self: {}
+if sys.argv[1] == "late":
+    IndexDataCacheFile._save_index = lambda self, index: None
+doubled(0.5 if sys.argv[1] == "late" else 10)
+"""
+    for turn in "early", "late":
+        subprocess.run([sys.executable, "-B", "-c", program, turn], cwd=package.parent, check=True)
+    assert run() == "22 loaded\n"
