@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from bench.gpu.jobs import ONE_THREAD
+
 
 def start(jobs, paths, n_workers):
     """Returns a function that takes a deadline and gives this part of the report."""
@@ -18,7 +20,7 @@ def start(jobs, paths, n_workers):
                 f"--first={number / n_workers}",
                 "--tb=short",
             ),
-            **jobs.beside_others(f"tests-{number}"),
+            **ONE_THREAD,
         )
         for number in range(n_workers)
     ]

@@ -29,7 +29,9 @@ class Job:
         self.status = None
         self._log, self._records = stem.with_suffix(".log"), stem.with_suffix(".jsonl")
         self._records.touch()
-        environment = os.environ | environment | {RECORDS: str(self._records)}
+        # Those of an outer pytest-xdist would turn pytest-benchmark off.
+        inherited = {name: text for name, text in os.environ.items() if "PYTEST_" not in name}
+        environment = inherited | environment | {RECORDS: str(self._records)}
         with self._log.open("w") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
             self._process = subprocess.Popen(
@@ -92,7 +94,3 @@ class Jobs:
         options = ("-p", "no:cacheprovider", "-q", f"--basetemp={self.folder / name}")
         environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         return self.python(name, "-m", "pytest", *plugins, *options, *arguments, **environment)
-
-    def beside_others(self, name):
-        """The environment of such a job. Processes that fill one Numba cache can garble it."""
-        return ONE_THREAD | {"NUMBA_CACHE_DIR": str(self.folder / f"{name}-numba")}

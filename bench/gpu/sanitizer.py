@@ -6,7 +6,7 @@ import shutil
 import time
 from pathlib import Path
 
-from bench.gpu.jobs import ROOT
+from bench.gpu.jobs import ONE_THREAD, ROOT
 from gpunorm.device.signatures import signatures
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
@@ -51,7 +51,7 @@ def start(jobs, program, tools, deadline):
             f"sanitizer-{tool}",
             *("-m", "bench.gpu.workload", last_start),
             under=(Path(found).absolute(), *options_of(tool)),
-            **jobs.beside_others(tool),
+            **ONE_THREAD,
         )
         for tool in tools
     }
