@@ -68,7 +68,9 @@ def _is_filtered(dataset: Any) -> bool:
 
 def _is_never_filled(dataset: Any) -> bool:
     """Then a read skips the parts that were not written."""
-    return dataset.id.get_create_plist().get_fill_time() == sys.modules["h5py"].h5d.FILL_TIME_NEVER
+    import h5py
+
+    return dataset.id.get_create_plist().get_fill_time() == h5py.h5d.FILL_TIME_NEVER
 
 
 def _read(array: Any, part: slice) -> np.ndarray:
