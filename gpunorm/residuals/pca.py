@@ -90,28 +90,29 @@ def principal_components(counts: Counts, fit: NullFit, n_comps: int, rng: Seed) 
         )
         loadings[seen] = result.loadings
         return replace(result, loadings=loadings, genes=fit.genes)
-    # The split's order, with the densest columns first, spares permuting the covariance.
-    split = Split.of(device, fit)
-    fit = replace(fit, model=replace(split.model, n_split=0))
-    if model.width <= MOST_GENES_FOR_COVARIANCE:
-        mean, covariance = residual_covariance(counts, fit, split)
-        total_variance = float(covariance.trace())
-        variance, vectors = leading_of_matrix(device, covariance, n_comps, rng)
-        del covariance
-    else:
-        mean, total_variance, variance, vectors = _by_passes(counts, fit, n_comps, rng)
-
-    loadings = with_fixed_signs(vectors[np.argsort(split.order)])
-    scores = _project(counts, fit, mean, device.asarray(loadings[split.order]))
-    variance = np.maximum(variance, 0)
+    leading = _by_covariance if model.width <= MOST_GENES_FOR_COVARIANCE else _by_passes
+    mean, total_variance, variance, loadings = leading(counts, fit, n_comps, rng)
+    loadings, variance = with_fixed_signs(loadings), np.maximum(variance, 0)
+    scores = _project(counts, fit, mean, device.asarray(loadings))
     ratio = variance / total_variance if total_variance > 0 else np.zeros(n_comps)
     return ResidualPCA(scores, loadings, variance, ratio, fit.genes)
+
+
+def _by_covariance(
+    counts: Counts, fit: NullFit, n_comps: int, rng: np.random.Generator
+) -> tuple[Array, float, np.ndarray, np.ndarray]:
+    """The mean, the total variance and the leading eigenpairs."""
+    device, split = counts.device, Split.of(counts.device, fit)
+    mean, covariance = residual_covariance(counts, fit, split)
+    variance, vectors = leading_of_matrix(device, covariance, n_comps, rng)
+    back = np.argsort(split.order)  # far cheaper on these than on the covariance
+    return mean[device.asarray(back)], float(covariance.trace()), variance, vectors[back]
 
 
 def _by_passes(
     counts: Counts, fit: NullFit, n_comps: int, rng: np.random.Generator
 ) -> tuple[Array, float, np.ndarray, np.ndarray]:
-    """The mean, the total variance and the leading eigenpairs, without forming the covariance."""
+    """The same, without forming the covariance."""
     device, correction = counts.device, counts.n_cells / (counts.n_cells - 1)
     mean, squares = _average(counts, fit, partial(_moments, device), "Variance")
 
