@@ -71,8 +71,6 @@ SCORES = {
 class Details:
     """What the table of `compare` carries for the plots."""
 
-    #: The names of the rows.
-    methods: tuple[str, ...]
     #: Of the whole input.
     shape: tuple[int, int]
     #: Its cells without counts, which are never compared.
@@ -91,6 +89,8 @@ class Details:
     de_calls: pd.DataFrame
     #: Methods x methods.
     de_overlaps: pd.DataFrame
+    #: The names of the rows; None in a table that version 0.1.0 pickled.
+    methods: tuple[str, ...] | None = None
 
     @property
     def scope(self) -> str:

@@ -31,7 +31,8 @@ def details_of(table: pd.DataFrame) -> Details:
     details = getattr(table, "details", None)
     if not isinstance(details, Details):
         raise InputError(f"{TAKES_THE_TABLE}; this one has no `details`.")
-    if unknown := [name for name in table.index if name not in details.methods]:
+    compared = details.methods or table.index
+    if unknown := [name for name in table.index if name not in compared]:
         raise InputError(
             f"The rows {listed(unknown)} are not among the compared methods. Keep the table's "
             'index, and name rows in gpunorm.compare: methods={"name": {"method": "pooled"}}.'

@@ -1,3 +1,4 @@
+import pickle
 from base64 import b64decode
 from html.parser import HTMLParser
 from io import BytesIO
@@ -104,3 +105,12 @@ def test_a_page_is_made_even_if_no_method_ran(table):
     page = gn.pl.report(table.loc[["spike_in"]])
     assert "Could not run" in page
     assert "<img" not in page
+
+
+def test_a_table_pickled_without_the_rows_names_is_still_plotted(table):
+    stored = pickle.loads(pickle.dumps(table))
+    del vars(stored.details)["methods"]  # as version 0.1.0 stored it
+    panels = gn.pl.pca(pickle.loads(pickle.dumps(stored)), figure=Figure()).axes
+    expected = gn.pl.pca(table, figure=Figure()).axes
+    assert [panel.get_title() for panel in panels] == [panel.get_title() for panel in expected]
+    assert panels[0].get_title() == "none"
