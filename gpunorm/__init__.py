@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gpunorm import pl, pp
     from gpunorm.comparison import compare
     from gpunorm.deviance.genes import gene_deviance
+    from gpunorm.embedding import Embedding, embed
     from gpunorm.factors import size_factors
     from gpunorm.glmpca import GLMPCA, glm_pca
     from gpunorm.pooling import PooledFactors, pooled_size_factors
@@ -27,6 +28,8 @@ _MODULE_OF = {
     "PooledFactors": "pooling",
     "ResidualPCA": "residuals.pca",
     "compare": "comparison",
+    "Embedding": "embedding",
+    "embed": "embedding",
     "gene_deviance": "deviance.genes",
     "null_residuals": "residuals.dense",
     "residual_pca": "residuals.pca",
@@ -45,12 +48,14 @@ __all__ = [
     "GLMPCA",
     "ConvergenceError",
     "DeviceError",
+    "Embedding",
     "GpunormWarning",
     "InputError",
     "PooledFactors",
     "ResidualPCA",
     "__version__",
     "compare",
+    "embed",
     "gene_deviance",
     "glm_pca",
     "log_normalize",

@@ -11,7 +11,7 @@ from gpunorm.methods import method_named, require_size_factor_method, with_defau
 
 
 def size_factors(
-    X: Matrix, *, method: str = "pooled", device: DeviceLike = "auto", **options: Any
+    X: Matrix, *, method: str = "auto", device: DeviceLike = "auto", **options: Any
 ) -> np.ndarray:
     """One size factor a cell. They average 1, leaving out cells without counts, which get 0.
 
@@ -20,21 +20,22 @@ def size_factors(
     X
         Raw counts, cells x genes.
     method
-        `"pooled"` (scran's), `"refined"` (the same with less noise), `"library"` (the totals),
-        `"deseq"` (the median of ratios), `"tmm"` (the trimmed mean of M-values) or `"spike_in"`
+        `"auto"` is `"pooled"` (scran's) where the counts support that, and otherwise `"refined"`
+        (the same with less noise) or, for few cells, `"library"` (the totals). The others are
+        `"deseq"` (the median of ratios), `"tmm"` (the trimmed mean of M-values) and `"spike_in"`
         (the spike-ins' totals).
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     **options
-        For `"pooled"` and `"refined"`, those of `pooled_size_factors`. For `"library"`, `genes`.
-        For `"deseq"` and `"tmm"`, `genes` and `variant`. For `"spike_in"`, `spike_ins`: a mask or
-        column numbers.
+        For `"auto"`, `"pooled"` and `"refined"`, those of `pooled_size_factors`. For `"library"`,
+        `genes`. For `"deseq"` and `"tmm"`, `genes` and `variant`. For `"spike_in"`, `spike_ins`: a
+        mask or column numbers.
     """
     require_size_factor_method(method)
     options = with_defaults(method, options)
     if options.get("standard_errors"):
         raise InputError(
             "This function returns the factors alone. For standard errors, use "
-            f"gpunorm.{method}_size_factors or gpunorm.pp.size_factors."
+            "gpunorm.pp.size_factors, gpunorm.pooled_size_factors or gpunorm.refined_size_factors."
         )
     return method_named(method)(as_counts(X, device), **options).size_factors

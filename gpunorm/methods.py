@@ -16,6 +16,7 @@ from gpunorm.options import require_choice
 
 #: The result has `.size_factors`, by which `pp.normalize` divides the counts.
 SIZE_FACTOR_METHODS = {
+    "auto": "gpunorm.automatic:automatic_size_factors",
     "pooled": "gpunorm.pooling:pooled_size_factors",
     "refined": "gpunorm.refined:refined_size_factors",
     "library": "gpunorm.scaling.library:library_size_factors",
@@ -34,7 +35,7 @@ MATRIX_METHODS = {
 METHODS = SIZE_FACTOR_METHODS | MATRIX_METHODS
 
 #: `compare` also runs log(1 + count), and these functions of `pp`, by their keys in `obsm`.
-BASELINE, EMBEDDINGS = "none", {"residual_pca": "X_pca", "glm_pca": "X_glmpca"}
+BASELINE, EMBEDDINGS = "none", {"embed": "X_pca", "residual_pca": "X_pca", "glm_pca": "X_glmpca"}
 COMPARED = (BASELINE, *METHODS, *EMBEDDINGS)
 
 

@@ -1,4 +1,4 @@
-"""Memory budgets and the folder for temporary files, for the whole process: `gn.settings`."""
+"""Memory budgets, the folder for temporary files and the check of counts: `gn.settings`."""
 
 import os
 import re
@@ -25,21 +25,25 @@ class Settings:
         The most that CuPy's memory pool should hold. By default all that is free.
     scratch
         The folder for temporary files. By default `TMPDIR`, or else `/var/tmp`.
+    assume_counts
+        If True, a matrix is taken as the raw counts of cells, even if it looks normalized,
+        log-transformed or full of empty droplets.
     """
 
-    __slots__ = ("gpu_memory", "memory", "scratch")
+    __slots__ = ("assume_counts", "gpu_memory", "memory", "scratch")
     memory: Any
     gpu_memory: Any
     scratch: Any
+    assume_counts: Any
 
     def __init__(self) -> None:
-        self.memory = self.gpu_memory = self.scratch = None
+        self.memory = self.gpu_memory = self.scratch = self.assume_counts = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__slots__:
             raise AttributeError(f"The settings are {', '.join(self.__slots__)}; not {name!r}.")
         if value is not None:
-            value = _as_folder(value) if name == "scratch" else as_bytes(value)
+            value = {"scratch": _as_folder, "assume_counts": _as_switch}.get(name, as_bytes)(value)
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
@@ -52,7 +56,7 @@ class Settings:
         Parameters
         ----------
         **values
-            Any of `memory`, `gpu_memory` and `scratch`.
+            Any of `memory`, `gpu_memory`, `scratch` and `assume_counts`.
         """
         previous = {name: getattr(self, name) for name in self.__slots__}
         try:
@@ -80,6 +84,12 @@ def in_words(size: float) -> str:
         if size >= factor:
             return f"{size / factor:,.1f} {unit}"
     return f"{size:.0f} bytes"
+
+
+def _as_switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"`assume_counts` must be True or False, not {value!r}.")
+    return value
 
 
 def _as_folder(name: Any) -> Path:

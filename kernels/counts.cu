@@ -2,8 +2,9 @@
 // Where not said otherwise, a warp takes a row.
 #include "common.cuh"
 
-// As in gpunorm/counts/validation.py.
-constexpr int NEGATIVE = 1, FRACTIONAL = 2, GENE_OUT_OF_RANGE = 4, MAYBE_DUPLICATE = 8;
+// As in gpunorm/counts/flags.py.
+constexpr int NEGATIVE = 1, FRACTIONAL = 2, GENE_OUT_OF_RANGE = 4, MAYBE_DUPLICATE = 8,
+              HAS_ONE = 16;
 
 // Whether two entries of a row mark the same bit of the warp's bitmap.
 __device__ bool may_repeat_a_gene(const int* genes, long long start, long long end, int words) {
@@ -24,31 +25,29 @@ __global__ void survey_rows(const Value* __restrict__ values, const int* __restr
                             const long long* __restrict__ starts,
                             const long long* __restrict__ ends, long long n_rows, int n_genes,
                             int bitmap_words, double* __restrict__ totals,
-                            double* __restrict__ largest, int* __restrict__ flags) {
+                            int* __restrict__ flags) {
   const long long row = warp_row();
   if (row >= n_rows) return;
   const long long start = starts[row], end = ends[row];
-  double total = 0, top = 0;
+  double total = 0;
   int found = 0;
   bool unordered = false;
   for (long long entry = start + lane(); entry < end; entry += WARP) {
     const double value = values[entry];
     const int gene = genes[entry];
     total += value;
-    top = fmax(top, value);
+    if (value == 1) found |= HAS_ONE;
     if (value < 0) found |= NEGATIVE;
     if (value != floor(value)) found |= FRACTIONAL;
     if (gene < 0 || gene >= n_genes) found |= GENE_OUT_OF_RANGE;
     unordered |= entry > start && genes[entry - 1] >= gene;
   }
   total = warp_reduce(total, Sum());
-  top = warp_reduce(top, Max());
   found = warp_reduce(found, Or());
   if (__any_sync(ALL_LANES, unordered) && may_repeat_a_gene(genes, start, end, bitmap_words))
     found |= MAYBE_DUPLICATE;
   if (lane() == 0) {
     totals[row] = total;
-    largest[row] = top;
     flags[row] = found;
   }
 }

@@ -38,6 +38,24 @@ def small_counts(n_cells=75, n_genes=90, *, depth=1.0, rng=0):
     return simulation.counts.toarray(), simulation.populations
 
 
+def thinned(X, shares, seed=0):
+    """Each molecule of a CSR matrix is kept with its cell's chance."""
+    X = X.copy()
+    chances = np.repeat(np.broadcast_to(shares, X.shape[0]), np.diff(X.indptr))
+    X.data[:] = np.random.default_rng(seed).binomial(X.data.astype(np.int64), chances)
+    X.eliminate_zeros()
+    return X
+
+
+def with_empty_droplets(cells, n_droplets):
+    """The cells, and then droplets with about three molecules of their average each."""
+    rng, ambient = np.random.default_rng(0), cells.sum(axis=0).A1
+    rows = np.repeat(np.arange(n_droplets), 1 + rng.poisson(2, n_droplets))
+    genes = rng.choice(len(ambient), len(rows), p=ambient / ambient.sum())
+    entries = np.ones(len(rows), cells.dtype), (rows, genes)
+    return sp.vstack([cells, sp.csr_matrix(entries, (n_droplets, len(ambient)))], "csr")
+
+
 def dense(matrix):
     matrix = matrix.get() if hasattr(matrix, "get") and not sp.issparse(matrix) else matrix
     return matrix.toarray() if sp.issparse(matrix) else np.asarray(matrix)

@@ -149,7 +149,7 @@ def test_the_tutorial_finds_the_cell_types():
     by_cluster = pd.crosstab(adata.obs["leiden"], types)
     assert by_cluster.max(axis=1).sum() > 0.9 * adata.n_obs  # cells of their cluster's main type
     assert adata.X.max() < 10 < adata.layers["counts"].max()
-    assert gn.read("ready.h5ad").obsm["X_pca"].shape == (source.n_obs, 20)
+    assert gn.read("ready.h5ad").obsm["X_pca"].shape == (source.n_obs, 30)
     if PBMC.exists():
         assert f"{adata.n_obs:,} cells" in text_of(page)
         names = adata.uns["rank_genes_groups"]["names"]

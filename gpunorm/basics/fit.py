@@ -114,7 +114,7 @@ def build_model(
 ) -> tuple[Model, Point]:
     """The model of the given cells, and where to start the search for its mode."""
     dense = dense_columns(own, np.flatnonzero(own.genes), np.float32)[cells]
-    checked = as_counts(dense, own.device, check=lambda _: None)
+    checked = as_counts(dense, own.device, check=lambda counts, _: None)
     factors = pooled_size_factors(
         checked, clusters=None, max_cluster_size=limits.CELLS_POOLED_AT_ONCE
     ).size_factors

@@ -69,6 +69,19 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
     counts = parser.add_mutually_exclusive_group()
     counts.add_argument("--layer", help="the layer that holds the counts (default: X)")
     counts.add_argument("--raw", action="store_true", help="the counts are in raw.X")
+    parser.add_argument(
+        "--assume-counts",
+        action="store_true",
+        default=None,
+        help="even if the matrix looks normalized or unfiltered",
+    )
+    filters = parser.add_argument_group("filters, whose cells and genes are left out of the output")
+    for flag, meaning in [
+        ("--min-counts", "keep the cells with at least this many counts"),
+        ("--min-genes", "keep the cells with counts of at least this many genes"),
+        ("--min-cells", "then keep the genes with counts in at least this many cells"),
+    ]:
+        filters.add_argument(flag, type=values.not_negative, metavar="N", help=meaning)
     formats = parser.add_argument_group("other formats than h5ad and zarr")
     formats.add_argument("--genome", metavar="NAME", help="where there are several; or all")
     formats.add_argument(
@@ -105,7 +118,9 @@ def _add_overwrite(parser: argparse.ArgumentParser) -> None:
 def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("normalization")
     group.add_argument(
-        "--method", default="pooled", help=f"{', '.join(METHODS)} (default: pooled, scran's)"
+        "--method",
+        default="auto",
+        help=f"{', '.join(METHODS)} (default: auto, scran's pooling where it is reliable)",
     )
     group.add_argument(
         "--clusters", metavar="COLUMN", help="a column of obs, auto (default) or none"
@@ -165,6 +180,7 @@ def _add_comparison_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAMES",
         help=f"separated by commas (default: {', '.join(COMPARED)})",
     )
+    group.add_argument("--tsv", type=Path, metavar="FILE", help="also write the table of scores")
     group.add_argument("--labels", metavar="COLUMN", help="the column of obs with known groups")
     group.add_argument(
         "--groups",
@@ -198,10 +214,13 @@ def _add_embedding_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--embedding",
-        choices=["residual-pca", "glm-pca"],
-        default="residual-pca",
-        help="(default: residual-pca)",
+        choices=["default", "residual-pca", "glm-pca"],
+        default="default",
+        help="the default is a PCA that does not follow the cells' depth",
     )
     group.add_argument(
-        "--n-comps", type=values.at_least_one, metavar="N", help="(default: 50, or 30 for glm-pca)"
+        "--n-comps",
+        type=values.at_least_one,
+        metavar="N",
+        help="(default: 30, or 50 for residual-pca; fewer for small data)",
     )

@@ -7,13 +7,15 @@ from anndata import AnnData
 from threadpoolctl import threadpool_limits
 
 from gpunorm import pl
-from gpunorm.cli.input import opened, raw_of, within_budgets
+from gpunorm.cli.filtering import opened_and_filtered
+from gpunorm.cli.input import raw_as_counts, with_settings
 from gpunorm.cli.normalize import concentrations
 from gpunorm.cli.output import check_output, replacing
 from gpunorm.cli.timing import stage
 from gpunorm.comparison import Comparison, compare
 from gpunorm.comparison.candidates import as_candidates
 from gpunorm.comparison.result import SCORES
+from gpunorm.comparison.verdict import could_not_run, verdict
 from gpunorm.device import resolve_device
 from gpunorm.errors import InputError
 from gpunorm.options import as_gene_mask
@@ -27,15 +29,18 @@ def run(arguments: argparse.Namespace) -> int:
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report's name, {output}, must end in .html.")
     check_output(output, arguments.force)
+    if arguments.tsv is not None:
+        if arguments.tsv.suffix.lower() not in (".tsv", ".txt"):
+            raise InputError(f"The table's name, {arguments.tsv}, must end in .tsv or .txt.")
+        if arguments.tsv.resolve() == arguments.input.resolve():
+            raise InputError("The table would replace the input. Choose another name.")
+        check_output(arguments.tsv, arguments.force)
     as_candidates(arguments.methods)  # before the input is read, which can take minutes
     amounts = concentrations(arguments)
     options = {name: value for name in PASSED_ON if (value := getattr(arguments, name)) is not None}
     with threadpool_limits(numba.get_num_threads()):  # holds scikit-learn to --threads
-        with within_budgets(arguments), opened(arguments) as source:
-            adata = source.adata
-            if arguments.raw:
-                adata = AnnData(raw_of(adata).X, obs=adata.obs, var=adata.raw.var)
-            source.announce(arguments.input)
+        with with_settings(arguments), opened_and_filtered(arguments, device) as source:
+            adata = raw_as_counts(source.adata) if arguments.raw else source.adata
             _mark_spike_ins(adata, arguments.spike_ins, amounts)
             with stage(f"Compared the methods on {device.describe()}"):
                 table = compare(adata, device=device, **options)
@@ -43,6 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
         with stage(f"Wrote {output}"), replacing(output, arguments.force) as partial:
             page = pl.report(table, title=f"Normalization methods on {arguments.input.name}")
             partial.write_text(page, encoding="utf-8", errors="replace")
+            if arguments.tsv is not None:
+                with (
+                    stage(f"Wrote {arguments.tsv}"),
+                    replacing(arguments.tsv, arguments.force) as tsv,
+                ):
+                    table.to_csv(tsv, sep="\t")
     return 0
 
 
@@ -62,8 +73,8 @@ def _print(table: Comparison) -> None:
     if not ran.empty:
         formats = {name: f"{{:.{SCORES[name].decimals}f}}".format for name in ran}
         print(ran.rename_axis(None).to_string(formatters=formats, na_rep=""))
-    for method, row in table.iterrows():
-        if row["reason"] or row["notes"]:
-            print(
-                f"{method}{' could not run' * bool(row['reason'])}: {row['reason']}{row['notes']}"
-            )
+    for method, notes in table["notes"].items():
+        if notes:
+            print(f"{method}: {notes}")
+    for line in filter(None, [could_not_run(table), *verdict(table, table.details)]):
+        print(line)

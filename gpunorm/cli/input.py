@@ -38,11 +38,11 @@ class Input:
             print(f"  {note}")
 
 
-def within_budgets(arguments: argparse.Namespace) -> AbstractContextManager[None]:
-    budgets = {"memory": arguments.memory, "gpu_memory": arguments.gpu_memory}
+def with_settings(arguments: argparse.Namespace) -> AbstractContextManager[None]:
+    options = {name: getattr(arguments, name) for name in ("memory", "gpu_memory", "assume_counts")}
     # The output's disk is the one that is known to be meant for data of this size.
     scratch = arguments.scratch or settings.scratch or arguments.output.resolve().parent
-    given = {name: value for name, value in budgets.items() if value is not None}
+    given = {name: value for name, value in options.items() if value is not None}
     return settings.override(scratch=scratch, **given)
 
 
@@ -55,6 +55,12 @@ def opened(arguments: argparse.Namespace) -> Iterator[Input]:
         reading = read_with_notes(path, **options)
         yield Input(reading.adata, notes=reading.notes)
         return
+    with opened_anndata(path, kind) as found:
+        yield found
+
+
+@contextmanager
+def opened_anndata(path: Path, kind: str) -> Iterator[Input]:
     with ExitStack() as files:
         with _reading(path):
             found = _open_anndata(path, kind, files)
@@ -65,6 +71,10 @@ def raw_of(adata: anndata.AnnData) -> Any:
     if adata.raw is None:
         raise InputError("--raw was given, but the file has no raw.X.")
     return adata.raw
+
+
+def raw_as_counts(adata: anndata.AnnData) -> anndata.AnnData:
+    return anndata.AnnData(raw_of(adata).X, obs=adata.obs, var=adata.raw.var)
 
 
 def _open_anndata(path: Path, kind: str, files: ExitStack) -> Input:
@@ -96,6 +106,8 @@ def _needed_part(root: Any) -> anndata.AnnData:
             for place, key in (path.split("/") for path in fit.get("keys", ())):
                 if place in ("obsm", "varm") and key in root.get(place, ()):
                     parts.setdefault(place, {})[key] = read_elem(root[place][key])
+    if "uns/log1p" in root:  # evidence that X does not hold counts
+        parts.setdefault("uns", {})["log1p"] = {}
     if hasattr(root.get("raw"), "keys") and _is_matrix(root["raw"].get("X")):
         parts["raw"] = {"X": _matrix(root["raw/X"]), "var": read_elem(root["raw/var"])}
     return anndata.AnnData(**parts)

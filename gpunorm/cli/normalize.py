@@ -1,18 +1,22 @@
 """`gpunorm normalize`."""
 
 import argparse
+import time
 from typing import Any
 
 from anndata import AnnData
 
 from gpunorm import pp
 from gpunorm.cli.rewriting import rewriting
-from gpunorm.cli.timing import stage
+from gpunorm.cli.timing import announce
 from gpunorm.device import Device, resolve_device
 from gpunorm.errors import InputError
 from gpunorm.methods import MATRIX_METHODS, with_defaults
 from gpunorm.pp.scaling import check_target_sum
 from gpunorm.reading.spike_table import read_spike_table
+
+#: What to cite for the method that `auto` chose.
+SOURCES = {"pooled": " (Lun, Bach and Marioni 2016)", "refined": " (gpunorm's own method)"}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -33,22 +37,25 @@ def add_normalized_layer(
     adata: AnnData, layer: str | None, device: Device, arguments: argparse.Namespace
 ) -> None:
     divides = arguments.method not in MATRIX_METHODS
-    name = f"{arguments.method} size factors" if divides else arguments.method
-    with stage(f"Normalized by {name} on {device.describe()}"):
-        pp.normalize(
-            adata,
-            method=arguments.method,
-            log=not arguments.no_log,
-            target_sum=arguments.target_sum,
-            layer=layer,
-            key_added=arguments.key_added,
-            device=device,
-            **_method_options(arguments),
-        )
+    started = time.perf_counter()
+    pp.normalize(
+        adata,
+        method=arguments.method,
+        log=not arguments.no_log,
+        target_sum=arguments.target_sum,
+        layer=layer,
+        key_added=arguments.key_added,
+        device=device,
+        **_method_options(arguments),
+    )
     notes = adata.uns["gpunorm"]
-    if "size_factors" in notes and notes["size_factors"]["params"]["method"] == arguments.method:
+    method = notes["normalize"]["params"]["method"]
+    announce(f"Normalized by {method}{' size factors' * divides} on {device.describe()}", started)
+    if arguments.method == "auto":
+        print(f"  auto chose {method}{SOURCES.get(method, '')}: {notes['size_factors']['reason']}")
+    if "size_factors" in notes and notes["size_factors"]["params"]["method"] == method:
         _describe_factors(adata)
-    for path in notes["fits"][arguments.method].get("keys", ()):
+    for path in notes["fits"][method].get("keys", ()):
         print('  {}["{}"]'.format(*path.split("/")))
     values = "count / factor" if divides else "normalized value"
     values = values if arguments.no_log else f"log(1 + {values})"

@@ -1,7 +1,6 @@
 """`gpunorm preprocess`."""
 
 import argparse
-from inspect import signature
 
 from anndata import AnnData
 
@@ -13,7 +12,12 @@ from gpunorm.device import Device, resolve_device
 from gpunorm.errors import InputError
 from gpunorm.methods import EMBEDDINGS, with_defaults
 
-NAMES = {"residual_pca": "residual PCA", "glm_pca": "GLM-PCA"}
+#: By the value of --embedding: the function of `pp`, and its name in a sentence.
+FUNCTIONS = {
+    "default": ("embed", "depth-free PCA"),
+    "residual-pca": ("residual_pca", "residual PCA"),
+    "glm-pca": ("glm_pca", "GLM-PCA"),
+}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -47,16 +51,15 @@ def _mark_genes(
 def _embed(
     adata: AnnData, layer: str | None, device: Device, arguments: argparse.Namespace
 ) -> None:
-    function = arguments.embedding.replace("-", "_")
-    embed, key = getattr(pp, function), EMBEDDINGS[function]
-    # The default gives way to a small gene panel, or to few cells.
-    most = min(adata.n_obs, int(adata.var["highly_variable"].sum())) - 1
-    if most < 1:
+    function, name = FUNCTIONS[arguments.embedding]
+    if min(adata.n_obs, adata.var["highly_variable"].sum()) < 2:
         raise InputError(
             "An embedding needs at least two cells, and two marked genes that vary between them. "
             "`gpunorm normalize` has no such need."
         )
-    n_comps = arguments.n_comps or min(signature(embed).parameters["n_comps"].default, most)
-    with stage(f"Embedded the cells by {NAMES[function]}"):
-        embed(adata, n_comps, batch=arguments.batch, layer=layer, device=device)
+    # A model for each batch also removes real differences in the batches' mix of cell types.
+    options = {} if function == "embed" else {"batch": arguments.batch}
+    with stage(f"Embedded the cells by {name}"):
+        getattr(pp, function)(adata, arguments.n_comps, layer=layer, device=device, **options)
+    key = EMBEDDINGS[function]
     print(f'  obsm["{key}"]: {adata.obsm[key].shape[1]} components')

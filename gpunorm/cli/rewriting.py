@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 
 import anndata
+import numpy as np
 
 from gpunorm.cli.changes import TABLES, Snapshot
 from gpunorm.cli.cluster import counts_as_dask, joined
-from gpunorm.cli.input import opened, raw_of, within_budgets
+from gpunorm.cli.filtering import opened_and_filtered
+from gpunorm.cli.input import raw_of, with_settings
 from gpunorm.cli.output import check_output, replacing
 from gpunorm.cli.saving import save
 from gpunorm.cli.timing import stage
@@ -16,6 +18,7 @@ from gpunorm.counts.disk import DiskSource
 from gpunorm.counts.disk.blocks import RowBlocks
 from gpunorm.device import Device
 from gpunorm.errors import InputError
+from gpunorm.pp.columns import known_spike_ins
 from gpunorm.pp.reading import reusing_counts
 
 RAW_LAYER = "raw.X"
@@ -31,21 +34,19 @@ def rewriting(
     """Yields the input and its layer of counts, and then writes it, as changed, to the output."""
     output = arguments.output
     _check_output(arguments)
-    with within_budgets(arguments), ExitStack() as stack:
+    with with_settings(arguments), ExitStack() as stack:
         on_cluster = arguments.scheduler is not None
         if on_cluster:
             stack.enter_context(joined(arguments.scheduler, arguments.input))
         with stage("Checked the counts"):
-            source = stack.enter_context(opened(arguments))
+            source = stack.enter_context(opened_and_filtered(arguments, device))
             adata, layer = source.adata, RAW_LAYER if arguments.raw else arguments.layer
-            source.announce(arguments.input)
             if arguments.raw:
                 _require_matching_raw(adata)
                 adata.layers[RAW_LAYER] = adata.raw.X
             with counts_as_dask(source, layer) if on_cluster else nullcontext():
                 counts = stack.enter_context(reusing_counts(adata, layer, device))
-            if n_spike_ins := counts.n_genes - counts.genes.sum():
-                print(f"  {n_spike_ins:,} spike-ins do not count as the cells' own genes")
+            _announce_other_features(adata, counts.genes)
         if isinstance(counts.source, DiskSource):
             counts.source.defers_results = True
         before = Snapshot(adata)
@@ -58,6 +59,14 @@ def rewriting(
             save(source, before, partial, arguments.compression)
         if replaced:
             print(f"  with new values for the input's {', '.join(replaced)}")
+
+
+def _announce_other_features(adata: anndata.AnnData, genes: np.ndarray) -> None:
+    spike_ins = known_spike_ins(adata)
+    others = "other features, such as antibodies or controls,"
+    for mask, kind in (spike_ins, "spike-ins"), (~genes & ~spike_ins, others):
+        if mask.any():
+            print(f"  {mask.sum():,} {kind} do not count as the cells' own genes")
 
 
 def _check_output(arguments: argparse.Namespace) -> None:

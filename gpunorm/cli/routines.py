@@ -47,13 +47,15 @@ def _for_each_type(X: Any) -> Iterator[Routine]:
     yield Routine(
         f"row totals, {dtype}", _call(gn.size_factors, X, method="library", genes=range(700))
     )
-    yield Routine(f"clustering and pooling, {dtype}", _call(gn.size_factors, X))
+    yield Routine(f"clustering and pooling, {dtype}", _call(gn.size_factors, X, method="pooled"))
     yield Routine(f"splitting counts, {dtype}", partial(_totals_of_a_half, X * 30))
     yield Routine(
         f"log-normalization, {dtype}", _call(gn.log_normalize, X, sizes, part="data"), FLOAT32
     )
     yield Routine(f"gene deviance, {dtype}", _call(gn.gene_deviance, X, batch=batch))
     yield Routine(f"residuals, {dtype}", _call(gn.null_residuals, X, batch=batch), FLOAT32)
+    embedding = _call(gn.embed, X[:, :300], 2, part="scores")
+    yield Routine(f"default embedding, {dtype}", embedding, ITERATED_FLOAT32)
     yield Routine(f"scanpy drop-ins, {dtype}", partial(_scaled_and_logged, X), FLOAT32)
 
 
@@ -62,9 +64,11 @@ def _pooling(X: Any) -> Iterator[Routine]:
     panel[::9, 0] += 5000  # cells that one gene dominates end on the solver's bound
     deep = draw("no_de", n_cells=30, n_genes=30_000, depth=3).counts
     yield Routine(
-        "pooling 33 genes, with cells on the bound", _call(gn.size_factors, panel, clusters=None)
+        "pooling 33 genes, with cells on the bound",
+        _call(gn.size_factors, panel, method="pooled", clusters=None),
     )
-    yield Routine("pooling 30,000 genes", _call(gn.size_factors, deep))
+    yield Routine("pooling 30,000 genes", _call(gn.size_factors, deep, method="pooled"))
+    yield Routine("automatic size factors", _call(gn.size_factors, X))
     yield Routine("refined size factors", _call(gn.size_factors, X, method="refined"))
     yield Routine("sparse counts in device memory", partial(_from_device_memory, X, False), FLOAT32)
     yield Routine("dense counts in device memory", partial(_from_device_memory, X, True), FLOAT32)
@@ -110,7 +114,9 @@ def _call(
 
 def _from_device_memory(X: Any, dense: bool, device: Device) -> np.ndarray:
     X = device.asarray(X.toarray()) if dense else device.sparse.csr_matrix(X)
-    result = gn.log_normalize(X, gn.size_factors(X, clusters=None, device=device), device=device)
+    result = gn.log_normalize(
+        X, gn.size_factors(X, method="pooled", clusters=None, device=device), device=device
+    )
     return device.to_host(result if dense else result.data)
 
 

@@ -24,39 +24,42 @@ from gpunorm.counts.disk.writer import Writer, hdf5_writer, zarr_writer
 def save(source: Input, before: Snapshot, path: Path, compression: str | None) -> None:
     options = {"compression": compression} if compression else {}
     to_zarr = path.suffix.lower() == ".zarr"
-    # An input with nullable strings shows that its owner's anndata can read them.
-    with anndata.settings.override(allow_write_nullable_strings=True), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(Consolidated metadata|[Zz]arr [Vv]3|autoshard)")
-        if not source.is_partial:
-            with _writer(path, to_zarr) as writer:
-                _write_whole(writer, source, options)
-            return
-        changed, removed = before.changed(source.adata), before.removed(source.adata)
-        as_it_is = isinstance(source.root, zarr.Group) == to_zarr and not compression
-        as_it_is = as_it_is and (to_zarr or _is_self_contained(source.root))
-        if as_it_is:
-            _copy_files(source.root, path)
-        with _writer(path, to_zarr) as writer:
-            if not as_it_is:
-                copy_element(writer, "", source.root, options, leave_out={*changed, *removed})
-            for name in *removed, *changed:
-                writer.start(_make_room, name)
-            for name, value in changed.items():
-                _write(writer, name, value, options)
-            writer.start(_list_columns, source.adata)
+    if not source.is_partial:
+        with writing(path) as writer:
+            _write_whole(writer, source, options)
+        return
+    changed, removed = before.changed(source.adata), before.removed(source.adata)
+    as_it_is = isinstance(source.root, zarr.Group) == to_zarr and not compression
+    as_it_is = as_it_is and (to_zarr or _is_self_contained(source.root))
+    if as_it_is:
+        _copy_files(source.root, path)
+    with writing(path) as writer:
+        if not as_it_is:
+            copy_element(writer, "", source.root, options, leave_out={*changed, *removed})
+        for name in *removed, *changed:
+            writer.start(_make_room, name)
+        for name, value in changed.items():
+            _write(writer, name, value, options)
+        writer.start(_list_columns, source.adata)
 
 
 @contextmanager
-def _writer(path: Path, to_zarr: bool) -> Iterator[Writer]:
-    if not to_zarr:
-        with hdf5_writer(path) as writer:
+def writing(path: Path) -> Iterator[Writer]:
+    """Creates the h5ad file or zarr store, or adds to it."""
+    # An input with nullable strings shows that its owner's anndata can read them.
+    with anndata.settings.override(allow_write_nullable_strings=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(Consolidated metadata|[Zz]arr [Vv]3|autoshard)")
+        if path.suffix.lower() != ".zarr":
+            with hdf5_writer(path) as writer:
+                yield writer
+            return
+        version = getattr(anndata.settings, "zarr_write_format", 3)  # anndata 0.14 writes only 3
+        layout = {} if path.exists() else {"zarr_format": version}
+        with zarr_writer(
+            zarr.open_group(path, mode="a", use_consolidated=False, **layout)
+        ) as writer:
             yield writer
-        return
-    version = getattr(anndata.settings, "zarr_write_format", 3)  # anndata 0.14 writes only 3
-    layout = {} if path.exists() else {"zarr_format": version}
-    with zarr_writer(zarr.open_group(path, mode="a", use_consolidated=False, **layout)) as writer:
-        yield writer
-    zarr.consolidate_metadata(path)
+        zarr.consolidate_metadata(path)
 
 
 def _is_self_contained(file: h5py.File) -> bool:

@@ -9,4 +9,8 @@ from contextlib import contextmanager
 def stage(done: str) -> Iterator[None]:
     started = time.perf_counter()
     yield
+    announce(done, started)
+
+
+def announce(done: str, started: float) -> None:
     print(f"{done} in {time.perf_counter() - started:.1f} s", flush=True)

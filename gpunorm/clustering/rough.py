@@ -15,6 +15,7 @@ from gpunorm.clustering.kmeans import fit_centres, nearest_centre
 from gpunorm.clustering.merging import MIN_SIZE, merge_small
 from gpunorm.counts import Counts, Rows
 from gpunorm.counts.rows import columns_of
+from gpunorm.counts.sampling import map_sample
 from gpunorm.deviance.null_model import null_log_likelihood
 from gpunorm.deviance.sums import saturated_sums
 from gpunorm.device import Array, Device
@@ -28,7 +29,6 @@ POWER_ITERATIONS = 3
 MOST_CENTRES = 40
 # A tenth of the cells are sampled, within these limits.
 SMALLEST_SAMPLE, LARGEST_SAMPLE = 3000, 20_000
-CELLS_PER_READ = 64
 
 
 def rough_clusters(counts: Counts, rng: Seed, n_batches: int = 1) -> np.ndarray:
@@ -93,7 +93,7 @@ def _most_deviant(counts: Counts, sample: np.ndarray) -> _Features:
         sums = saturated_sums(rows, totals, np.array([0, len(rows)]), binomial=False)
         return rows.device.to_host(sums[0])
 
-    gene_totals, saturated = np.transpose(sum(_map_sample(counts, sample, add_up, counts.totals)))
+    gene_totals, saturated = np.transpose(sum(map_sample(counts, sample, add_up, counts.totals)))
     deviance = saturated - null_log_likelihood(gene_totals, counts.totals[sample].sum(), False)
     candidates = np.flatnonzero(counts.genes & (gene_totals > 0))
     chosen = candidates[np.argsort(-deviance[candidates], kind="stable")[:N_GENES]]
@@ -110,19 +110,7 @@ def _sample_tiles(
     def tiles_of(rows: Rows, multipliers: Array) -> list[Array]:
         return features.map(rows, multipliers, rows.device.asarray if fits else rows.device.to_host)
 
-    return [tile for part in _map_sample(counts, sample, tiles_of, multipliers) for tile in part]
-
-
-def _map_sample(
-    counts: Counts, sample: np.ndarray, function: Callable[[Rows, Array], Any], per_cell: np.ndarray
-) -> list[Any]:
-    return counts.map_groups(
-        lambda rows, _, values: function(rows, values),
-        sample,
-        np.append(np.arange(0, len(sample), CELLS_PER_READ), len(sample)),
-        per_cell[sample],
-        description="Sampling",
-    )
+    return [tile for part in map_sample(counts, sample, tiles_of, multipliers) for tile in part]
 
 
 def _leading_components(

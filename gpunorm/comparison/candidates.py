@@ -22,7 +22,7 @@ from gpunorm.options import as_cell_values, require_choice
 from gpunorm.pp.columns import cell_option
 from gpunorm.pp.reading import reusing_counts
 
-#: Each method is run five times, for which a chain would take many minutes.
+#: Each method is run six times, for which a chain would take many minutes.
 QUICK_OPTIONS: dict[str, dict[str, Any]] = {"basics": {"estimate": "mode"}}
 #: The comparison sets these itself.
 FIXED_OPTIONS = {"adata", "n_comps", "layer", "device", "key_added", "log"}
@@ -45,6 +45,8 @@ class Outcome:
     #: Cells x all genes, on the log scale. The embeddings of counts have none.
     values: Any = None
     size_factors: np.ndarray | None = None
+    #: What `method="auto"` chose, and why.
+    choice: str | None = None
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,9 @@ class Candidate:
             raise InputError(f"The method {self.method!r} gave values that are not finite.")
         with single_threaded_blas():  # many small products, which stall on a busy machine
             components = PCA(n_comps, random_state=0).fit_transform(values[:, embedded].toarray())
-        return Outcome(components, seconds, values, factors)
+        record = adata.uns.get("gpunorm", {}).get("size_factors", {})
+        choice = f"{record['params']['method']}: {record['reason']}" if "reason" in record else None
+        return Outcome(components, seconds, values, factors, choice)
 
     def size_factors(self, adata: AnnData, device: Device) -> Any:
         with _opened(adata, device) as copy:
@@ -126,7 +130,7 @@ def _candidate(name: str, options: Any) -> Candidate:
 
 @contextmanager
 def _opened(adata: AnnData, device: Device) -> Iterator[AnnData]:
-    """A copy without results. Part of fractional counts can be small enough to pass for logs."""
+    """A copy without results. The whole was checked, and its parts can look less like counts."""
     copy = AnnData(adata.X, obs=adata.obs.copy(), var=adata.var.copy())
     with reusing_counts(copy, None, device, check=check_signs):
         yield copy

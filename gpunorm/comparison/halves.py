@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpunorm.comparison.candidates import Counted
+from gpunorm.comparison.thinning import thinned
 
 #: The share of the cells that are too shallow to be thinned.
 SHALLOW_SHARE = 0.25
@@ -28,18 +29,13 @@ def gene_halves(whole: Counted, own: np.ndarray, rng: np.random.Generator) -> Ge
     for genes in whole.embedded, ~whole.embedded:
         in_first[rng.permutation(np.flatnonzero(genes))[::2]] = True
     first, second = in_first | ~own, ~in_first | ~own
-    thinned = whole.adata[:, second].copy()
-    X = thinned.X
-    totals = X @ own[second].astype(np.float64)
+    half = whole.adata[:, second]
+    totals = half.X @ own[second].astype(np.float64)
     least = np.quantile(totals[totals > 0], SHALLOW_SHARE, method="lower")
     targets = least * rng.uniform(0.5, 1, len(totals))
     shares = targets / np.maximum(totals, targets)
-    chances, molecules = np.repeat(shares, np.diff(X.indptr)), X.data.astype(np.int64)
-    fractions = (X.data - molecules) * (rng.random(X.nnz) < chances)
-    X.data[:] = rng.binomial(molecules, chances) + fractions
-    X.eliminate_zeros()
     return GeneHalves(
         Counted(whole.adata[:, first].copy(), whole.embedded[first]),
-        Counted(thinned, whole.embedded[second], shares),
+        Counted(thinned(half, shares, rng), whole.embedded[second], shares),
         scored=totals >= least,
     )

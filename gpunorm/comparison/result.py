@@ -15,6 +15,13 @@ class Score:
 
 
 SCORES = {
+    "mixing": Score(
+        "Depth mixing",
+        "A random half of the cells are thinned to a quarter of their counts, and all are embedded "
+        "together. This is twice the share of neighbours from the other half: 1 if depth is gone, "
+        "and 0 if it decides everything.",
+        2,
+    ),
     "kappa": Score(
         "Kappa",
         "Cohen's kappa between the labels and a vote of the nearest neighbours, averaged over "
@@ -32,7 +39,8 @@ SCORES = {
     "depth_correlation": Score(
         "Depth correlation",
         "The largest absolute correlation of one of the first three components with the log of "
-        "the library size. Lower is better, unless the cell types differ in size.",
+        "the library size. It misses depth that acts within each type, and is high wherever the "
+        "types differ in size, so prefer the mixing.",
     ),
     "zeros_correlation": Score("Zeros correlation", "The same, with a cell's share of zeros."),
     "neighbour_overlap": Score(
@@ -91,6 +99,8 @@ class Details:
     de_overlaps: pd.DataFrame
     #: The names of the rows; None in a table that version 0.1.0 pickled.
     methods: tuple[str, ...] | None = None
+    #: For the rows that ran `method="auto"`: the method that it chose, and why.
+    choices: dict[str, str] | None = None
 
     @property
     def scope(self) -> str:

@@ -4,12 +4,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
 from anndata import AnnData
 
-from gpunorm.counts import Counts, Rows
-from gpunorm.counts.entries import entries_of
-from gpunorm.device import Array
+from gpunorm.counts import Counts
+from gpunorm.counts.sampling import rows_on_host
 from gpunorm.errors import InputError
 
 FEWEST_CELLS = 10
@@ -28,23 +26,9 @@ def choose_cells(counts: Counts, max_cells: int, rng: np.random.Generator) -> np
 
 def copy_of_cells(adata: AnnData, counts: Counts, cells: np.ndarray) -> AnnData:
     """Their counts as CSR, with the tables, whose columns the methods' options may name."""
-    chosen = np.zeros(counts.n_cells, bool)
-    chosen[cells] = True
-    X = scipy.sparse.vstack(counts.map(_chosen_rows, chosen, description="Sampling"), format="csr")
-    X = X.astype(counts.source.float_dtype)
-    X.eliminate_zeros()
+    X = rows_on_host(counts, cells).astype(counts.source.float_dtype)
     obs, var = _in_memory(adata.obs).iloc[cells].copy(), _in_memory(adata.var).copy()
     return AnnData(X, obs=obs, var=var)
-
-
-def _chosen_rows(rows: Rows, chosen: Array) -> scipy.sparse.csr_matrix:
-    device = rows.device
-    kept = rows[device.xp.flatnonzero(chosen)]
-    if len(kept) == 0:
-        return scipy.sparse.csr_matrix((0, rows.n_genes))
-    entries = entries_of(kept)
-    values, *places = map(device.to_host, (entries.values, entries.rows, entries.genes))
-    return scipy.sparse.csr_matrix((values, places), (len(kept), rows.n_genes))
 
 
 def _in_memory(table: Any) -> pd.DataFrame:

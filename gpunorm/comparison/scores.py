@@ -52,6 +52,16 @@ def neighbour_overlap(first: np.ndarray, second: np.ndarray) -> float:
     return kneighbors_graph(first, k).multiply(kneighbors_graph(second, k)).sum() / (k * len(first))
 
 
+def mixing(components: np.ndarray, shallow: np.ndarray) -> float:
+    """The share of neighbours that have the other depth, over the share that chance would give."""
+    n_cells, n_shallow = len(shallow), int(shallow.sum())
+    if not 0 < n_shallow < n_cells:
+        return np.nan
+    search = NearestNeighbors(n_neighbors=_n_neighbours(n_cells)).fit(components)
+    across = shallow[search.kneighbors(return_distance=False)] != shallow[:, None]
+    return across.mean() * n_cells * (n_cells - 1) / (2 * n_shallow * (n_cells - n_shallow))
+
+
 def log_ratio_spread(factors: np.ndarray, others: np.ndarray) -> float:
     both = (factors > 0) & (others > 0)
     return estimation_error(factors[both], others[both]) if both.sum() > 1 else np.nan

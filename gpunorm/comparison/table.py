@@ -15,13 +15,13 @@ from gpunorm.comparison.result import SCORES, Comparison, Details
 from gpunorm.comparison.sample import FEWEST_CELLS, choose_cells, copy_of_cells
 from gpunorm.comparison.trial import Findings, Trial
 from gpunorm.counts import Counts
+from gpunorm.counts.droplets import refuse_empty_droplets
 from gpunorm.counts.validation import check_signs
-from gpunorm.deviance.genes import gene_deviance
+from gpunorm.deviance.genes import gene_deviance, most_deviant
 from gpunorm.device import Device, DeviceLike, resolve_device
 from gpunorm.errors import InputError
 from gpunorm.options import Seed, as_cell_values, as_count, as_generator, as_labels, on_host
 from gpunorm.pp.columns import cell_option
-from gpunorm.pp.deviant_genes import most_deviant
 from gpunorm.pp.reading import counts_of
 from gpunorm.progress import progress
 
@@ -50,8 +50,9 @@ def compare(
     adata
         Holds raw counts, and is not changed.
     methods
-        Names: `"none"` (log(1 + count)), those of `gpunorm.pp.normalize`, `"residual_pca"` and
-        `"glm_pca"`. By default all. Or a mapping from the rows' names to options, as in
+        Names: `"none"` (log(1 + count)), those of `gpunorm.pp.normalize`, `"embed"`,
+        `"residual_pca"` and `"glm_pca"`. By default all. Or a mapping from the rows' names to
+        options, as in
         `{"pooled": {"batch": "plate"}, "wsp": {"method": "tmm", "variant": "tmmwsp"}}`.
     labels
         A column of `obs`, or one label a cell: the known groups.
@@ -86,6 +87,7 @@ def compare(
         raise InputError(f"`compare` takes an AnnData, not {type(adata).__name__}.")
     known = _known_of_cells(adata, labels, true_factors)
     counts = counts_of(adata, layer, device)
+    refuse_empty_droplets(counts.totals)
     chosen = choose_cells(counts, max_cells, rng)
     with warnings.catch_warnings():
         # Every copy of the tables would repeat it.
@@ -153,7 +155,7 @@ def _most_deviant(sample: AnnData, n_top_genes: int, device: Device) -> np.ndarr
 
 
 def _table(findings: dict[str, Findings], trial: Trial, counts: Counts) -> Comparison:
-    def by_method(field: str) -> dict[str, np.ndarray]:
+    def by_method(field: str) -> dict[str, Any]:
         values = {name: getattr(found, field) for name, found in findings.items()}
         return {name: value for name, value in values.items() if value is not None}
 
@@ -176,5 +178,6 @@ def _table(findings: dict[str, Findings], trial: Trial, counts: Counts) -> Compa
         groups=contrast.groups if contrast else None,
         de_calls=calls,
         de_overlaps=shared,
+        choices=by_method("choice"),
     )
     return table

@@ -16,6 +16,7 @@ from gpunorm.comparison.candidates import Candidate, Counted, Outcome
 from gpunorm.comparison.expression import Contrast
 from gpunorm.comparison.halves import GeneHalves, gene_halves
 from gpunorm.comparison.sample import copy_of_cells
+from gpunorm.comparison.thinning import TwoDepths, two_depths
 from gpunorm.counts.resampling import split_counts
 from gpunorm.counts.validation import check_signs
 from gpunorm.device import Device
@@ -32,6 +33,7 @@ class Findings:
     components: np.ndarray | None = None
     size_factors: np.ndarray | None = None
     de_calls: np.ndarray | None = None
+    choice: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,14 @@ class Trial:
         except FAILURES as error:
             return Findings({"reason": _in_words(error)})
         found.notes[:0] = dict.fromkeys(str(each.message) for each in caught)
+        found.choice = outcome.choice
         self._score_components(outcome, found)
+        with _optional(found, "mixing", "thinned cells"):
+            depths = self.two_depths
+            components = candidate.run(depths.counted, self.n_comps, self.device).components
+            found.row["mixing"] = scores.mixing(
+                components[depths.scored], depths.shallow[depths.scored]
+            )
         if outcome.size_factors is not None:
             self._score_factors(candidate, outcome.size_factors, found)
         if self.contrast is not None and outcome.values is not None:
@@ -97,6 +106,10 @@ class Trial:
         return gene_halves(self.whole, self.own, np.random.default_rng(self.seed))
 
     @cached_property
+    def two_depths(self) -> TwoDepths:
+        return two_depths(self.whole, self.own, np.random.default_rng(self.seed))
+
+    @cached_property
     def count_halves(self) -> list[AnnData]:
         adata = self.whole.adata
         halves = split_counts(counts_of(adata, None, self.device, check=check_signs), self.seed)
@@ -104,13 +117,13 @@ class Trial:
 
 
 @contextmanager
-def _optional(found: Findings, score: str) -> Iterator[None]:
+def _optional(found: Findings, score: str, part: str = "half of the data") -> Iterator[None]:
     """A method may suit the data but not half of it, and its warnings there would mislead."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     except FAILURES as error:
-        found.notes.append(f"No {score}, since it failed on half of the data: {_in_words(error)}")
+        found.notes.append(f"No {score}, since it failed on {part}: {_in_words(error)}")
 
 
 def _in_words(error: Exception) -> str:

@@ -6,8 +6,11 @@ import numpy as np
 import scipy.linalg
 from scipy.sparse.linalg import LinearOperator, eigsh
 
+from gpunorm.components._cpu_gram import Gram
 from gpunorm.device import Device
 from gpunorm.device.blas import single_threaded_blas
+
+__all__ = ["Gram", "leading_eigenpairs"]
 
 # Lanczos beats a full reduction when the matrix is this many times larger than the wanted part.
 LANCZOS_FROM = 12

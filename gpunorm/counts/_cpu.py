@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpunorm.batching import slices_of
+from gpunorm.counts.flags import FRACTIONAL, GENE_OUT_OF_RANGE, HAS_ONE, MAYBE_DUPLICATE, NEGATIVE
 from gpunorm.counts.rows import Rows
-from gpunorm.counts.validation import FRACTIONAL, GENE_OUT_OF_RANGE, MAYBE_DUPLICATE, NEGATIVE
 from gpunorm.device import Array, Device
 from gpunorm.device.jit import kernel, reordering_kernel
 
@@ -44,8 +44,8 @@ def add_segments(device: Device, sums: Array, groups: np.ndarray, totals: Array)
         totals[group] += of_segment
 
 
-def survey_rows(rows: Rows) -> tuple[Array, Array, Array]:
-    results = np.empty(len(rows)), np.empty(len(rows)), np.empty(len(rows), np.int32)
+def survey_rows(rows: Rows) -> tuple[Array, Array]:
+    results = np.empty(len(rows)), np.empty(len(rows), np.int32)
     for_rows(_survey_rows, rows, results, rows.n_genes)
     return results
 
@@ -63,24 +63,21 @@ def _survey_rows(
     starts: Array,
     ends: Array,
     totals: Array,
-    largest: Array,
     flags: Array,
     n_genes: int,
 ) -> None:
     last_seen_in = np.full(n_genes, -1, np.int32)
     for row in range(len(starts)):
         row_genes = genes[starts[row] : ends[row]]
-        total, top_bits, negative, fractional = 0.0, np.int32(0), False, False
+        total, has_one, negative, fractional = 0.0, False, False, False
         for entry in range(starts[row], ends[row]):
             value = values[entry]
             total += np.float64(value)
             negative |= value < 0
             fractional |= value != np.floor(value)
-            # Positive floats order like their bits, and only an integer maximum vectorizes.
-            top_bits = max(top_bits, np.float32(value).view(np.int32))
+            has_one |= value == 1
         totals[row] = total
-        largest[row] = np.int32(top_bits).view(np.float32)
-        flags[row] = NEGATIVE * negative + FRACTIONAL * fractional
+        flags[row] = NEGATIVE * negative + FRACTIONAL * fractional + HAS_ONE * has_one
         flags[row] |= _index_flags(row_genes, row, last_seen_in)
 
 

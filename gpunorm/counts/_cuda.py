@@ -55,9 +55,9 @@ def add_segments(device: Device, sums: Array, groups: np.ndarray, totals: Array)
     )
 
 
-def survey_rows(rows: Rows) -> tuple[Array, Array, Array]:
+def survey_rows(rows: Rows) -> tuple[Array, Array]:
     xp = rows.device.xp
-    results = xp.empty(len(rows)), xp.empty(len(rows)), xp.empty(len(rows), np.int32)
+    results = xp.empty(len(rows)), xp.empty(len(rows), np.int32)
     words = min(-(-rows.n_genes // 32), MOST_BITMAP_WORDS)
     bitmaps = 4 * words * WARPS_PER_BLOCK
     for_rows("counts.cu", "survey_rows", rows, rows.n_genes, words, *results, shared_bytes=bitmaps)

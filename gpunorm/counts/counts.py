@@ -15,6 +15,11 @@ from gpunorm.errors import InputError
 Matrix: TypeAlias = Any
 Result = TypeVar("Result")
 
+NO_GENE_LEFT = (
+    "No gene is left: all of the chosen genes are spike-ins, or other features such as antibodies. "
+    "To work on those, take them out as a matrix of their own."
+)
+
 
 @dataclass(frozen=True)
 class _KeptAndSum:
@@ -63,7 +68,7 @@ class Counts:
         if (genes == self.genes).all():
             return self
         if not genes.any():
-            raise InputError("No gene is left: all of the chosen genes are spike-ins.")
+            raise InputError(NO_GENE_LEFT)
         return self.summed_over(genes)
 
     def summed_over(self, genes: np.ndarray) -> "Counts":

@@ -1,7 +1,6 @@
 """Finds the source for a matrix, and checks that it holds counts."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,13 @@ from gpunorm.counts.disk import DiskSource, is_on_disk
 from gpunorm.counts.rows import Rows
 from gpunorm.counts.source import Source
 from gpunorm.counts.sparse import SparseSource
-from gpunorm.counts.validation import Survey, check_counts, check_structure
+from gpunorm.counts.validation import Check, Survey, check_counts, check_structure
 from gpunorm.device import Device, DeviceLike, device_holding, resolve_device
 from gpunorm.errors import InputError
 
 
 def as_counts(
-    X: Matrix | Counts, device: DeviceLike = "auto", check: Callable[[Survey], None] = check_counts
+    X: Matrix | Counts, device: DeviceLike = "auto", check: Check = check_counts
 ) -> Counts:
     """Check that X holds counts, and wrap it for work on the device."""
     if isinstance(X, Counts):
@@ -30,8 +29,9 @@ def as_counts(
     if survey.may_have_duplicates:
         source.add_up_duplicates()
         survey = _survey(source)
-    check(survey)
-    return Counts(source, np.ones(source.shape[1], bool), survey.totals)
+    counts = Counts(source, np.ones(source.shape[1], bool), survey.totals)
+    check(counts, survey)
+    return counts
 
 
 def as_source(X: Matrix, device: Device) -> Source:
@@ -83,6 +83,6 @@ def _survey(source: Source) -> Survey:
 
 
 def _survey_on_host(rows: Rows) -> list[np.ndarray]:
-    device = rows.device
-    totals, largest, flags = device.kernels(_cpu, _cuda).survey_rows(rows)
-    return [device.to_host(part) for part in (totals, flags, largest.max(keepdims=True))]
+    return [
+        rows.device.to_host(part) for part in rows.device.kernels(_cpu, _cuda).survey_rows(rows)
+    ]

@@ -1,21 +1,19 @@
-"""Decides from one pass over a matrix whether it holds counts."""
+"""Decides whether a matrix holds counts: from one pass over it, and in doubt from a sample."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from gpunorm.counts import normalized
+from gpunorm.counts.counts import Counts
+from gpunorm.counts.flags import FRACTIONAL, GENE_OUT_OF_RANGE, HAS_ONE, MAYBE_DUPLICATE, NEGATIVE
+from gpunorm.counts.sampling import rows_on_host
 from gpunorm.errors import InputError, NotCountsError
+from gpunorm.settings import settings
 
-# What a row holds, as bits; kernels/counts.cu has the same values.
-NEGATIVE = 1
-FRACTIONAL = 2
-GENE_OUT_OF_RANGE = 4
-MAYBE_DUPLICATE = 8
-
-# log2(1 + counts per million) cannot reach this, and other log scales stay lower still.
-LARGEST_LOGGED_VALUE = 20
-EQUAL_TOTALS_TOLERANCE = 1e-3
+MOST_SAMPLED = 300
 
 REMEDY = "Pass the raw counts"
 
@@ -25,8 +23,6 @@ class Survey:
     #: Each row's total, and its bits.
     totals: np.ndarray
     flags: np.ndarray
-    #: The largest value of each chunk.
-    largest: np.ndarray
 
     @cached_property
     def found(self) -> int:
@@ -38,6 +34,9 @@ class Survey:
         return bool(self.found & MAYBE_DUPLICATE)
 
 
+Check = Callable[[Counts, Survey], None]
+
+
 def check_structure(survey: Survey) -> None:
     if survey.found & GENE_OUT_OF_RANGE:
         damaged = (survey.flags & GENE_OUT_OF_RANGE) != 0
@@ -46,13 +45,19 @@ def check_structure(survey: Survey) -> None:
         )
 
 
-def check_counts(survey: Survey) -> None:
-    check_signs(survey)
-    if survey.found & FRACTIONAL:
-        _check_fractional_counts(survey)
+def check_counts(counts: Counts, survey: Survey, *, marked_as_logs: bool = False) -> None:
+    """`marked_as_logs` is scanpy's note of a log. It stays when the counts are put back."""
+    check_signs(counts, survey)
+    if settings.assume_counts:
+        return
+    if evidence := _evidence_of_normalizing(counts, survey, marked_as_logs):
+        raise NotCountsError(
+            f"The matrix looks already {evidence}. {REMEDY} or, if these are counts after all, set "
+            "gn.settings.assume_counts = True (--assume-counts on the command line)."
+        )
 
 
-def check_signs(survey: Survey) -> None:
+def check_signs(counts: Counts, survey: Survey) -> None:
     not_finite = ~np.isfinite(survey.totals)
     if not_finite.any():
         kind = "NaN" if np.isnan(survey.totals[np.argmax(not_finite)]) else "infinite"
@@ -68,19 +73,28 @@ def check_signs(survey: Survey) -> None:
         )
 
 
-def _check_fractional_counts(survey: Survey) -> None:
-    remedy = f"{REMEDY} or, if these are counts after all, round them."
-    totals = survey.totals[survey.totals > 0]
-    if totals.size > 1 and np.ptp(totals) <= EQUAL_TOTALS_TOLERANCE * totals.max():
-        raise NotCountsError(
-            "The matrix looks already normalized: its values are fractional and every cell adds "
-            f"up to {totals.mean():,.6g}. {remedy}"
-        )
-    if survey.largest.max() < LARGEST_LOGGED_VALUE:
-        raise NotCountsError(
-            "The matrix looks already log-transformed or normalized: its values are fractional "
-            f"and the largest is {survey.largest.max():.3g}. {remedy}"
-        )
+def _evidence_of_normalizing(counts: Counts, survey: Survey, marked_as_logs: bool) -> str | None:
+    fractional, has_counts = bool(survey.found & FRACTIONAL), survey.totals > 0
+    # Whole numbers that include a 1 are counts, which spares most matrices any further look.
+    doubtful = has_counts & (survey.flags & (FRACTIONAL | HAS_ONE) != HAS_ONE)
+    doubtful = has_counts if marked_as_logs else doubtful
+    if found := normalized.equal_totals(survey.totals, fractional):
+        return found
+    share = float(doubtful.sum() / max(int(has_counts.sum()), 1))
+    if share < normalized.SHARE_WITH_MANY:
+        return None
+    cells = np.flatnonzero(doubtful)
+    sample = rows_on_host(counts, cells[:: -(-len(cells) // MOST_SAMPLED)])
+    found = normalized.own_units(sample, share)
+    if found or not (fractional or marked_as_logs):
+        return found
+    if marked_as_logs and fractional and sample.max() < normalized.LARGEST_LOG:
+        return 'log-transformed: its values are small and fractional, and uns["log1p"] exists'
+    return (
+        normalized.logs_of_counts(sample)
+        or normalized.too_little_noise(sample)
+        or normalized.unit_variances(sample)
+    )
 
 
 def _where(cells: np.ndarray) -> str:

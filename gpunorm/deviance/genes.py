@@ -11,6 +11,8 @@ from gpunorm.deviance.sums import batch_sums
 from gpunorm.device import DeviceLike
 from gpunorm.options import require_choice
 
+N_TOP_GENES = 2000
+
 
 def gene_deviance(
     X: Matrix, *, family: str = "binomial", batch: Any = None, device: DeviceLike = "auto"
@@ -44,3 +46,8 @@ def gene_deviance(
         for in_batch in gene_totals
     )
     return np.where(counts.genes, np.maximum(2 * (saturated - null), 0), 0)
+
+
+def most_deviant(deviance: np.ndarray, most: int) -> np.ndarray:
+    """Column numbers, from the highest deviance down, without those that have none."""
+    return np.argsort(-deviance, kind="stable")[: min(most, np.count_nonzero(deviance))]

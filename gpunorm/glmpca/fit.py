@@ -20,16 +20,18 @@ from gpunorm.glmpca.result import GLMPCA, Fitted, as_result
 from gpunorm.glmpca.start import with_first_loadings
 from gpunorm.glmpca.sweeps import sweep
 from gpunorm.options import Seed, as_count, as_generator, as_number, require_choice
-from gpunorm.residuals.model import cell_sizes, chosen_genes
-from gpunorm.scaling.factors import require_any_counts
+from gpunorm.scaling.factors import cell_sizes, chosen_genes, require_any_counts
 
 # The total that a gene without counts in a batch is expected to have there.
 ABSENT_TOTAL = 1e-6
+# Each component is one more number to estimate for every cell and gene. With less data for each,
+# the fit follows the noise.
+N_COMPS, GENES_PER_COMPONENT, CELLS_PER_COMPONENT = 30, 3, 15
 
 
 def glm_pca(
     X: Matrix,
-    n_comps: int = 30,
+    n_comps: int | None = None,
     *,
     family: str = "poisson",
     theta: Any = None,
@@ -53,7 +55,8 @@ def glm_pca(
     X
         Raw counts, cells x genes.
     n_comps
-        The number of components.
+        The number of components. By default 30, but no more than one for every 3 chosen genes that
+        a typical cell detects, nor one for every 15 cells.
     family
         `"poisson"` or `"negative_binomial"`, whose variance is mean + mean^2 / theta.
     theta
@@ -98,7 +101,8 @@ def glm_pca(
     gene_totals = batch_totals(counts, batches)[:, chosen].T
     # A gene without counts has no optimum, and tells nothing about the cells.
     seen = np.flatnonzero(gene_totals.any(axis=1))
-    n_comps = as_n_comps(n_comps, counts.n_cells, len(seen))
+    supported = _supported_n_comps(gene_totals.sum(axis=1), counts.totals)
+    n_comps = as_n_comps(n_comps, counts.n_cells, len(seen), supported)
     known = design.known_terms(sizes, batches.codes, values).astype(np.float32)
     cells = Cells(counts.device.asarray(np.pad(known, [(0, 0), (0, n_comps)])), batches.codes)
     intercepts = _null_intercepts(gene_totals, sizes, batches.codes)
@@ -130,6 +134,13 @@ def glm_pca(
         strengths=course.last.strengths,
     )
     return as_result(counts.device, course, fitted, chosen, null)
+
+
+def _supported_n_comps(gene_totals: np.ndarray, cell_totals: np.ndarray) -> int:
+    cell_totals = cell_totals[cell_totals > 0]
+    n_detected = -np.expm1(-gene_totals * np.median(cell_totals) / cell_totals.sum()).sum()
+    supported = min(n_detected / GENES_PER_COMPONENT, len(cell_totals) / CELLS_PER_COMPONENT)
+    return int(np.clip(round(supported), 2, N_COMPS))
 
 
 def _null_intercepts(gene_totals: np.ndarray, sizes: np.ndarray, batches: np.ndarray) -> np.ndarray:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gpunorm.counts import Matrix, Rows, as_counts
+from gpunorm.components.new_cells import as_new_counts, require_as_in_fit
+from gpunorm.counts import Matrix, Rows
 from gpunorm.device import Array, Device, DeviceLike
 from gpunorm.errors import InputError, listed, warn
 from gpunorm.glmpca.cell_step import CellScoring
@@ -13,7 +14,7 @@ from gpunorm.glmpca.course import Course
 from gpunorm.glmpca.design import Design
 from gpunorm.glmpca.likelihood import Genes, Tile, sum_over_tiles
 from gpunorm.options import as_labels
-from gpunorm.residuals.model import cell_sizes
+from gpunorm.scaling.factors import cell_sizes
 
 # A new cell's steps end when one gains less than this, in units of log-likelihood.
 SMALLEST_GAIN = 1e-4
@@ -84,16 +85,11 @@ class GLMPCA:
         device
             `"auto"`, `"cpu"` or `"cuda"`.
         """
-        fitted, design, counts = self._fitted, self._fitted.design, as_counts(X, device)
-        if counts.n_genes != len(fitted.genes_in_totals):
-            raise InputError(
-                f"The new counts have {counts.n_genes:,} genes, but the fitted matrix had "
-                f"{len(fitted.genes_in_totals):,}. Pass the same columns, chosen or not."
-            )
-        _require_as_in_fit(size_factors, fitted.with_size_factors, "size_factors")
-        _require_as_in_fit(batch, fitted.with_batch, "batch")
+        fitted, design = self._fitted, self._fitted.design
+        counts = as_new_counts(X, fitted.genes_in_totals, device)
+        require_as_in_fit(size_factors, fitted.with_size_factors, "size_factors")
+        require_as_in_fit(batch, fitted.with_batch, "batch")
         values = design.matched(covariates, counts.n_cells)
-        counts = counts.restricted_to(fitted.genes_in_totals)
         codes = self._batch_codes(batch, counts.n_cells)
 
         n_comps, root = len(fitted.strengths), np.sqrt(fitted.strengths)
@@ -175,9 +171,3 @@ def as_result(
         converged=course.converged,
         _fitted=fitted,
     )
-
-
-def _require_as_in_fit(value: Any, was_given: bool, option: str) -> None:
-    if (value is not None) != was_given:
-        had = "with" if was_given else "without"
-        raise InputError(f"The model was fitted {had} `{option}`, so transform {had} it too.")

@@ -11,6 +11,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from gpunorm.comparison.result import SCORES, Details
+from gpunorm.comparison.verdict import could_not_run, verdict
 from gpunorm.pl.cells import TSNE_CELLS, pca, size_factors, tsne
 from gpunorm.pl.panels import details_of, label_colours
 from gpunorm.pl.summaries import de_overlap, scores
@@ -25,8 +26,10 @@ img { max-width: 100% }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .3em .7em; border-bottom: 1px solid #ddd; text-align: right; vertical-align: top }
-th:first-child, td.reason { text-align: left }
-td.reason, footer { color: #666; font-size: .9em }
+th:first-child { text-align: left }
+.verdict { background: #f2f7fb; border-left: 4px solid #0072b2; padding: .1em 1em }
+.verdict p:first-child { font-weight: 600 }
+.reason, footer { color: #666; font-size: .9em }
 dl { display: grid; grid-template-columns: fit-content(30%) 1fr; gap: .3em 1.2em }
 dt { font-weight: 600 } dd { margin: 0 }
 .legend span { display: inline-block; margin-right: 1.2em }
@@ -36,7 +39,7 @@ dt { font-weight: 600 } dd { margin: 0 }
 
 
 def report(table: pd.DataFrame, *, title: str = "Normalization methods compared") -> str:
-    """The table and all plots, as the text of an HTML page that needs no other file.
+    """A verdict, the table and all plots, as the text of an HTML page that needs no other file.
 
     Parameters
     ----------
@@ -54,8 +57,10 @@ def report(table: pd.DataFrame, *, title: str = "Normalization methods compared"
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"{_text('title', title)}<style>{STYLE}</style></head><body>",
         _text("h1", title),
+        _verdict(verdict(table, details)),
         _text("p", _introduction(details)),
         _table(table, shown),
+        _text("p", failures, ' class="reason"') if (failures := could_not_run(table)) else "",
         _definitions("Warnings", notes),
         *_plots(table, details, has_scores=bool(shown)),
         _definitions("What the scores mean", meanings),
@@ -66,6 +71,11 @@ def report(table: pd.DataFrame, *, title: str = "Normalization methods compared"
 
 def _text(tag: str, text: object, attributes: str = "") -> str:
     return f"<{tag}{attributes}>{escape(str(text))}</{tag}>"
+
+
+def _verdict(sentences: list[str]) -> str:
+    paragraphs = "".join(_text("p", sentence) for sentence in sentences)
+    return f'<section class="verdict">{paragraphs}</section>' if sentences else ""
 
 
 def _introduction(details: Details) -> str:
@@ -82,15 +92,13 @@ def _introduction(details: Details) -> str:
 
 def _table(table: pd.DataFrame, shown: list[str]) -> str:
     rows = ["".join(_text("th", title) for title in ["Method", *(SCORES[n].title for n in shown)])]
-    # Those that could not run come last.
-    for method, row in sorted(table.iterrows(), key=lambda each: bool(each[1].get("reason"))):
+    for method, row in table.iterrows():
+        if row.get("reason"):
+            continue
         cells = [
             _text("td", "" if pd.isna(row[name]) else f"{row[name]:,.{SCORES[name].decimals}f}")
             for name in shown
         ]
-        if row.get("reason"):
-            span = f' class="reason" colspan="{max(len(shown), 1)}"'
-            cells = [_text("td", f"Could not run. {row['reason']}", span)]
         rows.append(_text("th", method) + "".join(cells))
     lines = "\n".join(f"<tr>{row}</tr>" for row in rows)
     return f'<div class="wide"><table>\n{lines}\n</table></div>'

@@ -34,11 +34,15 @@ def divide_by_batch(clusters: np.ndarray, batches: np.ndarray, pool_sizes: np.nd
     codes = combined(clusters, batches)
     too_small = np.bincount(codes)[codes] < pool_sizes[0]
     codes = combined(clusters, np.where(too_small, 0, batches + 1))
-    pooled = np.bincount(codes) >= pool_sizes[:LEAST_POOL_SIZES][-1]
+    pooled = np.bincount(codes) >= least_stable_size(pool_sizes)
     pooled[codes[too_small]] = False
     part_clusters = np.empty(len(pooled), np.intp)
     part_clusters[codes] = clusters
     return Parts(codes, part_clusters, pooled)
+
+
+def least_stable_size(pool_sizes: np.ndarray) -> int:
+    return int(pool_sizes[:LEAST_POOL_SIZES][-1])
 
 
 def combined(major: np.ndarray, minor: np.ndarray) -> np.ndarray:

@@ -9,11 +9,9 @@ from gpunorm.counts import Matrix, as_counts
 from gpunorm.device import DeviceLike
 from gpunorm.options import Seed
 from gpunorm.pooling.design import DEFAULT_POOL_SIZES, Options
-from gpunorm.pooling.fitting import PooledFactors, fit
+from gpunorm.pooling.fitting import Estimator, PooledFactors, fit
 from gpunorm.pooling.rescaling import group_levels, levels_through_clusters
 from gpunorm.pooling.within import WithinGroups
-
-POOLED, LIBRARY_SIZE = "pooled", "library_size"
 
 
 def pooled_size_factors(
@@ -71,17 +69,17 @@ def pooled_size_factors(
         `"auto"`, `"cpu"` or `"cuda"`.
     """
     options = Options.among(locals())
-    return fit(as_counts(X, device), options, _on_one_scale, (LIBRARY_SIZE, POOLED))
+    return fit(as_counts(X, device), options, POOLED)
 
 
 def _on_one_scale(within: WithinGroups) -> np.ndarray:
     design, groups, profiles = within.design, within.groups, within.profiles
-    device, reference, min_mean = design.counts.device, within.reference, design.min_mean
     if design.batches is None:
-        levels = group_levels(device, profiles, reference, min_mean)
+        levels = group_levels(design, profiles, groups.sizes, within.reference)
     else:
         clusters = within.parts.clusters[groups.parts]
-        levels = levels_through_clusters(
-            device, profiles, groups.sizes, clusters, reference, min_mean
-        )
+        levels = levels_through_clusters(design, profiles, groups.sizes, clusters, within.reference)
     return within.ratios * within.scales * groups.for_cells(levels / within.mean_scales)
+
+
+POOLED = Estimator("pooled", ("library_size", "pooled"), _on_one_scale)

@@ -36,24 +36,29 @@ class PooledFactors:
     standard_errors: np.ndarray | None = None
 
 
-def fit(
-    counts: Counts,
-    options: Options,
-    estimate: Callable[[WithinGroups], np.ndarray],
-    statuses: tuple[str, str],
-) -> PooledFactors:
-    """`estimate` gives the factors of `Groups.cells`, up to a constant. `statuses` are those of a
-    cell without an estimate from its own pools, and with one."""
-    design = resolve_design(counts, options)
-    within = pool_within_groups(design)
-    factors, status = np.zeros(counts.n_cells), np.zeros(counts.n_cells, np.int8)
-    factors[within.groups.cells] = estimate(within)
+@dataclass(frozen=True)
+class Estimator:
+    name: str
+    #: Those of a cell without an estimate from its own pools, and with one.
+    statuses: tuple[str, str]
+    #: Gives the factors of `Groups.cells`, up to a constant.
+    factors: Callable[[WithinGroups], np.ndarray]
+
+
+def fit(counts: Counts, options: Options, estimator: Estimator) -> PooledFactors:
+    return as_result(pool_within_groups(resolve_design(counts, options)), options, estimator)
+
+
+def as_result(within: WithinGroups, options: Options, estimator: Estimator) -> PooledFactors:
+    design, n_cells = within.design, within.design.counts.n_cells
+    factors, status = np.zeros(n_cells), np.zeros(n_cells, np.int8)
+    factors[within.groups.cells] = estimator.factors(within)
     status[within.groups.cells] = 1 + within.estimated
     factors, errors = centred(factors), None
     _warn_of_large_corrections(factors, design.counts.totals, within.groups)
     if options.standard_errors:
-        errors = resampled_errors(within, estimate, factors, options.rng)
-    names = np.array([EMPTY, *statuses])
+        errors = resampled_errors(within, estimator.factors, factors, options.rng)
+    names = np.array([EMPTY, *estimator.statuses])
     return PooledFactors(factors, design.reported_clusters, names[status], design.min_mean, errors)
 
 

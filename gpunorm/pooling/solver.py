@@ -20,6 +20,9 @@ SLACK = 1e-7
 BLOCK_TRIALS = 3
 MOST_ROUNDS = 2000
 BYTES_PER_CELL = 256
+# Where noise alone takes more cells than this below the bound, the others' estimates are worthless
+# too, and the work would grow with the square of their number.
+MOST_BOUND_BY_NOISE = 100
 
 
 def deconvolve(
@@ -27,10 +30,14 @@ def deconvolve(
     excess: np.ndarray,
     offsets: np.ndarray,
     usable: np.ndarray,
+    noisy: np.ndarray,
     pool_sizes: np.ndarray,
     positive: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's ratio, and whether it ended on the bound. Unusable groups get ratios of 1."""
+    """Each cell's ratio, and whether it ended on the bound. Unusable groups get ratios of 1.
+
+    All cells of a `noisy` group count as bound where very many would be.
+    """
     ratios, on_bound = np.ones(len(excess)), np.zeros(len(excess), bool)
     lengths = np.diff(offsets)
 
@@ -42,9 +49,14 @@ def deconvolve(
         target = np.zeros(on_ring.shape)
         target[on_ring] = excess[cells]
         floor = LOWER_BOUND - 1 if positive else -np.inf
+        given_up = noisy[groups] & positive
+        if given_up.any():
+            below = matrices.solve(device.asarray(target)) < floor
+            given_up &= device.to_host(below.sum(axis=1)) > MOST_BOUND_BY_NOISE
+            target[given_up] = 0
         shifts, bound = bounded_solution(matrices, device.asarray(target), floor)
         ratios[cells] += device.to_host(shifts)[on_ring]
-        on_bound[cells] = device.to_host(bound)[on_ring]
+        on_bound[cells] = (device.to_host(bound) | given_up[:, None])[on_ring]
 
     device.map(solve, _batches(np.flatnonzero(usable), lengths, device.tile_bytes()))
     return ratios, on_bound

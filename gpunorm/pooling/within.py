@@ -5,11 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
-from gpunorm.pooling.batches import Parts, divide_by_batch, whole_clusters
+from gpunorm.pooling.batches import Parts, divide_by_batch, least_stable_size, whole_clusters
 from gpunorm.pooling.design import Design
 from gpunorm.pooling.groups import Groups, split_into_groups
+from gpunorm.pooling.noise import foreseen_noise
 from gpunorm.pooling.pools import measure_pools
 from gpunorm.pooling.solver import deconvolve
+
+# From this standard error on, as a share of the factor, chance alone gives estimates below zero.
+OVERWHELMING_NOISE = 0.5
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,29 @@ class WithinGroups:
     #: Groups x genes: the counts of a cell with the group's mean scale.
     profiles: scipy.sparse.csr_array
     mean_scales: np.ndarray
+    #: For each group, the standard error that its factors would have, as a share of them.
+    noise: np.ndarray
     #: For each of `groups.cells`: its scale; its factor in units of scale / mean scale; and
     #: whether that comes from its own pools.
     scales: np.ndarray
     ratios: np.ndarray
     estimated: np.ndarray
+
+    @property
+    def n_genes(self) -> int:
+        """Those that count, and have any counts."""
+        return int(np.count_nonzero(self.profiles.sum(axis=0)))
+
+    @property
+    def overall_noise(self) -> float:
+        """Over all cells. A group without any usable gene counts as all noise."""
+        return float(np.sqrt(np.average(np.minimum(self.noise, 1) ** 2, weights=self.groups.sizes)))
+
+    @property
+    def ill_posed(self) -> np.ndarray:
+        """For each group, whether it was pooled although few of the pool sizes fit it."""
+        too_small = self.groups.sizes < least_stable_size(self.design.pool_sizes)
+        return too_small & np.logical_or.reduceat(self.estimated, self.groups.offsets[:-1])
 
 
 def pool_within_groups(design: Design) -> WithinGroups:
@@ -42,15 +64,16 @@ def pool_within_groups(design: Design) -> WithinGroups:
     mean_scales = groups.means(scales)
     pooled = parts.pooled[groups.parts]
     pools = measure_pools(counts, groups, pooled, scales, mean_scales, sizes, design.min_mean)
+    noise = foreseen_noise(pools.profiles, design.min_mean)
+    noisy = noise > OVERWHELMING_NOISE
     ratios, on_bound = deconvolve(
-        counts.device, pools.excess, groups.offsets, pools.usable, sizes, design.positive
+        counts.device, pools.excess, groups.offsets, pools.usable, noisy, sizes, design.positive
     )
     _give_bound_cells_the_median(ratios, on_bound, groups)
     estimated = groups.for_cells(pools.usable) & ~on_bound
     reference = _first_group_of(design.in_reference, groups)
-    return WithinGroups(
-        design, parts, groups, reference, pools.profiles, mean_scales, scales, ratios, estimated
-    )
+    of_groups = pools.profiles, mean_scales, noise
+    return WithinGroups(design, parts, groups, reference, *of_groups, scales, ratios, estimated)
 
 
 def _first_group_of(chosen: np.ndarray | None, groups: Groups) -> int | None:

@@ -8,10 +8,11 @@ from gpunorm.pp.dropins import (
     normalize_pearson_residuals_pca,
     normalize_total,
 )
-from gpunorm.pp.embeddings import glm_pca, residual_pca
+from gpunorm.pp.embeddings import embed, glm_pca, residual_pca
 from gpunorm.pp.scaling import normalize, size_factors
 
 __all__ = [
+    "embed",
     "glm_pca",
     "highly_deviant_genes",
     "highly_variable_genes",

@@ -23,7 +23,11 @@ def known_spike_ins(adata: AnnData) -> np.ndarray:
 
 
 def named_as_ercc(adata: AnnData) -> np.ndarray:
-    return np.asarray(adata.var_names.astype(str).str.match(ERCC_NAME, na=False), bool)
+    return named_like(adata, ERCC_NAME)
+
+
+def named_like(adata: AnnData, pattern: str) -> np.ndarray:
+    return np.asarray(adata.var_names.astype(str).str.match(pattern, na=False), bool)
 
 
 def cell_option(adata: AnnData, value: Any, option: str) -> Any:

@@ -5,18 +5,20 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from gpunorm.deviance.genes import gene_deviance
+from gpunorm.deviance.genes import N_TOP_GENES, gene_deviance, most_deviant
 from gpunorm.device import DeviceLike
 from gpunorm.options import as_count
-from gpunorm.pp.columns import cell_option
+from gpunorm.pp.columns import cell_option, gene_option
 from gpunorm.pp.reading import counts_of
 from gpunorm.pp.recording import record
+from gpunorm.scaling.factors import chosen_genes
 
 
 def highly_deviant_genes(
     adata: AnnData,
     *,
-    n_top_genes: int = 2000,
+    n_top_genes: int = N_TOP_GENES,
+    genes: Any = None,
     family: str = "binomial",
     batch: Any = None,
     layer: str | None = None,
@@ -26,8 +28,8 @@ def highly_deviant_genes(
 
     Writes `var["binomial_deviance"]` (or `"poisson_deviance"`), the masks `var["highly_deviant"]`
     and `var["highly_variable"]`, `var["highly_variable_rank"]` (from 0; NaN for other genes), and
-    the parameters to `uns["gpunorm"]["highly_deviant_genes"]`. Spike-ins and genes without counts
-    have a deviance of 0, and are never marked.
+    the parameters to `uns["gpunorm"]["highly_deviant_genes"]`. Genes without counts, and features
+    that are not genes, have a deviance of 0 and are never marked.
 
     Parameters
     ----------
@@ -35,6 +37,9 @@ def highly_deviant_genes(
         Holds raw counts.
     n_top_genes
         The most genes to mark.
+    genes
+        The genes to choose from: a boolean column of `var`, gene names, a mask or column numbers.
+        The others still count in the cells' totals, and get their deviance.
     family
         `"binomial"` or `"poisson"`.
     batch
@@ -46,8 +51,10 @@ def highly_deviant_genes(
     """
     n_top_genes = as_count(n_top_genes, "n_top_genes")
     counts = counts_of(adata, layer, device)
+    eligible = np.zeros(counts.n_genes, bool)
+    eligible[chosen_genes(counts, gene_option(adata, genes))] = True
     deviance = gene_deviance(counts, family=family, batch=cell_option(adata, batch, "batch"))
-    top = most_deviant(deviance, n_top_genes)
+    top = most_deviant(deviance * eligible, n_top_genes)
     ranks = np.full(len(deviance), np.nan, np.float32)
     ranks[top] = np.arange(len(top))
 
@@ -55,9 +62,4 @@ def highly_deviant_genes(
     adata.var["highly_deviant"] = adata.var["highly_variable"] = ~np.isnan(ranks)
     adata.var["highly_variable_rank"] = ranks
     parameters = {"n_top_genes": n_top_genes, "family": family, "batch": batch, "layer": layer}
-    record(adata, "highly_deviant_genes", parameters)
-
-
-def most_deviant(deviance: np.ndarray, most: int) -> np.ndarray:
-    """Column numbers, from the highest deviance down, without those that have none."""
-    return np.argsort(-deviance, kind="stable")[: min(most, np.count_nonzero(deviance))]
+    record(adata, "highly_deviant_genes", parameters | {"genes": genes})

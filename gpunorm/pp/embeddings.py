@@ -1,4 +1,4 @@
-"""Embeddings of the counts: residual PCA and GLM-PCA."""
+"""Embeddings of the counts: the default one, residual PCA and GLM-PCA."""
 
 from typing import Any
 
@@ -6,18 +6,69 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm import glmpca
+from gpunorm import embedding, glmpca
 from gpunorm.device import DeviceLike
+from gpunorm.errors import InputError
 from gpunorm.options import Seed, as_labels
 from gpunorm.pp.columns import aligned, cell_option, gene_option
 from gpunorm.pp.reading import counts_of
-from gpunorm.pp.recording import record, storable
+from gpunorm.pp.recording import check_key, record, storable
 from gpunorm.residuals import pca
+
+
+def embed(
+    adata: AnnData,
+    n_comps: int | None = None,
+    *,
+    genes: Any = None,
+    size_factors: Any = None,
+    key_added: str | None = None,
+    rng: Seed = 0,
+    layer: str | None = None,
+    device: DeviceLike = "auto",
+) -> None:
+    """Principal components in which like cells are neighbours, however deeply each was sequenced.
+
+    Writes scanpy's keys: `obsm["X_pca"]`, `varm["PCs"]` (zero for unused genes) and `uns["pca"]`
+    with `params`, `variance` and `variance_ratio`. Features that are not genes are left out. All
+    cells share one model, so differences between samples stay for an integration method to judge.
+
+    Parameters
+    ----------
+    adata
+        Holds raw counts.
+    n_comps
+        The number of components. By default 30, or fewer if there are too few genes or cells.
+    genes
+        A boolean column of `var`, gene names, a mask or column numbers. By default
+        `var["highly_variable"]` where it exists, and otherwise the 2,000 genes of highest deviance.
+    size_factors
+        A column of `obs`, or one number a cell. By default the cells' totals.
+    key_added
+        As in scanpy: write to this key of `obsm`, `varm` and `uns` instead.
+    rng
+        The seed of the eigensolver's start, which affects the result only by rounding.
+    layer
+        The layer with the counts. By default they are in `X`.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+    """
+    if key_added is not None:
+        check_key(key_added)
+    if key_added == "gpunorm":
+        raise InputError('uns["gpunorm"] holds the record of all steps. Change `key_added`.')
+    counts = counts_of(adata, layer, device)
+    given = {"genes": _default_genes(adata, genes), "size_factors": size_factors}
+    result = embedding.embed(counts, n_comps, rng=rng, **_resolved(adata, given))
+
+    parameters = {"n_comps": result.scores.shape[1], "layer": layer, "rng": rng, **given}
+    _write_pca(adata, result, parameters, key_added)
+    record(adata, "embed", parameters | {"key_added": key_added})
 
 
 def residual_pca(
     adata: AnnData,
-    n_comps: int = 50,
+    n_comps: int | None = None,
     *,
     genes: Any = None,
     family: str = "binomial",
@@ -33,14 +84,15 @@ def residual_pca(
     """PCA of the null model's residuals (Townes, Hicks, Aryee and Irizarry 2019).
 
     Writes scanpy's keys: `obsm["X_pca"]`, `varm["PCs"]` (zero for unused genes) and `uns["pca"]`
-    with `params`, `variance` and `variance_ratio`. Spike-ins are left out.
+    with `params`, `variance` and `variance_ratio`. Features that are not genes are left out.
+    The components follow the cells' depth, so prefer `embed` for clustering.
 
     Parameters
     ----------
     adata
         Holds raw counts.
     n_comps
-        The number of components.
+        The number of components. By default 50, or fewer if there are too few genes or cells.
     genes
         A boolean column of `var`, gene names, a mask or column numbers. By default
         `var["highly_variable"]` where it exists, and otherwise all genes.
@@ -62,23 +114,14 @@ def residual_pca(
     counts = counts_of(adata, layer, device)
     result = pca.residual_pca(counts, n_comps, **options, **_resolved(adata, given))
 
-    parameters = {"n_comps": n_comps, "layer": layer, **options, **given}
-    by_column = isinstance(given["genes"], str) and given["genes"] == "highly_variable"
-    for_scanpy: dict[str, Any] = {"zero_center": True, "use_highly_variable": by_column}
-    for_scanpy |= {"mask_var": "highly_variable" if by_column else None}
-    adata.obsm["X_pca"] = result.scores
-    adata.varm["PCs"] = _for_all_genes(result.loadings, result.genes, counts.n_genes)
-    adata.uns["pca"] = {
-        "params": storable(parameters) | for_scanpy,
-        "variance": result.variance,
-        "variance_ratio": result.variance_ratio,
-    }
+    parameters = {"n_comps": result.scores.shape[1], "layer": layer, **options, **given}
+    _write_pca(adata, result, parameters)
     record(adata, "residual_pca", parameters)
 
 
 def glm_pca(
     adata: AnnData,
-    n_comps: int = 30,
+    n_comps: int | None = None,
     *,
     family: str = "poisson",
     theta: Any = None,
@@ -97,14 +140,15 @@ def glm_pca(
 
     Writes `obsm["X_glmpca"]`, `varm["glmpca_loadings"]` (zero for unused genes) and
     `uns["glmpca"]` with `params`, `deviance`, `objective`, `converged` and, for the used `genes`,
-    `intercepts`, `batch_effects`, `coefficients` and `theta`. Spike-ins are left out.
+    `intercepts`, `batch_effects`, `coefficients` and `theta`. Features that are not genes are left
+    out.
 
     Parameters
     ----------
     adata
         Holds raw counts.
     n_comps
-        The number of components.
+        The number of components. By default 30, or as many as a small panel or few cells support.
     genes
         A boolean column of `var`, gene names, a mask or column numbers. By default
         `var["highly_variable"]` where it exists, and otherwise all genes.
@@ -126,7 +170,8 @@ def glm_pca(
     table = _covariate_table(adata, covariates)
     result = glmpca.glm_pca(counts, n_comps, covariates=table, **options, **_resolved(adata, given))
 
-    parameters = {"n_comps": n_comps, "layer": layer, "covariates": covariates, **options, **given}
+    parameters = {"n_comps": result.scores.shape[1], "layer": layer, "covariates": covariates}
+    parameters |= options | given
     kept = [
         "deviance",
         "objective",
@@ -148,6 +193,24 @@ def glm_pca(
         ),
     }
     record(adata, "glm_pca", parameters)
+
+
+def _write_pca(
+    adata: AnnData,
+    result: embedding.Embedding | pca.ResidualPCA,
+    parameters: dict[str, Any],
+    key: str | None = None,
+) -> None:
+    by_column = isinstance(parameters["genes"], str) and parameters["genes"] == "highly_variable"
+    for_scanpy: dict[str, Any] = {"zero_center": True, "use_highly_variable": by_column}
+    for_scanpy |= {"mask_var": "highly_variable" if by_column else None}
+    adata.obsm[key or "X_pca"] = result.scores
+    adata.varm[key or "PCs"] = _for_all_genes(result.loadings, result.genes, adata.n_vars)
+    adata.uns[key or "pca"] = {
+        "params": storable(parameters) | for_scanpy,
+        "variance": result.variance,
+        "variance_ratio": result.variance_ratio,
+    }
 
 
 def _covariate_table(adata: AnnData, covariates: Any) -> Any:

@@ -61,7 +61,8 @@ def _write_factors(adata: AnnData, result: Any, parameters: dict[str, Any]) -> N
         _remove(adata, "obs/size_factor_se")
     if hasattr(result, "min_mean"):
         parameters = parameters | {"min_mean": result.min_mean}
-    record(adata, "size_factors", parameters)
+    choice = {"requested": "auto", "reason": result.reason} if hasattr(result, "reason") else {}
+    record(adata, "size_factors", parameters, **choice)
 
 
 def _remove(adata: AnnData, path: str) -> None:

@@ -1,16 +1,17 @@
 """Finds the counts in an AnnData, or says where they might be."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 
 from anndata import AnnData
 
 from gpunorm.counts import Counts, Matrix, as_counts
-from gpunorm.counts.validation import Survey, check_counts
+from gpunorm.counts.validation import Check, check_counts
 from gpunorm.device import DeviceLike
 from gpunorm.errors import InputError, NotCountsError, listed
-from gpunorm.pp.columns import known_spike_ins
+from gpunorm.pp.features import own_genes
 
 _reused: ContextVar[tuple[AnnData, str | None, Counts] | None] = ContextVar("reused", default=None)
 
@@ -20,7 +21,7 @@ def reusing_counts(
     adata: AnnData,
     layer: str | None,
     device: DeviceLike,
-    check: Callable[[Survey], None] = check_counts,
+    check: Check | None = None,
 ) -> Iterator[Counts]:
     """Opens and checks the counts once for several steps, which must leave them unchanged."""
     counts = counts_of(adata, layer, device, check)
@@ -35,9 +36,9 @@ def counts_of(
     adata: AnnData,
     layer: str | None,
     device: DeviceLike,
-    check: Callable[[Survey], None] = check_counts,
+    check: Check | None = None,
 ) -> Counts:
-    """The counts, in which only the cell's own genes count: not its spike-ins."""
+    """The counts, in which only the cell's own genes count: not spike-ins or antibodies."""
     if not isinstance(adata, AnnData):
         raise InputError(
             f"The functions of gpunorm.pp take an AnnData, not {type(adata).__name__}. Those at "
@@ -55,14 +56,15 @@ def counts_of(
     matrix = adata.X if layer is None else adata.layers[layer]
     if matrix is None:
         raise NotCountsError(f"X is empty. {_other_counts(adata, layer, device)}")
+    logged = layer is None and "log1p" in adata.uns
     try:
-        counts = as_counts(matrix, device, check)
+        counts = as_counts(matrix, device, check or partial(check_counts, marked_as_logs=logged))
     except NotCountsError as error:
         where = "X" if layer is None else f"Layer {layer!r}"
         raise NotCountsError(
             f"{where} does not hold counts. {error} {_other_counts(adata, layer, device)}"
         ) from None
-    return counts.restricted_to(~known_spike_ins(adata))
+    return counts.restricted_to(own_genes(adata))
 
 
 def _layers(adata: AnnData) -> list[str]:

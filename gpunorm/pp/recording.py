@@ -5,12 +5,19 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
+from gpunorm.errors import InputError
 from gpunorm.version import __version__
 
 
-def record(adata: AnnData, step: str, parameters: dict[str, Any]) -> None:
+def check_key(key_added: Any) -> None:
+    """A slash would make a group in the file."""
+    if not isinstance(key_added, str) or not key_added or "/" in key_added:
+        raise InputError(f"`key_added` must be a name without a slash, not {key_added!r}.")
+
+
+def record(adata: AnnData, step: str, parameters: dict[str, Any], **notes: str) -> None:
     """Write `uns["gpunorm"][step]`."""
-    entry = {"params": storable(parameters), "version": __version__}
+    entry = {"params": storable(parameters), "version": __version__, **notes}
     adata.uns["gpunorm"] = {**adata.uns.get("gpunorm", {}), step: entry}
 
 

@@ -19,7 +19,7 @@ from gpunorm.options import as_gene_mask, as_number
 from gpunorm.pp.columns import CELL_OPTIONS, cell_option, gene_option
 from gpunorm.pp.fits import store_fit
 from gpunorm.pp.reading import counts_of
-from gpunorm.pp.recording import record
+from gpunorm.pp.recording import check_key, record
 from gpunorm.pp.spike_ins import concentration_option, spike_in_option
 from gpunorm.scaling.factors import in_genes, require_any_counts
 from gpunorm.scaling.normalize import divide_by_factors
@@ -28,7 +28,7 @@ from gpunorm.scaling.normalize import divide_by_factors
 def size_factors(
     adata: AnnData,
     *,
-    method: str = "pooled",
+    method: str = "auto",
     layer: str | None = None,
     device: DeviceLike = "auto",
     **options: Any,
@@ -37,8 +37,8 @@ def size_factors(
 
     Writes `obs["size_factors"]`, for pooling `obs["size_factor_status"]`, and the parameters to
     `uns["gpunorm"]["size_factors"]`. What else the method fits goes to `obs["<method>_..."]`,
-    `var["<method>_..."]` and `uns["gpunorm"]["fits"][method]`. Genes marked in `var["spike_in"]`
-    do not count as the cell's own.
+    `var["<method>_..."]` and `uns["gpunorm"]["fits"][method]`. Spike-ins and other features that
+    are not genes take no part in the estimate.
 
     Parameters
     ----------
@@ -46,7 +46,9 @@ def size_factors(
         Holds raw counts.
     method
         `"pooled"` (Lun, Bach and Marioni 2016), `"refined"`, `"library"`, `"deseq"`, `"tmm"` or
-        `"spike_in"`.
+        `"spike_in"`. `"auto"` is `"pooled"` where the counts support that, and otherwise
+        `"refined"` or, for few cells or genes, `"library"`. The one that ran is recorded as
+        the parameter `method`, and why under `reason`.
     layer
         The layer with the counts. By default they are in `X`.
     device
@@ -55,18 +57,18 @@ def size_factors(
         As for `gpunorm.size_factors`. `clusters`, `batch` and `scaling` may name a column of `obs`,
         and `genes` may name a boolean column of `var` or be a list of gene names. So may
         `spike_ins`, or be a prefix of names; by default `var["spike_in"]`, or else `"ERCC-"`.
-        For `"pooled"` and `"refined"`, `standard_errors=True` writes `obs["size_factor_se"]`.
+        For methods that pool, `standard_errors=True` writes `obs["size_factor_se"]`.
     """
     require_size_factor_method(method)
     options = with_defaults(method, options)
     result = method_named(method)(counts_of(adata, layer, device), **_looked_up(adata, options))
-    store_fit(adata, result, {"method": method, "layer": layer, **options})
+    store_fit(adata, result, _parameters(method, result, layer, options))
 
 
 def normalize(
     adata: AnnData,
     *,
-    method: str = "pooled",
+    method: str = "auto",
     log: bool = True,
     target_sum: float | None = None,
     layer: str | None = None,
@@ -103,8 +105,7 @@ def normalize(
         `spike_concentration` is an array, a column of `var` (by default the one of that name), a
         mapping from names, or the path of a table in the maker's format.
     """
-    if not isinstance(key_added, str) or not key_added or "/" in key_added:
-        raise InputError(f"`key_added` must be a layer's name, without a slash, not {key_added!r}.")
+    check_key(key_added)
     if key_added == layer:
         raise InputError(
             f"Writing to the layer {layer!r} would overwrite the counts. Change `key_added`."
@@ -121,11 +122,18 @@ def normalize(
         divisors = _divisors(counts, result.size_factors, target_sum, resolved)
         normalized = divide_by_factors(counts, divisors, log=log)
 
-    parameters = {"method": method, "layer": layer, **options}
+    parameters = _parameters(method, result, layer, options)
     adata.layers[key_added] = normalized
     store_fit(adata, result, parameters, key_added)
     output = {"log": log, "target_sum": target_sum, "key_added": key_added}
     record(adata, "normalize", parameters | output)
+
+
+def _parameters(
+    method: str, result: Any, layer: str | None, options: dict[str, Any]
+) -> dict[str, Any]:
+    """With the method that ran in place of "auto"."""
+    return {"method": getattr(result, "method", method), "layer": layer, **options}
 
 
 def check_target_sum(target_sum: float | None, method: str) -> None:

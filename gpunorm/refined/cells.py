@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpunorm.pooling.noise import credibility
 from gpunorm.pooling.within import WithinGroups
 
 # Where pooling is not kept positive, its estimates are raised to this share of the typical one.
@@ -10,7 +11,8 @@ LEAST_RATIO = 0.05
 
 def cell_corrections(within: WithinGroups, weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
     """The logs of the multipliers of the weighted `totals`. They average 0 in every group."""
-    groups, estimated = within.groups, within.estimated
+    groups = within.groups
+    estimated = within.estimated & ~groups.for_cells(within.ill_posed)
     share_estimated = groups.means(estimated.astype(float))
 
     def mean(values: np.ndarray) -> np.ndarray:
@@ -30,7 +32,8 @@ def cell_corrections(within: WithinGroups, weights: np.ndarray, totals: np.ndarr
     # Pooling has the total's noise and that of the gaps.
     gaps -= trend
     noise = groups.for_cells((within.profiles @ weights**2) / (within.profiles @ weights) ** 2)
-    return trend + gaps * noise / (2 * noise + mean(gaps**2))
+    corrections = trend + gaps * noise / (2 * noise + mean(gaps**2))
+    return corrections * groups.for_cells(credibility(within.noise))
 
 
 def _quotient(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:

@@ -19,8 +19,12 @@ IS_ON_IN_BOTH = np.abs(CENTRES) < np.log(20)
 # No log ratio is taken to be more precise than the finest bins can show.
 LEAST_ERROR = 0.02
 N_OCTAVES = 24
-# Of expectation-maximization, which is stopped before it makes peaks of the noise.
-N_STEPS = 40
+# Genes are fitted in classes by their counts in both profiles. Together, the sharp peaks of raised
+# genes would swallow the genes with few counts, which fit many ratios.
+CLASS_BORDERS = (8, 16)
+# Each class's steps of expectation-maximization, which is stopped before it makes peaks of the
+# noise, and is slower where there are few counts.
+N_STEPS = (120, 120, 40)
 # The peak is the narrowest interval that holds the median and this share of the genes.
 PEAK_SHARE = 1 / 3
 # The last median is taken this many of the peak's widths around it: all of a normal distribution.
@@ -45,7 +49,8 @@ def common_ratios(
     log_chances = -np.logaddexp(0, np.outer([-1, 1], guess + CENTRES))
     likelihoods = sums @ log_chances
     likelihoods = np.exp(likelihoods - likelihoods.max(axis=1, keepdims=True))
-    found = np.array([_median_and_doubt(likelihoods, each) for each in n_genes]).T
+    classes = np.searchsorted(CLASS_BORDERS, sums.sum(axis=1))
+    found = np.array([_median_and_doubt(likelihoods, each, classes) for each in n_genes]).T
     found[0] += guess - np.log(sizes[0] / sizes[1])
     return found
 
@@ -72,11 +77,11 @@ def _merged(sums: np.ndarray, abundant: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 @reordering_kernel
-def _fitted_shares(likelihoods: np.ndarray, n_genes: np.ndarray) -> np.ndarray:
+def _fitted_shares(likelihoods: np.ndarray, n_genes: np.ndarray, n_steps: int) -> np.ndarray:
     """The share of the genes in each bin, from each kind's likelihood in each."""
     n_kinds, n_bins = likelihoods.shape
     shares, gains = np.ones(n_bins), np.empty(n_bins)
-    for _ in range(N_STEPS):
+    for _ in range(n_steps):
         gains[:] = 0
         for kind in range(n_kinds):
             if n_genes[kind] > 0:
@@ -91,8 +96,15 @@ def _fitted_shares(likelihoods: np.ndarray, n_genes: np.ndarray) -> np.ndarray:
     return shares
 
 
-def _median_and_doubt(likelihoods: np.ndarray, n_genes: np.ndarray) -> tuple[float, float]:
-    shares = _fitted_shares(likelihoods, n_genes)
+def _median_and_doubt(
+    likelihoods: np.ndarray, n_genes: np.ndarray, classes: np.ndarray
+) -> tuple[float, float]:
+    shares = np.zeros(len(CENTRES))
+    for number, n_steps in enumerate(N_STEPS):
+        if (of_class := n_genes * (classes == number)).any():
+            shares += (
+                of_class.sum() / n_genes.sum() * _fitted_shares(likelihoods, of_class, n_steps)
+            )
     # The small constant keeps the quantiles unique.
     below = np.append(0, np.cumsum(shares * IS_ON_IN_BOTH + 1e-9))
     below /= below[-1]

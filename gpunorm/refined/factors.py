@@ -10,12 +10,11 @@ from gpunorm.device import DeviceLike
 from gpunorm.options import Seed
 from gpunorm.pooling.design import DEFAULT_POOL_SIZES, Options
 from gpunorm.pooling.dispersions import gene_dispersions
-from gpunorm.pooling.fitting import PooledFactors, fit
+from gpunorm.pooling.fitting import Estimator, PooledFactors, fit
 from gpunorm.pooling.within import WithinGroups
 from gpunorm.refined.cells import cell_corrections
 from gpunorm.refined.levels import group_corrections
 
-REFINED, WEIGHTED_TOTAL = "refined", "weighted_total"
 # The weights allow for differences between cells that a gene's own counts are too few to show.
 LEAST_DISPERSION = 0.3
 
@@ -51,7 +50,7 @@ def refined_size_factors(
         Likewise.
     """
     options = Options.among(locals())
-    return fit(as_counts(X, device), options, _corrected_totals, (WEIGHTED_TOTAL, REFINED))
+    return fit(as_counts(X, device), options, REFINED)
 
 
 def _corrected_totals(within: WithinGroups) -> np.ndarray:
@@ -70,4 +69,9 @@ def _gene_weights(within: WithinGroups, dispersions: np.ndarray) -> np.ndarray:
     means = (sizes * to_average) @ profiles
     squares = (sizes * to_average**2) @ profiles.power(2)
     variances = means + np.maximum(dispersions, LEAST_DISPERSION) * squares
-    return means / np.where(means > 0, variances, 1)
+    weights = means / np.where(means > 0, variances, 1)
+    # In amplified reads, the largest weights go to genes whose few values happen to be small.
+    return np.minimum(weights, np.median(weights[means > 0]))
+
+
+REFINED = Estimator("refined", ("weighted_total", "refined"), _corrected_totals)

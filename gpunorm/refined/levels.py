@@ -1,16 +1,21 @@
 """Corrects each cluster's weighted totals, as far as its genes agree that they are off."""
 
 import numpy as np
+import scipy.sparse
 
 from gpunorm.clustering.merging import MIN_SIZE
 from gpunorm.device import CpuDevice
 from gpunorm.pooling.batches import combined
-from gpunorm.pooling.rescaling import average_profiles, group_levels
+from gpunorm.pooling.noise import credibility
+from gpunorm.pooling.rescaling import are_thin, average_profiles, group_levels, most_alike
 from gpunorm.pooling.within import WithinGroups
 from gpunorm.refined.common_ratio import common_ratios
 
-# The few genes that reach `min_mean` in shallow cells are mostly the raised ones.
-LEAST_GENES = 1000
+# The few genes that reach `min_mean` in shallow cells are mostly the raised ones. So at least this
+# many are used, and all that reach this share of the average gene.
+LEAST_GENES, LEAST_SHARE_OF_AVERAGE = 1000, 0.3
+# On a smaller panel, markers can outnumber the unchanged genes. Corrections grow over this range.
+PANEL_SIZES = (100, 200)
 # Pooling's level brings its noise along: this share of it brings a ninth of the variance.
 POOLED_SHARE = 1 / 3
 # A few abundant genes hardly move a weighted total. Genes that ask for more than this are thus the
@@ -21,15 +26,33 @@ LARGEST_CORRECTION = np.log(8)
 def group_corrections(
     within: WithinGroups, weights: np.ndarray, dispersions: np.ndarray
 ) -> np.ndarray:
-    """The log of each group's multiplier."""
+    """The log of each group's multiplier. Clusters with too few counts take their neighbour's."""
     units = _units(within)
-    if not units.any():
-        return np.zeros(len(units))
     sizes = np.bincount(units, within.groups.sizes)
-    shares = sizes / sizes.sum()
     profiles = average_profiles(within.profiles, within.groups.sizes, units)
+    thin = are_thin(within.design, profiles, sizes)
+    if np.count_nonzero(~thin) < 2:
+        return np.zeros(len(units))
+    stand_ins = np.cumsum(~thin) - 1
+    if thin.any():
+        stand_ins[thin] = most_alike(profiles[thin], profiles[~thin])
+        sizes, profiles = sizes[~thin], profiles[~thin]
+    units = stand_ins[units]
     fullest = np.argmax(np.diff(profiles.indptr))
     reference = int(fullest if within.reference is None else units[within.reference])
+    corrections = _corrections(within, profiles, sizes, reference, weights, dispersions)
+    return corrections[units] * np.interp(within.n_genes, PANEL_SIZES, (0, 1))
+
+
+def _corrections(
+    within: WithinGroups,
+    profiles: scipy.sparse.csr_array,
+    sizes: np.ndarray,
+    reference: int,
+    weights: np.ndarray,
+    dispersions: np.ndarray,
+) -> np.ndarray:
+    design, shares = within.design, sizes / sizes.sum()
     others = [unit for unit in range(len(sizes)) if unit != reference]
 
     levels, doubts = np.zeros((2, len(sizes), 2))
@@ -40,7 +63,7 @@ def group_corrections(
         profile[profiles.indices[entries]] = profiles.data[entries]
         genes = np.flatnonzero(profile + target > 0)
         pair = np.stack([profile[genes], target[genes]])
-        abundant = _abundant(pair, within.design.min_mean)
+        abundant = _abundant(pair, design.min_mean)
         levels[unit], doubts[unit] = common_ratios(
             pair, sizes[[unit, reference]], dispersions[genes], abundant
         )
@@ -48,15 +71,18 @@ def group_corrections(
     CpuDevice().map(compare, others)
     doubts[reference] = np.median(doubts[others], axis=0)
 
-    design, weighted = within.design, np.log(profiles @ weights)
-    plain = np.log(group_levels(design.counts.device, profiles, reference, design.min_mean))
+    weighted = np.log(profiles @ weights)
+    plain = np.log(group_levels(design, profiles, sizes, reference))
     asked = np.column_stack([levels, plain]) - weighted[:, None]
     asked -= asked[reference]
     asked[np.abs(asked[:, 0]) > LARGEST_CORRECTION] = 0
-    return _restrained(asked - shares @ asked, doubts.min(axis=1), shares)[units]
+    pooled_share = POOLED_SHARE * float(credibility(within.overall_noise))
+    return _restrained(asked - shares @ asked, doubts.min(axis=1), shares, pooled_share)
 
 
-def _restrained(asked: np.ndarray, doubts: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def _restrained(
+    asked: np.ndarray, doubts: np.ndarray, shares: np.ndarray, pooled_share: float
+) -> np.ndarray:
     """The columns of `asked` are the corrections by abundant genes, by all genes and by pooling."""
     # The abundant genes can be the raised ones, and the rare ones the silenced. So a correction
     # goes no further than both the abundant genes and all genes ask.
@@ -65,7 +91,7 @@ def _restrained(asked: np.ndarray, doubts: np.ndarray, shares: np.ndarray) -> np
     signal = np.maximum(agreed**2, shares @ agreed**2)
     trust = signal / (signal + doubts**2)
     # Where the genes leave the level open, it goes partway from the weighted total to pooling's.
-    fallback = POOLED_SHARE * np.clip(asked[:, 2], -doubts, doubts)
+    fallback = pooled_share * np.clip(asked[:, 2], -doubts, doubts)
     return trust * agreed + (1 - trust) * fallback
 
 
@@ -81,4 +107,5 @@ def _abundant(pair: np.ndarray, min_mean: float) -> np.ndarray:
     depths = pair.sum(axis=1, keepdims=True)
     average = (pair / depths).mean(axis=0) * depths.mean()
     lowest_rank = max(len(average) - LEAST_GENES, 0)
-    return average >= min(min_mean, np.partition(average, lowest_rank)[lowest_rank])
+    of_least_genes = np.partition(average, lowest_rank)[lowest_rank]
+    return average >= min(min_mean, of_least_genes, LEAST_SHARE_OF_AVERAGE * average.mean())

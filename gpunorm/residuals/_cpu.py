@@ -9,9 +9,6 @@ from gpunorm.counts._cpu import for_rows
 from gpunorm.device import Array
 from gpunorm.device.elementary import log1p, log_ratio
 from gpunorm.device.jit import inlined, inner_kernel, kernel
-from gpunorm.residuals._cpu_gram import Gram
-
-__all__ = ["Gram", "residual_rows"]
 
 # As float32 they widen nothing that they are combined with.
 ZERO, ONE = np.float32(0), np.float32(1)

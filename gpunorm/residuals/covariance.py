@@ -7,15 +7,12 @@ from operator import iadd
 import numpy as np
 
 from gpunorm.batching import slices_of
+from gpunorm.components.tiles import ROWS_PER_SUM, write_gram_matrix
 from gpunorm.counts import Counts, Rows
 from gpunorm.deviance.batches import by_batch
 from gpunorm.device import Array
-from gpunorm.residuals import _cpu, _cuda
 from gpunorm.residuals.model import NullFit
 from gpunorm.residuals.split import Split
-
-# Short sums keep float32's rounding small.
-ROWS_PER_SUM = 32_768
 
 
 def residual_covariance(counts: Counts, fit: NullFit, split: Split) -> tuple[Array, Array]:
@@ -52,23 +49,17 @@ def _products(split: Split, rows: Rows, sizes: Array, batches: Array) -> Array:
     device, model, width = rows.device, split.model, split.model.width
     terms, (n_batches, n_terms) = split.basis(device, sizes), split.coefficients.shape[:2]
     sums = device.xp.zeros((width + n_batches * n_terms, width + n_terms), np.float32)
-    gram = device.kernels(_cpu, _cuda).Gram(device, width)
 
-    def put(task: tuple[int, slice]) -> list[tuple[int, Array, Array]]:
-        slot, part = task
+    def make(part: slice) -> tuple[Array, list[tuple[int, Array, Array]]]:
         tile, own = model.tile(rows[part], sizes[part], batches[part]), terms[part]
-        gram.put(slot, tile)
-        return [
+        return tile, [
             (batch, own[run].astype(np.float32).T @ tile[run], own[run].T @ own[run])
             for batch, run in by_batch(device, batches[part])[1]
         ]
 
-    tiles = slices_of(len(rows), gram.tile_height)
-    for slab in slices_of(len(tiles), gram.n_slots):
-        for batch, with_s, with_basis in chain(*device.map(put, enumerate(tiles[slab]))):
-            target = sums[width + batch * n_terms :][:n_terms]
-            target[:, :width] += with_s
-            target[:, width:] += with_basis
-        gram.add(len(tiles[slab]))
-    gram.write(sums[:width, :width])
+    with_terms = write_gram_matrix(device, len(rows), make, sums[:width, :width])
+    for batch, with_s, with_basis in chain(*with_terms):
+        target = sums[width + batch * n_terms :][:n_terms]
+        target[:, :width] += with_s
+        target[:, width:] += with_basis
     return sums

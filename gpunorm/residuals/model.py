@@ -14,15 +14,12 @@ from gpunorm.counts.rows import columns_of
 from gpunorm.deviance.batches import as_batches
 from gpunorm.deviance.sums import batch_totals
 from gpunorm.device import Array, Device
-from gpunorm.errors import InputError
 from gpunorm.options import (
-    as_cell_values,
-    as_gene_indices,
     as_number,
     require_choice,
-    require_positive,
 )
 from gpunorm.residuals import _cpu, _cuda
+from gpunorm.scaling.factors import cell_sizes, chosen_genes
 
 FAMILIES = ("binomial", "poisson", "negative_binomial")
 KINDS = ("deviance", "pearson")
@@ -133,23 +130,6 @@ def fit_null_model(
         family, kind == "pearson", theta, clip, precision, *map(counts.device.asarray, arrays)
     )
     return NullFit(model, chosen, sizes, batches.codes)
-
-
-def chosen_genes(counts: Counts, genes: Any) -> np.ndarray:
-    """Column numbers in the caller's order, without spike-ins."""
-    chosen = np.arange(counts.n_genes) if genes is None else as_gene_indices(genes, counts.n_genes)
-    if not counts.genes[chosen].any():
-        raise InputError("No gene is left: all of the chosen genes are spike-ins.")
-    return chosen[counts.genes[chosen]]
-
-
-def cell_sizes(counts: Counts, size_factors: Any) -> np.ndarray:
-    """The given size factors, or else the totals."""
-    if size_factors is None:
-        return counts.totals
-    sizes = as_cell_values(size_factors, counts.n_cells, "size_factors")
-    require_positive(sizes, counts.totals > 0, "size_factors")
-    return sizes
 
 
 def _zero_residuals(

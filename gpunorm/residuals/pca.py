@@ -1,25 +1,21 @@
 """Principal components of the residuals, which are never held whole."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpunorm.batching import slices_of
 from gpunorm.components import as_n_comps, leading_by_passes, leading_of_matrix, with_fixed_signs
-from gpunorm.counts import Counts, Matrix, Rows, as_counts
-from gpunorm.device import Array, Device, DeviceLike
-from gpunorm.device.summing import sum_over
+from gpunorm.components.tiles import MOST_GENES_FOR_COVARIANCE, TiledMatrix
+from gpunorm.counts import Counts, Matrix, as_counts
+from gpunorm.device import Array, DeviceLike
 from gpunorm.options import Seed, as_generator
 from gpunorm.residuals.covariance import residual_covariance
-from gpunorm.residuals.model import NullFit, NullModel, fit_null_model
+from gpunorm.residuals.model import NullFit, fit_null_model
 from gpunorm.residuals.split import Split
 from gpunorm.scaling.factors import require_any_counts
 
-# Beyond this, the genes x genes covariance takes too much memory.
-MOST_GENES_FOR_COVARIANCE = 5000
+N_COMPS = 50
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class ResidualPCA:
 
 def residual_pca(
     X: Matrix,
-    n_comps: int = 50,
+    n_comps: int | None = None,
     *,
     genes: Any = None,
     family: str = "binomial",
@@ -61,7 +57,7 @@ def residual_pca(
     X
         Raw counts, cells x genes.
     n_comps
-        The number of components.
+        The number of components. By default 50, or fewer if there are too few genes or cells.
     genes, family, kind, batch, size_factors, theta, clip
         As for `null_residuals`. Up to 5,000 genes take three passes over the counts; more take
         some tens.
@@ -76,10 +72,12 @@ def residual_pca(
     return principal_components(counts, fit, n_comps, rng)
 
 
-def principal_components(counts: Counts, fit: NullFit, n_comps: int, rng: Seed) -> ResidualPCA:
+def principal_components(
+    counts: Counts, fit: NullFit, n_comps: int | None, rng: Seed
+) -> ResidualPCA:
     require_any_counts(counts)
     device, model, rng = counts.device, fit.model, as_generator(rng)
-    n_comps = as_n_comps(n_comps, counts.n_cells, model.width)
+    n_comps = as_n_comps(n_comps, counts.n_cells, model.width, N_COMPS)
     # Genes without counts, often half of all, would only add zeros.
     seen = np.flatnonzero(device.to_host(model.shares).any(axis=0))
     if n_comps <= len(seen) < model.width:
@@ -113,51 +111,26 @@ def _by_passes(
     counts: Counts, fit: NullFit, n_comps: int, rng: np.random.Generator
 ) -> tuple[Array, float, np.ndarray, np.ndarray]:
     """The same, without forming the covariance."""
-    device, correction = counts.device, counts.n_cells / (counts.n_cells - 1)
-    mean, squares = _average(counts, fit, partial(_moments, device), "Variance")
+    device, n_cells, residuals = counts.device, counts.n_cells, _residuals(counts, fit)
+
+    def moments(tile: Array, *_: Array) -> Array:
+        return device.xp.stack([each.sum(axis=0, dtype=np.float64) for each in (tile, tile * tile)])
+
+    mean, squares = residuals.sum(moments, "Variance") / n_cells
 
     def covariance_times(vectors: Array) -> Array:
         narrow, origin = vectors.astype(np.float32), (mean @ vectors).astype(np.float32)
-        return correction * _average(
-            counts, fit, lambda tile: tile.T @ (tile @ narrow - origin), "PCA"
-        )
+        product = residuals.sum(lambda tile, *_: tile.T @ (tile @ narrow - origin), "PCA")
+        return product / (n_cells - 1)
 
     eigenpairs = leading_by_passes(device, covariance_times, fit.model.width, n_comps, rng)
-    return mean, float((squares - mean**2).sum()) * correction, *eigenpairs
+    return mean, float((squares - mean**2).sum()) * n_cells / (n_cells - 1), *eigenpairs
 
 
 def _project(counts: Counts, fit: NullFit, mean: Array, loadings: Array) -> np.ndarray:
-    model, narrow = fit.model, loadings.astype(np.float32)
-    origin = (mean @ loadings).astype(np.float32)
-
-    def project(rows: Rows, sizes: Array, batches: Array) -> Array:
-        def scores(part: slice) -> Array:
-            return model.tile(rows[part], sizes[part], batches[part]) @ narrow - origin
-
-        return rows.device.xp.concatenate(rows.device.map(scores, _tiles(rows, model)))
-
-    return counts.stack(project, fit.sizes, fit.batches, description="Projecting")
+    narrow, origin = loadings.astype(np.float32), (mean @ loadings).astype(np.float32)
+    return _residuals(counts, fit).stack(lambda tile: tile @ narrow - origin, "Projecting")
 
 
-def _average(
-    counts: Counts, fit: NullFit, of_tile: Callable[[Array], Array], description: str
-) -> Array:
-    """The sum of a function over tiles of residuals, divided by the number of cells."""
-    model = fit.model
-
-    def add_up(rows: Rows, sizes: Array, batches: Array) -> Array:
-        def result(part: slice) -> Array:
-            return of_tile(model.tile(rows[part], sizes[part], batches[part])).astype(np.float64)
-
-        return sum_over(rows.device, result, _tiles(rows, model))
-
-    return counts.sum(add_up, fit.sizes, fit.batches, description=description) / counts.n_cells
-
-
-def _moments(device: Device, tile: Array) -> Array:
-    return device.xp.stack([power.sum(axis=0, dtype=np.float64) for power in (tile, tile * tile)])
-
-
-def _tiles(rows: Rows, model: NullModel) -> list[slice]:
-    # Very wide tiles still need enough rows for the products to run at speed.
-    return slices_of(len(rows), max(rows.device.tile_bytes() // (8 * model.width), 256))
+def _residuals(counts: Counts, fit: NullFit) -> TiledMatrix:
+    return TiledMatrix(counts, fit.model.width, fit.model.tile, (fit.sizes, fit.batches))

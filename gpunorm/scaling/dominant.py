@@ -16,7 +16,7 @@ def totals_without_dominant_genes(
     home = device_holding(X, resolve_device(device))
     if isinstance(X, home.xp.ndarray):
         return _of_array(X, values.totals() * max_fraction, home)
-    counts = as_counts(X, device, check=lambda survey: None)
+    counts = as_counts(X, device, check=lambda counts, survey: None)
     marks = counts.sum(
         lambda rows, limits: rows.device.kernels(_cpu, _cuda).mark_large(rows, limits),
         counts.totals * max_fraction,

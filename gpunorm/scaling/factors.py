@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from gpunorm.counts import Counts
+from gpunorm.counts.counts import NO_GENE_LEFT
+from gpunorm.counts.droplets import describe_empty_droplets
 from gpunorm.errors import InputError, warn
-from gpunorm.options import as_gene_mask
+from gpunorm.options import as_cell_values, as_gene_indices, as_gene_mask, require_positive
 
 # Among fewer cells, or over a narrower spread of log totals, composition can outweigh depth.
 FEWEST_CELLS_FOR_TREND, LEAST_SPREAD_FOR_TREND = 20, 0.2
@@ -17,9 +19,28 @@ def in_genes(counts: Counts, genes: Any) -> Counts:
     return counts if genes is None else counts.restricted_to(as_gene_mask(genes, counts.n_genes))
 
 
+def chosen_genes(counts: Counts, genes: Any) -> np.ndarray:
+    """Column numbers in the caller's order, without spike-ins."""
+    chosen = np.arange(counts.n_genes) if genes is None else as_gene_indices(genes, counts.n_genes)
+    if not counts.genes[chosen].any():
+        raise InputError(NO_GENE_LEFT)
+    return chosen[counts.genes[chosen]]
+
+
+def cell_sizes(counts: Counts, size_factors: Any) -> np.ndarray:
+    """The given size factors, or else the totals."""
+    if size_factors is None:
+        return counts.totals
+    sizes = as_cell_values(size_factors, counts.n_cells, "size_factors")
+    require_positive(sizes, counts.totals > 0, "size_factors")
+    return sizes
+
+
 def cells_with_counts(counts: Counts, *, get_factors: bool = True) -> np.ndarray:
-    """The cells that are normalized. Warns of the others."""
+    """The cells that are normalized. Warns of the others, and of empty droplets."""
     require_any_counts(counts)
+    if description := describe_empty_droplets(counts.totals):
+        warn(description)
     cells = np.flatnonzero(counts.totals > 0)
     if n_empty := counts.n_cells - cells.size:
         warn(

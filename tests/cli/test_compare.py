@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import gpunorm as gn
@@ -25,17 +26,21 @@ def files():
 def test_report_on_a_sample_of_a_file(run):
     groups = ("--labels", "label", "--groups", "population_3", "population_1")
     options = ("--methods", "spike_in,linnorm", "--spike-ins", "S", "--max-cells", 30, "--raw")
+    options += ("--tsv", "scores.tsv")
     status, output, errors = run(*COMMAND, *groups, *options)
     assert (status, errors) == (0, "")
     assert "kappa" in output
-    assert "linnorm could not run" in output
-    assert "spike_in could not run" not in output
+    assert "\nCould not run: linnorm (" in output
     page = Path("report.html").read_text(encoding="utf-8")
     assert "<h1>Normalization methods on a&lt;b&gt;.h5ad</h1>" in page
     assert "A random sample of 30 of the 45 cells" in page
     assert "same 52 of the 60 genes" in page
     assert "in “population_3”, against “population_1”" in page
-    assert files() == ["a<b>.h5ad", "report.html"]
+    assert page.index('class="verdict"') < page.index("<table>")
+    assert files() == ["a<b>.h5ad", "report.html", "scores.tsv"]
+    table = pd.read_csv("scores.tsv", sep="\t", index_col=0)
+    assert f"{table.loc['spike_in', 'kappa']:.3f}" in output
+    assert list(table.index[table["reason"].notna()]) == ["linnorm"]
 
 
 def test_an_old_report_is_replaced_only_on_request_and_only_by_a_whole_one(run, monkeypatch):
@@ -59,6 +64,7 @@ def test_an_old_report_is_replaced_only_on_request_and_only_by_a_whole_one(run, 
     ("options", "message"),
     [
         (("-o", "a<b>.h5ad", "--force"), "must end in .html"),
+        (("--tsv", "a<b>.h5ad", "--force"), "must end in .tsv"),
         (("--methods", "scran"), "not 'scran'"),
         (("--labels", "type"), "no such column"),
         (("--layer", "logged"), "X looks like counts"),

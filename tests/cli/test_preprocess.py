@@ -6,9 +6,14 @@ import pytest
 
 import gpunorm as gn
 from gpunorm.counts import opening
+from tests.embedding.measures import neighbours
 
 anndata = pytest.importorskip("anndata")
-EMBEDDINGS = {"residual-pca": ("residual_pca", "X_pca"), "glm-pca": ("glm_pca", "X_glmpca")}
+EMBEDDINGS = {
+    "default": ("embed", "X_pca"),
+    "residual-pca": ("residual_pca", "X_pca"),
+    "glm-pca": ("glm_pca", "X_glmpca"),
+}
 
 
 @pytest.fixture
@@ -31,7 +36,7 @@ def test_it_gives_what_the_functions_give_in_memory(run, adata, embedding, memor
     function, key = EMBEDDINGS[embedding]
     gn.pp.normalize(adata, batch="donor")
     gn.pp.highly_deviant_genes(adata, n_top_genes=80, batch="donor")
-    getattr(gn.pp, function)(adata, 2, batch="donor")
+    getattr(gn.pp, function)(adata, 2, **({} if function == "embed" else {"batch": "donor"}))
     written = anndata.read_h5ad("out.h5ad")
     assert (written.X != adata.X).nnz == 0
     assert abs(written.layers["normalized"] - adata.layers["normalized"]).max() < 1e-5
@@ -80,3 +85,22 @@ def test_no_result_takes_the_place_of_the_names(run, adata):
     adata.obs.index.name = "size_factors"
     adata.write_h5ad("in.h5ad")
     assert "index of obs" in run("normalize", "in.h5ad", "-o", "in.h5ad", "--force")[2]
+
+
+def test_it_says_and_records_which_size_factors_ran(run, adata):
+    out = run("preprocess", "in.h5ad", "-o", "out.h5ad")[1]
+    notes = anndata.read_h5ad("out.h5ad").uns["gpunorm"]
+    record = notes["size_factors"]
+    assert (record["requested"], record["params"]["method"]) == ("auto", "refined")
+    assert f"auto chose refined (gpunorm's own method): {record['reason']}" in out
+    assert "embed" in notes
+
+
+def test_samples_with_different_mixes_of_the_same_cells_stay_together(run, adata):
+    first_type = (adata.obs["label"] == "population_1").to_numpy()
+    in_a = np.random.default_rng(0).random(600) < np.where(first_type, 0.2, 0.8)
+    adata.obs["donor"] = np.where(in_a, "a", "b")
+    adata.write_h5ad("in.h5ad")
+    assert run("preprocess", "in.h5ad", "-o", "out.h5ad", "--batch", "donor")[0] == 0
+    nearest = neighbours(anndata.read_h5ad("out.h5ad").obsm["X_pca"])
+    assert in_a[nearest[first_type & ~in_a]].mean() > 0.7 * in_a[first_type].mean()

@@ -17,14 +17,16 @@ MOST_ERROR = {"no_de": 0.03, "moderate": 0.035, "strong": 0.125, "varying": 0.03
 @pytest.mark.parametrize("scenario", MOST_ERROR)
 def test_error_on_the_papers_scenarios(scenario, seed):
     simulation = draw(scenario, rng=seed)
-    factors = gn.size_factors(simulation.counts, rng=seed)
+    factors = gn.size_factors(simulation.counts, method="pooled", rng=seed)
     assert estimation_error(factors, simulation.size_factors) <= MOST_ERROR[scenario]
 
 
 @pytest.mark.parametrize("name", ["pbmc_facs", "pbmc3k"])
 def test_close_to_scran_with_its_own_clusters(name):
     expected = np.load(shared_path(f"reference/scran/{name}.npz"))["quick_default"]
-    assert estimation_error(gn.size_factors(real_counts(name)[0]), expected) <= 0.15
+    assert (
+        estimation_error(gn.size_factors(real_counts(name)[0], method="pooled"), expected) <= 0.15
+    )
 
 
 def test_a_sample_finds_the_populations_on_each_device(device, monkeypatch):

@@ -29,7 +29,7 @@ def test_every_method_gets_scores_or_a_reason_and_the_input_is_unchanged(adata):
     table = compare(adata, None, labels="label")
 
     assert isinstance(table, pd.DataFrame)
-    assert list(table.index) == ["none", *METHODS, "residual_pca", "glm_pca"]
+    assert list(table.index) == ["none", *METHODS, "embed", "residual_pca", "glm_pca"]
     failed = table[table["reason"] != ""]
     assert set(failed.index) == {"spike_in", "samstrt", "grm", "basics", "linnorm"}
     assert "spike-in" in table.loc["spike_in", "reason"]
@@ -182,7 +182,7 @@ def test_rows_may_have_their_own_names_and_options(adata):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"methods": ["scran"]}, "`methods` must be one of 'none', 'pooled'"),
+        ({"methods": ["scran"]}, "`methods` must be one of 'none', 'auto'"),
         ({"methods": []}, "`methods` is empty"),
         ({"methods": {"tmm": "wsp"}}, "dictionary of options"),
         ({"methods": {"tmm": {"log": False}}}, "no option `log`"),

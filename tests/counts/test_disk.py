@@ -90,6 +90,12 @@ def test_count_models(stored, batch):
     np.testing.assert_allclose(found.scores, expected.scores, atol=1e-5 * expected.scores.max())
 
 
+def test_the_default_embedding(stored, fast_device):
+    found = gn.embed(stored(sp.csr_matrix(X)), 2, device=fast_device).scores
+    expected = gn.embed(X, 2, device="cpu").scores
+    np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+
+
 def test_one_answer_on_a_gpu(stored, gpu):
     check_one_answer(stored(sp.csr_matrix(X)), gpu)
 
@@ -100,8 +106,10 @@ def test_a_gpu_with_little_memory_gets_smaller_chunks(stored, small_gpu):
     gpu, matrix = small_gpu(6 << 20), stored(sp.csr_matrix(counts))
     assert 8 * np.count_nonzero(counts) > 6 << 20
     options = {"clusters": np.arange(3000) % 100}
-    factors = gn.size_factors(matrix, device=gpu, **options)
-    np.testing.assert_allclose(factors, gn.size_factors(counts, device="cpu", **options), rtol=1e-9)
+    factors = gn.size_factors(matrix, method="pooled", device=gpu, **options)
+    np.testing.assert_allclose(
+        factors, gn.size_factors(counts, method="pooled", device="cpu", **options), rtol=1e-9
+    )
     logged = dense(gn.log_normalize(matrix, factors, device=gpu))
     np.testing.assert_allclose(logged, np.log1p(counts / factors[:, None]), rtol=1e-6)
 
@@ -138,8 +146,8 @@ def test_a_backed_anndata_keeps_its_file(stored, tmp_path, mode):
     before = path.read_bytes()
     adata = anndata.read_h5ad(path, backed=mode)
     with pytest.raises(gn.InputError, match="view of a backed"):
-        gn.pp.normalize(adata[:50])
-    gn.pp.normalize(adata, device="cpu", **POOLING)
+        gn.pp.normalize(adata[:50], method="pooled")
+    gn.pp.normalize(adata, method="pooled", device="cpu", **POOLING)
     adata.write_h5ad(tmp_path / "out.h5ad")
     adata.file.close()
     assert path.read_bytes() == before
@@ -179,7 +187,7 @@ def test_groups_are_gathered_in_one_sequential_pass(stored, reads):
 @pytest.mark.parametrize(("kind", "memory"), [("h5", None), ("gzip", TIGHT)])
 def test_what_fits_or_is_compressed_is_read_once(stored, reads, kind, memory):
     gn.settings.memory = memory
-    gn.size_factors(stored(sp.csr_matrix(X), kind), device="cpu", **POOLING)
+    gn.size_factors(stored(sp.csr_matrix(X), kind), method="pooled", device="cpu", **POOLING)
     assert sum(part.stop - part.start for part in reads) == np.count_nonzero(X)
 
 
@@ -205,13 +213,13 @@ def test_memory_stays_within_the_budget(stored, layout, group):
 def test_too_small_a_budget(stored, memory, cause):
     gn.settings.memory = memory
     with pytest.raises(gn.InputError, match=f"too small: .*{cause}.*--memory"):
-        gn.size_factors(stored(sp.csr_matrix(X)), clusters=None, device="cpu")
+        gn.size_factors(stored(sp.csr_matrix(X)), method="pooled", clusters=None, device="cpu")
 
 
 def test_a_full_scratch_disk(stored, monkeypatch):
     monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: open("/dev/full", "r+b"))  # noqa: PTH123, SIM115
     with pytest.raises(gn.InputError, match=r"temporary file.*No space left"):
-        gn.size_factors(stored(sp.csr_matrix(X)), device="cpu", **POOLING)
+        gn.size_factors(stored(sp.csr_matrix(X)), method="pooled", device="cpu", **POOLING)
 
 
 @pytest.mark.parametrize("part", ["data", "indices", "indptr"])

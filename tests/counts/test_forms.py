@@ -14,12 +14,12 @@ from tests.matrices import GPU_FORMS, HOST_FORMS, dense, small_counts
 
 X, LABELS = small_counts(n_cells=66, n_genes=50)
 X[5, 7], X[:, 3] = 300, 0
-FACTORS = gn.size_factors(X, clusters=LABELS, device="cpu")
+FACTORS = gn.size_factors(X, method="pooled", clusters=LABELS, device="cpu")
 LOGGED = np.log1p(X / FACTORS[:, None])
 
 
 def normalized(matrix, device):
-    factors = gn.size_factors(matrix, clusters=LABELS, device=device)
+    factors = gn.size_factors(matrix, method="pooled", clusters=LABELS, device=device)
     np.testing.assert_allclose(factors, FACTORS, rtol=1e-9)
     result = gn.log_normalize(matrix, factors, device=device)
     np.testing.assert_allclose(dense(result), LOGGED, rtol=1e-6)
@@ -53,7 +53,7 @@ def test_counts_on_the_gpu_stay_there(small_gpu):
     counts = small_counts(n_cells=1000, n_genes=600, depth=5)[0]
     matrix = GPU_FORMS["csr"](gpu, counts)
     uploaded = gpu.xp.transfers.to_device
-    gn.log_normalize(matrix, gn.size_factors(matrix, device=gpu), device=gpu)
+    gn.log_normalize(matrix, gn.size_factors(matrix, method="pooled", device=gpu), device=gpu)
     moved = gpu.xp.transfers.to_host + gpu.xp.transfers.to_device - uploaded
     assert moved < 0.5 * uploaded
 
@@ -64,8 +64,10 @@ def test_host_counts_larger_than_the_gpu_go_in_chunks(small_gpu, form):
     gpu, matrix = small_gpu(6 << 20), HOST_FORMS[form](counts)
     assert 8 * np.count_nonzero(counts) > 6 << 20
     options = {"clusters": np.arange(3000) % 100}
-    factors = gn.size_factors(matrix, device=gpu, **options)
-    np.testing.assert_allclose(factors, gn.size_factors(matrix, device="cpu", **options), rtol=1e-9)
+    factors = gn.size_factors(matrix, method="pooled", device=gpu, **options)
+    np.testing.assert_allclose(
+        factors, gn.size_factors(matrix, method="pooled", device="cpu", **options), rtol=1e-9
+    )
     logged = dense(gn.log_normalize(matrix, factors, device=gpu))
     np.testing.assert_allclose(logged, np.log1p(counts / factors[:, None]), rtol=1e-6)
 
@@ -73,10 +75,12 @@ def test_host_counts_larger_than_the_gpu_go_in_chunks(small_gpu, form):
 def test_sparse_counts_are_never_made_dense():
     narrow = sp.csr_matrix(small_counts(n_cells=20_000, n_genes=50)[0])
     wide = sp.csr_matrix((narrow.data, narrow.indices * 1000, narrow.indptr), (20_000, 50_000))
-    factors = gn.size_factors(narrow[narrow.getnnz(axis=1) > 0], device="cpu")  # compiles
+    factors = gn.size_factors(
+        narrow[narrow.getnnz(axis=1) > 0], method="pooled", device="cpu"
+    )  # compiles
     gn.log_normalize(narrow, factors, device="cpu")
     tracemalloc.start()
-    gn.log_normalize(wide, gn.size_factors(wide, device="cpu"), device="cpu")
+    gn.log_normalize(wide, gn.size_factors(wide, method="pooled", device="cpu"), device="cpu")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20_000 * 50_000 / 5

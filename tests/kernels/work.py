@@ -13,9 +13,11 @@ import gpunorm as gn
 from tests.emulator import emulated_device
 from tests.matrices import small_counts
 
-X = sp.csr_matrix(small_counts(n_cells=360, n_genes=40, depth=20)[0].astype(np.float32))
+X = small_counts(n_cells=360, n_genes=40, depth=20)[0].astype(np.float32)
+X[:, 0] = 1  # as every real cell has somewhere, which spares a sample for the check of counts
+X = sp.csr_matrix(X)
 FEW, MANY = 2, 20
-pooled = partial(gn.size_factors, pool_sizes=[2, 3], positive=False)
+pooled = partial(gn.size_factors, method="pooled", pool_sizes=[2, 3], positive=False)
 
 #: For each cell's group, the routine as a function of `X` and `device`.
 ROUTINES = {
@@ -27,6 +29,7 @@ ROUTINES = {
     "log-normalize": lambda groups: partial(gn.log_normalize, size_factors=groups + 1),
     "deviance": lambda groups: partial(gn.gene_deviance, batch=groups),
     "residuals": lambda groups: partial(gn.null_residuals, batch=groups),
+    "embedding": lambda groups: partial(gn.embed, n_comps=2, size_factors=groups + 1),
     "residual PCA": lambda groups: partial(gn.residual_pca, n_comps=2, batch=groups),
     "GLM-PCA, two sweeps": lambda groups: partial(gn.glm_pca, n_comps=2, tol=1.0, batch=groups),
 }

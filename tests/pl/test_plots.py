@@ -97,7 +97,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text(table):
         assert b64decode(source.removeprefix("data:image/png;base64,")).startswith(b"\x89PNG")
     assert {"</title><u>mine", METHOD, *LABELS} <= set(page.texts)
     assert f"{table.loc['none', 'silhouette']:.3f}" in page.texts
-    assert f"Could not run. {table.loc['spike_in', 'reason']}" in page.texts
+    assert "Could not run: spike_in (needs spike-ins, and none were found)." in page.texts
     assert "A random sample of 40 of the 60 cells" in "".join(page.texts)
 
 

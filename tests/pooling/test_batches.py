@@ -39,7 +39,7 @@ def batches(n_batches, n_cells, n_genes=3000, depth=0.5):
 def test_factors_are_comparable_across_batches(n_batches, n_cells, clusters):
     data = batches(n_batches, n_cells)
     clusters = data.types if clusters == "types" else clusters
-    factors = gn.size_factors(data.X, batch=data.batch, clusters=clusters)
+    factors = gn.size_factors(data.X, method="pooled", batch=data.batch, clusters=clusters)
     library = gn.size_factors(data.X, method="library")
     assert estimation_error(factors, data.truth) < 0.6 * estimation_error(library, data.truth)
     errors = np.log2(factors / data.truth)
@@ -53,8 +53,10 @@ def test_small_thinned_batches_of_real_cells_keep_their_level():
     batch = rng.integers(10, size=len(labels))
     kept, thinned = np.geomspace(0.2, 1, 10)[batch], X.copy()
     thinned.data = rng.binomial(X.data, np.repeat(kept, np.diff(X.indptr)))
-    expected = gn.size_factors(X, clusters=labels) * kept
-    errors = np.log2(gn.size_factors(thinned, clusters=labels, batch=batch) / expected)
+    expected = gn.size_factors(X, method="pooled", clusters=labels) * kept
+    errors = np.log2(
+        gn.size_factors(thinned, method="pooled", clusters=labels, batch=batch) / expected
+    )
     assert abs(np.polyfit(np.log2(kept), errors, 1)[0]) < 0.02
 
 
@@ -68,11 +70,11 @@ def test_clusters_stay_inside_a_batch(clusters):
 def test_pools_stay_inside_a_batch(fast_device):
     X, _ = small_counts(300, 400)
     batch = np.arange(300) % 2
-    together = gn.size_factors(X, batch=batch, clusters=None, device=fast_device)
+    together = gn.size_factors(X, method="pooled", batch=batch, clusters=None, device=fast_device)
     for cells in batch == 0, batch == 1:
-        alone = gn.size_factors(X[cells], clusters=None, device="cpu")
+        alone = gn.size_factors(X[cells], method="pooled", clusters=None, device="cpu")
         np.testing.assert_allclose(together[cells] / together[cells].mean(), alone, rtol=1e-6)
-    on_cpu = gn.size_factors(X, batch=batch, clusters=None, device="cpu")
+    on_cpu = gn.size_factors(X, method="pooled", batch=batch, clusters=None, device="cpu")
     np.testing.assert_allclose(together, on_cpu, rtol=1e-6)
 
 
@@ -90,7 +92,9 @@ def test_parts_too_small_for_pools_follow_their_totals():
 
 def test_one_batch_is_no_batch():
     X, _ = small_counts(300, 200)
-    np.testing.assert_array_equal(gn.size_factors(X, batch=["a"] * 300), gn.size_factors(X))
+    np.testing.assert_array_equal(
+        gn.size_factors(X, method="pooled", batch=["a"] * 300), gn.size_factors(X, method="pooled")
+    )
 
 
 def test_given_labels_name_the_reference_and_are_returned():
@@ -106,13 +110,13 @@ def test_given_labels_name_the_reference_and_are_returned():
 )
 def test_bad_batches_are_refused(batch, message):
     with pytest.raises(gn.InputError, match=f"`batch` has {message}"):
-        gn.size_factors(small_counts()[0], batch=batch)
+        gn.size_factors(small_counts()[0], method="pooled", batch=batch)
 
 
 def test_batch_may_name_a_column():
     adata = gn.simulate(n_cells=300, n_genes=200)
     adata.obs["donor"] = ["x", "y"] * 150
-    gn.pp.normalize(adata, batch="donor")
-    expected = gn.size_factors(adata.X, batch=np.arange(300) % 2)
+    gn.pp.normalize(adata, method="pooled", batch="donor")
+    expected = gn.size_factors(adata.X, method="pooled", batch=np.arange(300) % 2)
     np.testing.assert_array_equal(adata.obs["size_factors"], expected)
     assert adata.uns["gpunorm"]["size_factors"]["params"]["batch"] == "donor"

@@ -62,7 +62,7 @@ def test_few_cells(device, n_cells, clusters):
 
 
 def test_clusters_of_one_cell(device):
-    X, labels = small_counts()
+    X, labels = small_counts(depth=100)  # shallow ones are in test_tiny_clusters.py
     labels[[3, 40]] = 7, 9
     result = assert_like_the_plain_way(X, labels, device)
     assert np.flatnonzero(result.status == "library_size").tolist() == [3, 40]
@@ -77,7 +77,9 @@ def test_empty_cells_take_no_part(fast_device, auto):
     with pytest.warns(gn.GpunormWarning, match="3 of 330 cells are empty") as warned:
         result = gn.pooled_size_factors(X, clusters="auto" if auto else labels, device=fast_device)
     assert [warning.filename for warning in warned] == [__file__]
-    without = gn.size_factors(X[~empty], clusters="auto" if auto else labels[~empty], device="cpu")
+    without = gn.size_factors(
+        X[~empty], method="pooled", clusters="auto" if auto else labels[~empty], device="cpu"
+    )
     np.testing.assert_allclose(result.size_factors[~empty], without, rtol=1e-9)
     assert not result.size_factors[empty].any()
     np.testing.assert_array_equal(result.status == "empty", empty)
@@ -102,7 +104,7 @@ def test_min_mean_follows_the_depth_before_the_mask():
 def test_small_panels_and_shallow_cells(name, options):
     X = real_adata(name).X
     totals = np.asarray(X.sum(axis=1)).ravel()
-    factors = gn.size_factors(X, **options)
+    factors = gn.size_factors(X, method="pooled", **options)
     assert np.isfinite(factors).all()
     np.testing.assert_array_equal(factors > 0, totals > 0)
     assert (factors >= 0.01 * totals / totals.mean()).all()
@@ -120,7 +122,7 @@ def test_multiples_of_one_profile_get_factors_like_their_totals(fast_device, see
     multiples = rng.integers(1, 30, rng.integers(30, 300))
     X = np.outer(multiples, rng.poisson(2, rng.integers(10, 200)))
     for clusters in "auto", rng.integers(3, size=len(X)):
-        factors = gn.size_factors(X, clusters=clusters, device=fast_device)
+        factors = gn.size_factors(X, method="pooled", clusters=clusters, device=fast_device)
         np.testing.assert_allclose(factors, multiples / multiples.mean(), rtol=1e-7)
 
 
@@ -129,7 +131,9 @@ def test_the_order_of_genes_does_not_matter(fast_device, seed):
     X, _ = small_counts(n_cells=400, n_genes=1200, rng=seed)
     shuffled = X[:, np.random.default_rng(seed).permutation(X.shape[1])]
     np.testing.assert_allclose(
-        gn.size_factors(shuffled, device=fast_device), gn.size_factors(X, device="cpu"), rtol=1e-9
+        gn.size_factors(shuffled, method="pooled", device=fast_device),
+        gn.size_factors(X, method="pooled", device="cpu"),
+        rtol=1e-9,
     )
 
 
@@ -137,7 +141,9 @@ def test_a_gene_mask_equals_dropping_the_genes(fast_device):
     X, _ = small_counts(n_cells=400, n_genes=300)
     mask = np.arange(300) % 3 > 0
     np.testing.assert_allclose(
-        gn.size_factors(X, genes=mask, device=fast_device), gn.size_factors(X[:, mask]), rtol=1e-9
+        gn.size_factors(X, method="pooled", genes=mask, device=fast_device),
+        gn.size_factors(X[:, mask], method="pooled"),
+        rtol=1e-9,
     )
 
 
@@ -146,14 +152,18 @@ def test_the_same_bits_for_any_number_of_threads(monkeypatch):
     results = []
     for threads in 1, 2, 7:
         monkeypatch.setattr(numba, "get_num_threads", lambda threads=threads: threads)
-        results.append(gn.size_factors(X, device="cpu"))
+        results.append(gn.size_factors(X, method="pooled", device="cpu"))
     np.testing.assert_array_equal(results, [results[0]] * 3)
 
 
 def test_chunk_sizes_do_not_matter():
     X = draw("moderate", n_cells=900, n_genes=300).counts
     tiny = CpuDevice(chunk_bytes=20_000, tile_bytes=20_000)
-    np.testing.assert_allclose(gn.size_factors(X, device=tiny), gn.size_factors(X), rtol=1e-9)
+    np.testing.assert_allclose(
+        gn.size_factors(X, method="pooled", device=tiny),
+        gn.size_factors(X, method="pooled"),
+        rtol=1e-9,
+    )
 
 
 @pytest.mark.parametrize(
@@ -189,5 +199,7 @@ def test_two_species_keep_their_totals_scale(fast_device, stray, reference):
     own = first[:, None] == (np.arange(1000) < 600)
     shares = np.where(own, genes, stray * genes)
     X = rng.poisson(5000 * truth[:, None] * shares / shares.sum(axis=1, keepdims=True))
-    found = gn.size_factors(X, clusters=first, reference_cluster=reference, device=fast_device)
+    found = gn.size_factors(
+        X, method="pooled", clusters=first, reference_cluster=reference, device=fast_device
+    )
     assert estimation_error(found, truth) < 0.1

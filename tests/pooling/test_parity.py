@@ -48,7 +48,9 @@ def options_of(key, X, labels):
 )
 def test_simulated_counts(fast_device, key):
     options = options_of(key, FIXTURE["counts"], FIXTURE["labels"])
-    factors = gn.size_factors(FIXTURE["counts"], positive=False, device=fast_device, **options)
+    factors = gn.size_factors(
+        FIXTURE["counts"], method="pooled", positive=False, device=fast_device, **options
+    )
     np.testing.assert_allclose(factors, FIXTURE[key], rtol=1e-6)
 
 

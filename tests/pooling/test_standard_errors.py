@@ -67,14 +67,15 @@ def test_they_are_stored_as_long_as_their_factors():
 
 
 def test_the_function_that_would_drop_them_refuses():
-    with pytest.raises(gn.InputError, match=r"use gpunorm\.pooled_size_factors"):
+    with pytest.raises(gn.InputError, match=r"use .*gpunorm\.pooled_size_factors"):
         gn.size_factors(X, standard_errors=True)
 
 
 def test_on_the_command_line(tmp_path, capsys):
     source, target = tmp_path / "in.h5ad", tmp_path / "out.h5ad"
     anndata.AnnData(X).write_h5ad(source)
-    assert main(["normalize", str(source), "-o", str(target), "--standard-errors"]) == 0
+    options = ["--method", "pooled", "--standard-errors"]
+    assert main(["normalize", str(source), "-o", str(target), *options]) == 0
     assert "size_factor_se" in capsys.readouterr().out
     expected = gn.pooled_size_factors(X, standard_errors=True).standard_errors
     np.testing.assert_allclose(anndata.read_h5ad(target).obs["size_factor_se"], expected)

@@ -98,7 +98,7 @@ def test_command_line_removes_an_outdated_fit(adata, tmp_path, suffix):
     gn.pp.normalize(adata, method="half", conditions="label")
     adata.write_h5ad(tmp_path / "in.h5ad")
     output = tmp_path / f"out.{suffix}"
-    assert main(["normalize", str(tmp_path / "in.h5ad"), "-o", str(output)]) == 0
+    assert main(["normalize", str(tmp_path / "in.h5ad"), "-o", str(output), "--method=pooled"]) == 0
     written = gn.read(output)
     assert "half_condition" not in written.obs
     assert "half_interval" not in written.obsm

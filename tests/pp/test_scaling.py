@@ -15,11 +15,11 @@ def adata():
 
 def test_normalize_writes_its_keys_and_keeps_the_counts(adata, device, tmp_path):
     counts = adata.X.toarray()
-    gn.pp.normalize(adata, clusters="label", device=device)
+    gn.pp.normalize(adata, method="pooled", clusters="label", device=device)
     adata.write_h5ad(tmp_path / "saved.h5ad")
     saved = anndata.read_h5ad(tmp_path / "saved.h5ad")
 
-    factors = gn.size_factors(counts, clusters=adata.obs["label"], device="cpu")
+    factors = gn.size_factors(counts, method="pooled", clusters=adata.obs["label"], device="cpu")
     np.testing.assert_allclose(saved.obs["size_factors"], factors, rtol=1e-9)
     logged = np.log1p(counts / factors[:, None])
     np.testing.assert_allclose(saved.layers["normalized"].toarray(), logged, rtol=1e-6)
@@ -129,12 +129,13 @@ def test_nothing_is_written_on_an_error(adata, options, message):
     assert repr(adata) == before
 
 
+@pytest.mark.filterwarnings("ignore:The matrix looks unfiltered")
 def test_negative_factors_are_not_divided_by():
     adata = gn.simulate(n_cells=300, n_genes=8, depth=5)
     adata.X = adata.X.toarray()
     adata.X[::9, 0] += 1000
     with pytest.raises(gn.InputError, match="negative size factor"):
-        gn.pp.normalize(adata, positive=False, clusters=None)
+        gn.pp.normalize(adata, method="pooled", positive=False, clusters=None)
     assert "size_factors" not in adata.obs
 
 
@@ -143,3 +144,14 @@ def test_the_two_kinds_of_function_point_to_each_other(adata):
         gn.size_factors(adata)
     with pytest.raises(gn.InputError, match="take an AnnData"):
         gn.pp.size_factors(adata.X)
+
+
+def test_scanpys_note_of_a_log_is_evidence_until_the_counts_are_back():
+    adata = gn.simulate(n_cells=9, n_genes=40, depth=20)
+    counts, adata.uns["log1p"] = adata.X, {"base": None}
+    adata.X = (counts * np.pi).log1p()
+    with pytest.raises(gn.InputError, match=r'uns\["log1p"\] exists'):
+        gn.pp.size_factors(adata)
+    adata.X = counts
+    gn.pp.size_factors(adata)
+    assert (adata.obs["size_factors"] > 0).all()

@@ -85,7 +85,7 @@ def test_chunks_and_threads(monkeypatch):
 
 def test_too_many_components():
     with pytest.raises(gn.InputError, match="at most 3 components"):
-        gn.residual_pca(X, genes=[1, 2, 3])
+        gn.residual_pca(X, 50, genes=[1, 2, 3])
 
 
 def test_repeated_variances_are_all_found():

@@ -38,7 +38,7 @@ def test_unusable_factors(bad):
 
 
 def test_unknown_methods_and_options():
-    with pytest.raises(gn.InputError, match="one of 'pooled', 'refined', 'library'"):
+    with pytest.raises(gn.InputError, match="one of 'auto', 'pooled', 'refined', 'library'"):
         gn.size_factors(X, method="scran")
     with pytest.raises(gn.InputError, match="'library' has no option `clusters`"):
         gn.size_factors(X, method="library", clusters=None)

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from gpunorm.counts import Counts, Matrix, as_counts
-from gpunorm.counts.validation import FRACTIONAL, Survey, check_signs
+from gpunorm.counts.flags import FRACTIONAL
+from gpunorm.counts.validation import Survey, check_signs
 from gpunorm.device import DeviceLike
 from gpunorm.errors import warn
 from gpunorm.residuals.model import NullFit, fit_null_model
@@ -13,12 +14,16 @@ from gpunorm.residuals.model import NullFit, fit_null_model
 def pearson_counts(X: Matrix, check_values: bool, device: DeviceLike) -> Counts:
     """As in scanpy, fractional values of any kind get a warning at most."""
 
-    def check(survey: Survey) -> None:
-        check_signs(survey)
-        if check_values and (survey.flags & FRACTIONAL).any():
-            warn("Pearson residuals expect raw count data, but non-integers were found.")
+    def check(counts: Counts, survey: Survey) -> None:
+        check_signs(counts, survey)
+        warn_of_fractions(survey, check_values)
 
     return as_counts(X, device, check=check)
+
+
+def warn_of_fractions(survey: Survey, check_values: bool) -> None:
+    if check_values and survey.found & FRACTIONAL:
+        warn("Pearson residuals expect raw count data, but non-integers were found.")
 
 
 def fit_pearson(

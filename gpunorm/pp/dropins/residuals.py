@@ -17,11 +17,10 @@ from gpunorm.pp.columns import gene_option
 from gpunorm.pp.dropins.pearson import fit_pearson, pearson_counts
 from gpunorm.pp.dropins.slots import Slot, to_change
 from gpunorm.residuals.model import NullFit
-from gpunorm.residuals.pca import principal_components
+from gpunorm.residuals.pca import N_COMPS, principal_components
 from gpunorm.scaling.values import is_in_memory
 
 KEY = "pearson_residuals_normalization"
-DEFAULT_COMPONENTS = 50
 
 
 def normalize_pearson_residuals(
@@ -76,7 +75,7 @@ def normalize_pearson_residuals_pca(
     *,
     theta: float = 100,
     clip: float | None = None,
-    n_comps: int | None = DEFAULT_COMPONENTS,
+    n_comps: int | None = N_COMPS,
     random_state: Seed = 0,
     kwargs_pca: Mapping[str, Any] = MappingProxyType({}),
     mask_var: np.ndarray | str | EllipsisType | None = ...,
@@ -123,15 +122,13 @@ def normalize_pearson_residuals_pca(
     mask = _chosen_genes(adata, mask_var, use_highly_variable)
     counts = pearson_counts(X, check_values, device).restricted_to(mask)
     fit = fit_pearson(counts, theta, clip, counts.n_cells)
-    if n_comps is None:
-        n_comps = min(DEFAULT_COMPONENTS, counts.n_cells - 1, fit.model.width - 1)
     pca = principal_components(counts, fit, n_comps, random_state)
 
     cells, genes = adata.obs_names.copy(), adata.var_names[mask]
     settings = {"theta": theta, "clip": clip, "computed_on": Slot().name}
     home = counts.source.home
     if inplace:
-        target, loadings = adata, np.zeros((adata.n_vars, n_comps))
+        target, loadings = adata, np.zeros((adata.n_vars, len(pca.variance)))
         loadings[mask] = pca.loadings
         if is_in_memory(X, home):
             residuals = home.to_host(_residuals(counts, fit))

@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from gpunorm.counts import Counts, Matrix, as_counts
+from gpunorm.counts.validation import Survey, check_counts
 from gpunorm.device import DeviceLike
-from gpunorm.errors import InputError
+from gpunorm.errors import InputError, NotCountsError
 from gpunorm.options import as_count, as_labels
 from gpunorm.pp.columns import cell_option
-from gpunorm.pp.dropins.pearson import fit_pearson, pearson_counts
+from gpunorm.pp.dropins.pearson import fit_pearson, pearson_counts, warn_of_fractions
 from gpunorm.pp.dropins.slots import Slot, to_change
 from gpunorm.residuals.variances import count_moments, residual_variances
 
@@ -24,7 +26,7 @@ def highly_variable_genes(
     n_top_genes: int | None = None,
     batch_key: str | None = None,
     chunksize: int = 1000,
-    flavor: str = FLAVOR,
+    flavor: str | None = None,
     check_values: bool = True,
     layer: str | None = None,
     subset: bool = False,
@@ -52,7 +54,8 @@ def highly_variable_genes(
     chunksize
         A thread holds no more residuals at a time than this many genes have, or one cell has.
     flavor
-        Only `"pearson_residuals"`.
+        Only `"pearson_residuals"`. Without it, normalized or log values are an error, since
+        `scanpy.pp.highly_variable_genes` would run another method on them.
     layer
         The layer with the counts. By default they are in `X`.
     subset
@@ -62,7 +65,7 @@ def highly_variable_genes(
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
-    if flavor != FLAVOR:
+    if flavor not in (None, FLAVOR):
         raise InputError(f"`flavor` must be {FLAVOR!r}, not {flavor!r}. scanpy has the others.")
     n_top = as_count(n_top_genes, "n_top_genes")
     chunksize = as_count(chunksize, "chunksize")
@@ -73,7 +76,10 @@ def highly_variable_genes(
     if batch_key is not None:
         labels = np.asarray(cell_option(adata, batch_key, "batch_key"))
         codes = as_labels(labels, adata.n_obs, "batch_key").codes
-    counts = pearson_counts(X, check_values, device)
+    if flavor is None:
+        counts = _required_counts(X, layer is None and "log1p" in adata.uns, check_values, device)
+    else:
+        counts = pearson_counts(X, check_values, device)
     fit = fit_pearson(counts, theta, clip, int(np.count_nonzero(codes == 0)), codes)
 
     means, variances = count_moments(counts)
@@ -91,6 +97,20 @@ def highly_variable_genes(
     if subset:
         adata._inplace_subset_var(chosen)  # anndata has no public way
     return None
+
+
+def _required_counts(X: Matrix, logged: bool, check_values: bool, device: DeviceLike) -> Counts:
+    def check(counts: Counts, survey: Survey) -> None:
+        check_counts(counts, survey, marked_as_logs=logged)
+        warn_of_fractions(survey, check_values)
+
+    try:
+        return as_counts(X, device, check)
+    except NotCountsError as error:
+        raise NotCountsError(
+            f"gpunorm has only the flavor {FLAVOR!r}, which takes raw counts. For scanpy's default "
+            f"on log values, call scanpy.pp.highly_variable_genes. {error}"
+        ) from None
 
 
 def _ranking(variances: np.ndarray, n_top: int) -> dict[str, np.ndarray]:

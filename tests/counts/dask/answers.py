@@ -52,6 +52,12 @@ def assert_one_answer_of_scaling(array, X, device="cpu"):
         np.testing.assert_array_equal(found.clusters, expected.clusters)
         np.testing.assert_allclose(found.size_factors, expected.size_factors, 1e-6)
 
+    np.testing.assert_allclose(
+        gn.size_factors(array, device=device), gn.size_factors(X, device="cpu"), 1e-6
+    )
+    assert_close_embeddings(
+        gn.embed(array, 2, device=device).scores, gn.embed(X, 2, device="cpu").scores, 1e-5
+    )
     logged = gn.log_normalize(array, found.size_factors, device=device)
     assert_lazy_and_equal(logged, gn.log_normalize(X, found.size_factors, device="cpu"))
 

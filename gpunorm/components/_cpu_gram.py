@@ -1,4 +1,4 @@
-"""The product of a mostly zero matrix with itself: the hot spot of residual PCA on the CPU.
+"""The product of a mostly zero matrix with itself: the hot spot of PCA on the CPU.
 
 Each non-zero is multiplied only with the columns to its left. With the densest columns first,
 droplet data takes about a fifth of the multiplications of BLAS's `syrk`.

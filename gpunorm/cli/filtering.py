@@ -1,0 +1,91 @@
+"""`--min-counts`, `--min-genes` and `--min-cells`: the input without its poor cells and genes."""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from anndata import AnnData
+
+from gpunorm.cli.input import Input, opened, opened_anndata, raw_as_counts
+from gpunorm.cli.subsetting import Subset, write_subset
+from gpunorm.counts import Counts
+from gpunorm.counts.detection import cells_per_gene, genes_per_cell
+from gpunorm.counts.disk.scratch import scratch_folder, writing_scratch
+from gpunorm.device import Device
+from gpunorm.errors import InputError
+from gpunorm.pp.reading import counts_of
+from gpunorm.pp.recording import record
+
+LIMITS = ("min_counts", "min_genes", "min_cells")
+
+
+@contextmanager
+def opened_and_filtered(arguments: argparse.Namespace, device: Device) -> Iterator[Input]:
+    """Says what was read and kept. A streamed input is filtered into a temporary file."""
+    limits = {name: getattr(arguments, name) for name in LIMITS}
+    with opened(arguments) as source:
+        source.announce(arguments.input)
+        if not any(limits.values()):
+            yield source
+            return
+        with _only(_subset(source.adata, arguments, device), source) as filtered:
+            record(filtered.adata, "filter", limits)
+            yield filtered
+
+
+def _subset(adata: AnnData, arguments: argparse.Namespace, device: Device) -> Subset:
+    counted = raw_as_counts(adata) if arguments.raw else adata
+    counts = counts_of(counted, arguments.layer, device)
+    cells = _good_cells(counts, arguments.min_counts, arguments.min_genes)
+    genes = _good_genes(counts, cells, arguments.min_cells)
+    print(
+        f"  kept {cells.sum():,} of {len(cells):,} cells, and {genes.sum():,} of {len(genes):,} "
+        "genes"
+    )
+    in_x = genes if counted.var_names.equals(adata.var_names) else np.ones(adata.n_vars, bool)
+    return Subset(cells, in_x, genes if arguments.raw else None)
+
+
+def _good_cells(counts: Counts, min_counts: int | None, min_genes: int | None) -> np.ndarray:
+    cells = counts.totals >= (min_counts or 0)
+    if not cells.any():
+        raise InputError(
+            f"No cell reaches --min-counts {min_counts}. The most is {counts.totals.max():,.0f}."
+        )
+    if min_genes:
+        n_genes = genes_per_cell(counts)
+        if (most := n_genes[cells].max()) < min_genes:
+            raise InputError(f"No cell reaches --min-genes {min_genes}. The most is {most:,.0f}.")
+        cells &= n_genes >= min_genes
+    return cells
+
+
+def _good_genes(counts: Counts, cells: np.ndarray, min_cells: int | None) -> np.ndarray:
+    """Spike-ins and other features that are not genes always stay."""
+    if not min_cells:
+        return np.ones(counts.n_genes, bool)
+    n_cells = cells_per_gene(counts, cells)
+    if (most := n_cells[counts.genes].max()) < min_cells:
+        raise InputError(f"No gene reaches --min-cells {min_cells}. The most is {most:,.0f}.")
+    return (n_cells >= min_cells) | ~counts.genes
+
+
+@contextmanager
+def _only(subset: Subset, source: Input) -> Iterator[Input]:
+    if not source.is_partial:
+        adata = source.adata[subset.cells, subset.genes].to_memory(copy=True)
+        if subset.raw_genes is not None:
+            adata.raw = adata.raw[:, subset.raw_genes].to_adata()
+        yield replace(source, adata=adata)
+        return
+    kind = "zarr" if hasattr(source.root, "store") else "h5ad"
+    with tempfile.TemporaryDirectory(prefix=".gpunorm-", dir=scratch_folder()) as folder:
+        path = Path(folder, f"filtered.{kind}")
+        with writing_scratch():
+            write_subset(source.root, subset, path)
+        with opened_anndata(path, kind) as filtered:
+            yield filtered

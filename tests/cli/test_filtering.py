@@ -1,0 +1,98 @@
+"""`--min-counts`, `--min-genes` and `--min-cells` give what filtering beforehand gives."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+
+import gpunorm as gn
+from tests.annotated import assert_same
+from tests.matrices import small_counts, with_empty_droplets
+
+anndata = pytest.importorskip("anndata")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(zarr v3|autoshard|auto.shard)")
+
+X = with_empty_droplets(sp.csr_matrix(small_counts(n_cells=60, n_genes=200, depth=2)[0]), 400)
+X = X[np.random.default_rng(0).permutation(460)].toarray()
+LIMITS = ("--min-counts", 150, "--min-genes", 90, "--min-cells", 25)
+CELLS = (X.sum(axis=1) >= 150) & (np.count_nonzero(X, axis=1) >= 90)
+GENES = np.count_nonzero(X[CELLS], axis=0) >= 25
+
+
+def with_everything(form):
+    rng = np.random.default_rng(0)
+    adata = anndata.AnnData(form(X), uns={"note": "kept"})
+    adata.obs["donor"] = pd.Categorical(rng.choice(["a", "b"], 460))
+    adata.var["number"] = np.arange(200)
+    adata.layers["twice"] = sp.csc_matrix(2 * X)
+    adata.obsm["place"], adata.varm["load"] = rng.random((460, 2)), rng.random((200, 3))
+    adata.obsm["table"] = adata.obs.copy()
+    adata.obsp["graph"] = sp.random(460, 460, 0.1, "csr", random_state=0)
+    adata.varp["pairs"] = rng.random((200, 200))
+    adata.raw = adata.copy()
+    return adata
+
+
+@pytest.mark.parametrize(
+    ("form", "kind", "output"),
+    [
+        (sp.csr_matrix, "h5ad", "h5ad"),
+        (sp.csc_matrix, "h5ad", "zarr"),
+        (np.asarray, "h5ad", "h5ad"),
+        (sp.csr_matrix, "zarr", "h5ad"),
+        (np.asarray, "zarr", "zarr"),
+    ],
+)
+def test_every_element_is_filtered(run, form, kind, output):
+    adata = with_everything(form)
+    getattr(adata, f"write_{kind}")(f"in.{kind}")
+    options = (*LIMITS, "--memory", "300kB", "--scratch", ".")
+    status, out, err = run("normalize", f"in.{kind}", "-o", f"out.{output}", *options)
+    assert (status, err) == (0, "")
+    assert f"kept {CELLS.sum()} of 460 cells, and {GENES.sum()} of 200 genes" in out
+    assert sorted(path.name for path in Path().iterdir()) == [f"in.{kind}", f"out.{output}"]
+
+    written, expected = gn.read(f"out.{output}"), adata[CELLS, GENES].copy()
+    gn.pp.normalize(expected)
+    assert written.uns["gpunorm"]["filter"]["params"]["min_cells"] == 25
+    assert written.uns["note"] == "kept"
+    for part in "X", "layers", "obs", "var", "obsm", "varm", "obsp", "varp":
+        assert_same(getattr(written, part), getattr(expected, part), part)
+    assert_same(written.raw.X, expected.raw.X)
+
+
+def test_counts_in_raw(run):
+    adata = with_everything(sp.csr_matrix)
+    adata.X = adata.X.log1p()
+    adata.write_h5ad("in.h5ad")
+    assert run("preprocess", "in.h5ad", "-o", "out.h5ad", "--raw", *LIMITS)[0] == 0
+    written = gn.read("out.h5ad")
+    np.testing.assert_array_equal(written.raw.X.toarray(), X[CELLS][:, GENES])
+    assert written.shape == written.raw.shape
+
+
+def test_a_table_is_refused_until_it_is_filtered(run):
+    names = [f"cell{n}" for n in range(460)]
+    pd.DataFrame(X.T, [f"gene{n}" for n in range(200)], names).to_csv("in.csv")
+    for command in "preprocess in.csv -o out.h5ad", "compare in.csv -o out.html --methods none":
+        assert "--min-counts" in run(*command.split())[2]
+        assert run(*command.split(), *LIMITS)[0] == 0
+    np.testing.assert_array_equal(gn.read("out.h5ad").X.toarray(), X[CELLS][:, GENES])
+
+
+def test_other_features_neither_save_a_cell_nor_are_dropped(run):
+    adata = anndata.AnnData(sp.csr_matrix(np.column_stack([X, np.full(460, 500), np.zeros(460)])))
+    adata.var["feature_types"] = ["Gene Expression"] * 200 + ["Antibody Capture"] * 2
+    adata.write_h5ad("in.h5ad")
+    assert run("normalize", "in.h5ad", "-o", "out.h5ad", *LIMITS)[0] == 0
+    assert gn.read("out.h5ad").shape == (CELLS.sum(), GENES.sum() + 2)
+
+
+@pytest.mark.parametrize("flag", LIMITS[::2])
+def test_a_limit_that_leaves_nothing(run, flag):
+    anndata.AnnData(X).write_h5ad("in.h5ad")
+    status, _, err = run("normalize", "in.h5ad", "-o", "out.h5ad", flag, 99_999)
+    assert (status, Path("out.h5ad").exists()) == (1, False)
+    assert f"reaches {flag} 99999. The most is" in err
