@@ -10,6 +10,8 @@ SUITES = [
     "startup",
     "pooling",
     "refined",
+    "automatic",
+    "embedding",
     "count_models",
     "glmpca",
     "dask",

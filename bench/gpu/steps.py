@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import gpunorm as gn
-from bench.gpu.plain import count_models, glmpca, pooling, scaling
+from bench.gpu.plain import count_models, embedding, glmpca, pooling, scaling
 
 #: Counts on the GPU; counts in host memory; plain CuPy, with the counts on the GPU; the CPU path.
 ON_DEVICE, FROM_HOST, PLAIN, CPU = WAYS = "on device", "from host", "plain CuPy", "CPU"
@@ -52,7 +52,9 @@ def _glm_pca(X, given, device):
 STEPS = [
     Step(
         "pooling, given clusters",
-        lambda X, given, device: gn.size_factors(X, clusters=given.labels, device=device),
+        lambda X, given, device: gn.size_factors(
+            X, method="pooled", clusters=given.labels, device=device
+        ),
         lambda X, given, device: pooling.size_factors(device.xp, X, given.labels),
         tolerance=1e-6,
         plain_tolerance=1e-4,
@@ -60,7 +62,7 @@ STEPS = [
     ),
     Step(
         "pooling, automatic clusters",
-        lambda X, given, device: gn.size_factors(X, device=device),
+        lambda X, given, device: gn.size_factors(X, method="pooled", device=device),
         lambda X, given, device: pooling.size_factors(device.xp, X, pooling.clusters(device, X)),
         # One cell in another cluster deals that cluster's groups anew.
         tolerance=0.05,
@@ -88,6 +90,16 @@ STEPS = [
         tolerance=1e-8,
         plain_tolerance=1e-8,
         bars={ON_DEVICE: 0.05},
+    ),
+    Step(
+        "embedding",
+        lambda X, given, device: (
+            gn.embed(X, given.n_comps(30), genes=given.genes, device=device).variance
+        ),
+        lambda X, given, device: embedding.variances(device.xp, X, given.genes, given.n_comps(30)),
+        tolerance=1e-4,
+        plain_tolerance=1e-4,
+        bars={ON_DEVICE: 1},
     ),
     Step(
         "residual PCA",

@@ -36,7 +36,7 @@ import gpunorm as gn
 from gpunorm.cli.timing import stage
 with stage("Read"):
     adata = anndata.read_h5ad(sys.argv[1])
-for step in gn.pp.normalize, gn.pp.highly_deviant_genes, gn.pp.residual_pca:
+for step in gn.pp.normalize, gn.pp.highly_deviant_genes, gn.pp.embed:
     with stage(step.__name__):
         step(adata, device="cpu")
 adata.X = None

@@ -15,7 +15,7 @@ from bench.measure import best_seconds, report
 
 N_CELLS = 200_000
 BLOCK_HEIGHTS = 1000, 10_000
-pooled = partial(gn.size_factors, device="cpu")
+pooled = partial(gn.size_factors, method="pooled", device="cpu")
 
 
 def cluster_of(n_workers):

@@ -86,7 +86,7 @@ def bytes_of(X):
 
 
 def pooling(X, labels):
-    call = partial(gn.size_factors, X, clusters=labels, device="cpu")
+    call = partial(gn.size_factors, X, method="pooled", clusters=labels, device="cpu")
     seconds, calls = inside(call, pooling_kernels, "pool_medians")
     # For each cell and kept gene: a prefix sum; and for each pool a difference, and the two
     # comparisons that an exact median needs.

@@ -16,7 +16,7 @@ pooled <- scuttle::pooledSizeFactors
 keep("seconds", system.time(factors <- pooled(counts, clusters = labels))[["elapsed"]])
 keep("factors", factors)
 """
-pooled = partial(gn.size_factors, device="cpu")
+pooled = partial(gn.size_factors, method="pooled", device="cpu")
 
 
 def run():
