@@ -17,12 +17,12 @@ pytest.importorskip("sklearn")
 
 #: What `python -m bench.peers embedding` finds for plain scanpy.
 KAPPA_OF_SCANPY = {
-    "pbmc3k": 0.875,
-    "zeisel_subset": 0.971,
-    "mixology_rnamix_celseq2": 0.909,
+    "pbmc3k": 0.874,
+    "zeisel_subset": 0.969,
+    "mixology_rnamix_celseq2": 0.913,
     "osmfish_cortex": 0.654,
-    "pbmc_facs": 0.810,
-    "worm_neurons": 0.828,
+    "pbmc_facs": 0.811,
+    "worm_neurons": 0.831,
 }
 
 
