@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from gpunorm.counts import Matrix, as_counts
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.errors import InputError
 from gpunorm.methods import method_named, require_size_factor_method, with_defaults
 
 
+@on_gpu_of_data
 def size_factors(
     X: Matrix, *, method: str = "auto", device: DeviceLike = "auto", **options: Any
 ) -> np.ndarray:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,28 @@ from typing import Any
 from gpunorm.errors import InputError
 
 _POWER_OF_PREFIX = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+NAMES = ("assume_counts", "gpu_memory", "memory", "scratch")
+
+_for_all_threads: dict[str, Any] = dict.fromkeys(NAMES)
+_overridden: ContextVar[dict[str, Any] | None] = ContextVar("overridden", default=None)
+
+
+class _Setting:
+    """Inside `override`, a thread reads and writes values of its own."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, *_: object) -> Any:
+        return (_overridden.get() or {}).get(self._name, _for_all_threads[self._name])
+
+    def __set__(self, _: object, value: Any) -> None:
+        check = {"scratch": _as_folder, "assume_counts": _as_switch}.get(self._name, as_bytes)
+        values = _for_all_threads if (own := _overridden.get()) is None else own
+        values[self._name] = None if value is None else check(value)
+
+    def __delete__(self, settings: object) -> None:
+        self.__set__(settings, None)
 
 
 class Settings:
@@ -22,7 +45,8 @@ class Settings:
         The host memory for counts that are read from disk. By default 2 GB, or half of what is
         free if that is less.
     gpu_memory
-        The most that CuPy's memory pool should hold. By default all that is free.
+        The most GPU memory to use, with what CuPy's pool already holds. By default all that is
+        free.
     scratch
         The folder for temporary files. By default `TMPDIR`, or else `/var/tmp`.
     assume_counts
@@ -30,42 +54,33 @@ class Settings:
         log-transformed or full of empty droplets.
     """
 
-    __slots__ = ("assume_counts", "gpu_memory", "memory", "scratch")
-    memory: Any
-    gpu_memory: Any
-    scratch: Any
-    assume_counts: Any
-
-    def __init__(self) -> None:
-        self.memory = self.gpu_memory = self.scratch = self.assume_counts = None
+    __slots__ = ()
+    assume_counts, gpu_memory, memory, scratch = map(_Setting, NAMES)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self.__slots__:
-            raise AttributeError(f"The settings are {', '.join(self.__slots__)}; not {name!r}.")
-        if value is not None:
-            value = {"scratch": _as_folder, "assume_counts": _as_switch}.get(name, as_bytes)(value)
+        if name not in NAMES:
+            raise AttributeError(f"The settings are {', '.join(NAMES)}; not {name!r}.")
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        return f"Settings({', '.join(f'{n}={getattr(self, n)!r}' for n in self.__slots__)})"
+        return f"Settings({', '.join(f'{n}={getattr(self, n)!r}' for n in NAMES)})"
 
     @contextmanager
     def override(self, **values: Any) -> Iterator[None]:
-        """Change settings for the length of a `with` block.
+        """Change settings for the length of a `with` block, in this thread alone.
 
         Parameters
         ----------
         **values
             Any of `memory`, `gpu_memory`, `scratch` and `assume_counts`.
         """
-        previous = {name: getattr(self, name) for name in self.__slots__}
+        token = _overridden.set(dict(_overridden.get() or {}))
         try:
             for name, value in values.items():
                 setattr(self, name, value)
             yield
         finally:
-            for name, value in previous.items():
-                super().__setattr__(name, value)
+            _overridden.reset(token)
 
 
 def as_bytes(size: Any) -> int:

@@ -42,7 +42,7 @@ def test_every_parameter_and_field_is_described_once(name):
     elif inspect.isfunction(thing):
         names = inspect.signature(thing).parameters.keys() - {"self"}
     else:
-        names = getattr(thing, "__slots__", ())
+        names = [name for name, each in vars(thing).items() if inspect.isdatadescriptor(each)]
     described = [each.lstrip("*") for row, _ in make_api.described(thing) for each in row]
     assert sorted(described) == sorted(each for each in names if not each.startswith("_"))
     assert make_api.sections(thing)[""]

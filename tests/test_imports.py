@@ -10,7 +10,7 @@ METHODS = "any method"
 #: From the bottom up. A part imports from its own layer and from those below.
 LAYERS = [
     {"caches", "errors", "version"},
-    {"batching", "density", "fitted", "options", "progress", "settings"},
+    {"batching", "density", "fitted", "options", "progress", "settings", "threads"},
     {"device"},
     {"counts"},
     {"components", "scaling"},

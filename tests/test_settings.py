@@ -1,6 +1,11 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import gpunorm as gn
+from gpunorm.device import CpuDevice
+from gpunorm.device.transfers import ahead
 
 
 @pytest.mark.parametrize(
@@ -26,3 +31,30 @@ def test_mistakes_change_nothing(tmp_path):
     with pytest.raises(gn.InputError, match="does not exist"), override:
         pass
     assert (gn.settings.memory, gn.settings.scratch) == (None, None)
+
+
+def test_an_override_stays_in_its_thread_and_in_the_work_that_it_starts():
+    def seen(_=None):
+        return gn.settings.memory
+
+    with ThreadPoolExecutor(1) as other, gn.settings.override(memory="1GB"):
+        assert other.submit(seen).result() is None
+        assert CpuDevice().map(seen, range(4)) == [10**9] * 4
+        assert list(ahead(map(seen, range(2)))) == [10**9] * 2
+
+
+def test_overrides_that_end_out_of_order():
+    entered, released = threading.Event(), threading.Event()
+
+    def hold():
+        with gn.settings.override(memory="2GB"):
+            entered.set()
+            released.wait(10)
+            return gn.settings.memory
+
+    with ThreadPoolExecutor(1) as other:
+        with gn.settings.override(memory="1GB"):
+            held = other.submit(hold)
+            entered.wait(10)
+        released.set()
+    assert (held.result(), gn.settings.memory) == (2 * 10**9, None)

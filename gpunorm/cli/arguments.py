@@ -91,8 +91,17 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
         metavar="TYPES",
         help="separated by commas, or all (default: Gene Expression)",
     )
+    rows = formats.add_mutually_exclusive_group()
+    for flag, value in ("--cells-in-rows", True), ("--genes-in-rows", False):
+        meaning = "where a table or an mtx file does not show it"
+        rows.add_argument(
+            flag, action="store_const", const=value, dest="cells_in_rows", help=meaning
+        )
     formats.add_argument(
-        "--cells-in-rows", action="store_true", help="text is cells x genes, not genes x cells"
+        "--annotation",
+        type=lambda text: list(filter(None, values.names(text))),
+        metavar="COLUMNS",
+        help='the columns of a table that hold no counts, separated by commas; or ""',
     )
     large = parser.add_argument_group("large data")
     large.add_argument(

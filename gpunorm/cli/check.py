@@ -7,6 +7,7 @@ import numpy as np
 from gpunorm.cli.routines import Routine, routines
 from gpunorm.device import CpuDevice, Device, resolve_device
 from gpunorm.device.selection import INSTALL_HINT, find_gpu
+from gpunorm.settings import settings
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -18,7 +19,8 @@ def run(arguments: argparse.Namespace) -> int:
         print("There is no GPU to compare with, so the routines are only run on the CPU.")
     n_failed = 0
     for routine in routines():
-        passed, outcome = _compare(routine, device)
+        with settings.override(assume_counts=True):  # some of the inputs are extreme on purpose
+            passed, outcome = _compare(routine, device)
         n_failed += not passed
         print(
             f"  {'ok' if passed else 'FAILED':<7}{routine.name:<50}{outcome}".rstrip(), flush=True

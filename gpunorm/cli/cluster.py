@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import anndata
 import scipy.sparse
 
 from gpunorm.cli.input import Input
-from gpunorm.counts.disk.elements import is_on_disk, is_sparse_on_disk, require_all_chunks
+from gpunorm.counts.disk.elements import is_on_disk, is_sparse_on_disk
 from gpunorm.errors import DeviceError, InputError
 
 ENTRIES_PER_BLOCK = 10_000_000
@@ -23,7 +24,7 @@ def joined(address: str, path: Path) -> Iterator[None]:
     """Makes the cluster Dask's current scheduler. `path` is the input."""
     if find_spec("distributed") is None:
         raise InputError('--scheduler needs Dask. Install gpunorm with `pip install ".[dask]"`.')
-    from distributed import Client, KilledWorker
+    from distributed import Client
 
     if not address.strip():  # for which Dask would start a cluster of its own
         raise InputError("--scheduler needs an address, such as tcp://127.0.0.1:8786.")
@@ -42,14 +43,10 @@ def joined(address: str, path: Path) -> Iterator[None]:
         if path.exists() and path.suffix.lower() in (".h5ad", ".zarr"):
             lack = f"cannot see {path.absolute()}. Put the input on a disk that all workers share"
             _require_of_workers(client, lack, os.path.exists, str(path.absolute()))
+        if path.suffix.lower() != ".zarr":  # for the filters of compressed HDF5
+            client.run(lambda: bool(import_module("hdf5plugin")))
         print(f"Joined {address}, with {len(client.nthreads())} workers")
-        try:
-            yield
-        except KilledWorker as error:
-            raise DeviceError(
-                "Workers died repeatedly, most likely for lack of memory. See their logs, and "
-                "raise their --memory-limit or lower their --nthreads."
-            ) from error
+        yield
 
 
 def _require_of_workers(client: Any, lack: str, test: Any, subject: str) -> None:
@@ -61,8 +58,6 @@ def _require_of_workers(client: Any, lack: str, test: Any, subject: str) -> None
 @contextmanager
 def counts_as_dask(source: Input, layer: str | None) -> Iterator[None]:
     """While the counts are opened. Afterwards the input is as it was, to be copied as it is."""
-    from distributed import KilledWorker
-
     adata = source.adata
     matrix = adata.X if layer is None else adata.layers.get(layer)
     if matrix is None or 0 in adata.shape:  # which opening reports
@@ -76,7 +71,7 @@ def counts_as_dask(source: Input, layer: str | None) -> Iterator[None]:
     _place(adata, layer, _as_dask(matrix))
     try:
         yield
-    except (InputError, DeviceError, MemoryError, KilledWorker):
+    except (InputError, DeviceError, MemoryError):
         raise
     except Exception as error:  # each codec has exceptions of its own
         raise InputError(
@@ -96,7 +91,6 @@ def _as_dask(matrix: Any) -> Any:
     import dask.array as da
 
     if is_sparse_on_disk(matrix):
-        require_all_chunks(matrix.group["data"])
         chunks = _chunks(matrix.shape, matrix.group["data"].size, matrix.format == "csc")
         return anndata.experimental.read_elem_lazy(matrix.group, chunks)
     if is_on_disk(matrix):

@@ -1,6 +1,7 @@
 """Parses the command line, runs a command, and turns its failures into one line."""
 
 import argparse
+import io
 import signal
 import sys
 import threading
@@ -15,6 +16,8 @@ from gpunorm.errors import ConvergenceError, DeviceError, InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = build_parser().parse_args(argv)
     try:
         with _one_line_warnings(), _termination_as_exit():

@@ -13,12 +13,13 @@ import h5py
 import zarr
 from anndata.io import read_elem, sparse_dataset
 
+from gpunorm.counts.disk.structure import check_all_stored
 from gpunorm.errors import InputError
 from gpunorm.reading import format_of, read_with_notes
-from gpunorm.reading.native import read_zarr
+from gpunorm.reading.native import read_zarr, with_names
 from gpunorm.settings import settings
 
-READING_OPTIONS = ("genome", "feature_types", "cells_in_rows")
+READING_OPTIONS = ("genome", "feature_types", "cells_in_rows", "annotation")
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,15 @@ def opened(arguments: argparse.Namespace) -> Iterator[Input]:
     path, kind = arguments.input, format_of(arguments.input)
     options = {name: getattr(arguments, name) for name in READING_OPTIONS}
     # With an option, the reader says that it does not apply.
-    if kind not in ("h5ad", "zarr") or any(options.values()):
+    if kind not in ("h5ad", "zarr") or any(
+        value not in (None, False) for value in options.values()
+    ):
         reading = read_with_notes(path, **options)
         yield Input(reading.adata, notes=reading.notes)
         return
     with opened_anndata(path, kind) as found:
+        counts = f"layers/{arguments.layer}" if arguments.layer else "X"
+        check_all_stored(found.root, read_later=["raw/X" if arguments.raw else counts])
         yield found
 
 
@@ -88,9 +93,10 @@ def _open_anndata(path: Path, kind: str, files: ExitStack) -> Input:
     # Older layouts are left to anndata, and the output is in today's.
     if isinstance(root, zarr.Group):
         return Input(read_zarr(path).adata, root)
+    check_all_stored(root, read_later=["X", "raw/X"])  # the others are loaded now
     adata = anndata.read_h5ad(path, backed="r")
     files.callback(adata.file.close)
-    return Input(adata, root)
+    return Input(with_names(adata), root)
 
 
 def _needed_part(root: Any) -> anndata.AnnData:
@@ -110,7 +116,7 @@ def _needed_part(root: Any) -> anndata.AnnData:
         parts.setdefault("uns", {})["log1p"] = {}
     if hasattr(root.get("raw"), "keys") and _is_matrix(root["raw"].get("X")):
         parts["raw"] = {"X": _matrix(root["raw/X"]), "var": read_elem(root["raw/var"])}
-    return anndata.AnnData(**parts)
+    return with_names(anndata.AnnData(**parts))
 
 
 def _is_matrix(element: Any) -> bool:
@@ -130,7 +136,7 @@ def _reading(path: Path) -> Iterator[None]:
             warnings.simplefilter("ignore", anndata.OldFormatWarning)
             warnings.simplefilter("ignore", FutureWarning)
             yield
-    except MemoryError:
+    except (MemoryError, InputError):
         raise
     except Exception as error:  # anndata passes on whatever the file's layout makes it raise
         raise InputError(

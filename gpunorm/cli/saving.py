@@ -9,6 +9,7 @@ from typing import Any
 
 import anndata
 import h5py
+import pandas as pd
 import scipy.sparse
 import zarr
 
@@ -19,6 +20,7 @@ from gpunorm.counts.disk.blocks import RowBlocks, encoding_of
 from gpunorm.counts.disk.budget import Budget
 from gpunorm.counts.disk.elements import is_on_disk
 from gpunorm.counts.disk.writer import Writer, hdf5_writer, zarr_writer
+from gpunorm.errors import warn
 
 
 def save(source: Input, before: Snapshot, path: Path, compression: str | None) -> None:
@@ -110,11 +112,25 @@ def _write_whole(writer: Writer, source: Input, options: dict[str, Any]) -> None
         elements |= {"raw": {}, "raw/X": raw.X, "raw/var": raw.var, "raw/varm": dict(raw.varm)}
     for name, value in elements.items():
         if value is not None:
+            value = _without_slashes(value, name) if isinstance(value, pd.DataFrame) else value
             _write(writer, name, value, options)
     for name in source.root or ():
         if name not in elements and name.partition(".")[0] != "raw":
             copy_element(writer, name, source.root[name], options)
     writer.start(_mark_as_anndata)
+
+
+def _without_slashes(table: pd.DataFrame, path: str) -> pd.DataFrame:
+    """Old files have such columns, but anndata no longer writes them."""
+    names = list(table.columns)
+    for place, name in enumerate(table.columns):
+        if "/" in str(name):
+            new = name.replace("/", "_")
+            while new in names:
+                new += "_"
+            names[place] = new
+            warn(f"The column {name!r} of {path} is written as {new!r}, without the slash.")
+    return table.set_axis(names, axis=1)
 
 
 def _mark_as_anndata(root: Any) -> None:
@@ -142,12 +158,12 @@ def _write(writer: Writer, path: str, value: Any, options: dict[str, Any]) -> No
 
 def _blocks_of_lazy(array: Any) -> RowBlocks:
     """Computes as many blocks of a Dask array at a time as the budget has room for."""
-    import dask
+    from gpunorm.counts.dask.waiting import computed
 
     def compute() -> Iterator[Any]:
         remaining, at_a_time = list(array.rechunk({1: -1}).to_delayed().ravel()), 1
         while remaining:
-            blocks = [_on_host(block) for block in dask.compute(*remaining[:at_a_time])]
+            blocks = [_on_host(block) for block in computed(remaining[:at_a_time])]
             remaining = remaining[at_a_time:]
             largest = max(
                 2 * b.data.nbytes if scipy.sparse.issparse(b) else b.nbytes for b in blocks

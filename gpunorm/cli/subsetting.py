@@ -15,7 +15,7 @@ from gpunorm.cli.copying import copy_element, write_in_place
 from gpunorm.cli.saving import writing
 from gpunorm.counts.disk.blocks import RowBlocks, encoding_of
 from gpunorm.counts.disk.budget import Budget
-from gpunorm.counts.disk.elements import reading, require_all_chunks
+from gpunorm.counts.disk.elements import reading
 from gpunorm.counts.disk.writer import Writer
 
 Masks = tuple[np.ndarray, ...]
@@ -90,7 +90,6 @@ def _write_sparse(writer: Writer, name: str, group: Any, masks: Masks, layout: s
     both = masks if len(masks) == 2 else (masks[0], np.ones(group.attrs["shape"][1], bool))
     major, minor = both if layout == "csr" else both[::-1]
     values, indices = group["data"], group["indices"]
-    require_all_chunks(values)
     with reading():
         offsets = group["indptr"][:].astype(np.int64)
 
@@ -102,7 +101,6 @@ def _write_sparse(writer: Writer, name: str, group: Any, masks: Masks, layout: s
             with reading():
                 arrays = values[entries], indices[entries], own
                 block = scipy.sparse.csr_matrix(arrays, (len(own) - 1, len(minor)))
-                block.check_format()  # indexing would follow a damaged index out of the array
             yield _part_of(block, (major[rows], minor))
 
     blocks = RowBlocks((int(major.sum()), int(minor.sum())), values.dtype, values.size, compute)

@@ -74,6 +74,14 @@ class Candidate:
         choice = f"{record['params']['method']}: {record['reason']}" if "reason" in record else None
         return Outcome(components, seconds, values, factors, choice)
 
+    def as_in(self, outcome: Outcome) -> "Candidate":
+        """With the method that "auto" chose there, since on less data it might choose another."""
+        if outcome.choice is None:
+            return self
+        method = outcome.choice.partition(":")[0]
+        known = with_defaults(method, {})
+        return Candidate(method, {name: v for name, v in self.options.items() if name in known})
+
     def size_factors(self, adata: AnnData, device: Device) -> Any:
         with _opened(adata, device) as copy:
             return self._normalize(copy, device)[1]

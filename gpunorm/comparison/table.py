@@ -18,7 +18,7 @@ from gpunorm.counts import Counts
 from gpunorm.counts.droplets import refuse_empty_droplets
 from gpunorm.counts.validation import check_signs
 from gpunorm.deviance.genes import gene_deviance, most_deviant
-from gpunorm.device import Device, DeviceLike, resolve_device
+from gpunorm.device import Device, DeviceLike, on_gpu_of_data, resolve_device
 from gpunorm.errors import InputError
 from gpunorm.options import Seed, as_cell_values, as_count, as_generator, as_labels, on_host
 from gpunorm.pp.columns import cell_option
@@ -29,6 +29,7 @@ FEWEST_GENES = 4
 TRUE_FACTORS = "true_size_factors"
 
 
+@on_gpu_of_data
 def compare(
     adata: AnnData,
     *,

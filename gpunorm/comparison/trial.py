@@ -74,7 +74,7 @@ class Trial:
                 components[depths.scored], depths.shallow[depths.scored]
             )
         if outcome.size_factors is not None:
-            self._score_factors(candidate, outcome.size_factors, found)
+            self._score_factors(candidate.as_in(outcome), outcome.size_factors, found)
         if self.contrast is not None and outcome.values is not None:
             found.de_calls = calls = self.contrast.calls(outcome.values)
             found.row |= {"de_up": (calls > 0).sum(), "de_down": (calls < 0).sum()}

@@ -34,11 +34,17 @@ def as_counts(
     return counts
 
 
+def may_have_duplicates(source: Source) -> bool:
+    """Also checks the indices."""
+    check_structure(survey := _survey(source))
+    return survey.may_have_duplicates
+
+
 def as_source(X: Matrix, device: Device) -> Source:
     if isinstance(X, getattr(sys.modules.get("dask.array"), "Array", ())):
-        from gpunorm.counts.dask import DaskSource, with_known_shape
+        from gpunorm.counts.dask import DaskSource, checked_with_known_shape
 
-        X = with_known_shape(X)
+        X = checked_with_known_shape(X)
         _check_shape_and_type(X)
         return DaskSource(X, device, as_source)
     home = device_holding(X, device)

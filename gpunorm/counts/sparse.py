@@ -9,10 +9,18 @@ import numpy as np
 from gpunorm.batching import slices_by_spending, slices_of
 from gpunorm.counts.rows import Rows, value_dtype
 from gpunorm.counts.source import PerCell, RowFunction, Source
+from gpunorm.counts.structure import check_sparse
 from gpunorm.device import Array, Device
-from gpunorm.errors import InputError
 
 BYTES_PER_ROW = 16
+
+
+def as_csr(matrix: Any, home: Device) -> Any:
+    """Converting COO adds up duplicates, which must not overflow a small integer type."""
+    if matrix.format == "coo" and matrix.dtype != value_dtype(matrix.dtype):
+        values = home.asarray(matrix.data, value_dtype(matrix.dtype))
+        matrix = type(matrix)((values, (matrix.row, matrix.col)), shape=matrix.shape)
+    return matrix.tocsr()
 
 
 class SparseSource(Source):
@@ -20,24 +28,18 @@ class SparseSource(Source):
 
     def __init__(self, matrix: Any, home: Device, device: Device) -> None:
         super().__init__(matrix, home, device)
+        offsets = check_sparse(matrix, home, column_indices=False)  # the survey checks those
         self._format = matrix.format
         is_array = isinstance(matrix, home.sparse.sparray)
         self._csr_type = home.sparse.csr_array if is_array else home.sparse.csr_matrix
-        if matrix.format == "coo" and matrix.dtype != value_dtype(matrix.dtype):
-            # Converting adds up duplicates, which must not overflow a small integer type.
-            values = home.asarray(matrix.data, value_dtype(matrix.dtype))
-            matrix = home.sparse.coo_matrix((values, (matrix.row, matrix.col)), shape=self.shape)
-        self._use(matrix.tocsr())
+        self._use(as_csr(matrix, home), offsets)
 
-    def _use(self, csr: Any) -> None:
+    def _use(self, csr: Any, offsets: np.ndarray | None = None) -> None:
         self._csr = csr
         self._dtype = value_dtype(csr.dtype)
         self._entry_bytes = self._dtype.itemsize + 4
-        self._offsets = offsets = self.home.to_host(csr.indptr)
-        self._n_entries = int(offsets[-1])
-        in_order = offsets[0] == 0 and (offsets[1:] >= offsets[:-1]).all()
-        if not in_order or self._n_entries > min(len(csr.data), len(csr.indices)):
-            raise InputError("The sparse matrix is damaged: its row offsets are out of order.")
+        self._offsets = self.home.to_host(csr.indptr) if offsets is None else offsets
+        self._n_entries = int(self._offsets[-1])
         self.__dict__.pop("_whole", None)
 
     def row_bytes(self) -> np.ndarray:
@@ -72,7 +74,7 @@ class SparseSource(Source):
         return self._with_values(values).asformat(self._format)
 
     def add_up_duplicates(self) -> None:
-        csr = self._with_values(self._csr.data[: self._n_entries].astype(self._dtype))
+        csr = self._with_values(self._csr.data.astype(self._dtype))
         csr.sum_duplicates()
         self._use(csr)
 
@@ -112,5 +114,5 @@ class SparseSource(Source):
 
     def _with_values(self, values: Array) -> Any:
         # Shared index arrays would let an in-place operation on the result scramble the counts.
-        genes, offsets = self._csr.indices[: self._n_entries].copy(), self._csr.indptr.copy()
+        genes, offsets = self._csr.indices.copy(), self._csr.indptr.copy()
         return self._csr_type((values, genes, offsets), shape=self.shape)

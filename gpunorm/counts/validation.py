@@ -10,7 +10,8 @@ from gpunorm.counts import normalized
 from gpunorm.counts.counts import Counts
 from gpunorm.counts.flags import FRACTIONAL, GENE_OUT_OF_RANGE, HAS_ONE, MAYBE_DUPLICATE, NEGATIVE
 from gpunorm.counts.sampling import rows_on_host
-from gpunorm.errors import InputError, NotCountsError
+from gpunorm.counts.structure import refuse
+from gpunorm.errors import NotCountsError
 from gpunorm.settings import settings
 
 MOST_SAMPLED = 300
@@ -40,9 +41,7 @@ Check = Callable[[Counts, Survey], None]
 def check_structure(survey: Survey) -> None:
     if survey.found & GENE_OUT_OF_RANGE:
         damaged = (survey.flags & GENE_OUT_OF_RANGE) != 0
-        raise InputError(
-            f"The sparse matrix is damaged: column indices are out of range {_where(damaged)}."
-        )
+        refuse(f"column indices are out of range {_where(damaged)}")
 
 
 def check_counts(counts: Counts, survey: Survey, *, marked_as_logs: bool = False) -> None:

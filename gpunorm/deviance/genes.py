@@ -8,12 +8,13 @@ from gpunorm.counts import Matrix, as_counts
 from gpunorm.deviance.batches import as_batches
 from gpunorm.deviance.null_model import null_log_likelihood
 from gpunorm.deviance.sums import batch_sums
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.options import require_choice
 
 N_TOP_GENES = 2000
 
 
+@on_gpu_of_data
 def gene_deviance(
     X: Matrix, *, family: str = "binomial", batch: Any = None, device: DeviceLike = "auto"
 ) -> np.ndarray:
@@ -40,12 +41,13 @@ def gene_deviance(
     require_choice(family, ("binomial", "poisson"), "family")
     counts, binomial = as_counts(X, device), family == "binomial"
     batches = as_batches(batch, counts.n_cells)
-    gene_totals, saturated = batch_sums(counts, batches, binomial=binomial)
-    null = sum(
-        null_log_likelihood(in_batch, in_batch[counts.genes].sum(), binomial)
-        for in_batch in gene_totals
-    )
-    return np.where(counts.genes, np.maximum(2 * (saturated - null), 0), 0)
+    excess = np.zeros(counts.n_genes)
+    for gene_totals, saturated in batch_sums(counts, batches, binomial=binomial):
+        excess += saturated - sum(
+            null_log_likelihood(in_batch, in_batch[counts.genes].sum(), binomial)
+            for in_batch in gene_totals
+        )
+    return np.where(counts.genes, np.maximum(2 * excess, 0), 0)
 
 
 def most_deviant(deviance: np.ndarray, most: int) -> np.ndarray:

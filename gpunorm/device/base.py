@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -58,6 +59,14 @@ class Device(ABC):
     @abstractmethod
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Apply a function to independent items, side by side where that is faster."""
+
+    def current_number(self) -> int | None:
+        """Which of the machine's GPUs this thread works on."""
+        return None
+
+    def in_use(self, number: int | None) -> AbstractContextManager[None]:
+        """For a call or a task: makes that GPU the current one, and pools its memory."""
+        return nullcontext()
 
     def stream(self, batches: Iterable[tuple[np.ndarray, ...]]) -> Iterator[tuple[Array, ...]]:
         """Batches of host arrays as this device's, fetched while earlier ones are in use."""

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,8 @@ import scipy.sparse
 from gpunorm.device.base import Array, Device, Item, Result
 from gpunorm.device.blas import single_threaded_blas
 from gpunorm.device.memory import available_bytes
+from gpunorm.settings import settings
+from gpunorm.threads import ThreadPool
 
 _worker = threading.local()
 
@@ -52,7 +53,8 @@ class CpuDevice(Device):
         return available_bytes()
 
     def chunk_bytes(self) -> int:
-        return self._chunk_bytes
+        budget = settings.memory
+        return self._chunk_bytes if budget is None else min(self._chunk_bytes, budget // 4)
 
     def tile_bytes(self) -> int:
         return self._tile_bytes
@@ -65,5 +67,5 @@ class CpuDevice(Device):
             if threads <= 1:
                 return [function(item) for item in items]
             mark_as_worker = partial(setattr, _worker, "active", True)
-            with ThreadPoolExecutor(threads, initializer=mark_as_worker) as pool:
+            with ThreadPool(threads, initializer=mark_as_worker) as pool:
                 return list(pool.map(function, items))

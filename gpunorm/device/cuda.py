@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
 from gpunorm.device.base import Array, Device, Item, Result
+from gpunorm.device.pools import BorrowedPool, current_pool
 from gpunorm.device.signatures import kernel_source, signatures
 from gpunorm.device.transfers import uploaded
 from gpunorm.errors import InputError
@@ -25,7 +27,7 @@ class CudaDevice(Device):
     def __init__(self, cupy: Any, sparse: Any) -> None:
         self.xp = cupy
         self.sparse = sparse
-        self._compiled: dict[tuple[str, str], Any] = {}
+        self._compiled: dict[tuple[int, str, str], Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process uses its own GPU."""
@@ -40,6 +42,22 @@ class CudaDevice(Device):
 
     def holds(self, matrix: object) -> bool:
         return isinstance(matrix, self.xp.ndarray) or self.sparse.issparse(matrix)
+
+    def number_of(self, matrix: Any) -> int:
+        """Of the GPU that holds the matrix."""
+        return (matrix.data if self.sparse.issparse(matrix) else matrix).device.id
+
+    def current_number(self) -> int:
+        return self.xp.cuda.runtime.getDevice()
+
+    @contextmanager
+    def in_use(self, number: int | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            if number is not None and number >= 0:  # an empty array may be on none
+                stack.enter_context(self.xp.cuda.Device(number))
+            if current_pool(self.xp) is None:
+                stack.enter_context(self.xp.cuda.using_allocator(BorrowedPool(self.xp).malloc))
+            yield
 
     def asarray(self, array: Array, dtype: Any = None) -> Array:
         if isinstance(array, self.xp.ndarray):
@@ -66,17 +84,28 @@ class CudaDevice(Device):
         return uploaded(self.xp, batches)
 
     def free_bytes(self) -> int:
-        pool = self.xp.get_default_memory_pool()
-        free = self.xp.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
-        if settings.gpu_memory is None:
-            return free
-        if (left := settings.gpu_memory - pool.used_bytes()) < SMALLEST_BUDGET_LEFT:
-            raise InputError(
-                f"The GPU memory budget of {in_words(settings.gpu_memory)} is too small, with "
-                f"{in_words(pool.used_bytes())} in use. Raise gn.settings.gpu_memory "
-                "(--gpu-memory on the command line)."
-            )
-        return min(free, left)
+        pool = current_pool(self.xp) or BorrowedPool(self.xp)
+        free, used = self.xp.cuda.runtime.memGetInfo()[0], pool.used_bytes()
+        if isinstance(pool, BorrowedPool):
+            if pool.total_bytes() > (budget := settings.gpu_memory or math.inf):
+                pool.free_all_blocks()
+            free = max(free, pool.spare_bytes(budget))
+        free += pool.free_bytes()
+        for limit, name, remedy in (
+            (settings.gpu_memory, "GPU memory budget", "gn.settings.gpu_memory (--gpu-memory)"),
+            (
+                pool.get_limit(),
+                "limit of CuPy's pool",
+                "it with set_limit or CUPY_GPU_MEMORY_LIMIT",
+            ),
+        ):
+            if limit and limit - used < SMALLEST_BUDGET_LEFT:
+                raise InputError(
+                    f"The {name} of {in_words(limit)} is too small, with {in_words(used)} in use. "
+                    f"Raise {remedy}."
+                )
+            free = min(free, limit - used) if limit else free
+        return free
 
     def chunk_bytes(self) -> int:
         return min(self.free_bytes() // 4, 1 << 30)
@@ -105,9 +134,9 @@ class CudaDevice(Device):
         grid = tuple(int(size) for size in np.atleast_1d(blocks))
         if math.prod(grid) == 0:  # CuPy would run one block
             return
-        if (file, name) not in self._compiled:
+        if (key := (self.current_number(), file, name)) not in self._compiled:
             module = self.xp.RawModule(
                 code=kernel_source(file), options=("--std=c++17",), name_expressions=[name]
             )
-            self._compiled[file, name] = module.get_function(name)
-        self._compiled[file, name](grid, (int(threads),), typed, shared_mem=int(shared_bytes))
+            self._compiled[key] = module.get_function(name)
+        self._compiled[key](grid, (int(threads),), typed, shared_mem=int(shared_bytes))

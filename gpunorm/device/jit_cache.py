@@ -110,7 +110,9 @@ class _Entries:
         return self._index(key).load(key)
 
     def save(self, key: Any, data: Any) -> None:
-        self._index(key).save(key, data)
+        index = self._index(key)
+        index.flush()  # it is read before it is written, and may be damaged
+        index.save(key, data)
 
     def _index(self, key: Any) -> Any:
         place, digest = self._filing.locator, sha256(repr(key).encode()).hexdigest()[:16]
@@ -119,7 +121,7 @@ class _Entries:
 
 
 class _Cache(FunctionCache):
-    """A full disk, or another user's files, cost a compilation and no more."""
+    """A full disk, a damaged file or another user's cost a compilation and no more."""
 
     _impl_class = _Filing
 
@@ -128,7 +130,7 @@ class _Cache(FunctionCache):
         self._cache_file = _Entries(self._impl)
 
     def load_overload(self, *arguments: Any) -> Any:
-        with suppress(OSError):
+        with suppress(Exception):  # unpickling a damaged file can raise anything
             return super().load_overload(*arguments)
 
     def save_overload(self, *arguments: Any) -> None:

@@ -13,8 +13,8 @@ from gpunorm.errors import DeviceError, InputError, warn
 DeviceLike: TypeAlias = Literal["auto", "cpu", "cuda"] | Device
 
 INSTALL_HINT = (
-    "Install gpunorm with the extra for your driver's CUDA version, which `nvidia-smi` prints: "
-    '`pip install ".[cuda12]"` or `pip install ".[cuda13]"`'
+    'Install gpunorm with `pip install ".[cuda12]"`; or with ".[cuda13]" if `nvidia-smi` prints '
+    "CUDA 13 and the card is newer than a V100"
 )
 
 

@@ -1,11 +1,12 @@
 """Overlaps reading, copying to the GPU, and computing."""
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from typing import Any, TypeVar
 
 import numpy as np
+
+from gpunorm.threads import ThreadPool
 
 Item = TypeVar("Item")
 ALIGNMENT = 256
@@ -14,7 +15,7 @@ ALIGNMENT = 256
 def ahead(items: Iterable[Item]) -> Iterator[Item]:
     """The items, none of which is None. While one is in use, a thread produces the next."""
     remaining = iter(items)
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPool(1) as pool:
         pending = pool.submit(next, remaining, None)
         while (item := pending.result()) is not None:
             pending = pool.submit(next, remaining, None)

@@ -9,7 +9,7 @@ from gpunorm.counts import Counts, Matrix, as_counts
 from gpunorm.counts.droplets import refuse_empty_droplets
 from gpunorm.counts.gene_sums import gene_totals
 from gpunorm.deviance.genes import N_TOP_GENES, gene_deviance, most_deviant
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.embedding.components import Axes, principal_axes
 from gpunorm.embedding.result import Embedding, Projection, relative_sizes
 from gpunorm.embedding.saturation import Saturation
@@ -26,6 +26,7 @@ LEAST_TOTAL, LEAST_SIZE = 100, 0.05
 LEAST_SIGNAL = 0.1
 
 
+@on_gpu_of_data
 def embed(
     X: Matrix,
     n_comps: int | None = None,

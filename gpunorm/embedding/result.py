@@ -8,7 +8,7 @@ import numpy as np
 from gpunorm.components.new_cells import as_new_counts, require_as_in_fit
 from gpunorm.components.tiles import TiledMatrix
 from gpunorm.counts import Counts, Matrix
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.embedding.saturation import Saturation
 from gpunorm.scaling.factors import cell_sizes
 
@@ -57,6 +57,7 @@ class Embedding:
     genes: np.ndarray
     _projection: Projection = field(repr=False)
 
+    @on_gpu_of_data
     def transform(
         self, X: Matrix, *, size_factors: Any = None, device: DeviceLike = "auto"
     ) -> np.ndarray:

@@ -9,7 +9,7 @@ from gpunorm.counts import Matrix, as_counts
 from gpunorm.counts.rows import columns_of
 from gpunorm.deviance.batches import as_batches
 from gpunorm.deviance.sums import batch_totals
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.device.blas import single_threaded_blas
 from gpunorm.errors import InputError, warn
 from gpunorm.glmpca.course import Course
@@ -29,6 +29,7 @@ ABSENT_TOTAL = 1e-6
 N_COMPS, GENES_PER_COMPONENT, CELLS_PER_COMPONENT = 30, 3, 15
 
 
+@on_gpu_of_data
 def glm_pca(
     X: Matrix,
     n_comps: int | None = None,
@@ -98,7 +99,7 @@ def glm_pca(
     values, names = as_covariates(covariates, counts.n_cells)
     design = make_design(sizes, batches, values, names)
 
-    gene_totals = batch_totals(counts, batches)[:, chosen].T
+    gene_totals = batch_totals(counts, batches, chosen).T
     # A gene without counts has no optimum, and tells nothing about the cells.
     seen = np.flatnonzero(gene_totals.any(axis=1))
     supported = _supported_n_comps(gene_totals.sum(axis=1), counts.totals)

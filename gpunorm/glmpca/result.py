@@ -7,7 +7,7 @@ import numpy as np
 
 from gpunorm.components.new_cells import as_new_counts, require_as_in_fit
 from gpunorm.counts import Matrix, Rows
-from gpunorm.device import Array, Device, DeviceLike
+from gpunorm.device import Array, Device, DeviceLike, on_gpu_of_data
 from gpunorm.errors import InputError, listed, warn
 from gpunorm.glmpca.cell_step import CellScoring
 from gpunorm.glmpca.course import Course
@@ -65,6 +65,7 @@ class GLMPCA:
     converged: bool
     _fitted: Fitted = field(repr=False)
 
+    @on_gpu_of_data
     def transform(
         self,
         X: Matrix,

@@ -25,7 +25,8 @@ h1 { font-size: 1.6em } h2 { font-size: 1.2em; margin-top: 1.8em }
 img { max-width: 100% }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .3em .7em; border-bottom: 1px solid #ddd; text-align: right; vertical-align: top }
+th, td { padding: .3em .45em; border-bottom: 1px solid #ddd; text-align: right;
+         vertical-align: top }
 th:first-child { text-align: left }
 .verdict { background: #f2f7fb; border-left: 4px solid #0072b2; padding: .1em 1em }
 .verdict p:first-child { font-weight: 600 }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpunorm.counts import Matrix, as_counts
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.options import Seed
 from gpunorm.pooling.design import DEFAULT_POOL_SIZES, Options
 from gpunorm.pooling.fitting import Estimator, PooledFactors, fit
@@ -14,6 +14,7 @@ from gpunorm.pooling.rescaling import group_levels, levels_through_clusters
 from gpunorm.pooling.within import WithinGroups
 
 
+@on_gpu_of_data
 def pooled_size_factors(
     X: Matrix,
     *,

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from gpunorm.counts import Counts, Rows
+from gpunorm.counts.disk.budget import require_for_groups
 from gpunorm.counts.gene_sums import weighted_gene_sums
 from gpunorm.counts.rows import rows_from_dense
 from gpunorm.device import Array, Device
@@ -18,6 +19,8 @@ from gpunorm.pooling.groups import Groups
 
 # The arrays with one entry for each group and gene.
 BYTES_PER_PROFILE_ENTRY = 64
+# The sparse profiles, and two copies.
+BYTES_PER_KEPT_ENTRY = 36
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ def measure_pools(
     min_mean: float,
 ) -> Pools:
     """Only the `pooled` groups get pools. `scales` are those of `groups.cells`; sizes ascend."""
+    n_entries = _expected_entries(groups, counts)
+    require_for_groups(len(groups.sizes), BYTES_PER_KEPT_ENTRY * n_entries)
     gene_mask, all_offsets = counts.device.asarray(counts.genes), groups.offsets
 
     def measure(rows: Rows, batch: slice, cell_weights: Array) -> Pools:
@@ -72,6 +77,12 @@ def measure_pools(
         np.concatenate([part.excess for part in parts]),
         np.concatenate([part.usable for part in parts]),
     )
+
+
+def _expected_entries(groups: Groups, counts: Counts) -> int:
+    """Of the profiles. Genes differ so much in abundance that a group sees at most about this."""
+    totals = np.add.reduceat(counts.totals[groups.cells], groups.offsets[:-1])
+    return int((totals * counts.n_genes / (totals + counts.n_genes)).sum())
 
 
 def _sparse_on_host(device: Device, profiles: Array) -> scipy.sparse.csr_array:

@@ -27,14 +27,23 @@ def named_as_ercc(adata: AnnData) -> np.ndarray:
 
 
 def named_like(adata: AnnData, pattern: str) -> np.ndarray:
-    return np.asarray(adata.var_names.astype(str).str.match(pattern, na=False), bool)
+    return np.asarray(gene_names(adata).astype(str).str.match(pattern, na=False), bool)
+
+
+def gene_names(adata: AnnData) -> pd.Index:
+    return _names(adata.var)
+
+
+def _names(table: Any) -> pd.Index:
+    """A lazy AnnData whose index is not loaded has numbers as its `var_names` and `obs_names`."""
+    return table.index if isinstance(table, pd.DataFrame) else table.true_index
 
 
 def cell_option(adata: AnnData, value: Any, option: str) -> Any:
     """The column of `obs` that a string names, or else the value in the order of the cells."""
     if isinstance(value, str):
         return _column(adata.obs, "obs", value, option)
-    return aligned(value, adata.obs_names)
+    return aligned(value, _names(adata.obs))
 
 
 def gene_option(adata: AnnData, genes: Any, option: str = "genes") -> Any:
@@ -42,12 +51,12 @@ def gene_option(adata: AnnData, genes: Any, option: str = "genes") -> Any:
     if isinstance(genes, str):
         gene_column(adata, genes, option)
         return _flags(adata.var, genes)
-    genes = aligned(genes, adata.var_names)
+    genes = aligned(genes, names := gene_names(adata))
     if not is_list_of_names(genes):
         return genes
-    if unknown := pd.Index(genes).difference(adata.var_names).tolist():
+    if unknown := pd.Index(genes).difference(names).tolist():
         raise InputError(f"`{option}` names genes that are not in var_names: {listed(unknown)}.")
-    return adata.var_names.isin(genes)
+    return names.isin(genes)
 
 
 def is_list_of_names(genes: Any) -> bool:

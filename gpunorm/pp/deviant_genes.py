@@ -6,7 +6,7 @@ import numpy as np
 from anndata import AnnData
 
 from gpunorm.deviance.genes import N_TOP_GENES, gene_deviance, most_deviant
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.options import as_count
 from gpunorm.pp.columns import cell_option, gene_option
 from gpunorm.pp.reading import counts_of
@@ -14,6 +14,7 @@ from gpunorm.pp.recording import record
 from gpunorm.scaling.factors import chosen_genes
 
 
+@on_gpu_of_data
 def highly_deviant_genes(
     adata: AnnData,
     *,

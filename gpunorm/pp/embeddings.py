@@ -7,7 +7,7 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm import embedding, glmpca
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.errors import InputError
 from gpunorm.options import Seed, as_labels
 from gpunorm.pp.columns import aligned, cell_option, gene_option
@@ -16,6 +16,7 @@ from gpunorm.pp.recording import check_key, record, storable
 from gpunorm.residuals import pca
 
 
+@on_gpu_of_data
 def embed(
     adata: AnnData,
     n_comps: int | None = None,
@@ -66,6 +67,7 @@ def embed(
     record(adata, "embed", parameters | {"key_added": key_added})
 
 
+@on_gpu_of_data
 def residual_pca(
     adata: AnnData,
     n_comps: int | None = None,
@@ -119,6 +121,7 @@ def residual_pca(
     record(adata, "residual_pca", parameters)
 
 
+@on_gpu_of_data
 def glm_pca(
     adata: AnnData,
     n_comps: int | None = None,

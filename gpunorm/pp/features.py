@@ -13,11 +13,11 @@ OTHER_TYPES = (
     r".*(antibod|antigen|capture|codeword|control|crispr|guide|hashtag|multiplex|peak|spike).*"
     r"|adt|atac|blank|cmo|hto|s?grna|protein([ _]expression)?"
 )
-#: As Xenium, MERSCOPE, CosMx, Cell Ranger ARC and BioLegend name them.
+#: As Xenium, MERSCOPE, CosMx, Cell Ranger ARC, BioLegend and BD name them.
 OTHER_NAMES = (
     r"(NegControlProbe|NegControlCodeword|UnassignedCodeword|DeprecatedCodeword)[-_]"
     r"|(BLANK|Blank)[-_]\d+$|(NegPrb|Negative|SystemControl|FalseCode)\d+$"
-    r"|chr\w+[:_-]\d+[_-]\d+$|.+[-_]TotalSeq[ABC]$"
+    r"|chr\w+[:_-]\d+[_-]\d+$|.+[-_]TotalSeq[ABC]$|.+\|pAbO$"
 )
 
 

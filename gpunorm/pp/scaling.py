@@ -6,7 +6,7 @@ import numpy as np
 from anndata import AnnData
 
 from gpunorm.counts import Counts
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.errors import InputError, listed
 from gpunorm.methods import (
     MATRIX_METHODS,
@@ -25,6 +25,7 @@ from gpunorm.scaling.factors import in_genes, require_any_counts
 from gpunorm.scaling.normalize import divide_by_factors
 
 
+@on_gpu_of_data
 def size_factors(
     adata: AnnData,
     *,
@@ -65,6 +66,7 @@ def size_factors(
     store_fit(adata, result, _parameters(method, result, layer, options))
 
 
+@on_gpu_of_data
 def normalize(
     adata: AnnData,
     *,

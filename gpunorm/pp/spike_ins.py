@@ -13,6 +13,7 @@ from gpunorm.errors import InputError, listed
 from gpunorm.options import as_gene_mask
 from gpunorm.pp.columns import (
     gene_column,
+    gene_names,
     gene_option,
     is_list_of_names,
     known_spike_ins,
@@ -30,9 +31,9 @@ def spike_in_option(adata: AnnData, spike_ins: Any) -> Any:
     if not isinstance(spike_ins, str) or spike_ins in adata.var:
         chosen = gene_option(adata, spike_ins, "spike_ins")
         if is_list_of_names(spike_ins):  # their concentrations may be given in the same order
-            return adata.var_names.get_indexer_for(list(dict.fromkeys(spike_ins)))
+            return gene_names(adata).get_indexer_for(list(dict.fromkeys(spike_ins)))
         return chosen
-    mask = np.asarray(adata.var_names.astype(str).str.startswith(spike_ins), bool)
+    mask = np.asarray(gene_names(adata).astype(str).str.startswith(spike_ins), bool)
     if not mask.any():
         raise InputError(
             f"`spike_ins` is {spike_ins!r}, but var has no such column and no gene's name starts "
@@ -60,11 +61,11 @@ def concentration_option(adata: AnnData, concentration: Any, spike_ins: Any) -> 
         concentration = concentration.to_dict()
     if not isinstance(concentration, Mapping):
         return concentration
-    names = adata.var_names[as_gene_mask(spike_ins, adata.n_vars, "spike_ins")]
+    names = gene_names(adata)[as_gene_mask(spike_ins, adata.n_vars, "spike_ins")]
     if missing := [name for name in names if name not in concentration]:
         raise InputError(
             f"No concentration is given for {len(missing)} of the {len(names)} spike-ins: "
             f"{listed(missing, 5)}. There are some for {listed(concentration, 3)}. Make the names "
             "agree, or choose the spike-ins with `spike_ins`."
         )
-    return np.array([concentration.get(name, np.nan) for name in adata.var_names])
+    return np.array([concentration.get(name, np.nan) for name in gene_names(adata)])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,12 @@ from anndata import AnnData
 from anndata.utils import make_index_unique
 
 from gpunorm.errors import InputError
+from gpunorm.reading.headings import CELL_FACT, GENE_FACT
 
 #: The values of a dense table that are held at a time.
 BLOCK_ENTRIES = 1 << 22
+#: The arguments of `assemble`.
+Parts: TypeAlias = tuple[Any, pd.DataFrame, pd.DataFrame, list[str]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,18 @@ def assemble(X: Any, obs: pd.DataFrame, var: pd.DataFrame, notes: list[str]) -> 
     X.data = compact(X.data)
     X.sum_duplicates()
     return Reading(AnnData(X, obs=obs, var=var), notes)
+
+
+def annotations(table: pd.DataFrame, names: pd.Series) -> pd.DataFrame:
+    """Columns of text by these names. Numbers become numbers, unless they are ids."""
+    result = pd.DataFrame(index=pd.Index(names.to_numpy()))
+    # In an h5ad file, a slash would start a group.
+    headings = pd.Index([heading.replace("/", "_") or "id" for heading in table], dtype=object)
+    for heading, (_, column) in zip(make_index_unique(headings), table.items(), strict=True):
+        is_measure = GENE_FACT.fullmatch(heading) or CELL_FACT.fullmatch(heading)
+        numbers = pd.to_numeric(column, errors="coerce") if is_measure else column
+        result[heading] = (column if numbers.isna().any() else numbers).to_numpy()
+    return result
 
 
 def compact(values: np.ndarray) -> np.ndarray:

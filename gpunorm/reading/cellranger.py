@@ -6,6 +6,7 @@ import h5py
 import pandas as pd
 import scipy.sparse as sp
 
+from gpunorm.counts.structure import check_indices, check_lengths, check_offsets
 from gpunorm.errors import InputError
 from gpunorm.reading.assembly import Reading, compact, hdf5_values
 from gpunorm.reading.features import (
@@ -53,9 +54,10 @@ def _read_group(group: h5py.Group) -> tuple[sp.csr_matrix, pd.DataFrame, pd.Data
         )
     # Genes x cells in CSC is cells x genes in CSR.
     arrays = compact(group["data"][()]), group["indices"][()], group["indptr"][()]
-    X = sp.csr_matrix(arrays, shape=(n_cells, n_genes))
-    X.check_format(full_check=True)
-    return X, obs, var
+    check_lengths(*arrays[:2])
+    check_offsets(arrays[2], n_cells, len(arrays[0]), "cell")
+    check_indices(arrays[1], n_genes, "gene")
+    return sp.csr_matrix(arrays, shape=(n_cells, n_genes)), obs, var
 
 
 def _features(group: h5py.Group) -> pd.DataFrame:

@@ -14,6 +14,7 @@ from gpunorm.errors import InputError
 from gpunorm.reading.assembly import Reading
 from gpunorm.reading.cellranger import is_cellranger, read_cellranger
 from gpunorm.reading.compression import plain_name
+from gpunorm.reading.folders import find_matrices, only_matrix
 from gpunorm.reading.loom import read_loom
 from gpunorm.reading.mtx import read_mtx
 from gpunorm.reading.native import is_zarr_store, read_h5ad, read_zarr
@@ -45,40 +46,48 @@ def read(
     *,
     genome: str | None = None,
     feature_types: str | Sequence[str] | None = None,
-    cells_in_rows: bool = False,
+    cells_in_rows: bool | None = None,
+    annotation: str | Sequence[str] | None = None,
 ) -> AnnData:
     """Read counts into memory, as cells x genes.
 
     Parameters
     ----------
     path
-        An h5ad file or zarr store, a Cell Ranger h5 file, an mtx folder or its matrix file, a loom
-        file, or a table of delimited text. Mtx and text files may be compressed.
+        An h5ad file or zarr store, a Cell Ranger h5 file, an mtx file, a pipeline's output folder,
+        a loom file, or a table of delimited text. Mtx and text files may be compressed.
     genome
         For Cell Ranger h5 and mtx with several genomes: the one to read, or `"all"`.
     feature_types
         For Cell Ranger h5 and mtx: the types to keep, or `"all"`. By default, Gene Expression.
     cells_in_rows
-        For text: the table is cells x genes, not genes x cells.
+        For text and mtx: whether the file is cells x genes, or else genes x cells. By default its
+        names, headings or shape tell; if nothing does, the rows are genes.
+    annotation
+        For text: the headings of the columns that hold numbers but no counts. By default they are
+        known by their headings, and a doubtful one is an error. `[]` says that there are none.
 
     Returns
     -------
     For h5ad and zarr, what was saved. For the others, `X` is CSR and names are unique.
     """
     options = {"genome": genome, "feature_types": feature_types, "cells_in_rows": cells_in_rows}
-    return read_with_notes(Path(path).expanduser(), **options).adata
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"`path` must name one file or folder, not be a {type(path).__name__}.")
+    columns = [annotation] if isinstance(annotation, str) else annotation
+    return read_with_notes(Path(path).expanduser(), annotation=columns, **options).adata
 
 
 def read_with_notes(path: Path, **options: Any) -> Reading:
-    """Options that are None or False count as not given."""
+    """Options that are None count as not given."""
     name = format_of(path)
-    given = {
-        key: value for key, value in options.items() if value is not None and value is not False
-    }
+    if path.is_dir() and name == "mtx" and not all(map(is_mtx, found := find_matrices(path))):
+        name = format_of(path := only_matrix(found))
+    given = {key: value for key, value in options.items() if value is not None}
     for option in given.keys() - signature(READERS[name]).parameters.keys():
-        raise InputError(
-            f"`{option}` (--{option.replace('_', '-')}) does not apply to {path}, which is {name}."
-        )
+        if given.pop(option) is not False:
+            flag = f"--{option.replace('_', '-')}"
+            raise InputError(f"`{option}` ({flag}) does not apply to {path}, which is {name}.")
     with _explaining_failure(path, name):
         return READERS[name](path, **given)
 
@@ -96,7 +105,11 @@ def format_of(path: Path) -> str:
     suffix = Path(plain_name(path)).suffix.lower()
     if suffix in REMEDIES:
         raise InputError(f"{path} is {REMEDIES[suffix]}.")
-    return "mtx" if suffix == ".mtx" else "text"
+    return "mtx" if is_mtx(path) else "text"
+
+
+def is_mtx(path: Path) -> bool:
+    return plain_name(path).lower().endswith(".mtx")
 
 
 def _hdf5_format(file: h5py.File) -> str:

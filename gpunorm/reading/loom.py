@@ -1,5 +1,6 @@
 """Loom files, which hold genes x cells densely."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,21 @@ def _attributes(
     group: Any, length: int, names: list[str]
 ) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
     """The attributes with one value an item as a table, and the others."""
-    values = {name: hdf5_values(dataset) for name, dataset in group.items()}
+    values = {name: _unescaped(hdf5_values(dataset)) for name, dataset in group.items()}
 
     columns = {name: a for name, a in values.items() if a.ndim == 1 and a.dtype.names is None}
     table = pd.DataFrame(columns, index=pd.RangeIndex(length))
     index = next((name for name in names if name in table), None)
     others = {name: array for name, array in values.items() if name not in columns}
     return table if index is None else table.set_index(index), others
+
+
+def _unescaped(values: np.ndarray) -> np.ndarray:
+    """loompy writes what is not ASCII as XML's references, such as &#946;."""
+    if values.dtype != object:
+        return values
+    return np.frompyfunc(lambda text: re.sub(r"&#(\d+);", _character, text), 1, 1)(values)
+
+
+def _character(reference: re.Match[str]) -> str:
+    return chr(int(reference[1]))

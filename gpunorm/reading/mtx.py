@@ -1,14 +1,13 @@
-"""Matrix Market folders, as Cell Ranger and STARsolo write them and GEO holds them."""
+"""Matrix Market files with their names, as the pipelines write them and GEO holds them."""
 
-import csv
+import re
 from pathlib import Path
 
 import pandas as pd
 import scipy.sparse as sp
 
 from gpunorm.errors import InputError
-from gpunorm.reading.assembly import Reading
-from gpunorm.reading.compression import open_text
+from gpunorm.reading.assembly import Parts, Reading
 from gpunorm.reading.features import (
     GENE_EXPRESSION,
     FeatureTypes,
@@ -16,63 +15,70 @@ from gpunorm.reading.features import (
     choose_genomes,
     join_genomes,
 )
-from gpunorm.reading.mtx_files import companion, find_matrices, genome_folders, only_matrix
+from gpunorm.reading.folders import files_in, find_matrices, only_matrix
+from gpunorm.reading.genomes import genome_folders, genome_prefixes
+from gpunorm.reading.mtx_files import companions
 from gpunorm.reading.mtx_matrix import read_matrix
-from gpunorm.reading.text_layout import is_blank
-
-# With several genomes, Cell Ranger writes ids such as GRCh38_ENSG... and mm10___ENSMUSG...
-GENOME_PREFIX = r"^(.+?)_+ENS[A-Z]*G\d+"
+from gpunorm.reading.mtx_names import read_cells, read_genes, read_names
 
 
 def read_mtx(
-    path: Path, *, genome: str | None = None, feature_types: FeatureTypes = GENE_EXPRESSION
+    path: Path,
+    *,
+    genome: str | None = None,
+    feature_types: FeatureTypes = GENE_EXPRESSION,
+    cells_in_rows: bool | None = None,
 ) -> Reading:
-    matrices = find_matrices(path)
+    matrices = find_matrices(path) if path.is_dir() else [path]
     folders = genome_folders(matrices)
     if len(folders) > 1 or genome in folders:
         matrices = [folders[name] for name in choose_genomes(folders, genome)]
-        parts = [_read_files(matrix) for matrix in matrices]
-        for matrix, (_, _, var) in zip(matrices, parts, strict=True):
+        parts = [_read_files(matrix, cells_in_rows) for matrix in matrices]
+        for matrix, (_, _, var, _) in zip(matrices, parts, strict=True):
             var["genome"] = matrix.parent.name
     else:
-        parts = [_read_files(only_matrix(matrices))]
-    notes = [f"Matrix Market, {', '.join(map(str, matrices))}"]
-    X, obs, var = join_genomes(parts)
+        parts = [_read_files(only_matrix(matrices), cells_in_rows)]
+    X, obs, var = join_genomes([part[:3] for part in parts])
+    notes = [note for part in parts for note in part[3]]
     return assemble_chosen(X, obs, var, notes, genome, feature_types)
 
 
-def _read_files(matrix: Path) -> tuple[sp.csr_matrix, pd.DataFrame, pd.DataFrame]:
-    cell_file, gene_file = companion(matrix, "barcodes"), companion(matrix, "features", "genes")
-    obs, var = pd.DataFrame(index=_table(cell_file)[0].to_numpy()), _features(gene_file)
-    X = read_matrix(matrix)
-    if X.shape == (len(var), len(obs)):
-        return X.T.tocsr(), obs, var
-    if X.shape == (len(obs), len(var)):
-        return X.tocsr(), obs, var
+def _read_files(matrix: Path, cells_in_rows: bool | None) -> Parts:
+    convention, cell_file, gene_file = companions(matrix)
+    obs, var, X = read_cells(cell_file), _genes(gene_file), read_matrix(matrix)
+    notes = [f"{convention.name}, {matrix}"]
+    if convention.name == "alevin-fry" and _splits_by_splicing(var.index):
+        n_genes = len(var) // 3
+        X, var = sp.coo_matrix((X.data, (X.row, X.col % n_genes)), X.shape), var[:n_genes].copy()
+        X.resize(X.shape[0], X.shape[1] // 3)
+        notes.append("added up each gene's spliced, unspliced and ambiguous molecules")
+    shapes = {True: (len(obs), len(var)), False: (len(var), len(obs))}
+    usual = convention.cells_in_rows
+    for in_rows in (usual, not usual) if cells_in_rows is None else (cells_in_rows,):
+        if X.shape == shapes[in_rows]:
+            return (X if in_rows else X.T).tocsr(), obs, var, notes
     raise InputError(
         f"{matrix} has {X.shape[0]:,} rows and {X.shape[1]:,} columns, but {gene_file.name} has "
         f"{len(var):,} lines and {cell_file.name} has {len(obs):,}. Remove any header or title "
         "line from these, and check that they are complete and belong to this matrix."
+        + " Or leave out `cells_in_rows`."
+        * (cells_in_rows is not None)
     )
 
 
-def _features(path: Path) -> pd.DataFrame:
-    """The columns are id, name and type, of which the last one or two may be missing."""
-    table = _table(path)
-    names = table.get(1, table[0])
-    var = pd.DataFrame({"gene_ids": table[0], "feature_types": table.get(2, "")})
-    var["feature_types"] = var["feature_types"].replace("", GENE_EXPRESSION)
-    genomes = table[0].str.extract(GENOME_PREFIX)[0].fillna("")
-    if genomes[genomes != ""].nunique() > 1:
-        var["genome"] = genomes
-    return var.set_index(names.where(names != "", table[0]).to_numpy())
+def _genes(path: Path) -> pd.DataFrame:
+    var = read_genes(path)
+    symbols = files_in(path.parent).get(re.sub(r"\.txt(\.\w+)?$", ".names.txt", path.name.lower()))
+    if symbols not in (None, path):  # as kb-python writes them
+        var.index = pd.Index(read_names(symbols).iloc[:, 0].to_numpy())
+    is_gene = (var["feature_types"] == GENE_EXPRESSION).to_numpy()
+    if "genome" not in var and (genomes := genome_prefixes(var["gene_ids"][is_gene])) is not None:
+        var["genome"] = ""
+        var.loc[is_gene, "genome"] = genomes.to_numpy()
+    return var
 
 
-def _table(path: Path) -> pd.DataFrame:
-    with open_text(path) as file:
-        lines = [line for line in file if not is_blank(line)]
-    if not lines:
-        raise InputError(f"{path} is empty.")
-    separator = next((each for each in "\t,; " if all(each in line for line in lines)), "\t")
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    return pd.DataFrame([[field.strip() for field in row] for row in rows]).fillna("")
+def _splits_by_splicing(names: pd.Index) -> bool:
+    """alevin-fry's USA mode lists all genes three times."""
+    genes = list(names[: len(names) // 3])
+    return list(names) == [gene + suffix for suffix in ("", "-U", "-A") for gene in genes]

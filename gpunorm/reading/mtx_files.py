@@ -1,75 +1,84 @@
-"""Finds a Matrix Market file, and the files that name its rows and columns."""
+"""Finds the files that name the rows and columns of a Matrix Market file."""
 
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
-from gpunorm.errors import InputError, listed
+from gpunorm.errors import InputError
 from gpunorm.reading.compression import plain_name
-
-# As deep as Solo.out/Gene/filtered/ and sample/outs/filtered_gene_bc_matrices/hg19/.
-MOST_LEVELS = 4
+from gpunorm.reading.folders import files_in
 
 
-def find_matrices(path: Path) -> list[Path]:
-    """The matrix files that lie nearest below the path."""
-    if path.is_file():
-        return [path]
-    folders = [path]
-    for _ in range(MOST_LEVELS):
-        if found := [matrix for folder in folders for matrix in _matrices_in(folder)]:
-            return found
-        folders = [child for folder in folders for child in _visible(folder) if child.is_dir()]
-    raise InputError(
-        f"The folder {path} is no zarr store, and holds no .mtx file. Give the file of counts."
-    )
+@dataclass(frozen=True)
+class Convention:
+    name: str
+    #: Patterns for the part of a file's name that tells its role. The rest must be alike.
+    matrix: str
+    cells: str
+    genes: str
+    #: For a square matrix, whose shape does not tell.
+    cells_in_rows: bool
 
 
-def only_matrix(matrices: list[Path]) -> Path:
-    if len(matrices) > 1:
-        raise InputError(f"There are several matrices. Give one of: {listed(map(str, matrices))}.")
-    return matrices[0]
+CONVENTIONS = [
+    Convention("alevin-fry", "quants_mat", "quants_mat_rows", "quants_mat_cols", True),
+    Convention("Parse", "count_matrix|dge", "cell_metadata", "all_genes|genes", True),
+    Convention(
+        "kb-python",
+        r"(?<=cells_x_genes)(\.\w+)?$|(?<=cells_x_features)$|(?<=spliced)$",
+        r"\.barcodes",
+        r"\.genes",
+        True,
+    ),
+    Convention(
+        "Matrix Market",
+        r"((raw|umi|gene)[-_.]?)?(counts?[-_.]?)?matrix|counts?|$",
+        r"(cell[-_.]?)?barcodes?|cells|cell[-_.]?(names|ids)",
+        r"features|genes|gene[-_.]?(names|ids)",
+        False,
+    ),
+]
 
 
-def genome_folders(matrices: list[Path]) -> dict[str, Path]:
-    """Cell Ranger 1 and 2 write a folder with a genes.tsv for each genome."""
-    folders = {matrix.parent.name: matrix for matrix in matrices}
-    are_siblings = len({matrix.parent.parent for matrix in matrices}) == 1
-    are_old = all("genes.tsv" in _files_in(matrix.parent) for matrix in matrices)
-    return folders if are_siblings and are_old and len(folders) == len(matrices) else {}
-
-
-def companion(matrix: Path, *words: str) -> Path:
-    """The file that is named like the matrix, but with one of the words."""
+def companions(matrix: Path) -> tuple[Convention, Path, Path]:
+    """The files of the cells and of the genes."""
     stem = plain_name(matrix).lower().removesuffix(".mtx")
-    if "matrix" in stem:
-        before, _, after = stem.rpartition("matrix")
-        stems = [f"{before}{word}{after}" for word in words]
-    else:
-        stems = [f"{stem}{joint}{word}" for word in words for joint in "_.-"] + list(words)
-    files = _files_in(matrix.parent)
-    for name in (f"{stem}.{suffix}" for stem in stems for suffix in ("tsv", "txt", "csv")):
-        if name in files:
-            return files[name]
+    tables = {
+        name.rpartition(".")[0]: path
+        for name, path in files_in(matrix.parent).items()
+        if name.endswith((".tsv", ".txt", ".csv"))
+    }
+    lacking = "barcodes"
+    for convention in CONVENTIONS:
+        if rests := _rests(stem, convention.matrix):
+            # STARsolo's variants, such as UniqueAndMult-EM.mtx, share the plain barcodes.tsv.
+            rests += [stem, ""] * ("matrix" not in stem and not convention.cells_in_rows)
+            cells, genes = (
+                _alike(rests, tables, role) for role in (convention.cells, convention.genes)
+            )
+            if cells and genes:
+                return convention, cells, genes
+            lacking = "features" if cells else "barcodes"
+    example = stem.replace("matrix", lacking) if "matrix" in stem else f"{stem}_{lacking}"
     raise InputError(
-        f"{matrix} has no file of {words[0]} beside it. Put {stems[0]}.tsv, plain or gzipped, into "
+        f"{matrix} has no file of {lacking} beside it. Put {example}.tsv, plain or gzipped, into "
         "the same folder."
     )
 
 
-def _matrices_in(folder: Path) -> list[Path]:
-    matrices = {name: path for name, path in _files_in(folder).items() if name.endswith(".mtx")}
-    # STARsolo puts variants, such as UniqueAndMult-EM.mtx, beside the main matrix.
-    main = [path for name, path in matrices.items() if "matrix" in name]
-    return main or list(matrices.values())
+def _alike(rests: list[str], tables: dict[str, Path], role: str) -> Path | None:
+    matches = (
+        path for rest in rests for name, path in tables.items() if rest in _rests(name, role)
+    )
+    return next(matches, None)
 
 
-def _files_in(folder: Path) -> dict[str, Path]:
-    """By plain name in lower case. A file stands in for its compressed copy."""
-    files: dict[str, Path] = {}
-    for path in _visible(folder):
-        if path.is_file():
-            files.setdefault(plain_name(path).lower(), path)
-    return files
+def _rests(name: str, role: str) -> list[str]:
+    """What is left of the name without each mention of the role, and without marks at the cut."""
+    cuts = (name[: found.start()] + "/" + name[found.end() :] for found in _mentions(name, role))
+    return [re.sub(r"[-_.]*/[-_.]*", "", cut) for cut in cuts]
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+def _mentions(name: str, role: str) -> list[re.Match[str]]:
+    pattern = re.compile(role)
+    return [found for start in range(len(name) + 1) if (found := pattern.match(name, start))]

@@ -30,12 +30,13 @@ def read_matrix(path: Path) -> sp.coo_matrix:
 def _head(file: IO[bytes], path: Path) -> bytes:
     """The banner, the size and the first entry."""
     banner = file.readline(1000).removeprefix(codecs.BOM_UTF8)
-    if not banner.startswith(b"%%MatrixMarket") or b"complex" in banner:
+    words = banner.lower().split()
+    if len(words) != 5 or words[0].lstrip(b"%") != b"matrixmarket" or b"complex" in words:
         raise InputError(
             f"{path} must start with a line like '%%MatrixMarket matrix coordinate integer "
             f"general', in plain ASCII, but starts with {banner[:60]!r}."
         )
-    lines = (line for line in file if line.strip() and not line.startswith(b"%"))
+    lines = (line for line in file if line.strip() and not line.lstrip().startswith(b"%"))
     size, entry = next(lines, b""), next(lines, b"")
     if len(entry.split()) > 3 or b"," in entry:
         raise InputError(
@@ -43,7 +44,8 @@ def _head(file: IO[bytes], path: Path) -> bytes:
             f"{entry.strip()[:60]!r}."
         )
     # Asked for integers, SciPy reads both 1.5 and R's 1e+05 as 1.
-    return banner.replace(b"integer", b"real") + size + entry
+    words[0], words[3] = b"%%MatrixMarket", b"pattern" if words[3] == b"pattern" else b"real"
+    return b" ".join(words) + b"\n" + size + entry
 
 
 class _Entries(io.RawIOBase):

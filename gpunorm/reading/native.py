@@ -5,9 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import anndata
+import h5py
+import hdf5plugin  # noqa: F401  (it registers zstd, Blosc and other filters with h5py)
+import pandas as pd
 import zarr
 
-from gpunorm.counts.disk.elements import require_all_chunks
+from gpunorm.counts.disk.structure import check_all_stored
 from gpunorm.reading.assembly import Reading
 
 
@@ -16,14 +19,13 @@ def is_zarr_store(path: Path) -> bool:
 
 
 def read_h5ad(path: Path) -> Reading:
+    with h5py.File(path) as file:
+        check_all_stored(file)
     return _read(anndata.read_h5ad, path, "h5ad")
 
 
 def read_zarr(path: Path) -> Reading:
-    root = zarr.open_group(path, mode="r", use_consolidated=False)
-    for name in "X", "raw/X", *(f"layers/{layer}" for layer in root.get("layers", ())):
-        if isinstance(matrix := root.get(name), zarr.Group) and "data" in matrix:
-            require_all_chunks(matrix["data"])
+    check_all_stored(zarr.open_group(path, mode="r", use_consolidated=False))
     return _read(anndata.read_zarr, path, "zarr")
 
 
@@ -31,4 +33,12 @@ def _read(reader: Callable[[Path], anndata.AnnData], path: Path, name: str) -> R
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", anndata.OldFormatWarning)
         warnings.simplefilter("ignore", FutureWarning)
-        return Reading(reader(path), [name])
+        return Reading(with_names(reader(path)), [name])
+
+
+def with_names(adata: anndata.AnnData) -> anndata.AnnData:
+    """SeuratDisk does not mark every table as one, so anndata takes the names for a column."""
+    for table in [adata.obs, adata.var] + ([] if adata.raw is None else [adata.raw.var]):
+        if "_index" in table:
+            table.index = pd.Index(table.pop("_index").astype(str).to_numpy())
+    return adata

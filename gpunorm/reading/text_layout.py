@@ -2,103 +2,75 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
 from statistics import median_high
-from typing import NamedTuple
 
-import numpy as np
-
-from gpunorm.errors import InputError
-
-#: Tried in this order. None stands for runs of spaces, which are the last resort.
-SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", None: "spaces"}
+from gpunorm.errors import InputError, listed
+from gpunorm.reading.delimited import SEPARATORS, Line, fields_of
+from gpunorm.reading.headings import CELL, COUNT, EITHER, GENE, axis_of_heading
 
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 MISSING = re.compile(r"|-|#?n/?a|nan|null|none", re.IGNORECASE)
-#: What people call the column of row names.
-CORNER = re.compile(
-    r"(gene|cell|feature|entrez|ensembl|sample|row|barcode|symbol|names?|index|ids?|[ _.#])*"
-    r"|x|v1|unnamed: 0",
-    re.IGNORECASE,
-)
-#: Columns that describe a gene although they can hold numbers. featureCounts writes the first five.
-ANNOTATION = re.compile(
-    r"chr|start|end|strand|(gene[ _.]?)?length|chrom(osome)?|width|entrez.*|gene[ _.]?id",
-    re.IGNORECASE,
-)
-
-
-class Line(NamedTuple):
-    number: int
-    text: str
+# Beyond this, a table with the headings of genes and of cells has a column a gene after all.
+MOST_COLUMNS_WHEN_LONG = 10
 
 
 @dataclass(frozen=True)
 class Layout:
-    separator: str | None
+    separator: str
     header_line: int
-    #: A name for every column.
+    #: A heading for every column.
     columns: list[str]
-    #: The leading columns that describe a row, and the one of them that names it.
-    n_labels: int
-    name_column: int
+    #: The places of the columns that name or describe a row.
+    labels: list[int]
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return sorted(set(range(len(self.columns))) - set(self.labels))
 
 
-def is_blank(line: str) -> bool:
-    """Spreadsheets write an empty row as a run of separators."""
-    return not line.strip(' \t\r\n,;|"')
-
-
-def trimmed(line: str, separator: str | None) -> str:
-    """Without the empty columns at its end."""
-    return line.rstrip(f" \r\n{separator or chr(9)}")
-
-
-def fields_of(line: str, separator: str | None) -> list[str]:
-    text = [trimmed(line, separator)]
-    fields = np.loadtxt(text, object, delimiter=separator, quotechar='"', comments=None, ndmin=1)
-    return [field.strip() for field in fields]
-
-
-def find_layout(head: list[Line]) -> Layout:
+def find_layout(head: list[Line], annotation: Collection[str] | None) -> Layout:
     """`head` is the first lines that are not blank."""
-    separator = _separator([line.text for line in head[len(head) // 2 :][-5:]])
-    rows = [fields_of(line.text, separator) for line in head]
+    separator = _separator(head[len(head) // 2 :][-5:])
+    rows = fields_of(head, separator)
     # Of equally common widths, the last wins: R's header is one field short.
-    widths = Counter(len(row) for row in rows[::-1] if any(map(_is_number, row[1:])))
+    widths = Counter(len(row) for row in rows[::-1] if row[1:] and any(map(_is_number, row)))
     width = widths.most_common(1)[0][0]
     first = next((i for i in range(len(rows)) if not _is_title(rows[i : i + 2], width)), len(rows))
-    body = [row for row in rows[first + 1 :] if len(row) == width]
+    body = list(zip(*(row for row in rows[first + 1 :] if len(row) == width), strict=True))
     if not body:
         raise InputError("There are no rows of counts below a header.")
-    columns = _column_names(rows[first], head[first].number, body)
-    n_labels = 1
-    while n_labels < width and _is_label(columns[n_labels], [row[n_labels] for row in body]):
-        n_labels += 1
-    if n_labels == width:
-        raise InputError("No column holds counts: all hold text or describe the genes.")
-    if "" in columns[n_labels:]:
+    columns = _headings(rows[first], head[first].number, body)
+    layout = Layout(separator, head[first].number, columns, _labels(columns, body, annotation))
+    if not layout.counts:
+        raise InputError("No column holds counts: all hold text, or describe the rows.")
+    if unnamed := [place + 1 for place in layout.counts if not columns[place]]:
         raise InputError(
-            f"Column {columns.index('', n_labels) + 1} has no name in the header, line "
-            f"{head[first].number}. Name it or remove it."
+            f"Column {unnamed[0]} has no name in the header, line {layout.header_line}. Name it or "
+            "remove it."
         )
-    name_column = min(_name_column(columns, body), n_labels - 1)
-    return Layout(separator, head[first].number, columns, n_labels, name_column)
+    return layout
 
 
-def _separator(lines: list[str]) -> str | None:
-    def numbers_a_line(separator: str | None) -> int:
-        return median_high(sum(map(_is_number, fields_of(line, separator)[1:])) for line in lines)
+def _separator(lines: list[Line]) -> str:
+    def numbers_a_line(separator: str) -> int:
+        return median_high(
+            sum(_is_number(field.strip(' "')) for field in line.text[:9999].split(separator))
+            * (separator in line.text)
+            for line in lines
+        )
 
-    scores = {each: numbers_a_line(each) for each in SEPARATORS if each and each in "".join(lines)}
-    if any(scores.values()):
-        return max(scores, key=scores.__getitem__)
-    if numbers_a_line(None):
-        return None
-    raise InputError(
-        "It is no table of counts: a row must be a name and numbers, separated by one of "
-        f"{', '.join(SEPARATORS.values())}, but one is {lines[-1].strip()[:60]!r}."
-    )
+    # Spaces also pad the other separators, so they are the last resort.
+    best = max(SEPARATORS, key=lambda each: min(numbers_a_line(each), 0.5 if each == " " else 1e9))
+    if not numbers_a_line(best):
+        raise InputError(
+            "It is no table of counts: a row must be a name and numbers, separated by one of "
+            f"{', '.join(SEPARATORS.values())}, but one is {lines[-1].text.strip()[:60]!r}."
+        )
+    return best
 
 
 def _is_title(rows: list[list[str]], width: int) -> bool:
@@ -110,46 +82,65 @@ def _is_title(rows: list[list[str]], width: int) -> bool:
     return n_filled < width - 1 and (n_filled <= width / 2 or not _is_number(below[-1]))
 
 
-def _column_names(header: list[str], line: int, body: list[list[str]]) -> list[str]:
-    width = len(body[0])
-    has_corner = bool(CORNER.fullmatch(header[0]))
-    if len(header) == width - 1 and not (has_corner and _is_number(body[0][1])):
+def _headings(header: list[str], line: int, body: list[tuple[str, ...]]) -> list[str]:
+    has_corner = _is_corner(header[0])
+    if len(header) == len(body) - 1 and not (has_corner and _is_number(body[1][0])):
         header, has_corner = ["", *header], True
-    if len(header) != width:
+    if len(header) != len(body):
         raise InputError(
-            f"The header, line {line}, has {len(header):,} fields, but the rows have {width:,}. "
-            "Give every column a name."
+            f"The header, line {line}, has {len(header):,} fields, but the rows have "
+            f"{len(body):,}. Give every column a name."
         )
-    names = [name for name in header[1:] if not MISSING.fullmatch(name)]
+    pairs = zip(header[1:], body[1:], strict=True)
+    names = [
+        name for name, values in pairs if _is_number(values[0]) and not MISSING.fullmatch(name)
+    ]
     n_numbers = sum(map(_is_number, names))
     if n_numbers > len(names) / 2 and not (has_corner and len(set(names)) == len(names)):
         raise InputError(
             f"There is no header: line {line} holds numbers. Add a line that names the columns; "
             "if this is it, leave its first field empty."
         )
+    if all(map(_is_number, body[0])) and not (has_corner or COUNT.fullmatch(header[0])):
+        raise InputError(
+            f"The rows have no names: the first column, {header[0]!r}, holds numbers. Add a "
+            "column of names; if this is it, call it 'id'."
+        )
     return header
 
 
-def _is_label(name: str, values: list[str]) -> bool:
-    if ANNOTATION.fullmatch(name):
-        return True
-    if all(MISSING.fullmatch(value) for value in values):
-        return bool(CORNER.fullmatch(name))
-    # Numbers in a spelling that we cannot read, such as "1 234" or "5%", must not pass for text.
-    return not any(map(_is_number, values)) and any(value[:1].isalpha() for value in values)
-
-
-def _name_column(columns: list[str], body: list[list[str]]) -> int:
-    """The first column, unless that is empty or holds row numbers, and names follow."""
-    if not all(_is_number(row[0]) or not row[0] for row in body):
-        return 0
-    if not CORNER.fullmatch(columns[0]) and not ANNOTATION.fullmatch(columns[0]):
+def _labels(
+    columns: list[str], body: list[tuple[str, ...]], annotation: Collection[str] | None
+) -> list[int]:
+    if unknown := set(annotation or ()) - set(columns):
         raise InputError(
-            f"The rows have no names: the first column, {columns[0]!r}, holds numbers. Add a "
-            "column of names; if this is it, call it 'id'."
+            f"`annotation` names {listed(sorted(unknown))}, which it has no column of."
         )
-    names_follow = not any(_is_number(row[1]) for row in body) and columns[1].lower() != "chr"
-    return int(names_follow)
+    places = range(len(columns))
+    given = {place for place in places if columns[place] in (annotation or ())}
+    names_both = all(any(map(kind.fullmatch, columns)) for kind in (GENE, CELL))
+    if names_both and len(columns) <= MOST_COLUMNS_WHEN_LONG:
+        counts = [p for p in places if COUNT.fullmatch(columns[p]) and p not in given]
+        if len(counts) == 1:
+            return [place for place in places if place not in counts]
+
+    def is_label(place: int) -> bool:
+        name, values = columns[place], body[place]
+        # GC is also a gene, and so describes the rows only where they may be genes.
+        is_fact = (axis := axis_of_heading(name)) and axis_of_heading(columns[0]) in (None, axis)
+        is_known = is_fact or GENE.fullmatch(name) or CELL.fullmatch(name)
+        if place == 0 or place in given or (annotation is None and is_known):
+            return True
+        if all(map(MISSING.fullmatch, values)):
+            return _is_corner(name)
+        # Numbers that we cannot read, such as "1 234" or "5%", must not pass for text.
+        return not any(map(_is_number, values)) and any(value[:1].isalpha() for value in values)
+
+    return sorted(given.union(takewhile(is_label, places)))
+
+
+def _is_corner(heading: str) -> bool:
+    return bool(EITHER.fullmatch(heading) or axis_of_heading(heading))
 
 
 def _is_number(field: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpunorm.counts import Matrix, as_counts
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.options import Seed
 from gpunorm.pooling.design import DEFAULT_POOL_SIZES, Options
 from gpunorm.pooling.dispersions import gene_dispersions
@@ -19,6 +19,7 @@ from gpunorm.refined.levels import group_corrections
 LEAST_DISPERSION = 0.3
 
 
+@on_gpu_of_data
 def refined_size_factors(
     X: Matrix,
     *,

@@ -3,10 +3,11 @@
 from typing import Any
 
 from gpunorm.counts import Matrix, as_counts
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.residuals.model import fit_null_model
 
 
+@on_gpu_of_data
 def null_residuals(
     X: Matrix,
     *,

@@ -121,7 +121,7 @@ def fit_null_model(
         wanted, present = (np.bincount(batches.codes, each) for each in (counts.totals, sizes))
         sizes = sizes * _divide(wanted, present)[batches.codes]
 
-    gene_totals = batch_totals(counts, batches)[:, chosen]
+    gene_totals = batch_totals(counts, batches, chosen)
     shares = np.minimum(_divide(gene_totals, np.bincount(batches.codes, sizes)[:, None]), 1)
     zero_factors = _zero_residuals(family, kind == "pearson", theta, shares, 1.0)
     arrays = columns_of(chosen, counts.n_genes), shares, zero_factors

@@ -8,7 +8,7 @@ import numpy as np
 from gpunorm.components import as_n_comps, leading_by_passes, leading_of_matrix, with_fixed_signs
 from gpunorm.components.tiles import MOST_GENES_FOR_COVARIANCE, TiledMatrix
 from gpunorm.counts import Counts, Matrix, as_counts
-from gpunorm.device import Array, DeviceLike
+from gpunorm.device import Array, DeviceLike, on_gpu_of_data
 from gpunorm.options import Seed, as_generator
 from gpunorm.residuals.covariance import residual_covariance
 from gpunorm.residuals.model import NullFit, fit_null_model
@@ -34,6 +34,7 @@ class ResidualPCA:
     genes: np.ndarray
 
 
+@on_gpu_of_data
 def residual_pca(
     X: Matrix,
     n_comps: int | None = None,

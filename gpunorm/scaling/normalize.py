@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from gpunorm.counts import Counts, Matrix, as_counts
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.options import as_cell_values, require_positive
 from gpunorm.scaling import _cpu, _cuda
 
 
+@on_gpu_of_data
 def log_normalize(X: Matrix, size_factors: Any, *, device: DeviceLike = "auto") -> Matrix:
     """log(1 + count / size factor), with the natural logarithm.
 

@@ -9,7 +9,10 @@ import numpy as np
 
 from gpunorm.batching import slices_of, slices_within
 from gpunorm.counts import Matrix, Rows
-from gpunorm.counts.opening import as_source
+from gpunorm.counts.disk import is_on_disk
+from gpunorm.counts.opening import as_source, may_have_duplicates
+from gpunorm.counts.sparse import SparseSource, as_csr
+from gpunorm.counts.structure import check_sparse
 from gpunorm.device import Array, Device, DeviceLike, device_holding, resolve_device
 from gpunorm.errors import InputError
 from gpunorm.scaling import _cpu, _cuda
@@ -81,13 +84,27 @@ def _as_floats(X: Matrix, home: Device, copy: bool, integers_as: Any, by_row: bo
     if not home.sparse.issparse(X):
         as_is = X.dtype == dtype and not copy and _is_writable(X)
         return X if as_is else X.astype(dtype, order="K")
+    check_sparse(X, home, column_indices=by_row)
     if X.format != "csr" and (by_row or X.format != "csc"):
-        X, copy = X.tocsr(copy=True), False
+        X, copy = as_csr(X, home), False
+    # Scaling is linear, but the log of a sum is not the sum of the logs.
+    if not by_row and _repeats_entries(X, home):
+        summed = type(X)((X.data.astype(dtype), X.indices.copy(), X.indptr.copy()), shape=X.shape)
+        summed.sum_duplicates()
+        if copy or X.dtype != dtype:
+            return summed
+        X.__dict__ = summed.__dict__
     if copy or X.dtype != dtype or not _is_writable(X.data):
         # Shared index arrays would let an in-place operation on the result scramble the input.
         copies = home.map(call, [lambda: X.data.astype(dtype), X.indices.copy, X.indptr.copy])
         return type(X)(tuple(copies), shape=X.shape)
     return X
+
+
+def _repeats_entries(X: Matrix, home: Device) -> bool:
+    shape = X.shape if X.format == "csr" else X.shape[::-1]
+    runs = home.sparse.csr_array((X.data, X.indices, X.indptr), shape=shape)
+    return 0 not in shape and may_have_duplicates(SparseSource(runs, home, home))
 
 
 def _is_writable(array: Array) -> bool:
@@ -100,8 +117,6 @@ class _InMemory(Values):
         if home.sparse.issparse(matrix):
             self._array = matrix.data[:, None]
             self._offsets = home.to_host(matrix.indptr).astype(np.int64)
-            if self._offsets[0] < 0 or (np.diff(self._offsets, append=len(matrix.data)) < 0).any():
-                raise InputError("The sparse matrix is damaged: its offsets are out of order.")
             return
         array = matrix.view(np.ndarray) if home.kind == "cpu" else matrix  # not np.matrix
         self._array = array.T if array.flags.f_contiguous and not by_row else array
@@ -155,6 +170,9 @@ class _Streamed(Values):
 
     def __init__(self, matrix: Matrix, device: Device, integers_as: Any) -> None:
         self.matrix, self._source = matrix, as_source(matrix, device)
+        # Each block of a Dask array is looked at when it is computed.
+        if not is_on_disk(matrix) or may_have_duplicates(self._source):
+            self._source.add_up_duplicates()
         if getattr(matrix, "dtype", np.dtype(float)).kind != "f":
             self._source.float_dtype = np.dtype(integers_as)
 

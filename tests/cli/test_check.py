@@ -16,8 +16,8 @@ def test_every_kernel_is_run_and_agrees(run, found_gpu, monkeypatch):
         launch(file, kernel, *arguments, **options)
 
     monkeypatch.setattr(found_gpu, "launch", recording)
-    status, out, _ = run("check")
-    assert (status, "FAILED" in out) == (0, False)
+    status, out, err = run("check")
+    assert (status, "FAILED" in out, err) == (0, False, "")
     assert f"Device: {found_gpu.describe()}" in out
     sources = [p.name for p in (files("gpunorm") / "kernels").iterdir() if p.name.endswith(".cu")]
     assert launched == {kernel for source in sources for kernel in signatures(source)}

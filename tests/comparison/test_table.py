@@ -209,3 +209,10 @@ def test_unusable_data_is_refused(adata):
     for message, data in cases.items():
         with pytest.raises(gn.InputError, match=message):
             compare(data)
+
+
+def test_the_noise_of_auto_is_that_of_the_method_that_it_chose():
+    adata = gn.simulate("strong", n_cells=330, n_genes=1500)
+    table = compare(adata, ["auto", "pooled"])
+    assert table.details.choices["auto"].startswith("pooled")
+    assert table.loc["auto", "factor_noise"] == table.loc["pooled", "factor_noise"]

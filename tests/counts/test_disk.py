@@ -1,5 +1,6 @@
 """Counts on disk give the answers of counts in memory, within the budget."""
 
+import os
 import tracemalloc
 
 import numpy as np
@@ -284,3 +285,12 @@ def test_chunks_that_were_never_written_hold_no_stale_memory(tmp_path, monkeypat
         data[:10] = 1
         monkeypatch.setattr(np, "empty", lambda shape, dtype: np.full(shape, 7, dtype))
         assert StoredArray(data, np.int32)[0:30].tolist() == [1] * 10 + [0] * 20
+
+
+def test_reading_a_tape_leaves_alone_the_offset_that_forked_processes_share():
+    tape = Tape(np.int32, in_memory=0)
+    tape.append(np.arange(100_000))
+    descriptor = tape._file.fileno()
+    os.lseek(descriptor, 7, os.SEEK_SET)
+    np.testing.assert_array_equal(tape[slice(500, 600)], np.arange(500, 600))
+    assert os.lseek(descriptor, 0, os.SEEK_CUR) == 7

@@ -84,6 +84,14 @@ def test_a_cache_that_fails_costs_only_time(package, run):
     assert run() == "22 compiled\n"
 
 
+@pytest.mark.parametrize("pattern", ["*.nbc", "*.nbi"])
+def test_a_damaged_file_is_replaced(package, run, pattern):
+    run()
+    for path in package.rglob(pattern):
+        path.write_bytes(path.read_bytes()[: 40 * (pattern == "*.nbi")])
+    assert [run(), run()] == ["22 compiled\n", "22 loaded\n"]
+
+
 def test_a_temporary_folder_that_others_could_fill_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     folder = caches.temporary_cache()

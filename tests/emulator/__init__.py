@@ -2,7 +2,8 @@
 
 `namespace`, `array` and `sparse` put NumPy storage behind CuPy's rules. `build` compiles an
 unchanged `.cu` file with g++ against the headers in `native/`, where each CUDA thread is a fiber,
-and `kernel` launches it. `streams` delays asynchronous copies.
+and `kernel` launches it. `streams` delays asynchronous copies, and `allocators` has the pools and
+the choice between two GPUs.
 Not emulated: GPU rounding and flushing to zero, and speed.
 """
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import cupy
@@ -62,6 +63,15 @@ class DeviceArray:
         memory.track(storage)
         self._storage = storage
         self._memory = memory
+
+    @property
+    def device(self) -> SimpleNamespace:
+        return SimpleNamespace(id=self._memory.gpu_of(self._storage))
+
+    @property
+    def is_on_current_gpu(self) -> bool:
+        """Not CuPy's."""
+        return self.device.id == self._memory.current.gpu
 
     def get(self, stream: None = None, order: Any = "C", out: Any = None) -> np.ndarray:
         if out is not None:
@@ -178,6 +188,8 @@ def compute(memory: Memory, function: Callable[..., Any], /, *args: Any, **kwarg
     """Apply a NumPy function to device arrays."""
     memory.work.operations += 1
     memory.work.synchronizations += getattr(function, "__name__", None) in SYNCHRONIZING
+    if not all(each.is_on_current_gpu for each in args if isinstance(each, DeviceArray)):
+        raise ValueError("The device where the array resides is different from the current device")
     keywords = {name: unwrap(value) for name, value in kwargs.items()}
     with np.errstate(all="ignore"):  # a GPU reports no floating-point errors
         result = function(*unwrap(args), **keywords)

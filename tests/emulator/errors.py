@@ -11,3 +11,7 @@ class KernelFault(RuntimeError):
 
 class OutOfMemoryError(MemoryError):
     """Stands for `cupy.cuda.memory.OutOfMemoryError`."""
+
+
+class CUDARuntimeError(RuntimeError):
+    """A call of the driver failed."""

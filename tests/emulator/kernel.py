@@ -124,6 +124,8 @@ class Kernel:
             where = f"{self._name}: argument {position}"
             value = arguments[position]
             if parameter.is_pointer:
+                if not getattr(value, "is_on_current_gpu", True):
+                    raise ValueError(f"{where} is on another GPU than the current one")
                 value = getattr(value, "_storage", None)
                 if value is None or not value.flags.c_contiguous:
                     raise TypeError(f"{where} must be a C-contiguous device array")

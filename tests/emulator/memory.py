@@ -1,11 +1,13 @@
 """Accounts for an emulated device's memory, the bytes that enter and leave it, and its work."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from tests.emulator.errors import OutOfMemoryError
+from tests.emulator.allocators import Block, Current, MemoryPool
+from tests.emulator.errors import CUDARuntimeError, OutOfMemoryError
 
 # CuPy's pool rounds every allocation up to this.
 ALLOCATION_UNIT = 512
@@ -33,13 +35,20 @@ class Work:
 
 
 class Memory:
+    """Two GPUs share it. Each array belongs to the one that was current when it was made."""
+
     def __init__(self, total_bytes: int) -> None:
         self.total_bytes = total_bytes
         self.used_bytes = 0
         self.peak_bytes = 0
         self.transfers = Transfers()
         self.work = Work()
-        self._owners: dict[int, weakref.ref] = {}
+        self.n_allocations = 0
+        self.current = Current()
+        self.default_pool = MemoryPool(self.malloc, keeps_blocks=False)
+        self.allocator = self.default_pool.malloc
+        #: For each allocation: a reference that frees it, its block and its GPU.
+        self._owners: dict[int, tuple[weakref.ref, Block, int]] = {}
 
     @property
     def free_bytes(self) -> int:
@@ -54,26 +63,39 @@ class Memory:
         self.work.synchronizations += 1
 
     def require(self, size: int) -> None:
-        if size > self.free_bytes:
+        if size > self.total_bytes:
             raise OutOfMemoryError(
                 f"Out of memory allocating {size:,} bytes "
                 f"(allocated so far: {self.used_bytes:,} bytes)."
             )
 
-    def track(self, storage: np.ndarray) -> None:
-        """Count the allocation behind an array, once, for as long as any view of it lives."""
-        owner = storage
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        key = id(owner)
-        if key in self._owners:
-            return
-        size = -(-owner.nbytes // ALLOCATION_UNIT) * ALLOCATION_UNIT
-        self.require(size)
+    def malloc(self, size: int) -> Block:
+        """Stands for `cudaMalloc`."""
+        if size > self.free_bytes:
+            raise CUDARuntimeError("out of memory")
         self.used_bytes += size
         self.peak_bytes = max(self.peak_bytes, self.used_bytes)
-        self._owners[key] = weakref.ref(owner, lambda _: self._release(key, size))
+        self.n_allocations += 1
+        return Block(size, lambda: setattr(self, "used_bytes", self.used_bytes - size))
 
-    def _release(self, key: int, size: int) -> None:
-        del self._owners[key]
-        self.used_bytes -= size
+    def get_allocator(self) -> Callable[[int], Block]:
+        return self.current.allocator or self.allocator
+
+    def set_allocator(self, allocator: Callable[[int], Block] | None) -> None:
+        self.allocator = allocator or self.malloc
+
+    def track(self, storage: np.ndarray) -> None:
+        """Count the allocation behind an array, once, for as long as any view of it lives."""
+        if (key := id(owner := _owner_of(storage))) not in self._owners:
+            block = self.get_allocator()(-(-owner.nbytes // ALLOCATION_UNIT) * ALLOCATION_UNIT)
+            reference = weakref.ref(owner, lambda _: self._owners.pop(key))
+            self._owners[key] = reference, block, self.current.gpu
+
+    def gpu_of(self, storage: np.ndarray) -> int:
+        return self._owners[id(_owner_of(storage))][2]
+
+
+def _owner_of(array: np.ndarray) -> np.ndarray:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array

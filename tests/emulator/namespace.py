@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any, get_args
@@ -10,10 +9,11 @@ from typing import Any, get_args
 import cupy
 import numpy as np
 
+from tests.emulator.allocators import MemoryPool
 from tests.emulator.array import DeviceArray, apply_ufunc, compute, operand, unwrap
 from tests.emulator.calls import check_call
 from tests.emulator.differences import REPLACEMENTS
-from tests.emulator.errors import OutOfMemoryError
+from tests.emulator.errors import CUDARuntimeError, OutOfMemoryError
 from tests.emulator.kernel import Order, RawModule
 from tests.emulator.memory import Memory
 from tests.emulator.streams import PinnedMemory, Stream
@@ -110,30 +110,33 @@ class EmulatedCupy(Namespace):
         properties = {"name": b"Emulated GPU", "totalGlobalMem": free_bytes}
         current_stream = Stream()
         self.cuda = SimpleNamespace(
-            Device=nullcontext,
+            Device=partial(memory.current.using, "gpu"),
+            MemoryPool=MemoryPool,
+            get_allocator=memory.get_allocator,
+            set_allocator=memory.set_allocator,
+            using_allocator=partial(memory.current.using, "allocator"),
             Stream=Stream,
             alloc_pinned_memory=PinnedMemory,
             get_current_stream=lambda: current_stream,
             memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
             runtime=SimpleNamespace(
                 deviceSynchronize=lambda: None,
-                getDevice=lambda: 0,
+                getDevice=lambda: memory.current.gpu,
+                CUDARuntimeError=CUDARuntimeError,
                 getDeviceProperties=lambda device: properties,
                 memGetInfo=lambda: (memory.free_bytes, memory.total_bytes),
             ),
         )
 
-    def get_default_memory_pool(self) -> SimpleNamespace:
+    def get_default_memory_pool(self) -> MemoryPool:
         """A pool that hands every freed block straight back to the device."""
-        return SimpleNamespace(
-            free_all_blocks=lambda: None,
-            free_bytes=lambda: 0,
-            used_bytes=lambda: self.memory.used_bytes,
-        )
+        return self.memory.default_pool
 
     def array(
         self, obj: Any, dtype: Any = None, copy: bool | None = True, order: Any = "K"
     ) -> DeviceArray:
+        if isinstance(obj, DeviceArray) and not obj.is_on_current_gpu:  # CuPy makes a copy here
+            return DeviceArray(np.array(unwrap(obj), dtype, order=order), self.memory)
         if _is_on_device(obj):
             return compute(self.memory, np.array, obj, dtype, copy=copy, order=order)
         return upload(np.asarray(obj, dtype, order), self.memory)

@@ -137,8 +137,7 @@ def test_cells_in_rows(read):
     adata = read(content, cells_in_rows=True)
     assert adata.X.toarray().tolist() == [[1, 2], [3, 4]]
     assert (list(adata.var_names), list(adata.obs["type"])) == (["ACTB", "CD4"], ["T", "B"])
-    with pytest.warns(gn.GpunormWarning, match="look like cell barcodes"):
-        read(content)
+    assert read(content).to_df().equals(adata.to_df())
 
 
 def test_truncated_gzip(read):

@@ -4,19 +4,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import dask.array as da
+import dask.array.core as da
 import numpy as np
 from dask.task_spec import Alias, Task, TaskRef
 
 from gpunorm.batching import offsets_of, slices_within
+from gpunorm.counts.dask.stored import check_files_of
+from gpunorm.counts.sparse import as_csr
+from gpunorm.counts.structure import check_sparse
+from gpunorm.device import CpuDevice, device_holding
 
 # Runs depend on the array alone, not on the workers, so that sums repeat exactly.
 LEAST_RUNS = 16
 MOST_CELLS_IN_RUN = 10_000
 
 
-def with_known_shape(array: da.Array) -> da.Array:
+def checked_with_known_shape(array: da.Array) -> da.Array:
     """Filtering by a lazy mask leaves the number of cells unknown."""
+    check_files_of(array)
     return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
 
 
@@ -26,7 +31,7 @@ def in_row_blocks(array: da.Array) -> da.Array:
     if not hasattr(array._meta, "tocsr"):
         return array.rechunk({0: "auto", 1: -1})
     # Taking rows from a CSC block would scan all of it each time.
-    array = array.map_blocks(_to_csr, meta=array._meta.tocsr())
+    array = array.map_blocks(checked_csr, meta=array._meta.tocsr())
     # A cluster's default method, peer to peer, cannot handle sparse blocks.
     return array.rechunk({0: _cells_in_run(array), 1: -1}, method="tasks")
 
@@ -89,5 +94,7 @@ def _cells_in_run(array: da.Array) -> int:
     return min(-(-int(array.shape[0]) // LEAST_RUNS), MOST_CELLS_IN_RUN)
 
 
-def _to_csr(block: Any) -> Any:
-    return block.tocsr()
+def checked_csr(block: Any) -> Any:
+    home = device_holding(block, CpuDevice())
+    check_sparse(block, home)
+    return as_csr(block, home)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import Context, copy_context
 from functools import cached_property
 from typing import Any
 from uuid import uuid4
@@ -13,6 +14,7 @@ import numba
 from dask.base import get_scheduler
 from dask.task_spec import DataNode, Task, TaskRef
 
+from gpunorm.counts.dask.waiting import current_client, results_of
 from gpunorm.counts.disk.budget import Budget
 from gpunorm.device import Device
 from gpunorm.device.blas import single_threaded_blas
@@ -21,7 +23,8 @@ from gpunorm.device.blas import single_threaded_blas
 class Graph:
     """The tasks of one pass, named after it for Dask's dashboard."""
 
-    def __init__(self, description: str, threads: int = 1) -> None:
+    def __init__(self, description: str, device: Device, threads: int = 1) -> None:
+        self._device = device
         self.tasks: dict[Any, Any] = {}
         self._prefix, self._token, self._threads = description.lower(), uuid4().hex, threads
 
@@ -31,7 +34,7 @@ class Graph:
     def share(self, function: Callable[..., Any]) -> TaskRef:
         """A function for `call`, sent to each worker once with all that it refers to."""
         key = self.name(f"function{len(self.tasks)}")
-        self.tasks[key] = DataNode(key, _Parcel(function))
+        self.tasks[key] = DataNode(key, _Parcel(function, self._device))
         return TaskRef(key)
 
     def call(self, key: Any, shared: TaskRef, *arguments: Any) -> TaskRef:
@@ -45,24 +48,30 @@ class Graph:
 class _Parcel:
     """Stays pickled until it is used, so that a scheduler needs no GPU for the arrays in it."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    #: Within one process, a task takes its caller's settings and GPU. Other processes have theirs.
+    context = Context()
+    gpu_number: int | None = None
+
+    def __init__(self, function: Callable[..., Any], device: Device) -> None:
+        self.contents = function, device
+        self.context, self.gpu_number = copy_context(), device.current_number()
 
     @cached_property
-    def function(self) -> Callable[..., Any]:
+    def contents(self) -> tuple[Callable[..., Any], Device]:
         return cloudpickle.loads(self.pickled)
 
     @cached_property
     def pickled(self) -> bytes:
-        return cloudpickle.dumps(self.function)
+        return cloudpickle.dumps(self.contents)
 
     def __getstate__(self) -> dict[str, bytes]:
         return {"pickled": self.pickled}
 
 
 def _call(parcel: _Parcel, threads: int, *arguments: Any) -> Any:
-    with _thread_limit(threads), single_threaded_blas():
-        return parcel.function(*arguments)
+    function, device = parcel.contents
+    with _thread_limit(threads), single_threaded_blas(), device.in_use(parcel.gpu_number):
+        return parcel.context.copy().run(function, *arguments)
 
 
 @contextmanager
@@ -92,9 +101,9 @@ class Scheduler:
         self.gathering_bytes = Budget.current().kept
 
         self.is_in_process = self._get in (dask.threaded.get, dask.get)
-        client = getattr(self._get, "__self__", None)
-        if hasattr(client, "scheduler_info"):
-            self._fit_cluster(client)
+        self._client = current_client()
+        if self._client is not None:
+            self._fit_cluster(self._client)
         elif self._get is dask.threaded.get:
             self._fit_this_process(device, task_bytes)
 
@@ -112,10 +121,13 @@ class Scheduler:
         else:
             self.slots = max(min(all_threads, self.gathering_bytes // max(task_bytes, 1)), 1)
         self.threads = all_threads // self.slots
-        if self.slots == 1:  # in the calling thread, which keeps its choice of GPU
+        if self.slots == 1:
             self._get = dask.get
         else:
             self._options = {"num_workers": self.slots}
 
     def compute(self, tasks: dict[Any, Any], results: list[TaskRef]) -> list[Any]:
-        return list(self._get(tasks, [result.key for result in results], **self._options))
+        keys = [result.key for result in results]
+        if self._client is not None:
+            return results_of(self._client, self._client.get(tasks, keys, sync=False))
+        return list(self._get(tasks, keys, **self._options))

@@ -7,7 +7,7 @@ from itertools import chain
 from operator import getitem
 from typing import Any
 
-import dask.array as da
+import dask.array.core as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import TaskRef
@@ -15,6 +15,7 @@ from dask.task_spec import TaskRef
 from gpunorm.batching import slices_of, slices_within
 from gpunorm.counts.dask import tasks
 from gpunorm.counts.dask.blocks import block_cells, in_row_blocks, plan_runs
+from gpunorm.counts.dask.expressions import as_graph, like
 from gpunorm.counts.dask.gathering import map_bundle
 from gpunorm.counts.dask.graphs import Graph, Scheduler
 from gpunorm.counts.dask.transposing import through_scratch
@@ -34,7 +35,8 @@ class DaskSource(Source):
     def __init__(
         self, array: da.Array, device: Device, as_source: Callable[[Any, Device], Source]
     ) -> None:
-        given, array = array, in_row_blocks(array)
+        self._given, given = array, as_graph(array)
+        array = in_row_blocks(given)
         super().__init__(array, device_holding(array._meta, device), device)
         self._array, self._dtype = array, value_dtype(array.dtype)
         self._opener = tasks.Opener(as_source, device)
@@ -97,7 +99,7 @@ class DaskSource(Source):
         )
 
         for part in slices_within(np.array([sizes[each].sum() for each in bundles]), in_pass):
-            graph = Graph(description, cluster.threads)
+            graph = Graph(description, self.device, cluster.threads)
             members = [slice(offsets[each.start], offsets[each.stop]) for each in bundles[part]]
             pieces = self._pieces(graph, [cells[each] for each in members])
             shared = graph.share(work)
@@ -134,7 +136,7 @@ class DaskSource(Source):
         if self._in_columns is not None and scheduler.is_in_process:
             self._array, self._in_columns = through_scratch(self._in_columns, self._array), None
             self._inputs, self._runs = plan_runs(self._array)
-        graph = Graph(description, scheduler.threads)
+        graph = Graph(description, self.device, scheduler.threads)
         shared, name = graph.share(work), graph.name("run")
         results = [
             graph.call((name, index), shared, run.argument, self._on_host(per_cell, run.cells))
@@ -163,13 +165,13 @@ class DaskSource(Source):
     def _lazy(
         self, work: RowFunction, width: int, meta: Any, per_cell: PerCell, description: str
     ) -> da.Array:
-        graph, blocks = Graph(description), block_cells(self._array)
+        graph, blocks = Graph(description, self.device), block_cells(self._array)
         shared, name = graph.share(work), graph.name("block")
         for index, (key, cells) in enumerate(blocks.items()):
             graph.call((name, index, 0), shared, TaskRef(key), self._on_host(per_cell, cells))
         layers = HighLevelGraph.from_collections(name, graph.tasks, dependencies=[self._array])
         heights = tuple(cells.stop - cells.start for cells in blocks.values())
-        return da.Array(layers, name, (heights, (width,)), meta=meta)
+        return like(self._given, da.Array(layers, name, (heights, (width,)), meta=meta))
 
     def _task_bytes(self) -> int | None:
         """A block, and as much again for what is made from it."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpunorm.counts.dask.blocks import blocks_of
 from gpunorm.counts.dask.gathering import cut_into_pieces, piece_bytes
+from gpunorm.counts.opening import may_have_duplicates
 from gpunorm.counts.source import PerCell, RowFunction, Source
 from gpunorm.device import Device, device_holding
 
@@ -20,7 +21,7 @@ class Opener:
 
     def open(self, block: Any, device: Device | None = None) -> Source:
         source = self.as_source(block, device or self.device)
-        if self.has_duplicates and hasattr(block, "tocsr"):
+        if self.has_duplicates and hasattr(block, "tocsr") and may_have_duplicates(source):
             source.add_up_duplicates()
         return source
 

@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
-import dask.array as da
+import dask.array.core as da
 import numpy as np
 import scipy.sparse
 from dask.task_spec import Task
 
 from gpunorm.batching import offsets_of
+from gpunorm.counts.dask.blocks import checked_csr
 from gpunorm.counts.disk.tape import Tape
 from gpunorm.progress import progress
 
@@ -35,7 +36,7 @@ def through_scratch(array: da.Array, in_rows: da.Array) -> da.Array:
 
 
 def _deal(block: Any, band: int, bounds: np.ndarray, stored: list["_StoredBlock"]) -> None:
-    block = block.tocsr() if scipy.sparse.issparse(block) else block
+    block = checked_csr(block) if scipy.sparse.issparse(block) else block
     bounds = np.clip(bounds, 0, block.shape[0])
     for index in np.flatnonzero(np.diff(bounds)):
         stored[index].add(band, block[bounds[index] : bounds[index + 1]])

@@ -43,3 +43,14 @@ class Budget:
                 f"{in_words(needed)}. Raise gn.settings.memory (--memory on the command line) "
                 "above that, with a unit as in 4GB."
             )
+
+
+def require_for_groups(n_groups: int, needed: int) -> None:
+    """For tables of groups x genes, which must fit the user's budget or else the free memory."""
+    if n_groups > 1 and settings.memory is not None:
+        Budget(settings.memory).require(needed, f"a table of {n_groups:,} groups of cells by genes")
+    elif n_groups > 1 and needed > (free := available_bytes()):
+        raise InputError(
+            f"A table of {n_groups:,} groups of cells by genes needs {in_words(needed)}, but only "
+            f"{in_words(free)} of memory is free. Use fewer batches, clusters or genes."
+        )

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpunorm.counts.disk.settling import settling_zarr
 from gpunorm.counts.disk.tape import Tape
+from gpunorm.counts.structure import refuse
 from gpunorm.errors import InputError
 
 
@@ -39,15 +40,6 @@ def reading() -> Iterator[None]:
         raise InputError(
             f"Could not read the input: its file is damaged, or has been closed ({error})."
         ) from error
-
-
-def require_all_chunks(array: Any) -> None:
-    """zarr reads a missing file as zeros, which in a sparse matrix would pass for data."""
-    if is_zarr(array) and array.size and array.nchunks_initialized < array.nchunks:
-        raise InputError(
-            f"The zarr store is damaged: files of {array.path} are missing. Copy it again; or, if "
-            "the matrix stores long runs of zeros, save it after `eliminate_zeros()`."
-        )
 
 
 def flat_array(group: Any, name: str) -> Any:
@@ -100,7 +92,11 @@ class StoredArray:
         if part.stop <= len(self._tape):
             return self._tape[part]
         with reading():
-            values = np.asarray(_read(self.array, part), self._tape.dtype)
-        if part.start == len(self._tape) and part.stop <= self._most_remembered:
+            stored = _read(self.array, part)
+        values = np.asarray(stored, self._tape.dtype)
+        if values.dtype.kind == "i" and values is not stored and (values != stored).any():
+            refuse("indices are out of range")  # which narrowing would have hidden
+        is_next = part.start == len(self._tape) and self._tape.can_grow
+        if is_next and part.stop <= self._most_remembered:
             self._tape.append(values)
         return values

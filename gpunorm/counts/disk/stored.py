@@ -15,14 +15,14 @@ from gpunorm.counts.disk.elements import (
     flat_array,
     is_sparse_on_disk,
     reading,
-    require_all_chunks,
 )
 from gpunorm.counts.disk.scratch import free_scratch_bytes
+from gpunorm.counts.disk.structure import checked_offsets
 from gpunorm.counts.disk.tape import Tape
 from gpunorm.counts.rows import rows_from_dense, value_dtype
+from gpunorm.counts.structure import check_indices
 from gpunorm.device import CpuDevice
 from gpunorm.device.transfers import ahead
-from gpunorm.errors import InputError
 from gpunorm.progress import progress
 
 #: Values, genes, and int64 offsets from 0, in host memory.
@@ -70,9 +70,6 @@ class StoredRows:
                 array.remember(in_memory, self.n_entries if whole else in_memory)
 
     def without_duplicates(self, budget: Budget) -> "StoredRows":
-        if isinstance(self.genes, StoredArray):
-            require_all_chunks(self.genes.array)
-
         def added_up(cells: slice) -> Chunk:
             csr = self.read_csr(cells).copy()
             csr.sum_duplicates()
@@ -94,13 +91,9 @@ def stored_rows(matrix: Any, budget: Budget) -> StoredRows:
 
 
 def _compressed(group: Any, shape: tuple[int, int], dtype: np.dtype) -> StoredRows:
+    offsets = checked_offsets(group, indices=False)
     with reading():
         values, genes = flat_array(group, "data"), flat_array(group, "indices")
-        offsets = np.asarray(group["indptr"][...], np.int64)
-        require_all_chunks(values)
-    in_order = offsets.shape == (shape[0] + 1,) and offsets[0] == 0 and np.diff(offsets).min() >= 0
-    if not in_order or offsets[-1] > min(values.shape[0], genes.shape[0]):
-        raise InputError("The sparse matrix is damaged: its offsets do not match its entries.")
     return StoredRows(
         StoredArray(values, dtype), StoredArray(genes, np.int32), offsets, dtype, shape[1]
     )
@@ -145,8 +138,7 @@ def _transposed_chunks(columns: StoredRows, budget: Budget) -> Iterator[Chunk]:
     blocks = slices_within(columns.row_bytes(), max(budget.chunk, n_cells * columns.entry_bytes))
     with progress("Transposing", n_genes, "genes") as advance:
         for block, csr in zip(blocks, ahead(map(columns.read_csr, blocks)), strict=True):
-            if csr.nnz and not 0 <= csr.indices.min() <= csr.indices.max() < n_cells:
-                raise InputError("The sparse matrix is damaged: row indices are out of range.")
+            check_indices(csr.indices, n_cells, "row")
             by_cell = csr.tocsc()
             firsts.append(len(values))
             values.append(by_cell.data)
@@ -154,8 +146,6 @@ def _transposed_chunks(columns: StoredRows, budget: Budget) -> Iterator[Chunk]:
             offsets.append(by_cell.indptr)
             lengths += np.diff(by_cell.indptr)
             advance(block.stop - block.start)
-    if isinstance(columns.genes, StoredArray) and lengths[0] > n_genes:
-        require_all_chunks(columns.genes.array)
 
     for cells in slices_within(lengths * columns.entry_bytes + 16, budget.chunk):
         height, pieces = cells.stop - cells.start, []

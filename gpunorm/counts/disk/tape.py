@@ -1,5 +1,6 @@
 """Arrays that grow past memory into a temporary file."""
 
+import os
 import tempfile
 import threading
 import weakref
@@ -31,6 +32,12 @@ class Tape:
         self._starts = [0]
         self._file: Any = None
         self._lock = threading.Lock()
+        self._process = os.getpid()
+
+    @property
+    def can_grow(self) -> bool:
+        """Not in a forked process, which would write where its parent does."""
+        return os.getpid() == self._process
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -62,10 +69,20 @@ class Tape:
         if isinstance(segment, np.ndarray):
             return segment[skipped : skipped + stop - start]
         piece = np.empty(stop - start, segment.dtype)
-        with self._lock:
-            self._file.seek(segment.position + skipped * segment.dtype.itemsize)
-            self._file.readinto(piece)
+        self._read(piece.data.cast("B"), segment.position + skipped * segment.dtype.itemsize)
         return piece
+
+    def _read(self, buffer: memoryview, position: int) -> None:
+        """Forked processes share the file's offset. Windows, which lacks `preadv`, has none."""
+        if not hasattr(os, "preadv"):
+            with self._lock:
+                self._file.seek(position)
+                self._file.readinto(buffer)
+            return
+        while buffer:
+            if not (n_read := os.preadv(self._file.fileno(), [buffer], position)):
+                raise OSError("A temporary file is shorter than what was written to it.")
+            buffer, position = buffer[n_read:], position + n_read
 
     def _spill(self, array: np.ndarray) -> _Spilled:
         with np.errstate(invalid="ignore"):

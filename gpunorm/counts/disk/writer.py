@@ -6,12 +6,13 @@ exit. So it writes through a file object that never fails in its sight.
 
 import io
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from gpunorm.counts.disk.settling import settling_zarr
+from gpunorm.threads import ThreadPool
 
 
 class Writer:
@@ -20,7 +21,7 @@ class Writer:
     A step takes the root group, and keeps no part of the file for later.
     """
 
-    def __init__(self, pool: ThreadPoolExecutor, root: Any, sink: "_Sink | None" = None) -> None:
+    def __init__(self, pool: ThreadPool, root: Any, sink: "_Sink | None" = None) -> None:
         self._pool, self._root, self._sink = pool, root, sink
         self._pending: Future[Any] | None = None
 
@@ -43,7 +44,7 @@ def hdf5_writer(path: Path) -> Iterator[Writer]:
     import h5py
 
     exists = path.exists()
-    with _Sink(path, "r+" if exists else "x+") as sink, ThreadPoolExecutor(1) as pool:
+    with _Sink(path, "r+" if exists else "x+") as sink, ThreadPool(1) as pool:
         opened = pool.submit(h5py.File, sink, "r+" if exists else "w")
         try:
             writer = Writer(pool, opened.result(), sink)
@@ -59,7 +60,7 @@ def hdf5_writer(path: Path) -> Iterator[Writer]:
 
 @contextmanager
 def zarr_writer(root: Any) -> Iterator[Writer]:
-    with settling_zarr(), ThreadPoolExecutor(1) as pool:
+    with settling_zarr(), ThreadPool(1) as pool:
         writer = Writer(pool, root)
         yield writer
         writer.wait()

@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.counts import Counts, Matrix
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.errors import InputError, listed
 from gpunorm.options import Seed, as_gene_mask
 from gpunorm.pp.columns import gene_option
@@ -23,6 +23,7 @@ from gpunorm.scaling.values import is_in_memory
 KEY = "pearson_residuals_normalization"
 
 
+@on_gpu_of_data
 def normalize_pearson_residuals(
     adata: AnnData,
     *,
@@ -70,6 +71,7 @@ def normalize_pearson_residuals(
     return adata if copy else None
 
 
+@on_gpu_of_data
 def normalize_pearson_residuals_pca(
     adata: AnnData,
     *,

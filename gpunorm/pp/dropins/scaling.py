@@ -7,7 +7,7 @@ import numpy as np
 from anndata import AnnData
 
 from gpunorm.counts import Matrix
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.errors import InputError, warn
 from gpunorm.options import as_count, as_number
 from gpunorm.pp.dropins.slots import Slot, to_change
@@ -17,6 +17,7 @@ from gpunorm.scaling.values import as_values
 DEFAULT_CHUNK_SIZE = 6000
 
 
+@on_gpu_of_data
 def normalize_total(
     adata: AnnData,
     *,
@@ -77,6 +78,7 @@ def normalize_total(
     return adata if copy else None
 
 
+@on_gpu_of_data
 def log1p(
     data: AnnData | Matrix,
     *,

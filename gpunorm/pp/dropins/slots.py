@@ -9,6 +9,7 @@ from anndata import AnnData
 
 from gpunorm.counts import Matrix
 from gpunorm.counts.disk import is_on_disk
+from gpunorm.device import CpuDevice, device_holding
 from gpunorm.errors import InputError, listed, warn
 
 
@@ -39,13 +40,13 @@ class Slot:
         return matrix.to_numpy(copy=True) if isinstance(matrix, pd.DataFrame) else matrix
 
     def is_shared(self, adata: AnnData) -> bool:
-        """As after `adata.raw = adata` or `adata.layers["counts"] = adata.X`, which do not copy."""
+        """As after `adata.raw = adata` or `adata.layers["counts"] = csr_matrix(adata.X)`."""
         layers = [layer for name, layer in adata.layers.items() if name is not None]
         held = [*layers, *adata.obsm.values()]
         if not adata.isbacked:  # where these would be read from the file
             held += [adata.X, getattr(adata.raw, "X", None)]
         matrix = self.get(adata)
-        return sum(each is matrix for each in held) > 1
+        return sum(each is matrix or _overlap(each, matrix) for each in held) > 1
 
     def set(self, adata: AnnData, matrix: Matrix) -> None:
         if self.layer is not None:
@@ -78,6 +79,19 @@ def to_change(adata: AnnData, *, inplace: bool = True, copy: bool = False) -> An
         warn("The AnnData was a view, and is now a copy.")
         adata.uns = deepcopy(dict(adata.uns))  # setting an attribute detaches a view
     return adata
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    """Whether two matrices' values may lie in the same memory."""
+    if isinstance(first, pd.DataFrame):
+        return any(_overlap(column.to_numpy(), second) for _, column in first.items())
+    home, other = (device_holding(each, CpuDevice()) for each in (first, second))
+    values = [
+        each.data if hasattr(each, "indptr") or hasattr(each, "col") else each
+        for each in (first, second)
+    ]
+    in_memory = home.kind == other.kind and all(isinstance(v, home.xp.ndarray) for v in values)
+    return in_memory and bool(home.xp.may_share_memory(*values))
 
 
 def _parts(adata: AnnData) -> dict[str, Any]:

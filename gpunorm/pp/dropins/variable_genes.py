@@ -6,7 +6,7 @@ from anndata import AnnData
 
 from gpunorm.counts import Counts, Matrix, as_counts
 from gpunorm.counts.validation import Survey, check_counts
-from gpunorm.device import DeviceLike
+from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.errors import InputError, NotCountsError
 from gpunorm.options import as_count, as_labels
 from gpunorm.pp.columns import cell_option
@@ -18,6 +18,7 @@ FLAVOR = "pearson_residuals"
 BATCH_COLUMNS = ["highly_variable_nbatches", "highly_variable_intersection"]
 
 
+@on_gpu_of_data
 def highly_variable_genes(
     adata: AnnData,
     *,

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import time
 
 import anndata
 import dask
@@ -16,6 +17,7 @@ from distributed import Client, LocalCluster
 import gpunorm as gn
 from gpunorm.cli import main
 from gpunorm.counts import as_counts
+from gpunorm.counts.dask import waiting
 from tests.counts.dask.answers import assert_one_answer, counts, read_lazily
 from tests.matrices import dense
 
@@ -41,6 +43,24 @@ def test_one_answer_from_a_file(client, tmp_path):
 
 def test_one_answer_from_blocks_on_the_workers(client):
     assert_one_answer(da.from_array(counts(), (130, -1)).persist(), counts())
+
+
+def test_workers_that_pause_for_lack_of_memory_are_an_error(client, monkeypatch):
+    def pause_at(share, dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = share
+
+    array = da.from_array(counts(), (130, -1))
+    monkeypatch.setattr(waiting, "LONGEST_PAUSE_SECONDS", 1)
+    client.run(pause_at, 1e-9)
+    try:
+        while any(w["status"] != "paused" for w in client.scheduler_info()["workers"].values()):
+            time.sleep(0.05)
+        with pytest.raises(gn.DeviceError, match=r"paused for lack of memory.*--memory-limit"):
+            gn.gene_deviance(array)
+    finally:
+        client.run(pause_at, 0.8)
+    monkeypatch.undo()
+    np.testing.assert_allclose(gn.gene_deviance(array), gn.gene_deviance(counts()))
 
 
 def test_each_worker_works_with_one_thread(client, tmp_path):

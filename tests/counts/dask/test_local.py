@@ -1,6 +1,8 @@
 """Dask arrays on the default scheduler."""
 
 import pickle
+import subprocess
+import sys
 import threading
 import tracemalloc
 
@@ -197,3 +199,35 @@ def test_lazy_anndata(tmp_path, suffix):
     assert_close_embeddings(written.obsm["X_pca"], adata.obsm["X_pca"], 1e-5)
     gn.pp.size_factors(lazy, method="library")
     assert "size_factor_status" not in lazy.obs
+
+
+def test_query_planning():
+    """It must be set before Dask's arrays are imported."""
+    script = """
+import dask
+dask.config.set({"array.query-planning": True})
+import dask.array as da, numpy as np, scipy.sparse as sp
+import gpunorm as gn
+from tests.matrices import dense, small_counts
+
+X = small_counts(90, 40)[0]
+by_gene = da.from_array(X, (-1, 15))
+sparse = by_gene.map_blocks(sp.csc_matrix, meta=sp.csc_matrix(X[:0]))
+for array in by_gene.rechunk((40, 40)) + 0, by_gene, sparse:
+    factors = gn.size_factors(array, method="pooled")
+    logged = gn.log_normalize(array, factors)
+    assert isinstance(logged, da.Array)
+    expected = gn.log_normalize(X, gn.size_factors(X, method="pooled"))
+    np.testing.assert_allclose(dense((2 * logged)[:50].compute()), 2 * expected[:50], rtol=1e-6)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_spike_ins_and_names_of_a_lazy_anndata_without_its_index(tmp_path):
+    adata = anndata.AnnData(sp.csr_matrix([[5.0, 5, 90], [5, 15, 0]]))
+    adata.var_names = ["A", "B", "ERCC-00002"]
+    adata.write_h5ad(tmp_path / "lazy.h5ad")
+    lazy = anndata.experimental.read_lazy(tmp_path / "lazy.h5ad", load_annotation_index=False)
+    for genes, expected in (None, [2 / 3, 4 / 3]), (["A"], [1, 1]):
+        gn.pp.size_factors(lazy, method="library", genes=genes)
+        np.testing.assert_allclose(np.asarray(lazy.obs["size_factors"]), expected)
