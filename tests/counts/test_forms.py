@@ -97,3 +97,9 @@ def test_totals_beyond_32_bits(device):
     big = np.full((2, 3), 2**31 - 1, np.int32)
     assert as_counts(big, device).totals.tolist() == [3 * (2**31 - 1)] * 2
     assert as_counts(big.astype(np.int64) * 4, device).totals.tolist() == [12 * (2**31 - 1)] * 2
+
+
+def test_duplicates_among_sorted_entries(device):
+    matrix = sp.csr_matrix(([1, 2, 3, 4], [0, 1, 1, 2], [0, 3, 4]), (2, 3))
+    logged = gn.log_normalize(matrix, [1, 1], device=device)
+    np.testing.assert_allclose(dense(logged), np.log1p([[1, 5, 0], [0, 0, 4]]), rtol=1e-6)

@@ -71,3 +71,10 @@ def test_offsets_out_of_order():
 def test_what_is_not_a_matrix(matrix, message):
     with pytest.raises(gn.InputError, match=message):
         as_counts(matrix, "cpu")
+
+
+def test_rounded_counts_per_million_of_some_genes(device):
+    counts = small_counts(n_cells=40, n_genes=300, depth=0.5)[0]
+    rounded = (counts / counts.sum(axis=1, keepdims=True) * 1e6).round()[:, :150]
+    with pytest.raises(gn.InputError, match="smallest value repeats"):
+        as_counts(rounded, device)

@@ -59,3 +59,9 @@ def test_bad_options():
         gn.gene_deviance(X, family="negative_binomial")
     with pytest.raises(gn.InputError, match="`batch` has length 2"):
         gn.gene_deviance(X, batch=[0, 1])
+
+
+def test_stored_zeros_on_each_device(device):
+    counts = awkward_counts()[0]
+    found = gn.gene_deviance(with_explicit_zeros(counts), device=device)
+    np.testing.assert_allclose(found, gn.gene_deviance(counts, device="cpu"), rtol=1e-9)

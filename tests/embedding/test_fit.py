@@ -15,7 +15,7 @@ from tests.reference.embedding import embedding
 
 X = small_counts(n_cells=150, n_genes=80, depth=2)[0]
 X[:, 2] += np.random.default_rng(0).poisson(300, 150)
-X[9], X[10] = np.arange(80) == 7, 3 * (np.arange(80) == 2)  # drawn to the centre
+X[9], X[10] = np.arange(80) == 7, 3 * np.isin(np.arange(80), [2, 12])  # drawn to the centre
 X[11] *= 9  # weighs no more than four cells
 GENES = np.flatnonzero(X.any(axis=0))[::-1][5:]
 

@@ -58,3 +58,11 @@ def test_root_excess(device, shape):
     excess, *factors = map(device.asarray, (counts, of_rows, of_columns))
     device.kernels(_cpu, _cuda).root_excess(device, excess, *factors)
     np.testing.assert_allclose(device.to_host(excess), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_systems_that_rounding_has_made_indefinite(device, dtype):
+    packed = np.array([[1e9], [1.001e9], [1e9]], dtype)
+    gradients = device.asarray(np.ones((2, 1)))
+    steps = device.to_host(newton_steps(device, device.asarray(packed), gradients, np.ones(2)))
+    assert 0 < steps.sum() < np.inf

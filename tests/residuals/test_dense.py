@@ -99,3 +99,8 @@ def test_a_result_that_cannot_fit_is_refused(monkeypatch):
 def test_bad_options(options):
     with pytest.raises(gn.InputError, match=f"`{next(iter(options))}`"):
         gn.null_residuals(X, **options)
+
+
+def test_a_cell_whose_counts_are_all_of_one_gene(device):
+    counts = np.array([[8, 0, 0], [1, 2, 1], [0, 3, 1]])
+    np.testing.assert_allclose(gn.null_residuals(counts, device=device), residuals(counts), 1e-5)

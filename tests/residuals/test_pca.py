@@ -83,6 +83,11 @@ def test_chunks_and_threads(monkeypatch):
     np.testing.assert_array_equal(results[0].scores, results[1].scores)
 
 
+def test_several_tiles_on_a_gpu(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "tile_bytes", lambda: 40 * X.shape[1] * 4)
+    assert_is_the_svd(gn.residual_pca(X, 5, device=gpu), residuals(X))
+
+
 def test_too_many_components():
     with pytest.raises(gn.InputError, match="at most 3 components"):
         gn.residual_pca(X, 50, genes=[1, 2, 3])
