@@ -14,8 +14,8 @@ from PIL import Image
 import gpunorm as gn
 from bench.grown import DATA
 from gpunorm.cli.demo import plot_against_truth
-from gpunorm.methods import SIZE_FACTOR_METHODS
-from gpunorm.simulation import SCENARIOS, draw, estimation_error
+from gpunorm.methods.registry import SIZE_FACTOR_METHODS
+from gpunorm.models.simulation import SCENARIOS, draw, estimation_error
 
 N_SEEDS = 5
 #: The first three are those of figure 1, and "pooled" is that of figure 4.

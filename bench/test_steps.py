@@ -11,8 +11,8 @@ from bench.gpu.jobs import EMULATED
 from bench.gpu.probe import gpu_or_reason, wait_for
 from bench.gpu.sizing import affordable
 from bench.gpu.steps import CPU, FROM_HOST, ON_DEVICE, PLAIN, STEPS, WAYS
+from gpunorm.base.options import on_host
 from gpunorm.device import CpuDevice
-from gpunorm.options import on_host
 
 WEIGHTS = {ON_DEVICE: 3, FROM_HOST: 2, PLAIN: 1, CPU: 1}
 # The plain versions hold about eight float32 arrays of cells x 2,000 genes.

@@ -3,45 +3,45 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gpunorm.errors import ConvergenceError, DeviceError, GpunormWarning, InputError
-from gpunorm.settings import settings
-from gpunorm.version import __version__
+from gpunorm.base.errors import ConvergenceError, DeviceError, GpunormWarning, InputError
+from gpunorm.base.settings import settings
+from gpunorm.base.version import __version__
 
 if TYPE_CHECKING:
     from gpunorm import pl, pp
     from gpunorm.comparison import compare
-    from gpunorm.deviance.genes import gene_deviance
-    from gpunorm.embedding import Embedding, embed
-    from gpunorm.factors import size_factors
-    from gpunorm.glmpca import GLMPCA, glm_pca
-    from gpunorm.pooling import PooledFactors, pooled_size_factors
-    from gpunorm.reading import read
-    from gpunorm.reading.spike_table import read_spike_table
-    from gpunorm.refined import refined_size_factors
-    from gpunorm.residuals.dense import null_residuals
-    from gpunorm.residuals.pca import ResidualPCA, residual_pca
-    from gpunorm.scaling.normalize import log_normalize
-    from gpunorm.simulation import simulate
+    from gpunorm.factors.pooling import PooledFactors, pooled_size_factors
+    from gpunorm.factors.refined import refined_size_factors
+    from gpunorm.io.readers import read
+    from gpunorm.io.readers.spike_table import read_spike_table
+    from gpunorm.matrix.scaling.normalize import log_normalize
+    from gpunorm.methods.factors import size_factors
+    from gpunorm.models.embedding import Embedding, embed
+    from gpunorm.models.glmpca import GLMPCA, glm_pca
+    from gpunorm.models.residuals.dense import null_residuals
+    from gpunorm.models.residuals.pca import ResidualPCA, residual_pca
+    from gpunorm.models.simulation import simulate
+    from gpunorm.stats.deviance.genes import gene_deviance
 
 # Loaded on first use, since Numba, SciPy and anndata take a second to import.
 _MODULE_OF = {
-    "PooledFactors": "pooling",
-    "ResidualPCA": "residuals.pca",
+    "PooledFactors": "factors.pooling",
+    "ResidualPCA": "models.residuals.pca",
     "compare": "comparison",
-    "Embedding": "embedding",
-    "embed": "embedding",
-    "gene_deviance": "deviance.genes",
-    "null_residuals": "residuals.dense",
-    "residual_pca": "residuals.pca",
-    "GLMPCA": "glmpca",
-    "glm_pca": "glmpca",
-    "log_normalize": "scaling.normalize",
-    "pooled_size_factors": "pooling",
-    "read": "reading",
-    "read_spike_table": "reading.spike_table",
-    "refined_size_factors": "refined",
-    "simulate": "simulation",
-    "size_factors": "factors",
+    "Embedding": "models.embedding",
+    "embed": "models.embedding",
+    "gene_deviance": "stats.deviance.genes",
+    "null_residuals": "models.residuals.dense",
+    "residual_pca": "models.residuals.pca",
+    "GLMPCA": "models.glmpca",
+    "glm_pca": "models.glmpca",
+    "log_normalize": "matrix.scaling.normalize",
+    "pooled_size_factors": "factors.pooling",
+    "read": "io.readers",
+    "read_spike_table": "io.readers.spike_table",
+    "refined_size_factors": "factors.refined",
+    "simulate": "models.simulation",
+    "size_factors": "methods.factors",
 }
 
 __all__ = [

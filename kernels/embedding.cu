@@ -1,7 +1,7 @@
-// The values of the default embedding. gpunorm/embedding/saturation.py has the formula.
+// The values of the default embedding. gpunorm/models/embedding/saturation.py has the formula.
 #include "common.cuh"
 
-// As in gpunorm/embedding/_cpu.py.
+// As in gpunorm/models/embedding/_cpu.py.
 constexpr float LEAST_CEILING = 1.001f;
 
 // out[row, column] = multiplier * (weight * saturated count / size - offset). A block takes a row.

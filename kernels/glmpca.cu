@@ -1,4 +1,4 @@
-// GLM-PCA's work on a tile of cells x genes. gpunorm/glmpca/likelihood.py has the formulas.
+// GLM-PCA's work on a tile of cells x genes. gpunorm/models/glmpca/likelihood.py has the formulas.
 #include "common.cuh"
 
 // Fills the zeroed rows x width tile with the counts of the genes that have a column.

@@ -1,7 +1,7 @@
 // Pooled size factors: sums along the ring, and each pool's median ratio.
 #include "common.cuh"
 
-// A stretch of one group's ring; a row of the table that gpunorm/pooling/arcs.py makes.
+// A stretch of one group's ring; a row of the table that gpunorm/factors/pooling/arcs.py makes.
 // Its prefix sums are a (n_cells + 1) x width matrix whose first row is zero.
 struct Arc {
   long long group, first_row, ring_length, first_place, n_starts, n_cells, width;

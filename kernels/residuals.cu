@@ -1,4 +1,4 @@
-// Residuals of the null model, as dense rows. gpunorm/residuals/model.py has the formulas.
+// Residuals of the null model, as dense rows. gpunorm/models/residuals/model.py has the formulas.
 #include "common.cuh"
 
 __device__ double residual(double count, double mean, double theta, bool pearson) {

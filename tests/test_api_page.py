@@ -7,7 +7,7 @@ import pytest
 import gpunorm as gn
 from docs import make_api
 from gpunorm.cli.arguments import build_parser
-from gpunorm.methods import METHODS, with_defaults
+from gpunorm.methods.registry import METHODS, with_defaults
 
 ENTRIES = {
     name: thing

@@ -17,8 +17,8 @@ import pytest
 import scipy.io
 
 import gpunorm as gn
-from gpunorm import methods
 from gpunorm.cli import main
+from gpunorm.methods import registry as methods
 from tests.matrices import SHARED
 
 ROOT = Path(__file__).parents[1]

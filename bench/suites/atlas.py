@@ -17,7 +17,7 @@ import pandas as pd
 import gpunorm as gn
 from bench.grown import grow
 from bench.measure import peak_megabytes, report
-from gpunorm.counts import as_counts
+from gpunorm.matrix import as_counts
 
 CELLS_PER_BLOCK = 20_000
 PRINT_PEAK = """

@@ -19,15 +19,15 @@ import gpunorm as gn
 from bench.grown import grow
 from bench.machine import Rates, file_seconds
 from bench.measure import best_seconds, report, threads
-from gpunorm.clustering import rough
-from gpunorm.counts import as_counts
-from gpunorm.counts.disk.budget import Budget
-from gpunorm.counts.disk.stored import stored_rows
-from gpunorm.glmpca import fit
-from gpunorm.pooling import _cpu as pooling_kernels
-from gpunorm.pooling import within
-from gpunorm.pooling.arcs import N_STARTS, WIDTH
-from gpunorm.residuals import pca
+from gpunorm.factors.clustering import rough
+from gpunorm.factors.pooling import _cpu as pooling_kernels
+from gpunorm.factors.pooling import within
+from gpunorm.factors.pooling.arcs import N_STARTS, WIDTH
+from gpunorm.matrix import as_counts
+from gpunorm.matrix.disk.budget import Budget
+from gpunorm.matrix.disk.stored import stored_rows
+from gpunorm.models.glmpca import fit
+from gpunorm.models.residuals import pca
 
 N_CELLS, N_CHOSEN = 50_000, 2000
 # Operations for a logarithm or an exponential to full precision, and for a deviance residual.

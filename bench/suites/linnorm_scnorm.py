@@ -7,9 +7,9 @@ import numpy as np
 
 from bench.grown import DATA, grow
 from bench.measure import best_seconds, peak_megabytes, report
-from gpunorm.counts import as_counts
-from gpunorm.linnorm import linnorm
-from gpunorm.scnorm import scnorm
+from gpunorm.matrix import as_counts
+from gpunorm.models.linnorm import linnorm
+from gpunorm.models.scnorm import scnorm
 
 #: The stored result's name, the data, the method, and `log`.
 RECORDED = [

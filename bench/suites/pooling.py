@@ -8,7 +8,7 @@ import gpunorm as gn
 from bench.grown import grow
 from bench.measure import best_seconds, peak_megabytes, report
 from bench.r import run_r
-from gpunorm.simulation import SCENARIOS, draw, estimation_error
+from gpunorm.models.simulation import SCENARIOS, draw, estimation_error
 
 SCRAN = """
 labels <- given("labels")

@@ -8,10 +8,10 @@ import numpy as np
 import gpunorm as gn
 from bench.grown import grow
 from bench.measure import best_seconds, report
-from gpunorm.methods import method_named
-from gpunorm.simulation import SCENARIOS, draw, estimation_error
+from gpunorm.methods.registry import method_named
+from gpunorm.models.simulation import SCENARIOS, draw, estimation_error
+from tests.factors.refined.measures import split_half, spread_over_repeats
 from tests.matrices import SHARED
-from tests.refined.measures import split_half, spread_over_repeats
 
 METHODS = "refined", "pooled", "library"
 FILES = (

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from gpunorm.base.version import __version__
 from gpunorm.cli import values
-from gpunorm.methods import COMPARED, METHODS
-from gpunorm.version import __version__
+from gpunorm.methods.registry import COMPARED, METHODS
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -4,10 +4,10 @@ import argparse
 
 import numpy as np
 
+from gpunorm.base.settings import settings
 from gpunorm.cli.routines import Routine, routines
 from gpunorm.device import CpuDevice, Device, resolve_device
 from gpunorm.device.selection import INSTALL_HINT, find_gpu
-from gpunorm.settings import settings
 
 
 def run(arguments: argparse.Namespace) -> int:

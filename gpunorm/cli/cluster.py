@@ -11,9 +11,9 @@ from typing import Any
 import anndata
 import scipy.sparse
 
-from gpunorm.cli.input import Input
-from gpunorm.counts.disk.elements import is_on_disk, is_sparse_on_disk
-from gpunorm.errors import DeviceError, InputError
+from gpunorm.base.errors import DeviceError, InputError
+from gpunorm.io.opening import Input
+from gpunorm.matrix.disk.elements import is_on_disk, is_sparse_on_disk
 
 ENTRIES_PER_BLOCK = 10_000_000
 LEAST_BLOCKS = 16

@@ -7,18 +7,18 @@ from anndata import AnnData
 from threadpoolctl import threadpool_limits
 
 from gpunorm import pl
+from gpunorm.base.errors import InputError
+from gpunorm.base.options import as_gene_mask
 from gpunorm.cli.filtering import opened_and_filtered
 from gpunorm.cli.input import raw_as_counts, with_settings
 from gpunorm.cli.normalize import concentrations
-from gpunorm.cli.output import check_output, replacing
 from gpunorm.cli.timing import stage
 from gpunorm.comparison import Comparison, compare
 from gpunorm.comparison.candidates import as_candidates
 from gpunorm.comparison.result import SCORES
 from gpunorm.comparison.verdict import could_not_run, verdict
 from gpunorm.device import resolve_device
-from gpunorm.errors import InputError
-from gpunorm.options import as_gene_mask
+from gpunorm.io.writers.output import check_output, replacing
 from gpunorm.pp.spike_ins import concentration_option, spike_in_option
 
 PASSED_ON = ("methods", "labels", "groups", "true_factors", "max_cells", "rng", "layer")

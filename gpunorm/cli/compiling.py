@@ -6,7 +6,7 @@ from typing import Any
 
 from numba.core.event import Listener, install_listener
 
-from gpunorm.progress import is_watched
+from gpunorm.base.progress import is_watched
 
 
 def announcing_compilation() -> AbstractContextManager[Any]:

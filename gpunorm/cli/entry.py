@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+from gpunorm.base.errors import ConvergenceError, DeviceError, InputError
 from gpunorm.cli.arguments import build_parser
-from gpunorm.errors import ConvergenceError, DeviceError, InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,7 +36,7 @@ def _run(arguments: argparse.Namespace) -> int:
     # Imported only now, so that --help and mistakes in the arguments answer at once.
     import numba
 
-    from gpunorm.caches import lend_cache_to_libraries
+    from gpunorm.base.caches import lend_cache_to_libraries
     from gpunorm.cli.compiling import announcing_compilation
 
     lend_cache_to_libraries()

@@ -10,15 +10,16 @@ from pathlib import Path
 import numpy as np
 from anndata import AnnData
 
-from gpunorm.cli.input import Input, opened, opened_anndata, raw_as_counts
-from gpunorm.cli.subsetting import Subset, write_subset
-from gpunorm.counts import Counts
-from gpunorm.counts.detection import cells_per_gene, genes_per_cell
-from gpunorm.counts.disk.scratch import scratch_folder, writing_scratch
+from gpunorm.base.errors import InputError
+from gpunorm.cli.input import announce, opened, raw_as_counts
 from gpunorm.device import Device
-from gpunorm.errors import InputError
+from gpunorm.io.opening import Input, opened_anndata
+from gpunorm.io.writers.subsetting import Subset, write_subset
+from gpunorm.matrix import Counts
+from gpunorm.matrix.disk.scratch import scratch_folder, writing_scratch
 from gpunorm.pp.reading import counts_of
 from gpunorm.pp.recording import record
+from gpunorm.stats.detection import cells_per_gene, genes_per_cell
 
 LIMITS = ("min_counts", "min_genes", "min_cells")
 
@@ -28,7 +29,7 @@ def opened_and_filtered(arguments: argparse.Namespace, device: Device) -> Iterat
     """Says what was read and kept. A streamed input is filtered into a temporary file."""
     limits = {name: getattr(arguments, name) for name in LIMITS}
     with opened(arguments) as source:
-        source.announce(arguments.input)
+        announce(source, arguments.input)
         if not any(limits.values()):
             yield source
             return

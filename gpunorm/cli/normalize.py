@@ -7,13 +7,13 @@ from typing import Any
 from anndata import AnnData
 
 from gpunorm import pp
+from gpunorm.base.errors import InputError
 from gpunorm.cli.rewriting import rewriting
 from gpunorm.cli.timing import announce
 from gpunorm.device import Device, resolve_device
-from gpunorm.errors import InputError
-from gpunorm.methods import MATRIX_METHODS, with_defaults
+from gpunorm.io.readers.spike_table import read_spike_table
+from gpunorm.methods.registry import MATRIX_METHODS, with_defaults
 from gpunorm.pp.scaling import check_target_sum
-from gpunorm.reading.spike_table import read_spike_table
 
 #: What to cite for the method that `auto` chose.
 SOURCES = {"pooled": " (Lun, Bach and Marioni 2016)", "refined": " (gpunorm's own method)"}

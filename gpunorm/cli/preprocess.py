@@ -5,12 +5,12 @@ import argparse
 from anndata import AnnData
 
 from gpunorm import pp
+from gpunorm.base.errors import InputError
 from gpunorm.cli.normalize import add_normalized_layer, check_options
 from gpunorm.cli.rewriting import rewriting
 from gpunorm.cli.timing import stage
 from gpunorm.device import Device, resolve_device
-from gpunorm.errors import InputError
-from gpunorm.methods import EMBEDDINGS, with_defaults
+from gpunorm.methods.registry import EMBEDDINGS, with_defaults
 
 #: By the value of --embedding: the function of `pp`, and its name in a sentence.
 FUNCTIONS = {

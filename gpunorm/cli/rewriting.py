@@ -7,17 +7,17 @@ from contextlib import ExitStack, contextmanager, nullcontext
 import anndata
 import numpy as np
 
-from gpunorm.cli.changes import TABLES, Snapshot
+from gpunorm.base.errors import InputError
 from gpunorm.cli.cluster import counts_as_dask, joined
 from gpunorm.cli.filtering import opened_and_filtered
 from gpunorm.cli.input import raw_of, with_settings
-from gpunorm.cli.output import check_output, replacing
-from gpunorm.cli.saving import save
 from gpunorm.cli.timing import stage
-from gpunorm.counts.disk import DiskSource
-from gpunorm.counts.disk.blocks import RowBlocks
 from gpunorm.device import Device
-from gpunorm.errors import InputError
+from gpunorm.io.writers.changes import TABLES, Snapshot
+from gpunorm.io.writers.output import check_output, replacing
+from gpunorm.io.writers.saving import save
+from gpunorm.matrix.disk import DiskSource
+from gpunorm.matrix.disk.blocks import RowBlocks
 from gpunorm.pp.columns import known_spike_ins
 from gpunorm.pp.reading import reusing_counts
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 import gpunorm as gn
-from gpunorm.basics.likelihood import Likelihood
-from gpunorm.counts import as_counts
-from gpunorm.counts.resampling import split_counts
 from gpunorm.device import Device
-from gpunorm.methods import method_named
-from gpunorm.scaling.dominant import totals_without_dominant_genes
-from gpunorm.scaling.values import as_values
-from gpunorm.simulation import draw
+from gpunorm.matrix import as_counts
+from gpunorm.matrix.resampling import split_counts
+from gpunorm.matrix.scaling.dominant import totals_without_dominant_genes
+from gpunorm.matrix.scaling.values import as_values
+from gpunorm.methods.registry import method_named
+from gpunorm.models.basics.likelihood import Likelihood
+from gpunorm.models.simulation import draw
 
 # For results that are rounded to float32, and for those of many float32 steps.
 FLOAT32, ITERATED_FLOAT32 = 1e-6, 1e-4

@@ -4,8 +4,8 @@ import argparse
 import ast
 from typing import Any
 
-from gpunorm.errors import InputError
-from gpunorm.settings import as_bytes
+from gpunorm.base.errors import InputError
+from gpunorm.base.settings import as_bytes
 
 
 def names(text: str) -> list[str]:

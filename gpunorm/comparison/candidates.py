@@ -13,12 +13,12 @@ from anndata import AnnData
 from sklearn.decomposition import PCA
 
 from gpunorm import pp
-from gpunorm.counts.validation import check_signs
+from gpunorm.base.errors import InputError, listed
+from gpunorm.base.options import as_cell_values, require_choice
 from gpunorm.device import Device
 from gpunorm.device.blas import single_threaded_blas
-from gpunorm.errors import InputError, listed
-from gpunorm.methods import BASELINE, COMPARED, EMBEDDINGS, with_defaults
-from gpunorm.options import as_cell_values, require_choice
+from gpunorm.matrix.validation import check_signs
+from gpunorm.methods.registry import BASELINE, COMPARED, EMBEDDINGS, with_defaults
 from gpunorm.pp.columns import cell_option
 from gpunorm.pp.reading import reusing_counts
 

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.stats import false_discovery_control, ttest_ind_from_stats
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
-from gpunorm.errors import InputError, listed
+from gpunorm.base.errors import InputError, listed
 
 FALSE_DISCOVERY_RATE = 0.05
 FEWEST_CELLS = 2

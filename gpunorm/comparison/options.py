@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.options import as_gene_indices, as_gene_mask, on_host
+from gpunorm.base.options import as_gene_indices, as_gene_mask, on_host
 from gpunorm.pp.columns import CELL_OPTIONS, aligned, gene_option
 from gpunorm.pp.spike_ins import concentration_option, spike_in_option
 

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.counts import Counts
-from gpunorm.counts.sampling import rows_on_host
-from gpunorm.errors import InputError
+from gpunorm.base.errors import InputError
+from gpunorm.matrix import Counts
+from gpunorm.matrix.sampling import rows_on_host
 
 FEWEST_CELLS = 10
 

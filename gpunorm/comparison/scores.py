@@ -5,7 +5,7 @@ from sklearn.metrics import cohen_kappa_score, silhouette_score
 from sklearn.model_selection import ShuffleSplit
 from sklearn.neighbors import NearestNeighbors, kneighbors_graph
 
-from gpunorm.simulation import estimation_error
+from gpunorm.models.simulation import estimation_error
 
 N_SPLITS, TEST_SHARE = 100, 0.3
 MOST_NEIGHBOURS = 15

@@ -8,22 +8,22 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from gpunorm.base.errors import InputError
+from gpunorm.base.options import Seed, as_cell_values, as_count, as_generator, as_labels, on_host
+from gpunorm.base.progress import progress
 from gpunorm.comparison.candidates import Counted, as_candidates
 from gpunorm.comparison.expression import choose_contrast, overlaps
 from gpunorm.comparison.options import options_for_sample
 from gpunorm.comparison.result import SCORES, Comparison, Details
 from gpunorm.comparison.sample import FEWEST_CELLS, choose_cells, copy_of_cells
 from gpunorm.comparison.trial import Findings, Trial
-from gpunorm.counts import Counts
-from gpunorm.counts.droplets import refuse_empty_droplets
-from gpunorm.counts.validation import check_signs
-from gpunorm.deviance.genes import gene_deviance, most_deviant
 from gpunorm.device import Device, DeviceLike, on_gpu_of_data, resolve_device
-from gpunorm.errors import InputError
-from gpunorm.options import Seed, as_cell_values, as_count, as_generator, as_labels, on_host
+from gpunorm.matrix import Counts
+from gpunorm.matrix.droplets import refuse_empty_droplets
+from gpunorm.matrix.validation import check_signs
 from gpunorm.pp.columns import cell_option
 from gpunorm.pp.reading import counts_of
-from gpunorm.progress import progress
+from gpunorm.stats.deviance.genes import gene_deviance, most_deviant
 
 FEWEST_GENES = 4
 TRUE_FACTORS = "true_size_factors"

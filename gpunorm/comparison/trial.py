@@ -11,16 +11,16 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from gpunorm.base.errors import ConvergenceError, GpunormWarning, InputError
 from gpunorm.comparison import scores
 from gpunorm.comparison.candidates import Candidate, Counted, Outcome
 from gpunorm.comparison.expression import Contrast
 from gpunorm.comparison.halves import GeneHalves, gene_halves
 from gpunorm.comparison.sample import copy_of_cells
 from gpunorm.comparison.thinning import TwoDepths, two_depths
-from gpunorm.counts.resampling import split_counts
-from gpunorm.counts.validation import check_signs
 from gpunorm.device import Device
-from gpunorm.errors import ConvergenceError, GpunormWarning, InputError
+from gpunorm.matrix.resampling import split_counts
+from gpunorm.matrix.validation import check_signs
 from gpunorm.pp.reading import counts_of
 
 FAILURES = (InputError, ConvergenceError, MemoryError)

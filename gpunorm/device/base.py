@@ -68,9 +68,9 @@ class Device(ABC):
         """For a call or a task: makes that GPU the current one, and pools its memory."""
         return nullcontext()
 
-    def stream(self, batches: Iterable[tuple[np.ndarray, ...]]) -> Iterator[tuple[Array, ...]]:
-        """Batches of host arrays as this device's, fetched while earlier ones are in use."""
-        return ahead(batches)
+    def stream(self, chunks: Iterable[tuple[np.ndarray, ...]]) -> Iterator[tuple[Array, ...]]:
+        """Chunks of host arrays as this device's, fetched while earlier ones are in use."""
+        return ahead(chunks)
 
     def launch(
         self,

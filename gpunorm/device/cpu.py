@@ -9,11 +9,11 @@ import numba
 import numpy as np
 import scipy.sparse
 
+from gpunorm.base.settings import settings
+from gpunorm.base.threads import ThreadPool
 from gpunorm.device.base import Array, Device, Item, Result
 from gpunorm.device.blas import single_threaded_blas
 from gpunorm.device.memory import available_bytes
-from gpunorm.settings import settings
-from gpunorm.threads import ThreadPool
 
 _worker = threading.local()
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from gpunorm.base.errors import InputError
+from gpunorm.base.settings import in_words, settings
 from gpunorm.device.base import Array, Device, Item, Result
 from gpunorm.device.pools import BorrowedPool, current_pool
 from gpunorm.device.signatures import kernel_source, signatures
 from gpunorm.device.transfers import uploaded
-from gpunorm.errors import InputError
-from gpunorm.settings import in_words, settings
 
 #: The limit of a grid in its second dimension.
 MOST_GRID_ROWS = 65_535
@@ -80,8 +80,8 @@ class CudaDevice(Device):
     def download(self, array: Array, target: np.ndarray) -> None:
         array.get(out=target)
 
-    def stream(self, batches: Iterable[tuple[np.ndarray, ...]]) -> Iterator[tuple[Array, ...]]:
-        return uploaded(self.xp, batches)
+    def stream(self, chunks: Iterable[tuple[np.ndarray, ...]]) -> Iterator[tuple[Array, ...]]:
+        return uploaded(self.xp, chunks)
 
     def free_bytes(self) -> int:
         pool = current_pool(self.xp) or BorrowedPool(self.xp)

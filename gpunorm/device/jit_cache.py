@@ -18,7 +18,7 @@ from typing import Any
 import numba
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
 
-from gpunorm.caches import home_cache, is_writable, temporary_cache
+from gpunorm.base.caches import home_cache, is_writable, temporary_cache
 
 PACKAGE = Path(__file__).parents[1]
 # The linter allows no relative imports, and tests/test_imports.py no other form.

@@ -5,10 +5,10 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Literal, TypeAlias
 
+from gpunorm.base.errors import DeviceError, InputError, warn
 from gpunorm.device.base import Device
 from gpunorm.device.cpu import CpuDevice
 from gpunorm.device.cuda import CudaDevice
-from gpunorm.errors import DeviceError, InputError, warn
 
 DeviceLike: TypeAlias = Literal["auto", "cpu", "cuda"] | Device
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpunorm.threads import ThreadPool
+from gpunorm.base.threads import ThreadPool
 
 Item = TypeVar("Item")
 ALIGNMENT = 256
@@ -22,12 +22,12 @@ def ahead(items: Iterable[Item]) -> Iterator[Item]:
             yield item
 
 
-def uploaded(cupy: Any, batches: Iterable[tuple[np.ndarray, ...]]) -> Iterator[tuple[Any, ...]]:
-    """While the caller computes on one batch, the next is copied and the one after it is read."""
+def uploaded(cupy: Any, chunks: Iterable[tuple[np.ndarray, ...]]) -> Iterator[tuple[Any, ...]]:
+    """While the caller computes on one chunk, the next is copied and the one after it is read."""
     computing, copying = cupy.cuda.get_current_stream(), cupy.cuda.Stream(non_blocking=True)
-    # Two are enough: a batch is staged only after the copy of the last but one has been queued.
+    # Two are enough: a chunk is staged only after the copy of the last but one has been queued.
     buffers = [_PinnedBuffer(cupy), _PinnedBuffer(cupy)]
-    staged = ((buffer, buffer.stage(batch)) for buffer, batch in zip(cycle(buffers), batches))
+    staged = ((buffer, buffer.stage(chunk)) for buffer, chunk in zip(cycle(buffers), chunks))
     previous = None
     try:
         for buffer, sources in ahead(staged):

@@ -12,9 +12,9 @@ from matplotlib.ticker import LogFormatter, NullFormatter
 from sklearn.manifold import TSNE
 from threadpoolctl import threadpool_limits
 
+from gpunorm.base.options import Seed, as_count, as_generator
 from gpunorm.comparison.sample import FEWEST_CELLS
 from gpunorm.device import CpuDevice
-from gpunorm.options import Seed, as_count, as_generator
 from gpunorm.pl.panels import PLAIN, details_of, grid, label_colours, methods_with
 
 TSNE_CELLS, TSNE_STEPS = 1000, 500

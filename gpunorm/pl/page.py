@@ -10,12 +10,12 @@ import pandas as pd
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
+from gpunorm.base.version import __version__
 from gpunorm.comparison.result import SCORES, Details
 from gpunorm.comparison.verdict import could_not_run, verdict
 from gpunorm.pl.cells import TSNE_CELLS, pca, size_factors, tsne
 from gpunorm.pl.panels import details_of, label_colours
 from gpunorm.pl.summaries import de_overlap, scores
-from gpunorm.version import __version__
 
 DOTS_PER_INCH, PIXELS_PER_INCH = 130, 90
 STYLE = """

@@ -9,8 +9,8 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from gpunorm.base.errors import InputError, listed
 from gpunorm.comparison.result import Details
-from gpunorm.errors import InputError, listed
 
 #: For users' text, in which matplotlib would take a pair of dollar signs for a formula.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from gpunorm.base.errors import InputError
 from gpunorm.comparison.result import SCORES
-from gpunorm.errors import InputError
 from gpunorm.pl.panels import PLAIN, details_of, grid, methods_with, require_table, sized
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.errors import InputError, listed
+from gpunorm.base.errors import InputError, listed
 
 #: The options of normalization methods that may name a column of `obs`.
 CELL_OPTIONS = ("clusters", "batch", "scaling", "conditions")

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from gpunorm.deviance.genes import N_TOP_GENES, gene_deviance, most_deviant
+from gpunorm.base.options import as_count
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.options import as_count
 from gpunorm.pp.columns import cell_option, gene_option
 from gpunorm.pp.reading import counts_of
 from gpunorm.pp.recording import record
-from gpunorm.scaling.factors import chosen_genes
+from gpunorm.stats.deviance.genes import N_TOP_GENES, gene_deviance, most_deviant
+from gpunorm.stats.sizes import chosen_genes
 
 
 @on_gpu_of_data

@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm import embedding, glmpca
+from gpunorm.base.errors import InputError
+from gpunorm.base.options import Seed, as_labels
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.errors import InputError
-from gpunorm.options import Seed, as_labels
+from gpunorm.models import embedding, glmpca
+from gpunorm.models.residuals import pca
 from gpunorm.pp.columns import aligned, cell_option, gene_option
 from gpunorm.pp.reading import counts_of
 from gpunorm.pp.recording import check_key, record, storable
-from gpunorm.residuals import pca
 
 
 @on_gpu_of_data

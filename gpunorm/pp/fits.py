@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.fitted import fitted_parameters
+from gpunorm.base.fitted import fitted_parameters
 from gpunorm.pp.recording import record
 
 

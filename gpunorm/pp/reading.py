@@ -7,10 +7,10 @@ from functools import partial
 
 from anndata import AnnData
 
-from gpunorm.counts import Counts, Matrix, as_counts
-from gpunorm.counts.validation import Check, check_counts
+from gpunorm.base.errors import InputError, NotCountsError, listed
 from gpunorm.device import DeviceLike
-from gpunorm.errors import InputError, NotCountsError, listed
+from gpunorm.matrix import Counts, Matrix, as_counts
+from gpunorm.matrix.validation import Check, check_counts
 from gpunorm.pp.features import own_genes
 
 _reused: ContextVar[tuple[AnnData, str | None, Counts] | None] = ContextVar("reused", default=None)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from gpunorm.errors import InputError
-from gpunorm.version import __version__
+from gpunorm.base.errors import InputError
+from gpunorm.base.version import __version__
 
 
 def check_key(key_added: Any) -> None:

@@ -5,24 +5,24 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from gpunorm.counts import Counts
+from gpunorm.base.errors import InputError, listed
+from gpunorm.base.options import as_gene_mask, as_number
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.errors import InputError, listed
-from gpunorm.methods import (
+from gpunorm.matrix import Counts
+from gpunorm.matrix.scaling.normalize import divide_by_factors
+from gpunorm.methods.registry import (
     MATRIX_METHODS,
     SIZE_FACTOR_METHODS,
     method_named,
     require_size_factor_method,
     with_defaults,
 )
-from gpunorm.options import as_gene_mask, as_number
 from gpunorm.pp.columns import CELL_OPTIONS, cell_option, gene_option
 from gpunorm.pp.fits import store_fit
 from gpunorm.pp.reading import counts_of
 from gpunorm.pp.recording import check_key, record
 from gpunorm.pp.spike_ins import concentration_option, spike_in_option
-from gpunorm.scaling.factors import in_genes, require_any_counts
-from gpunorm.scaling.normalize import divide_by_factors
+from gpunorm.stats.sizes import in_genes, require_any_counts
 
 
 @on_gpu_of_data

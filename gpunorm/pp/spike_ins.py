@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.errors import InputError, listed
-from gpunorm.options import as_gene_mask
+from gpunorm.base.errors import InputError, listed
+from gpunorm.base.options import as_gene_mask
+from gpunorm.io.readers.spike_table import read_spike_table
 from gpunorm.pp.columns import (
     gene_column,
     gene_names,
@@ -19,7 +20,6 @@ from gpunorm.pp.columns import (
     known_spike_ins,
     named_as_ercc,
 )
-from gpunorm.reading.spike_table import read_spike_table
 
 
 def spike_in_option(adata: AnnData, spike_ins: Any) -> Any:

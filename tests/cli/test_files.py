@@ -11,8 +11,8 @@ import pytest
 import scipy.sparse as sp
 
 import gpunorm as gn
-from gpunorm.counts.disk.blocks import RowBlocks
-from gpunorm.counts.disk.writer import hdf5_writer
+from gpunorm.matrix.disk.blocks import RowBlocks
+from gpunorm.matrix.disk.writer import hdf5_writer
 from tests.matrices import dense, shared_path
 
 anndata = pytest.importorskip("anndata")
@@ -172,7 +172,7 @@ def test_termination_while_streaming_keeps_the_old_file(run, name, monkeypatch):
     write(gn.simulate(n_cells=120, n_genes=200), name)
     before = contents()
     monkeypatch.setattr(
-        "gpunorm.counts.disk.blocks._append_entries",
+        "gpunorm.matrix.disk.blocks._append_entries",
         lambda *_: os.kill(os.getpid(), signal.SIGTERM),
     )
     with pytest.raises(SystemExit, match="143"):
@@ -183,7 +183,7 @@ def test_termination_while_streaming_keeps_the_old_file(run, name, monkeypatch):
 @pytest.mark.parametrize("layout", [sp.csr_matrix, sp.csc_matrix, np.asarray])
 def test_lazy_results_are_streamed(tmp_path, layout):
     da = pytest.importorskip("dask.array")
-    from gpunorm.cli.saving import _blocks_of_lazy
+    from gpunorm.io.writers.saving import _blocks_of_lazy
 
     values = np.arange(200.0).reshape(50, 4) % 7
     blocks = _blocks_of_lazy(da.from_array(values, chunks=(6, 2)).map_blocks(layout))

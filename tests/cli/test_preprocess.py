@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import gpunorm as gn
-from gpunorm.counts import opening
-from tests.embedding.measures import neighbours
+from gpunorm.matrix import opening
+from tests.models.embedding.measures import neighbours
 
 anndata = pytest.importorskip("anndata")
 EMBEDDINGS = {

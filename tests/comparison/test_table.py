@@ -6,8 +6,8 @@ import scipy.sparse as sp
 
 import gpunorm as gn
 from gpunorm.comparison.result import SCORES
-from gpunorm.methods import METHODS
-from gpunorm.simulation import estimation_error
+from gpunorm.methods.registry import METHODS
+from gpunorm.models.simulation import estimation_error
 
 
 @pytest.fixture

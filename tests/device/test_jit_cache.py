@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from gpunorm import caches
+from gpunorm.base import caches
 from gpunorm.device.jit_cache import PACKAGE
 
 FILES = {

@@ -65,7 +65,7 @@ def test_every_public_function_of_counts_is_placed():
 
 
 def test_dasks_threads_use_the_gpu_of_the_blocks(card):
-    from tests.counts.dask.answers import from_blocks
+    from tests.matrix.dask.answers import from_blocks
 
     with card.xp.cuda.Device(1):
         blocks = [GPU_FORMS["csr"](card, half) for half in np.split(X, 2)]

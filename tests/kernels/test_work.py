@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from gpunorm.counts import Rows
-from gpunorm.counts import _cuda as counts_cuda
-from gpunorm.counts.gene_sums import gene_totals, weighted_gene_sums
-from gpunorm.deviance.sums import saturated_sums
-from gpunorm.pooling import _cuda as pooling_cuda
-from gpunorm.pooling.arcs import plan_arcs
-from gpunorm.pooling.design import DEFAULT_POOL_SIZES
+from gpunorm.factors.pooling import _cuda as pooling_cuda
+from gpunorm.factors.pooling.arcs import plan_arcs
+from gpunorm.factors.pooling.design import DEFAULT_POOL_SIZES
+from gpunorm.matrix import Rows
+from gpunorm.matrix import _cuda as counts_cuda
+from gpunorm.matrix.gene_sums import gene_totals, weighted_gene_sums
+from gpunorm.stats.deviance.sums import saturated_sums
 from tests.emulator import unavailable_reason
 from tests.kernels.work import FEW, MANY, ROUTINES, X, work_of
 

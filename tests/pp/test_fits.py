@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import gpunorm as gn
-from gpunorm import methods
-from gpunorm.fitted import Overall, PerCell, PerGene
-from gpunorm.scaling.normalize import divide_by_factors
+from gpunorm.base.fitted import Overall, PerCell, PerGene
+from gpunorm.matrix.scaling.normalize import divide_by_factors
+from gpunorm.methods import registry as methods
 from tests.matrices import dense
 
 anndata = pytest.importorskip("anndata")

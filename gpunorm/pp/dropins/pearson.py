@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from gpunorm.counts import Counts, Matrix, as_counts
-from gpunorm.counts.flags import FRACTIONAL
-from gpunorm.counts.validation import Survey, check_signs
+from gpunorm.base.errors import warn
 from gpunorm.device import DeviceLike
-from gpunorm.errors import warn
-from gpunorm.residuals.model import NullFit, fit_null_model
+from gpunorm.matrix import Counts, Matrix, as_counts
+from gpunorm.matrix.flags import FRACTIONAL
+from gpunorm.matrix.validation import Survey, check_signs
+from gpunorm.models.residuals.model import NullFit, fit_null_model
 
 
 def pearson_counts(X: Matrix, check_values: bool, device: DeviceLike) -> Counts:

@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.counts import Counts, Matrix
+from gpunorm.base.errors import InputError, listed
+from gpunorm.base.options import Seed, as_gene_mask
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.errors import InputError, listed
-from gpunorm.options import Seed, as_gene_mask
+from gpunorm.matrix import Counts, Matrix
+from gpunorm.matrix.scaling.values import is_in_memory
+from gpunorm.models.residuals.model import NullFit
+from gpunorm.models.residuals.pca import N_COMPS, principal_components
 from gpunorm.pp.columns import gene_option
 from gpunorm.pp.dropins.pearson import fit_pearson, pearson_counts
 from gpunorm.pp.dropins.slots import Slot, to_change
-from gpunorm.residuals.model import NullFit
-from gpunorm.residuals.pca import N_COMPS, principal_components
-from gpunorm.scaling.values import is_in_memory
 
 KEY = "pearson_residuals_normalization"
 

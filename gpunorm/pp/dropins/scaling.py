@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from gpunorm.counts import Matrix
+from gpunorm.base.errors import InputError, warn
+from gpunorm.base.options import as_count, as_number
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.errors import InputError, warn
-from gpunorm.options import as_count, as_number
+from gpunorm.matrix import Matrix
+from gpunorm.matrix.scaling.dominant import totals_without_dominant_genes
+from gpunorm.matrix.scaling.values import as_values
 from gpunorm.pp.dropins.slots import Slot, to_change
-from gpunorm.scaling.dominant import totals_without_dominant_genes
-from gpunorm.scaling.values import as_values
 
 DEFAULT_CHUNK_SIZE = 6000
 

@@ -7,10 +7,10 @@ from typing import Any
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.counts import Matrix
-from gpunorm.counts.disk import is_on_disk
+from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.device import CpuDevice, device_holding
-from gpunorm.errors import InputError, listed, warn
+from gpunorm.matrix import Matrix
+from gpunorm.matrix.disk import is_on_disk
 
 
 @dataclass(frozen=True)

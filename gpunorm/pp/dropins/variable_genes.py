@@ -4,15 +4,15 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.counts import Counts, Matrix, as_counts
-from gpunorm.counts.validation import Survey, check_counts
+from gpunorm.base.errors import InputError, NotCountsError
+from gpunorm.base.options import as_count, as_labels
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.errors import InputError, NotCountsError
-from gpunorm.options import as_count, as_labels
+from gpunorm.matrix import Counts, Matrix, as_counts
+from gpunorm.matrix.validation import Survey, check_counts
+from gpunorm.models.residuals.variances import count_moments, residual_variances
 from gpunorm.pp.columns import cell_option
 from gpunorm.pp.dropins.pearson import fit_pearson, pearson_counts, warn_of_fractions
 from gpunorm.pp.dropins.slots import Slot, to_change
-from gpunorm.residuals.variances import count_moments, residual_variances
 
 FLAVOR = "pearson_residuals"
 BATCH_COLUMNS = ["highly_variable_nbatches", "highly_variable_intersection"]

@@ -7,8 +7,8 @@ import pytest
 import scipy.sparse as sp
 
 import gpunorm as gn
-from tests.counts.dask.answers import from_blocks
 from tests.matrices import dense, small_counts, with_duplicates
+from tests.matrix.dask.answers import from_blocks
 
 X = small_counts(n_cells=30, n_genes=20, depth=4)[0].astype(np.float32)
 X[0, 0] = 300

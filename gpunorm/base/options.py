@@ -1,0 +1,184 @@
+"""Checks the options that methods share: labels, gene choices, per-cell values and numbers."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import count
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpunorm.base.errors import InputError, listed
+
+Seed: TypeAlias = int | np.random.Generator | None
+SAMPLED_LABELS = 4096
+
+
+@dataclass(frozen=True)
+class Labels:
+    #: For each cell, its label's place in `names`.
+    codes: np.ndarray
+    #: The distinct labels: sorted, or in a categorical's own order.
+    names: np.ndarray
+
+
+def as_labels(labels: Any, n_cells: int, option: str) -> Labels:
+    categorical = getattr(labels, "array", labels)  # unwraps a pandas Series
+    is_categorical = hasattr(categorical, "categories")
+    values = _per_cell(categorical.codes if is_categorical else labels, n_cells, option, "label")
+    if values.dtype.kind == "U" and isinstance(labels, list | tuple):
+        values = np.array(labels, object)  # NumPy would spell a NaN among strings as "nan"
+    if is_categorical:
+        codes, names = values.astype(np.intp), np.asarray(categorical.categories)
+    elif values.dtype.kind in "OT":  # NumPy's searchsorted misplaces long variable-width strings
+        codes, names = _encode_objects(values.astype(object, copy=False))
+    else:
+        codes, names = _encode_plain(values)
+    if n_missing := np.count_nonzero(codes < 0):
+        raise InputError(
+            f"`{option}` has missing labels for {n_missing:,} of {n_cells:,} cells, first for cell "
+            f'{np.argmax(codes < 0)}. Give them a label of their own, such as "unassigned", or '
+            "drop those cells."
+        )
+    return Labels(codes, names)
+
+
+def _encode_plain(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sorting a million labels would take longer than most work on a GPU; looking them up does not.
+
+    A sample holds all of the common names, so only the cells with rare ones are sorted.
+    """
+    names = np.unique(values[:: len(values) // SAMPLED_LABELS + 1])
+    codes = _places(names, values)
+    if len(rare := np.flatnonzero(names.take(codes, mode="clip") != values)):
+        rare_names, rare_codes = np.unique(values[rare], return_inverse=True)
+        common, names = names, np.union1d(names, rare_names)
+        codes = np.searchsorted(names, common).take(codes, mode="clip")
+        places = np.where(rare_names == rare_names, np.searchsorted(names, rare_names), -1)
+        codes[rare] = places[rare_codes]
+    return codes, names
+
+
+def _places(names: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Where each value is among the sorted names. One that is absent may get any place."""
+    if values.dtype.kind not in "iu" or not 0 <= names[0] <= names[-1] <= len(values):
+        return np.searchsorted(names, values)
+    table = np.zeros(int(names[-1]) + 1, np.intp)
+    table[names] = np.arange(len(names))
+    return table.take(values.astype(np.intp, copy=False), mode="clip")
+
+
+def _encode_objects(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # Numbered as they come, so that one pass over the cells is enough.
+    distinct: dict[Any, int] = defaultdict(count().__next__)
+    numbers = np.fromiter(map(distinct.__getitem__, values), np.intp, len(values))
+    # NaN, NaT and pandas.NA are the values that do not plainly equal themselves.
+    present = [v for v in distinct if v is not None and str(v == v) == "True"]
+    names = sorted(present, key=lambda name: (isinstance(name, str), name))
+    codes = np.full(len(distinct), -1, np.intp)
+    codes[[distinct[name] for name in names]] = np.arange(len(names))
+    return codes[numbers], np.array(names, object)
+
+
+def as_cell_values(values: Any, n_cells: int, option: str) -> np.ndarray:
+    """One finite, non-negative float a cell."""
+    values = _per_cell(values, n_cells, option, "value")
+    try:
+        values = values.astype(np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"`{option}` must be numbers, one a cell.") from None
+    unusable = ~(np.isfinite(values) & (values >= 0))
+    if unusable.any():
+        cell = np.argmax(unusable)
+        raise InputError(
+            f"`{option}` must be finite and not negative, but is {values[cell]:.3g} for cell "
+            f"{cell}. Correct it or drop such cells ({unusable.sum():,} in all)."
+        )
+    return values
+
+
+def require_positive(values: np.ndarray, has_counts: np.ndarray, option: str) -> None:
+    zero = has_counts & (values == 0)
+    if zero.any():
+        raise InputError(
+            f"`{option}` must be positive for every cell with counts, but is 0 for cell "
+            f"{np.argmax(zero)}. Correct it or drop such cells ({zero.sum():,} in all)."
+        )
+
+
+def as_gene_mask(genes: Any, n_genes: int, option: str = "genes") -> np.ndarray:
+    """A boolean mask, from one or from column numbers."""
+    mask = np.zeros(n_genes, bool)
+    mask[as_gene_indices(genes, n_genes, option)] = True
+    return mask
+
+
+def as_gene_indices(genes: Any, n_genes: int, option: str = "genes") -> np.ndarray:
+    """Distinct column numbers in the caller's order, from those or from a boolean mask."""
+    genes = on_host(genes)
+    if genes.dtype == bool:
+        if genes.shape != (n_genes,):
+            raise InputError(
+                f"`{option}` is a mask of length {genes.size:,}, but the matrix has {n_genes:,} "
+                "genes. Give one entry a gene; matrices are cells x genes."
+            )
+        genes = np.flatnonzero(genes)
+    if genes.size == 0:
+        raise InputError(f"`{option}` selects no gene.")
+    if genes.ndim != 1 or genes.dtype.kind not in "iu":
+        raise InputError(
+            f"`{option}` must be a boolean mask without missing values, or column numbers."
+        )
+    if genes.min() < 0 or genes.max() >= n_genes:
+        raise InputError(f"`{option}` has column numbers outside 0 to {n_genes - 1}.")
+    if np.unique(genes).size < genes.size:
+        raise InputError(
+            f"`{option}` names a column twice. If it is a mask of 0 and 1, make it boolean."
+        )
+    return genes.astype(np.intp)
+
+
+def as_count(value: Any, option: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"`{option}` must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def as_number(value: Any, option: str, *, zero: bool = True, infinity: bool = False) -> float:
+    if infinity and isinstance(value, Real) and value == np.inf:
+        return np.inf
+    if not isinstance(value, Real) or not 0 <= float(value) < np.inf or (value == 0 and not zero):
+        least = "0 or more" if zero else "above 0"
+        raise InputError(f"`{option}` must be a finite number, {least}, not {value!r}.")
+    return float(value)
+
+
+def as_generator(rng: Seed) -> np.random.Generator:
+    try:
+        return np.random.default_rng(rng)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"`rng` must be a whole number of 0 or more, a NumPy Generator or None, not {rng!r}."
+        ) from None
+
+
+def require_choice(value: Any, choices: Collection[str], option: str) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"`{option}` must be one of {listed(choices)}; not {value!r}.")
+
+
+def _per_cell(values: Any, n_cells: int, option: str, noun: str) -> np.ndarray:
+    values = on_host(values)
+    if values.shape != (n_cells,):
+        found = f"length {values.size:,}" if values.ndim == 1 else f"shape {values.shape}"
+        raise InputError(
+            f"`{option}` has {found}, but the matrix has {n_cells:,} cells. Give one {noun} a "
+            "cell; matrices are cells x genes."
+        )
+    return values
+
+
+def on_host(values: Any) -> np.ndarray:
+    on_gpu = hasattr(values, "get") and hasattr(values, "strides") and not hasattr(values, "index")
+    return np.asarray(values.get() if on_gpu else values)

@@ -1,5 +1,0 @@
-"""A rough, fast clustering, good enough to pool within."""
-
-from gpunorm.clustering.rough import rough_clusters
-
-__all__ = ["rough_clusters"]

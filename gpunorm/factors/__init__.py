@@ -1,0 +1,1 @@
+"""One number a cell: library sizes, pooling and its clustering, ratios and spike-ins."""

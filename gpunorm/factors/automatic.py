@@ -1,0 +1,108 @@
+"""`method="auto"`: pooled factors where the counts support them, and sounder ones elsewhere."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpunorm.base.options import Seed
+from gpunorm.factors.pooling.batches import least_stable_size
+from gpunorm.factors.pooling.design import DEFAULT_POOL_SIZES, Options, resolve_design
+from gpunorm.factors.pooling.factors import POOLED
+from gpunorm.factors.pooling.fitting import Estimator, PooledFactors, as_result
+from gpunorm.factors.pooling.rescaling import LEAST_GENES, average_profiles, group_levels
+from gpunorm.factors.pooling.within import WithinGroups, pool_within_groups
+from gpunorm.factors.refined.factors import REFINED
+from gpunorm.matrix import Counts
+from gpunorm.matrix.droplets import refuse_empty_droplets
+
+# Standard errors, as a share of the factor. The first is harmless and the second is too much.
+# Between them, pooling must correct the totals by this many times its noise.
+HARMLESS_NOISE, MOST_NOISE, LEAST_GAIN = 0.03, 0.07, 2
+
+LIBRARY = Estimator(
+    "library",
+    ("library_size", "library_size"),
+    lambda within: within.design.counts.totals[within.groups.cells],
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChosenFactors(PooledFactors):
+    #: The method that gave the factors, and why, as a clause.
+    method: str
+    reason: str
+
+
+def automatic_size_factors(
+    counts: Counts,
+    *,
+    clusters: Any = "auto",
+    batch: Any = None,
+    pool_sizes: Sequence[int] = DEFAULT_POOL_SIZES,
+    min_mean: float | None = None,
+    max_cluster_size: int | None = 3000,
+    reference_cluster: Any = None,
+    scaling: Any = None,
+    genes: Any = None,
+    positive: bool = True,
+    standard_errors: bool = False,
+    rng: Seed = 0,
+) -> ChosenFactors:
+    """All three methods start from the same pools, so choosing costs next to nothing."""
+    options = Options.among(locals())
+    refuse_empty_droplets(counts.totals)
+    within = pool_within_groups(resolve_design(counts, options))
+    estimator, reason = _choose(within)
+    result = as_result(within, options, estimator)
+    return ChosenFactors(**vars(result), method=estimator.name, reason=reason)
+
+
+def _choose(within: WithinGroups) -> tuple[Estimator, str]:
+    if not within.design.positive:
+        return POOLED, "`positive=False` asks for its unconstrained solution"
+    if (n_genes := within.n_genes) < LEAST_GENES:
+        return LIBRARY, f"too few genes ({n_genes}) to assume that most are alike in all cells"
+    sizes, noise = within.groups.sizes, within.overall_noise
+    n_cells, largest_pool = sizes.sum(), within.design.pool_sizes[-1]
+    stable = (sizes >= least_stable_size(within.design.pool_sizes)).all()
+    if 2 * sizes[sizes >= largest_pool].sum() < n_cells:
+        # Without the large pools, the noise is up to twice what is foreseen.
+        if stable and 2 * noise <= HARMLESS_NOISE:
+            return (
+                POOLED,
+                f"the clusters are small, but so deep that pooling adds {noise:.1%} noise",
+            )
+        if n_cells < largest_pool:  # also too few for the gene weights of the refined method
+            return LIBRARY, f"too few cells ({n_cells}) to tell their composition from noise"
+        return REFINED, f"most cells are in clusters of under {largest_pool}, the largest pool size"
+    if within.ill_posed.any():
+        return REFINED, f"pooling is unstable in a cluster of {sizes[within.ill_posed].min()} cells"
+    if noise > MOST_NOISE:
+        return REFINED, f"with so few counts or genes, pooling would add about {noise:.0%} noise"
+    if (shift := _dependence_on_genes(within)) > MOST_NOISE:
+        return REFINED, f"pooled clusters would shift by {shift:.0%} with the choice of genes"
+
+    ratios = POOLED.factors(within) / LIBRARY.factors(within)
+    correction = np.log(ratios[ratios > 0]).std()
+    balance = f"pooling corrects the totals by about {correction:.1%}, and adds {noise:.1%} noise"
+    if noise > HARMLESS_NOISE and correction < LEAST_GAIN * noise:
+        return REFINED, f"{balance}, which is too little gain"
+    return POOLED, balance
+
+
+def _dependence_on_genes(within: WithinGroups) -> float:
+    """How far the clusters move against one another when `min_mean` is halved.
+
+    In shallow cells, most of the genes that reach it can be those that a cluster has raised.
+    """
+    design, groups = within.design, within.groups
+    clusters = np.unique(within.parts.clusters[groups.parts], return_inverse=True)[1]
+    profiles = average_profiles(within.profiles, groups.sizes, clusters)
+    sizes = np.bincount(clusters, groups.sizes)
+    first, second = (
+        group_levels(replace(design, min_mean=least), profiles, sizes, None)
+        for least in (design.min_mean, design.min_mean / 2)
+    )
+    return float(np.sqrt(np.cov(np.log(first / second), aweights=sizes, ddof=0)))

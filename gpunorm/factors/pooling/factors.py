@@ -1,0 +1,86 @@
+"""The pooling method, step by step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpunorm.base.options import Seed
+from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.factors.pooling.design import DEFAULT_POOL_SIZES, Options
+from gpunorm.factors.pooling.fitting import Estimator, PooledFactors, fit
+from gpunorm.factors.pooling.rescaling import group_levels, levels_through_clusters
+from gpunorm.factors.pooling.within import WithinGroups
+from gpunorm.matrix import Matrix, as_counts
+
+
+@on_gpu_of_data
+def pooled_size_factors(
+    X: Matrix,
+    *,
+    clusters: Any = "auto",
+    batch: Any = None,
+    pool_sizes: Sequence[int] = DEFAULT_POOL_SIZES,
+    min_mean: float | None = None,
+    max_cluster_size: int | None = 3000,
+    reference_cluster: Any = None,
+    scaling: Any = None,
+    genes: Any = None,
+    positive: bool = True,
+    standard_errors: bool = False,
+    rng: Seed = 0,
+    device: DeviceLike = "auto",
+) -> PooledFactors:
+    """Size factors by pooling cells and deconvolving the pools, as in scran.
+
+    Lun, Bach and Marioni (2016), Genome Biology 17:75.
+
+    Parameters
+    ----------
+    X
+        Raw counts, cells x genes.
+    clusters
+        `"auto"` clusters the cells; `None` treats them as one cluster; or one label a cell.
+    batch
+        One label a cell. Clusters are divided by batch, so that no pool mixes batches. The factors
+        of all batches are on one scale.
+    pool_sizes
+        The numbers of cells in a pool.
+    min_mean
+        Genes with a lower average count are left out of the medians. By default 0.1, or 1 where
+        the median total is 100,000 or more.
+    max_cluster_size
+        Larger clusters are dealt into groups of at most this size; `None` for no limit.
+    reference_cluster
+        The label of the cluster to which the others are scaled. By default the one with the most
+        detected genes.
+    scaling
+        One positive number a cell, by which counts are divided before pooling. By default the
+        cell's total.
+    genes
+        A boolean mask or column numbers: the genes to use.
+    positive
+        Solve with a lower bound, so that every cell with counts gets a positive factor. `False`
+        gives scran's `positive=FALSE`, in which factors can be negative.
+    standard_errors
+        Also estimate each factor's standard error, by pooling 20 random halves of the counts.
+    rng
+        The seed of the automatic clustering, and of those halves.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+    """
+    options = Options.among(locals())
+    return fit(as_counts(X, device), options, POOLED)
+
+
+def _on_one_scale(within: WithinGroups) -> np.ndarray:
+    design, groups, profiles = within.design, within.groups, within.profiles
+    if design.batches is None:
+        levels = group_levels(design, profiles, groups.sizes, within.reference)
+    else:
+        clusters = within.parts.clusters[groups.parts]
+        levels = levels_through_clusters(design, profiles, groups.sizes, clusters, within.reference)
+    return within.ratios * within.scales * groups.for_cells(levels / within.mean_scales)
+
+
+POOLED = Estimator("pooled", ("library_size", "pooled"), _on_one_scale)

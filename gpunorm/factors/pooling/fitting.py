@@ -1,0 +1,73 @@
+"""What the pooled and the refined method share: all but the step that gives the factors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpunorm.base.errors import warn
+from gpunorm.factors.pooling.design import Options, resolve_design
+from gpunorm.factors.pooling.groups import Groups
+from gpunorm.factors.pooling.standard_errors import resampled_errors
+from gpunorm.factors.pooling.within import WithinGroups, pool_within_groups
+from gpunorm.matrix import Counts
+from gpunorm.stats.sizes import centred
+
+EMPTY = "empty"
+# Clusters of one tissue are corrected up to about threefold against one another.
+SUSPECT_CORRECTION, FEWEST_CELLS_TO_JUDGE = 10, 20
+
+
+@dataclass(frozen=True)
+class PooledFactors:
+    """The result of `pooled_size_factors` and `refined_size_factors`."""
+
+    #: One factor a cell. The positive ones average 1.
+    size_factors: np.ndarray
+    #: Each cell's cluster: the given labels, or numbers from 0 (-1 for an empty cell). No
+    #: number is shared by two batches.
+    clusters: np.ndarray
+    #: "pooled"; "library_size" where pooling gave no usable estimate; or "empty", with factor 0.
+    #: The refined method calls the first two "refined" and "weighted_total".
+    status: np.ndarray
+    #: The `min_mean` that was used.
+    min_mean: float
+    #: Those of `size_factors`, in the same units, if they were asked for.
+    standard_errors: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Estimator:
+    name: str
+    #: Those of a cell without an estimate from its own pools, and with one.
+    statuses: tuple[str, str]
+    #: Gives the factors of `Groups.cells`, up to a constant.
+    factors: Callable[[WithinGroups], np.ndarray]
+
+
+def fit(counts: Counts, options: Options, estimator: Estimator) -> PooledFactors:
+    return as_result(pool_within_groups(resolve_design(counts, options)), options, estimator)
+
+
+def as_result(within: WithinGroups, options: Options, estimator: Estimator) -> PooledFactors:
+    design, n_cells = within.design, within.design.counts.n_cells
+    factors, status = np.zeros(n_cells), np.zeros(n_cells, np.int8)
+    factors[within.groups.cells] = estimator.factors(within)
+    status[within.groups.cells] = 1 + within.estimated
+    factors, errors = centred(factors), None
+    _warn_of_large_corrections(factors, design.counts.totals, within.groups)
+    if options.standard_errors:
+        errors = resampled_errors(within, estimator.factors, factors, options.rng)
+    names = np.array([EMPTY, *estimator.statuses])
+    return PooledFactors(factors, design.reported_clusters, names[status], design.min_mean, errors)
+
+
+def _warn_of_large_corrections(factors: np.ndarray, totals: np.ndarray, groups: Groups) -> None:
+    levels = groups.means(factors[groups.cells]) / groups.means(totals[groups.cells])
+    levels = levels[(groups.sizes >= FEWEST_CELLS_TO_JUDGE) & (levels > 0)]
+    if levels.size and (spread := levels.max() / levels.min()) > SUSPECT_CORRECTION:
+        warn(
+            f"For equal totals, two clusters' size factors differ {spread:,.0f}-fold. That is "
+            "right if a few genes fill one of them, as haemoglobin does. If they share few genes, "
+            'as two species do, normalize them apart, or use method="refined" or "library".'
+        )

@@ -1,0 +1,98 @@
+"""DESeq's median of ratios."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpunorm.base.errors import InputError
+from gpunorm.base.fitted import PerGene
+from gpunorm.base.options import as_gene_mask, require_choice
+from gpunorm.device import Array
+from gpunorm.device.summing import sum_over
+from gpunorm.factors.ratios.tiles import Tile, entries_at, for_tiles, similar_rows, tile_of
+from gpunorm.matrix import Counts, Rows
+from gpunorm.matrix.gene_sums import gene_totals
+from gpunorm.stats.sizes import cells_with_counts, centred, warn_if_depth_is_left
+
+VARIANTS = ("poscounts", "plain", "nonzero")
+
+
+@dataclass(frozen=True)
+class DeseqFactors:
+    size_factors: np.ndarray
+    #: The geometric mean with which a gene's counts are compared; 0 for a gene that is not used.
+    reference: PerGene
+
+
+def deseq_size_factors(
+    counts: Counts, *, variant: str = "poscounts", genes: Any = None
+) -> DeseqFactors:
+    """Each cell's median ratio of its non-zero counts to their genes' geometric means.
+
+    Anders and Huber (2010), Genome Biology 11:R106.
+
+    Parameters
+    ----------
+    variant
+        In the geometric means, `"poscounts"` takes zeros as 1, and `"nonzero"` skips them.
+        `"plain"` uses only the genes without a zero.
+    genes
+        A boolean mask or column numbers: the genes to use.
+    """
+    require_choice(variant, VARIANTS, "variant")
+    if genes is not None:
+        counts = counts.restricted_to(as_gene_mask(genes, counts.n_genes))
+    n_cells = len(cells_with_counts(counts))
+    n_detected, log_sums = _detections_and_log_sums(counts)
+    usable = n_detected >= (n_cells if variant == "plain" else 1)
+    if not usable.any():
+        raise InputError(
+            'Every gene is zero in some cell, which leaves none for variant="plain". Use '
+            'variant="poscounts", or method="pooled", which is made for sparse counts.'
+        )
+    reference = usable * np.exp(
+        log_sums / (np.maximum(n_detected, 1) if variant == "nonzero" else n_cells)
+    )
+    mask, on_device = counts.device.asarray(usable), counts.device.asarray(reference)
+    medians = counts.stack(
+        lambda rows: for_tiles(lambda tile: _median_ratios(tile, on_device), rows, mask),
+        description="Median ratios",
+    )
+    warn_if_depth_is_left(medians, counts.totals, "deseq")
+    return DeseqFactors(centred(medians), reference)
+
+
+def _detections_and_log_sums(counts: Counts) -> np.ndarray:
+    """For each gene, the number of its non-zero counts, and the sum of their logarithms."""
+    mask = counts.device.asarray(counts.genes)
+
+    def add_up(rows: Rows) -> Array:
+        def of_block(block: np.ndarray) -> Array:
+            return _gene_sums(tile_of(rows[rows.device.asarray(block)], mask), rows.n_genes)
+
+        return sum_over(rows.device, of_block, similar_rows(rows))
+
+    return counts.device.to_host(counts.sum(add_up, description="Geometric means"))
+
+
+def _gene_sums(tile: Tile, n_genes: int) -> Array:
+    device, xp = tile.device, tile.device.xp
+    height, width = tile.values.shape
+    starts, genes = xp.arange(height, dtype=np.int64) * width, tile.genes.astype(np.int32).ravel()
+
+    def by_gene(terms: Array) -> Array:
+        return gene_totals(
+            Rows(device, n_genes, terms.ravel(), genes, starts, starts + tile.lengths)
+        )
+
+    is_zero = (tile.values == 0).astype(np.float64)
+    return xp.stack([by_gene(1 - is_zero), by_gene(xp.log(tile.values + is_zero))])
+
+
+def _median_ratios(tile: Tile, reference: Array) -> Array:
+    xp, detected = tile.device.xp, tile.values > 0
+    ratios = xp.sort(xp.where(detected, tile.values / reference.take(tile.genes), np.inf), axis=1)
+    n_ratios = detected.sum(axis=1)
+    lower, upper = (entries_at(tile, ratios, (n_ratios - half) // 2)[:, 0] for half in (1, 0))
+    return xp.where(n_ratios > 0, xp.sqrt(lower * upper), 0)

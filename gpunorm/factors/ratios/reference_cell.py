@@ -1,0 +1,62 @@
+"""The cell with which TMM compares the others."""
+
+import numpy as np
+
+from gpunorm.device import Array
+from gpunorm.factors.ratios.tiles import Tile, for_tiles, tile_of
+from gpunorm.matrix import Counts, Rows
+from gpunorm.matrix.scaling import _cpu, _cuda
+
+SMALLEST_QUARTILE = 1e-20
+
+
+def choose_reference(counts: Counts, cells: np.ndarray, *, by_quartile: bool) -> int:
+    """The cell with the most typical upper quartile; if most of those are 0, the richest cell."""
+    n_expressed = _count_expressed_genes(counts) if by_quartile else 0
+    mask = counts.device.asarray(counts.genes)
+
+    def measure(tile: Tile) -> Array:
+        xp = tile.device.xp
+        richness = xp.sqrt(tile.values).sum(axis=1)
+        quartiles = _upper_quartiles(tile, n_expressed) if by_quartile else xp.zeros_like(richness)
+        return xp.stack([richness, quartiles], axis=1)
+
+    found = counts.stack(lambda rows: for_tiles(measure, rows, mask), description="Reference cell")
+    richness, quartiles = found[cells, 0], found[cells, 1] / counts.totals[cells]
+    if np.median(quartiles) < SMALLEST_QUARTILE:
+        # Equal sums differ in their last digits with the order of adding; the first is taken.
+        return int(cells[np.argmax(richness >= richness.max() * (1 - 1e-12))])
+    return int(cells[np.argmin(np.abs(quartiles - quartiles.mean()))])
+
+
+def counts_of_cell(counts: Counts, cell: int) -> np.ndarray:
+    """One a gene, on the host."""
+    mask = counts.device.asarray(counts.genes)
+
+    def spread_out(rows: Rows, _: slice) -> np.ndarray:
+        tile, to_host = tile_of(rows, mask), rows.device.to_host
+        return np.bincount(to_host(tile.genes[0]), to_host(tile.values[0]), rows.n_genes)
+
+    only = np.array([cell]), np.array([0, 1])
+    return counts.map_groups(spread_out, *only, description="Reference cell")[0]
+
+
+def _count_expressed_genes(counts: Counts) -> int:
+    marks = counts.sum(
+        lambda rows, zeros: rows.device.kernels(_cpu, _cuda).mark_large(rows, zeros),
+        np.zeros(counts.n_cells),
+        description="Expressed genes",
+    )
+    return int(np.count_nonzero(counts.device.to_host(marks)[counts.genes]))
+
+
+def _upper_quartiles(tile: Tile, n_genes: int) -> Array:
+    """Over `n_genes` values a cell, of which those that the tile lacks are 0."""
+    xp, (height, width) = tile.device.xp, tile.values.shape
+    place, fraction = divmod(0.75 * (n_genes - 1), 1)
+    column = int(place) - (n_genes - width)
+    if column < -1:
+        return xp.zeros(height)
+    ordered = xp.sort(tile.values, axis=1)
+    lower = ordered[:, column] if column >= 0 else xp.zeros(height)
+    return lower + fraction * (ordered[:, min(column + 1, width - 1)] - lower)

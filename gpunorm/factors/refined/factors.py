@@ -1,0 +1,78 @@
+"""The refined method, step by step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpunorm.base.options import Seed
+from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.factors.pooling.design import DEFAULT_POOL_SIZES, Options
+from gpunorm.factors.pooling.dispersions import gene_dispersions
+from gpunorm.factors.pooling.fitting import Estimator, PooledFactors, fit
+from gpunorm.factors.pooling.within import WithinGroups
+from gpunorm.factors.refined.cells import cell_corrections
+from gpunorm.factors.refined.levels import group_corrections
+from gpunorm.matrix import Matrix, as_counts
+
+# The weights allow for differences between cells that a gene's own counts are too few to show.
+LEAST_DISPERSION = 0.3
+
+
+@on_gpu_of_data
+def refined_size_factors(
+    X: Matrix,
+    *,
+    clusters: Any = "auto",
+    batch: Any = None,
+    pool_sizes: Sequence[int] = DEFAULT_POOL_SIZES,
+    min_mean: float | None = None,
+    max_cluster_size: int | None = 3000,
+    reference_cluster: Any = None,
+    scaling: Any = None,
+    genes: Any = None,
+    positive: bool = True,
+    standard_errors: bool = False,
+    rng: Seed = 0,
+    device: DeviceLike = "auto",
+) -> PooledFactors:
+    """Size factors with less noise than pooling's, and less bias where most genes change.
+
+    A cell's factor is a total in which abundant and variable genes count less. It is corrected
+    for its cluster by the genes that agree on one ratio, and within its cluster by pooling.
+
+    Every cell with counts gets a positive factor, also with `positive=False`.
+
+    Parameters
+    ----------
+    X, clusters, batch, pool_sizes, min_mean, max_cluster_size, reference_cluster
+        As for `gpunorm.pooled_size_factors`.
+    scaling, genes, positive, standard_errors, rng, device
+        Likewise.
+    """
+    options = Options.among(locals())
+    return fit(as_counts(X, device), options, REFINED)
+
+
+def _corrected_totals(within: WithinGroups) -> np.ndarray:
+    groups, dispersions = within.groups, gene_dispersions(within)
+    weights = _gene_weights(within, dispersions)
+    totals = within.design.counts.weighted_totals(weights)[groups.cells]
+    between = groups.for_cells(group_corrections(within, weights, dispersions))
+    return totals * np.exp(between + cell_corrections(within, weights, totals))
+
+
+def _gene_weights(within: WithinGroups, dispersions: np.ndarray) -> np.ndarray:
+    """Mean over variance, among cells of average depth: the weights of the least noisy total."""
+    profiles, sizes = within.profiles, within.groups.sizes
+    depths = profiles.sum(axis=1)
+    to_average = np.average(depths, weights=sizes) / depths
+    means = (sizes * to_average) @ profiles
+    squares = (sizes * to_average**2) @ profiles.power(2)
+    variances = means + np.maximum(dispersions, LEAST_DISPERSION) * squares
+    weights = means / np.where(means > 0, variances, 1)
+    # In amplified reads, the largest weights go to genes whose few values happen to be small.
+    return np.minimum(weights, np.median(weights[means > 0]))
+
+
+REFINED = Estimator("refined", ("weighted_total", "refined"), _corrected_totals)

@@ -1,0 +1,111 @@
+"""Corrects each cluster's weighted totals, as far as its genes agree that they are off."""
+
+import numpy as np
+import scipy.sparse
+
+from gpunorm.device import CpuDevice
+from gpunorm.factors.clustering.merging import MIN_SIZE
+from gpunorm.factors.pooling.batches import combined
+from gpunorm.factors.pooling.noise import credibility
+from gpunorm.factors.pooling.rescaling import are_thin, average_profiles, group_levels, most_alike
+from gpunorm.factors.pooling.within import WithinGroups
+from gpunorm.factors.refined.common_ratio import common_ratios
+
+# The few genes that reach `min_mean` in shallow cells are mostly the raised ones. So at least this
+# many are used, and all that reach this share of the average gene.
+LEAST_GENES, LEAST_SHARE_OF_AVERAGE = 1000, 0.3
+# On a smaller panel, markers can outnumber the unchanged genes. Corrections grow over this range.
+PANEL_SIZES = (100, 200)
+# Pooling's level brings its noise along: this share of it brings a ninth of the variance.
+POOLED_SHARE = 1 / 3
+# A few abundant genes hardly move a weighted total. Genes that ask for more than this are thus the
+# stray counts of clusters that have none in common, such as those of two species.
+LARGEST_CORRECTION = np.log(8)
+
+
+def group_corrections(
+    within: WithinGroups, weights: np.ndarray, dispersions: np.ndarray
+) -> np.ndarray:
+    """The log of each group's multiplier. Clusters with too few counts take their neighbour's."""
+    units = _units(within)
+    sizes = np.bincount(units, within.groups.sizes)
+    profiles = average_profiles(within.profiles, within.groups.sizes, units)
+    thin = are_thin(within.design, profiles, sizes)
+    if np.count_nonzero(~thin) < 2:
+        return np.zeros(len(units))
+    stand_ins = np.cumsum(~thin) - 1
+    if thin.any():
+        stand_ins[thin] = most_alike(profiles[thin], profiles[~thin])
+        sizes, profiles = sizes[~thin], profiles[~thin]
+    units = stand_ins[units]
+    fullest = np.argmax(np.diff(profiles.indptr))
+    reference = int(fullest if within.reference is None else units[within.reference])
+    corrections = _corrections(within, profiles, sizes, reference, weights, dispersions)
+    return corrections[units] * np.interp(within.n_genes, PANEL_SIZES, (0, 1))
+
+
+def _corrections(
+    within: WithinGroups,
+    profiles: scipy.sparse.csr_array,
+    sizes: np.ndarray,
+    reference: int,
+    weights: np.ndarray,
+    dispersions: np.ndarray,
+) -> np.ndarray:
+    design, shares = within.design, sizes / sizes.sum()
+    others = [unit for unit in range(len(sizes)) if unit != reference]
+
+    levels, errors = np.zeros((2, len(sizes), 2))
+    target = profiles[reference : reference + 1].toarray()[0]
+
+    def compare(unit: int) -> None:
+        profile, entries = np.zeros(len(target)), slice(*profiles.indptr[unit : unit + 2])
+        profile[profiles.indices[entries]] = profiles.data[entries]
+        genes = np.flatnonzero(profile + target > 0)
+        pair = np.stack([profile[genes], target[genes]])
+        abundant = _abundant(pair, design.min_mean)
+        levels[unit], errors[unit] = common_ratios(
+            pair, sizes[[unit, reference]], dispersions[genes], abundant
+        )
+
+    CpuDevice().map(compare, others)
+    errors[reference] = np.median(errors[others], axis=0)
+
+    weighted = np.log(profiles @ weights)
+    plain = np.log(group_levels(design, profiles, sizes, reference))
+    estimates = np.column_stack([levels, plain]) - weighted[:, None]
+    estimates -= estimates[reference]
+    estimates[np.abs(estimates[:, 0]) > LARGEST_CORRECTION] = 0
+    pooled_share = POOLED_SHARE * float(credibility(within.overall_noise))
+    return _restrained(estimates - shares @ estimates, errors.min(axis=1), shares, pooled_share)
+
+
+def _restrained(
+    estimates: np.ndarray, errors: np.ndarray, shares: np.ndarray, pooled_share: float
+) -> np.ndarray:
+    """The columns of `estimates` are corrections by abundant genes, by all genes and by pooling."""
+    # The abundant genes can be the raised ones, and the rare ones the silenced. So a correction
+    # goes no further than both the abundant genes and all genes ask.
+    agreed = np.median(np.column_stack([estimates[:, :2], np.zeros(len(estimates))]), axis=1)
+    agreed -= shares @ agreed
+    signal = np.maximum(agreed**2, shares @ agreed**2)
+    trust = signal / (signal + errors**2)
+    # Where the genes leave the level open, it goes partway from the weighted total to pooling's.
+    fallback = pooled_share * np.clip(estimates[:, 2], -errors, errors)
+    return trust * agreed + (1 - trust) * fallback
+
+
+def _units(within: WithinGroups) -> np.ndarray:
+    """For each group, what shares its correction: its cluster, or a large batch's part of that."""
+    parts = within.groups.parts
+    is_large = np.bincount(parts, within.groups.sizes)[parts] >= MIN_SIZE
+    return combined(within.parts.clusters[parts], np.where(is_large, parts + 1, 0))
+
+
+def _abundant(pair: np.ndarray, min_mean: float) -> np.ndarray:
+    """The genes by which pooling compares two profiles, or more."""
+    depths = pair.sum(axis=1, keepdims=True)
+    average = (pair / depths).mean(axis=0) * depths.mean()
+    lowest_rank = max(len(average) - LEAST_GENES, 0)
+    of_least_genes = np.partition(average, lowest_rank)[lowest_rank]
+    return average >= min(min_mean, of_least_genes, LEAST_SHARE_OF_AVERAGE * average.mean())

@@ -1,0 +1,180 @@
+"""Writes the input, with a command's changes, as an h5ad file or a zarr store."""
+
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import anndata
+import h5py
+import pandas as pd
+import scipy.sparse
+import zarr
+
+from gpunorm.base.errors import warn
+from gpunorm.io.opening import Input
+from gpunorm.io.writers.changes import MAPPINGS, TABLES, Snapshot, entries
+from gpunorm.io.writers.copying import copy_element, write_in_place
+from gpunorm.matrix.disk.blocks import RowBlocks, encoding_of
+from gpunorm.matrix.disk.budget import Budget
+from gpunorm.matrix.disk.elements import is_on_disk
+from gpunorm.matrix.disk.writer import Writer, hdf5_writer, zarr_writer
+
+
+def save(source: Input, before: Snapshot, path: Path, compression: str | None) -> None:
+    options = {"compression": compression} if compression else {}
+    to_zarr = path.suffix.lower() == ".zarr"
+    if not source.is_partial:
+        with writing(path) as writer:
+            _write_whole(writer, source, options)
+        return
+    changed, removed = before.changed(source.adata), before.removed(source.adata)
+    as_it_is = isinstance(source.root, zarr.Group) == to_zarr and not compression
+    as_it_is = as_it_is and (to_zarr or _is_self_contained(source.root))
+    if as_it_is:
+        _copy_files(source.root, path)
+    with writing(path) as writer:
+        if not as_it_is:
+            copy_element(writer, "", source.root, options, leave_out={*changed, *removed})
+        for name in *removed, *changed:
+            writer.start(_make_room, name)
+        for name, value in changed.items():
+            _write(writer, name, value, options)
+        writer.start(_list_columns, source.adata)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Writer]:
+    """Creates the h5ad file or zarr store, or adds to it."""
+    # An input with nullable strings shows that its owner's anndata can read them.
+    with anndata.settings.override(allow_write_nullable_strings=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(Consolidated metadata|[Zz]arr [Vv]3|autoshard)")
+        if path.suffix.lower() != ".zarr":
+            with hdf5_writer(path) as writer:
+                yield writer
+            return
+        version = getattr(anndata.settings, "zarr_write_format", 3)  # anndata 0.14 writes only 3
+        layout = {} if path.exists() else {"zarr_format": version}
+        with zarr_writer(
+            zarr.open_group(path, mode="a", use_consolidated=False, **layout)
+        ) as writer:
+            yield writer
+        zarr.consolidate_metadata(path)
+
+
+def _is_self_contained(file: h5py.File) -> bool:
+    """A copy of a file that refers to others would depend on them, and could write to them."""
+
+    def leads_outside(name: str, link: Any) -> bool | None:
+        element = file[name] if isinstance(link, h5py.HardLink) else None
+        borrows = isinstance(element, h5py.Dataset) and (element.is_virtual or element.external)
+        return True if borrows or isinstance(link, h5py.ExternalLink) else None
+
+    return not file.visititems_links(leads_outside)
+
+
+def _copy_files(root: Any, target: Path) -> None:
+    """Without their permissions, since the input may be read-only."""
+    if isinstance(root, h5py.File):
+        shutil.copyfile(root.filename, target)
+    else:
+        _copy_folder(Path(root.store.root), target)
+
+
+def _copy_folder(source: Path, target: Path) -> None:
+    target.mkdir()
+    for entry in source.iterdir():
+        (_copy_folder if entry.is_dir() else shutil.copyfile)(entry, target / entry.name)
+
+
+def _make_room(root: Any, path: str) -> None:
+    parent = path.partition("/")[0]
+    if parent not in root:
+        write_in_place(root, parent, {}, {})
+    elif path in root:
+        del root[path]
+
+
+def _list_columns(root: Any, adata: anndata.AnnData) -> None:
+    for table in TABLES:
+        columns, attributes = list(getattr(adata, table).columns), root[table].attrs
+        if list(attributes["column-order"]) != columns:
+            attributes["column-order"] = columns
+
+
+def _write_whole(writer: Writer, source: Input, options: dict[str, Any]) -> None:
+    adata = source.adata
+    elements = {"X": adata.X, "obs": adata.obs, "var": adata.var}
+    elements |= {mapping: {} for mapping in MAPPINGS} | entries(adata)
+    if (raw := adata.raw) is not None:
+        elements |= {"raw": {}, "raw/X": raw.X, "raw/var": raw.var, "raw/varm": dict(raw.varm)}
+    for name, value in elements.items():
+        if value is not None:
+            value = _without_slashes(value, name) if isinstance(value, pd.DataFrame) else value
+            _write(writer, name, value, options)
+    for name in source.root or ():
+        if name not in elements and name.partition(".")[0] != "raw":
+            copy_element(writer, name, source.root[name], options)
+    writer.start(_mark_as_anndata)
+
+
+def _without_slashes(table: pd.DataFrame, path: str) -> pd.DataFrame:
+    """Old files have such columns, but anndata no longer writes them."""
+    names = list(table.columns)
+    for place, name in enumerate(table.columns):
+        if "/" in str(name):
+            new = name.replace("/", "_")
+            while new in names:
+                new += "_"
+            names[place] = new
+            warn(f"The column {name!r} of {path} is written as {new!r}, without the slash.")
+    return table.set_axis(names, axis=1)
+
+
+def _mark_as_anndata(root: Any) -> None:
+    root.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
+    if "raw" in root:
+        root["raw"].attrs.update({"encoding-type": "raw", "encoding-version": "0.1.0"})
+
+
+def _mark_as_matrix(root: Any, path: str, matrix: Any) -> None:
+    """Old layouts lack these attributes."""
+    root[path].attrs.update(encoding_of(getattr(matrix, "format", None), matrix.shape))
+
+
+def _write(writer: Writer, path: str, value: Any, options: dict[str, Any]) -> None:
+    if hasattr(value, "dask") and value.ndim == 2:
+        value = _blocks_of_lazy(value)
+    if isinstance(value, RowBlocks):
+        value.write(writer, path, options)
+    elif is_on_disk(value):
+        copy_element(writer, path, getattr(value, "group", value), options)
+        writer.start(_mark_as_matrix, path, value)
+    else:
+        writer.start(write_in_place, path, value, options)
+
+
+def _blocks_of_lazy(array: Any) -> RowBlocks:
+    """Computes as many blocks of a Dask array at a time as the budget has room for."""
+    from gpunorm.matrix.dask.waiting import computed
+
+    def compute() -> Iterator[Any]:
+        remaining, at_a_time = list(array.rechunk({1: -1}).to_delayed().ravel()), 1
+        while remaining:
+            blocks = [_on_host(block) for block in computed(remaining[:at_a_time])]
+            remaining = remaining[at_a_time:]
+            largest = max(
+                2 * b.data.nbytes if scipy.sparse.issparse(b) else b.nbytes for b in blocks
+            )
+            at_a_time = min(max(Budget.current().kept // 2 // max(largest, 1), 1), 2 * at_a_time)
+            yield from blocks
+
+    is_sparse = hasattr(array._meta, "tocsr")
+    return RowBlocks(array.shape, array.dtype, array.size if is_sparse else None, compute)
+
+
+def _on_host(block: Any) -> Any:
+    block = block.get() if hasattr(block, "get") else block
+    return block.tocsr() if scipy.sparse.issparse(block) else block

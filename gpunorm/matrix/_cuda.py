@@ -1,0 +1,74 @@
+"""Sums over rows and genes, and the validating pass, in CUDA."""
+
+from typing import Any
+
+import numpy as np
+
+from gpunorm.device import Array, Device
+from gpunorm.matrix.rows import Rows
+
+WARPS_PER_BLOCK = 4
+# With more genes than bits, some share a bit, and a row may be checked for duplicates in vain.
+MOST_BITMAP_WORDS = 3000
+# See segments.py. A long group has two blocks for each multiprocessor of an H100.
+ROWS_PER_SEGMENT, MOST_SEGMENTS = 128, 264
+# As in kernels/common.cuh.
+MOST_SEGMENT_THREADS = 512
+
+
+def for_rows(file: str, kernel: str, rows: Rows, *arguments: Any, **options: int) -> None:
+    """Launch `kernel(*row arrays, n_rows, *arguments)` with a warp for each row."""
+    rows.device.launch(
+        file,
+        kernel,
+        *rows.arrays,
+        len(rows),
+        *arguments,
+        blocks=-(-len(rows) // WARPS_PER_BLOCK),
+        threads=32 * WARPS_PER_BLOCK,
+        **options,
+    )
+
+
+def for_segments(
+    file: str, kernel: str, rows: Rows, per_row: Array, offsets: np.ndarray, *arguments: Any
+) -> None:
+    """Launch `kernel(*row arrays, per_row, offsets, n_genes, *arguments)`, a block a segment."""
+    rows.device.launch(
+        file,
+        kernel,
+        *(*rows.arrays, per_row, rows.device.asarray(offsets), rows.n_genes, *arguments),
+        blocks=len(offsets) - 1,
+        threads=min(32 * -(-rows.n_genes // 256), MOST_SEGMENT_THREADS),
+    )
+
+
+def add_segments(device: Device, sums: Array, groups: np.ndarray, totals: Array) -> None:
+    first, end, width, threads = groups[0], groups[-1] + 1, sums[0].size, 32 * WARPS_PER_BLOCK
+    offsets = device.asarray(np.searchsorted(groups, np.arange(first, end + 1)), np.int64)
+    device.launch(
+        "counts.cu",
+        "add_segments",
+        *(sums, offsets, end - first, width, totals[first:end]),
+        blocks=-(-(end - first) * width // threads),
+        threads=threads,
+    )
+
+
+def survey_rows(rows: Rows) -> tuple[Array, Array]:
+    xp = rows.device.xp
+    results = xp.empty(len(rows)), xp.empty(len(rows), np.int32)
+    words = min(-(-rows.n_genes // 32), MOST_BITMAP_WORDS)
+    bitmaps = 4 * words * WARPS_PER_BLOCK
+    for_rows("counts.cu", "survey_rows", rows, rows.n_genes, words, *results, shared_bytes=bitmaps)
+    return results
+
+
+def row_totals(rows: Rows, gene_weights: Array) -> Array:
+    totals = rows.device.xp.empty(len(rows))
+    for_rows("counts.cu", "row_totals", rows, gene_weights.astype(np.float64), totals)
+    return totals
+
+
+def weighted_gene_sums(rows: Rows, weights: Array, offsets: np.ndarray, sums: Array) -> None:
+    for_segments("counts.cu", "weighted_gene_sums", rows, weights, offsets, sums)

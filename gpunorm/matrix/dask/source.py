@@ -1,0 +1,194 @@
+"""The operations of `Source` as Dask graphs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from operator import getitem
+from typing import Any
+
+import dask.array.core as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import TaskRef
+
+from gpunorm.base.slices import slices_of, slices_within
+from gpunorm.device import Device, device_holding
+from gpunorm.matrix.dask import tasks
+from gpunorm.matrix.dask.blocks import block_cells, in_row_blocks, plan_runs
+from gpunorm.matrix.dask.expressions import as_graph, like
+from gpunorm.matrix.dask.gathering import map_bundle
+from gpunorm.matrix.dask.graphs import Graph, Scheduler
+from gpunorm.matrix.dask.transposing import through_scratch
+from gpunorm.matrix.rows import Rows, value_dtype
+from gpunorm.matrix.source import CellArrays, RowFunction, Source
+
+TERMS_IN_SUM = 4
+# Several bundles a thread even out the load, but each costs a task for every run.
+BUNDLES_PER_SLOT = 4
+LARGEST_BUNDLE_BYTES = 128 << 20
+
+
+class DaskSource(Source):
+    """`as_source(block, device)` gives the source for a block in memory."""
+
+    def __init__(
+        self, array: da.Array, device: Device, as_source: Callable[[Any, Device], Source]
+    ) -> None:
+        self._given, given = array, as_graph(array)
+        array = in_row_blocks(given)
+        super().__init__(array, device_holding(array._meta, device), device)
+        self._array, self._dtype = array, value_dtype(array.dtype)
+        self._opener = tasks.Opener(as_source, device)
+        self._inputs, self._runs = plan_runs(array)
+        is_tall = max(given.chunks[0]) > max(array.chunks[0]) and self.home.kind == "cpu"
+        self._in_columns = given if is_tall else None
+        # Dask does not know the size of a sparse block, so the first pass measures these.
+        self._piece_bytes: np.ndarray | None = None
+        self._block_bytes: int | None = None
+
+    def row_bytes(self) -> np.ndarray:
+        if self._piece_bytes is None:
+            self.map(len, (), "Measuring")
+        assert self._piece_bytes is not None
+        return self._piece_bytes
+
+    def read(self, cells: slice | np.ndarray) -> Rows:
+        raise NotImplementedError("The rows of a Dask array stay on the workers")
+
+    def add_up_duplicates(self) -> None:
+        self._opener = replace(self._opener, has_duplicates=True)
+
+    def map(self, function: RowFunction, per_cell: CellArrays, description: str) -> Iterator[Any]:
+        measure = self._piece_bytes is None
+        work = partial(tasks.map_and_measure if measure else tasks.map_run, self._opener, function)
+        scheduler, graph, results = self._over_runs(work, per_cell, description)
+        parts = scheduler.compute(self._inputs | graph.tasks, results)
+        if measure:
+            parts, sizes, block_bytes = map(list, zip(*parts, strict=True))
+            self._piece_bytes, self._block_bytes = np.concatenate(sizes), max(block_bytes)
+        return chain.from_iterable(parts)
+
+    def sum(self, function: RowFunction, per_cell: CellArrays, description: str) -> Any:
+        work = partial(tasks.sum_run, self._opener, function)
+        scheduler, graph, terms = self._over_runs(work, per_cell, description)
+        while len(terms) > 1:
+            terms = [
+                graph.add((graph.name("sum"), len(graph.tasks)), tasks.add, *terms[part])
+                for part in slices_of(len(terms), TERMS_IN_SUM)
+            ]
+        return scheduler.compute(self._inputs | graph.tasks, terms)[0]
+
+    def map_groups(
+        self,
+        function: RowFunction,
+        cells: np.ndarray,
+        offsets: np.ndarray,
+        per_member: CellArrays,
+        description: str,
+        bytes_per_group: int,
+    ) -> Iterator[Any]:
+        sizes = np.add.reduceat(self.row_bytes()[cells], offsets[:-1])
+        cluster = Scheduler(self.device, self._task_bytes())
+        in_pass = min(int(sizes.sum()), cluster.gathering_bytes)
+        bundle_bytes = min(in_pass // (BUNDLES_PER_SLOT * cluster.slots), LARGEST_BUNDLE_BYTES)
+        bundles = slices_within(sizes, bundle_bytes)
+        opener = replace(self._opener, has_duplicates=False)  # the pieces have none
+        work = partial(
+            map_bundle, function, opener.open, self.shape[1], self._dtype, bytes_per_group
+        )
+
+        for part in slices_within(np.array([sizes[each].sum() for each in bundles]), in_pass):
+            graph = Graph(description, self.device, cluster.threads)
+            members = [slice(offsets[each.start], offsets[each.stop]) for each in bundles[part]]
+            pieces = self._pieces(graph, [cells[each] for each in members])
+            shared = graph.share(work)
+            results = [
+                graph.call(
+                    (graph.name("bundle"), index),
+                    shared,
+                    groups.start,
+                    np.argsort(np.argsort(cells[each])),
+                    offsets[groups.start : groups.stop + 1] - each.start,
+                    self._on_host(per_member, each),
+                    *pieces[index],
+                )
+                for index, (groups, each) in enumerate(zip(bundles[part], members, strict=True))
+            ]
+            yield from chain.from_iterable(cluster.compute(self._inputs | graph.tasks, results))
+
+    def transformed(
+        self, function: RowFunction, per_cell: CellArrays, description: str
+    ) -> da.Array:
+        work = partial(tasks.transformed, self._opener, function, self.float_dtype)
+        meta = self._array._meta.astype(self.float_dtype)
+        return self._lazy(work, self.shape[1], meta, per_cell, description)
+
+    def dense(
+        self,
+        function: RowFunction,
+        width: int,
+        per_cell: CellArrays,
+        description: str,
+        instead: str,
+    ) -> da.Array:
+        work = partial(tasks.dense, self._opener, function, self.float_dtype, width, instead)
+        meta = self.home.xp.empty((0, 0), self.float_dtype)
+        return self._lazy(work, width, meta, per_cell, description)
+
+    def _over_runs(
+        self, work: RowFunction, per_cell: CellArrays, description: str
+    ) -> tuple[Scheduler, Graph, list[TaskRef]]:
+        scheduler = Scheduler(self.device, self._task_bytes())
+        if self._in_columns is not None and scheduler.is_in_process:
+            self._array, self._in_columns = through_scratch(self._in_columns, self._array), None
+            self._inputs, self._runs = plan_runs(self._array)
+        graph = Graph(description, self.device, scheduler.threads)
+        shared, name = graph.share(work), graph.name("run")
+        results = [
+            graph.call((name, index), shared, run.argument, self._on_host(per_cell, run.cells))
+            for index, run in enumerate(self._runs)
+        ]
+        return scheduler, graph, results
+
+    def _pieces(self, graph: Graph, bundles: list[np.ndarray]) -> list[list[TaskRef]]:
+        """For the cells of each bundle, the pieces that hold them in ascending order."""
+        cells = np.concatenate(bundles)
+        order = np.argsort(cells)
+        owners = np.repeat(np.arange(len(bundles)), [len(each) for each in bundles])[order]
+        cells, shared = cells[order], graph.share(partial(tasks.cut, self._opener))
+        pieces: list[list[TaskRef]] = [[] for _ in bundles]
+        for index, run in enumerate(self._runs):
+            inside = slice(*np.searchsorted(cells, [run.cells.start, run.cells.stop]))
+            if inside.start == inside.stop:
+                continue
+            wanted = cells[inside] - run.cells.start, owners[inside]
+            cut = graph.call((graph.name("cut"), index), shared, run.argument, *wanted)
+            for bundle in np.unique(owners[inside]).tolist():
+                key = graph.name("piece"), index, bundle
+                pieces[bundle].append(graph.add(key, getitem, cut, bundle))
+        return pieces
+
+    def _lazy(
+        self, work: RowFunction, width: int, meta: Any, per_cell: CellArrays, description: str
+    ) -> da.Array:
+        graph, blocks = Graph(description, self.device), block_cells(self._array)
+        shared, name = graph.share(work), graph.name("block")
+        for index, (key, cells) in enumerate(blocks.items()):
+            graph.call((name, index, 0), shared, TaskRef(key), self._on_host(per_cell, cells))
+        layers = HighLevelGraph.from_collections(name, graph.tasks, dependencies=[self._array])
+        heights = tuple(cells.stop - cells.start for cells in blocks.values())
+        return like(self._given, da.Array(layers, name, (heights, (width,)), meta=meta))
+
+    def _task_bytes(self) -> int | None:
+        """A block, and as much again for what is made from it."""
+        return None if self._block_bytes is None else 2 * self._block_bytes
+
+    def _on_host(self, per_cell: CellArrays, cells: slice) -> CellArrays:
+        """Copies, since a lazy result must not follow later changes to the arrays."""
+        return tuple(
+            array[cells].copy()
+            if isinstance(array, np.ndarray)
+            else self.device.to_host(array[cells])
+            for array in per_cell
+        )

@@ -1,0 +1,160 @@
+"""CSR whose entries need not be in memory, and how each layout on disk becomes one."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import scipy.sparse
+
+from gpunorm.base.progress import progress
+from gpunorm.base.slices import offsets_of, slices_of, slices_within
+from gpunorm.device import CpuDevice
+from gpunorm.device.transfers import ahead
+from gpunorm.matrix.dense import BYTES_PER_ENTRY
+from gpunorm.matrix.disk.budget import Budget
+from gpunorm.matrix.disk.elements import (
+    StoredArray,
+    flat_array,
+    is_sparse_on_disk,
+    reading,
+)
+from gpunorm.matrix.disk.scratch import free_scratch_bytes
+from gpunorm.matrix.disk.spool import Spool
+from gpunorm.matrix.disk.structure import checked_offsets
+from gpunorm.matrix.rows import rows_from_dense, value_dtype
+from gpunorm.matrix.structure import check_indices
+
+#: Values, genes, and int64 offsets from 0, in host memory.
+Chunk: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    values: StoredArray | Spool
+    genes: StoredArray | Spool
+    #: int64, in memory.
+    offsets: np.ndarray
+    dtype: np.dtype
+    n_genes: int
+
+    @property
+    def n_entries(self) -> int:
+        return int(self.offsets[-1])
+
+    @property
+    def entry_bytes(self) -> int:
+        return self.dtype.itemsize + 4
+
+    def row_bytes(self) -> np.ndarray:
+        return np.diff(self.offsets) * self.entry_bytes + 16
+
+    def entries(self, cells: slice) -> slice:
+        return slice(int(self.offsets[cells.start]), int(self.offsets[cells.stop]))
+
+    def read(self, cells: slice) -> Chunk:
+        entries = self.entries(cells)
+        offsets = self.offsets[cells.start : cells.stop + 1] - entries.start
+        return self.values[entries], self.genes[entries], offsets
+
+    def read_csr(self, cells: slice) -> scipy.sparse.csr_matrix:
+        return scipy.sparse.csr_matrix(self.read(cells), (cells.stop - cells.start, self.n_genes))
+
+    def remember(self, budget: Budget) -> None:
+        """Keep the first rows in memory and, where decoding is slow, the rest in scratch files."""
+        in_memory = budget.kept // self.entry_bytes
+        for array in self.values, self.genes:
+            if isinstance(array, StoredArray):
+                # Pooling will need as much room again.
+                whole = array.is_slow and free_scratch_bytes() > 2 * self.row_bytes().sum()
+                array.remember(in_memory, self.n_entries if whole else in_memory)
+
+    def without_duplicates(self, budget: Budget) -> "StoredRows":
+        def added_up(cells: slice) -> Chunk:
+            csr = self.read_csr(cells).copy()
+            csr.sum_duplicates()
+            return csr.data, csr.indices, csr.indptr
+
+        chunks = map(added_up, slices_within(self.row_bytes(), budget.chunk))
+        return _spooled(chunks, (len(self.offsets) - 1, self.n_genes), self.dtype, budget)
+
+
+def stored_rows(matrix: Any, budget: Budget) -> StoredRows:
+    """CSR is read where it lies. Dense and CSC matrices are rewritten, once."""
+    dtype = value_dtype(matrix.dtype)
+    if not is_sparse_on_disk(matrix):
+        return _spooled(_dense_chunks(matrix, budget), matrix.shape, dtype, budget)
+    if matrix.format == "csr":
+        return _compressed(matrix.group, matrix.shape, dtype)
+    columns = _compressed(matrix.group, matrix.shape[::-1], dtype)
+    return _spooled(_transposed_chunks(columns, budget), matrix.shape, dtype, budget)
+
+
+def _compressed(group: Any, shape: tuple[int, int], dtype: np.dtype) -> StoredRows:
+    offsets = checked_offsets(group, indices=False)
+    with reading():
+        values, genes = flat_array(group, "data"), flat_array(group, "indices")
+    return StoredRows(
+        StoredArray(values, dtype), StoredArray(genes, np.int32), offsets, dtype, shape[1]
+    )
+
+
+def _spooled(
+    chunks: Iterable[Chunk], shape: tuple[int, int], dtype: np.dtype, budget: Budget
+) -> StoredRows:
+    # Half of the share, since the rows may be copied once more into one piece.
+    in_memory = budget.kept // 2 // (dtype.itemsize + 4)
+    all_values, all_genes, lengths = Spool(dtype, in_memory), Spool(np.int32, in_memory), []
+    with progress("Converting", shape[0]) as advance:
+        for values, genes, offsets in ahead(chunks):
+            all_values.append(values)
+            all_genes.append(genes)
+            lengths.append(np.diff(offsets))
+            advance(len(offsets) - 1)
+    return StoredRows(all_values, all_genes, offsets_of(np.concatenate(lengths)), dtype, shape[1])
+
+
+def _dense_chunks(matrix: Any, budget: Budget) -> Iterator[Chunk]:
+    n_cells, n_genes = matrix.shape
+    budget.require(BYTES_PER_ENTRY * n_genes, "one cell")
+    height = max(budget.block // (n_genes * matrix.dtype.itemsize), 1)
+    if matrix.chunks and matrix.chunks[0] < height:
+        height -= height % matrix.chunks[0]  # so that no chunk of the file is decoded twice
+    for start in range(0, n_cells, height):
+        with reading():
+            slab = matrix[start : start + height]
+        for part in slices_of(len(slab), budget.block // (BYTES_PER_ENTRY * n_genes)):
+            rows, _ = rows_from_dense(CpuDevice(), np.ascontiguousarray(slab[part]))
+            yield rows.values, rows.genes, np.append(0, rows.ends)
+
+
+def _transposed_chunks(columns: StoredRows, budget: Budget) -> Iterator[Chunk]:
+    """Sorts each block of genes by cell, and then merges the blocks for each chunk of cells."""
+    n_cells, n_genes = columns.n_genes, len(columns.offsets) - 1
+    in_memory = budget.block // (columns.entry_bytes + 8)
+    values, genes = Spool(columns.dtype, in_memory), Spool(np.int32, in_memory)
+    offsets, firsts, lengths = Spool(np.int64, in_memory), [], np.zeros(n_cells, np.int64)
+    # Every block costs an offset for each cell, so it should hold at least as many entries.
+    blocks = slices_within(columns.row_bytes(), max(budget.chunk, n_cells * columns.entry_bytes))
+    with progress("Transposing", n_genes, "genes") as advance:
+        for block, csr in zip(blocks, ahead(map(columns.read_csr, blocks)), strict=True):
+            check_indices(csr.indices, n_cells, "row")
+            by_cell = csr.tocsc()
+            firsts.append(len(values))
+            values.append(by_cell.data)
+            genes.append(by_cell.indices + block.start)
+            offsets.append(by_cell.indptr)
+            lengths += np.diff(by_cell.indptr)
+            advance(block.stop - block.start)
+
+    for cells in slices_within(lengths * columns.entry_bytes + 16, budget.chunk):
+        height, pieces = cells.stop - cells.start, []
+        for index, first in enumerate(firsts):
+            at = index * (n_cells + 1) + cells.start
+            bounds = offsets[at : at + height + 1]
+            entries = slice(first + int(bounds[0]), first + int(bounds[-1]))
+            rows = np.repeat(np.arange(height, dtype=np.int32), np.diff(bounds))
+            pieces.append((values[entries], rows, genes[entries]))
+        data, *places = map(np.concatenate, zip(*pieces, strict=True))
+        merged = scipy.sparse.csr_matrix((data, tuple(places)), (height, n_genes))
+        yield merged.data, merged.indices, merged.indptr

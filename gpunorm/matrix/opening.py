@@ -1,0 +1,94 @@
+"""Finds the source for a matrix, and checks that it holds counts."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from gpunorm.base.errors import InputError
+from gpunorm.device import Device, DeviceLike, device_holding, resolve_device
+from gpunorm.matrix import _cpu, _cuda
+from gpunorm.matrix.counts import Counts, Matrix
+from gpunorm.matrix.dense import DenseSource
+from gpunorm.matrix.disk import DiskSource, is_on_disk
+from gpunorm.matrix.rows import Rows
+from gpunorm.matrix.source import Source
+from gpunorm.matrix.sparse import SparseSource
+from gpunorm.matrix.validation import Check, Survey, check_counts, check_structure
+
+
+def as_counts(
+    X: Matrix | Counts, device: DeviceLike = "auto", check: Check = check_counts
+) -> Counts:
+    """Check that X holds counts, and wrap it for work on the device."""
+    if isinstance(X, Counts):
+        return X
+    source = as_source(X, resolve_device(device))
+    survey = _survey(source)
+    check_structure(survey)
+    if survey.may_have_duplicates:
+        source.add_up_duplicates()
+        survey = _survey(source)
+    counts = Counts(source, np.ones(source.shape[1], bool), survey.totals)
+    check(counts, survey)
+    return counts
+
+
+def may_have_duplicates(source: Source) -> bool:
+    """Also checks the indices."""
+    check_structure(survey := _survey(source))
+    return survey.may_have_duplicates
+
+
+def as_source(X: Matrix, device: Device) -> Source:
+    if isinstance(X, getattr(sys.modules.get("dask.array"), "Array", ())):
+        from gpunorm.matrix.dask import DaskSource, checked_with_known_shape
+
+        X = checked_with_known_shape(X)
+        _check_shape_and_type(X)
+        return DaskSource(X, device, as_source)
+    home = device_holding(X, device)
+    is_sparse, on_disk = home.sparse.issparse(X), is_on_disk(X)
+    if not (is_sparse or on_disk) and home.kind == "cpu":
+        X = _as_host_array(X)
+    _check_shape_and_type(X)
+    if on_disk:
+        return DiskSource(X, home, device)
+    return (SparseSource if is_sparse else DenseSource)(X, home, device)
+
+
+def _check_shape_and_type(X: Matrix) -> None:
+    if len(X.shape) != 2 or 0 in X.shape:
+        raise InputError(
+            f"The counts must be a cells x genes matrix with at least one of each, not of shape "
+            f"{X.shape}."
+        )
+    if X.dtype.kind not in "biuf":
+        raise InputError(f"The counts must be integers or floats, not {X.dtype}.")
+
+
+def _as_host_array(X: Any) -> np.ndarray:
+    if hasattr(X, "obs"):
+        raise InputError("This function takes a matrix. For an AnnData, use gpunorm.pp.")
+    if isinstance(X, np.ma.MaskedArray) and np.ma.is_masked(X):
+        raise InputError("The counts have masked entries. Fill them, or drop their cells or genes.")
+    # Anything else might be lazy or on disk, and converting it would densify it whole.
+    if not (isinstance(X, np.ndarray | list | tuple) or hasattr(X, "to_numpy")):
+        raise InputError(
+            "The counts must be a NumPy, SciPy, CuPy or Dask matrix, or one in an h5ad file or a "
+            f"zarr store; not {type(X).__name__}."
+        )
+    nullable = hasattr(X, "columns") and all(dtype.kind in "biuf" for dtype in X.dtypes)
+    array = np.asarray(X)
+    return X.to_numpy(np.float64, na_value=np.nan) if nullable and array.dtype == object else array
+
+
+def _survey(source: Source) -> Survey:
+    parts = source.map(_survey_on_host, (), "Checking")
+    return Survey(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _survey_on_host(rows: Rows) -> list[np.ndarray]:
+    return [
+        rows.device.to_host(part) for part in rows.device.kernels(_cpu, _cuda).survey_rows(rows)
+    ]

@@ -1,0 +1,39 @@
+"""Reads some of the cells, from wherever the counts lie."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from gpunorm.matrix.counts import Counts
+from gpunorm.matrix.entries import entries_of
+from gpunorm.matrix.rows import Rows
+
+CELLS_PER_READ = 64
+
+
+def map_sample(
+    counts: Counts, cells: np.ndarray, function: Callable[..., Any], *per_cell: np.ndarray
+) -> list[Any]:
+    """`function(rows, *per_cell)` for consecutive parts of the given cells."""
+    return counts.map_groups(
+        lambda rows, _, *values: function(rows, *values),
+        cells,
+        np.append(np.arange(0, len(cells), CELLS_PER_READ), len(cells)),
+        *(each[cells] for each in per_cell),
+        description="Sampling",
+    )
+
+
+def rows_on_host(counts: Counts, cells: np.ndarray) -> scipy.sparse.csr_matrix:
+    """In float64, without explicit zeros."""
+    X = scipy.sparse.vstack(map_sample(counts, cells, _on_host), format="csr")
+    X.eliminate_zeros()
+    return X
+
+
+def _on_host(rows: Rows) -> scipy.sparse.csr_matrix:
+    entries = entries_of(rows)
+    values, *places = map(rows.device.to_host, (entries.values, entries.rows, entries.genes))
+    return scipy.sparse.csr_matrix((values, places), (len(rows), rows.n_genes))

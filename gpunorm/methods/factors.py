@@ -1,0 +1,42 @@
+"""`gn.size_factors`: the factors of any method that has them, from a matrix."""
+
+from typing import Any
+
+import numpy as np
+
+from gpunorm.base.errors import InputError
+from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.matrix import Matrix, as_counts
+from gpunorm.methods.registry import method_named, require_size_factor_method, with_defaults
+
+
+@on_gpu_of_data
+def size_factors(
+    X: Matrix, *, method: str = "auto", device: DeviceLike = "auto", **options: Any
+) -> np.ndarray:
+    """One size factor a cell. They average 1, leaving out cells without counts, which get 0.
+
+    Parameters
+    ----------
+    X
+        Raw counts, cells x genes.
+    method
+        `"auto"` is `"pooled"` (scran's) where the counts support that, and otherwise `"refined"`
+        (the same with less noise) or, for few cells, `"library"` (the totals). The others are
+        `"deseq"` (the median of ratios), `"tmm"` (the trimmed mean of M-values) and `"spike_in"`
+        (the spike-ins' totals).
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+    **options
+        For `"auto"`, `"pooled"` and `"refined"`, those of `pooled_size_factors`. For `"library"`,
+        `genes`. For `"deseq"` and `"tmm"`, `genes` and `variant`. For `"spike_in"`, `spike_ins`: a
+        mask or column numbers.
+    """
+    require_size_factor_method(method)
+    options = with_defaults(method, options)
+    if options.get("standard_errors"):
+        raise InputError(
+            "This function returns the factors alone. For standard errors, use "
+            "gpunorm.pp.size_factors, gpunorm.pooled_size_factors or gpunorm.refined_size_factors."
+        )
+    return method_named(method)(as_counts(X, device), **options).size_factors

@@ -1,0 +1,38 @@
+"""Launches kernels/basics.cu."""
+
+from gpunorm.device import Array, Device
+from gpunorm.matrix._cuda import WARPS_PER_BLOCK
+
+THREADS = 32 * WARPS_PER_BLOCK
+# Enough to fill the largest GPUs.
+BLOCKS_WANTED = 2048
+FEWEST_GENES_PER_SEGMENT = 16
+
+
+def gene_log_sums(device: Device, counts: Array, cell_scales: Array, gene_scales: Array) -> Array:
+    sums = device.xp.empty((2, len(counts)))
+    device.launch(
+        "basics.cu",
+        "gene_log_sums",
+        *(counts, *counts.shape, cell_scales, gene_scales, sums),
+        blocks=-(-len(counts) // WARPS_PER_BLOCK),
+        threads=THREADS,
+    )
+    return sums
+
+
+def cell_log_changes(
+    device: Device, counts: Array, before: Array, after: Array, gene_scales: Array, shapes: Array
+) -> Array:
+    n_genes, n_cells = counts.shape
+    n_columns = -(-n_cells // THREADS)
+    n_segments = max(min(BLOCKS_WANTED // n_columns, n_genes // FEWEST_GENES_PER_SEGMENT), 1)
+    changes = device.xp.empty((n_segments, n_cells))
+    device.launch(
+        "basics.cu",
+        "cell_log_changes",
+        *(counts, n_genes, n_cells, before, after, gene_scales, shapes, changes),
+        blocks=(n_columns, n_segments),
+        threads=THREADS,
+    )
+    return changes.sum(axis=0)

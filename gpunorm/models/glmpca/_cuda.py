@@ -1,0 +1,53 @@
+"""Launches kernels/glmpca.cu."""
+
+from typing import Any
+
+from gpunorm.device import Array, Device
+from gpunorm.matrix import Rows
+from gpunorm.matrix._cuda import for_rows
+
+FILE = "glmpca.cu"
+SLAB = 16
+
+
+def dense_counts(rows: Rows, columns: Array, tile: Array) -> None:
+    tile.fill(0)
+    for_rows(FILE, "dense_counts", rows, columns, tile.shape[1], tile)
+
+
+def likelihood_terms(
+    device: Device,
+    log_means: Array,
+    counts: Array,
+    thetas: Array,
+    derivatives: bool,
+    residuals: Array,
+) -> tuple[Array, Array]:
+    xp, (n_rows, width), grid = device.xp, counts.shape, _slabs(counts)
+    by_row, by_slab = xp.empty(n_rows), xp.empty((grid["blocks"], width))
+    inputs = (log_means, counts, thetas, thetas.size == 0, derivatives, n_rows, width)
+    device.launch(FILE, "likelihood_terms", *inputs, residuals, by_row, by_slab, **grid)
+    return by_row, by_slab.sum(axis=0)
+
+
+def root_excess(device: Device, counts: Array, of_rows: Array, of_columns: Array) -> None:
+    device.launch(FILE, "root_excess", counts, of_rows, of_columns, *counts.shape, **_slabs(counts))
+
+
+def constant_terms(device: Device, counts: Array, thetas: Array) -> Array:
+    grid = _slabs(counts)
+    sums = device.xp.empty((grid["blocks"], 2, counts.shape[1]))
+    device.launch(
+        FILE, "constant_terms", counts, thetas, thetas.size == 0, *counts.shape, sums, **grid
+    )
+    return sums.sum(axis=0)
+
+
+def solve_systems(device: Device, matrices: Array, vectors: Array, smallest_pivot: float) -> None:
+    arguments = (matrices, vectors, *vectors.shape, smallest_pivot)
+    device.launch(FILE, "solve_systems", *arguments, blocks=-(-vectors.shape[1] // 64), threads=64)
+
+
+def _slabs(tile: Array) -> dict[str, Any]:
+    n_rows, width = tile.shape
+    return {"blocks": -(-n_rows // SLAB), "threads": min(32 * -(-width // 256), 256)}

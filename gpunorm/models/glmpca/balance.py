@@ -1,0 +1,53 @@
+"""Rewrites the model, with the same means, in the form that has the least penalty.
+
+What the batches and covariates can explain of the components moves into their unpenalized
+coefficients. The rest is split evenly between cells and genes by its singular value decomposition.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gpunorm.device import Array, Device
+from gpunorm.models.glmpca.likelihood import Cells, Genes
+from gpunorm.stats import with_fixed_signs
+
+# A component that the penalty has removed keeps this strength, so that its direction is defined.
+WEAKEST = 1e-12
+
+
+def rebalance(
+    device: Device, genes: Genes, cells: Cells, moments: dict[int, Array]
+) -> tuple[Genes, Cells, np.ndarray]:
+    """The rewritten model, and each component's singular value, descending."""
+    n_comps = genes.n_comps
+    of_batch = device.to_host(device.xp.stack([moments[b] for b in range(genes.n_batches)]))
+    n_cells, total = of_batch[:, 0, 0], of_batch.sum(axis=0)[1:, 1:]
+    means = of_batch[:, 0, -n_comps:] / np.maximum(n_cells, 1)[:, None]
+    # The covariates are orthogonal to the batches and one another, with mean squares of 1.
+    slopes = total[:-n_comps, -n_comps:] / n_cells.sum()
+    scatter = (
+        total[-n_comps:, -n_comps:]
+        - (means.T * n_cells) @ means
+        - n_cells.sum() * slopes.T @ slopes
+    )
+
+    parameters = device.to_host(genes.parameters).astype(np.float64)
+    loadings = parameters[:, -n_comps:]
+    basis, triangle = np.linalg.qr(loadings)
+    # Through a square root of the scatter, since forming triangle @ scatter @ triangle.T would
+    # square the condition number and lose the weak components.
+    spreads, axes = np.linalg.eigh(scatter)
+    rotation, strengths, _ = np.linalg.svd(triangle @ axes * np.sqrt(np.maximum(spreads, 0)))
+    directions, strengths = with_fixed_signs(basis @ rotation), np.maximum(strengths, WEAKEST)
+    mixing = loadings.T @ directions / np.sqrt(strengths)
+
+    parameters[:, :-n_comps] += loadings @ np.concatenate([means, slopes]).T
+    parameters[:, -n_comps:] = directions * np.sqrt(strengths)
+    terms = cells.terms.copy()
+    shift = device.asarray(means, np.float32)[device.asarray(cells.batches)] * terms[:, 1:2]
+    if len(slopes):
+        shift += terms[:, 2:-n_comps] @ device.asarray(slopes, np.float32)
+    terms[:, -n_comps:] = (terms[:, -n_comps:] - shift) @ device.asarray(mixing, np.float32)
+    rewritten = replace(genes, parameters=device.asarray(parameters, np.float32))
+    return rewritten, replace(cells, terms=terms), strengths

@@ -1,0 +1,99 @@
+"""One scoring step for every cell."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpunorm.device import Array, Device
+from gpunorm.matrix import Counts, Rows
+from gpunorm.models.glmpca.gene_sums import GeneSums, gene_sums
+from gpunorm.models.glmpca.likelihood import Cells, Evaluation, Genes, Tile, sum_over_tiles
+from gpunorm.models.glmpca.scoring import descend, half_squares, newton_steps, pair_products
+
+LONGEST_STEP = 10.0
+
+
+def step_cells(
+    counts: Counts, genes: Genes, cells: Cells, penalty: float, length: float
+) -> tuple[Cells, GeneSums]:
+    def on_chunk(rows: Rows, terms: Array, batches: Array) -> tuple[Array, GeneSums]:
+        moved, scoring = terms.copy(), CellScoring.of(rows.device, genes, penalty, length)
+
+        def on_tile(tile: Tile) -> GeneSums:
+            step = scoring.step(tile, terms[tile.places])
+            moved[tile.places] = step.terms
+            there = step.there or tile.evaluate(step.terms, derivatives=True)
+            return gene_sums(tile, step.terms, there, step.earlier_losses)
+
+        return moved, sum_over_tiles(on_tile, genes, rows, batches)
+
+    parts, total = counts.map_and_sum(
+        on_chunk, cells.terms, cells.batches, description="GLM-PCA pass"
+    )
+    return replace(cells, terms=counts.device.xp.concatenate(parts)), total
+
+
+@dataclass(frozen=True)
+class Step:
+    terms: Array
+    #: How far each cell's objective fell.
+    gains: Array
+    #: Each gene's, before the step.
+    earlier_losses: Array
+    #: With derivatives, at the new terms; None unless every cell took its whole step.
+    there: Evaluation | None
+
+
+@dataclass(frozen=True)
+class CellScoring:
+    """Steps the cells' components, while the genes stay as they are."""
+
+    loadings: Array
+    pairs: Array
+    largest_half_square: Array
+    penalty: float
+    #: As a multiple of Newton's step.
+    length: float
+
+    @classmethod
+    def of(cls, device: Device, genes: Genes, penalty: float, length: float) -> "CellScoring":
+        loadings = device.asarray(genes.loadings)
+        pairs = pair_products(device, device.asarray(loadings.T))
+        return cls(loadings, device.asarray(pairs.T), half_squares(loadings).max(), penalty, length)
+
+    def step(self, tile: Tile, terms: Array) -> Step:
+        device, n_comps, penalty = tile.device, self.loadings.shape[1], self.penalty
+        known, components = terms[:, :-n_comps], terms[:, -n_comps:]
+        at_start = tile.evaluate(terms, derivatives=True)
+        gradients = (at_start.residuals @ self.loadings - penalty * components).T
+        information = (at_start.weights @ self.pairs).T
+        values = at_start.row_losses + penalty * half_squares(components)
+        steps = newton_steps(device, information, gradients, np.full(n_comps, penalty))
+        # A cell of size 0 stays at the origin.
+        steps = self._within_reach(device, steps * known[:, 1])
+        trials: list[Evaluation] = []
+
+        def objective(picked: Array, trial: Array) -> Array:
+            moved = device.xp.concatenate([known[picked], trial], axis=1)
+            trials.append(tile.only(picked).evaluate(moved, derivatives=not trials))
+            return trials[-1].row_losses + penalty * half_squares(trial)
+
+        slopes = (steps * gradients).sum(axis=0)
+        components, lowered, whole = descend(
+            device, objective, components, values, steps.T, slopes, self.length
+        )
+        moved = device.xp.concatenate([known, components], axis=1)
+        return Step(moved, values - lowered, at_start.column_losses, trials[0] if whole else None)
+
+    def _within_reach(self, device: Device, steps: Array) -> Array:
+        """Shorten steps that would change a log mean by more than LONGEST_STEP.
+
+        Far beyond its optimum the negative binomial's loss is flat enough to accept a wild step,
+        from which Fisher scoring then takes thousands to return.
+        """
+        xp, reach = device.xp, LONGEST_STEP / self.length
+        far = xp.flatnonzero(half_squares(steps.T) * self.largest_half_square > reach**2 / 4)
+        if len(far):  # selecting them has synchronized
+            longest = abs(self.loadings @ steps[:, far]).max(axis=0)
+            steps[:, far] = steps[:, far] * (reach / xp.maximum(longest, reach))
+        return steps

@@ -1,0 +1,152 @@
+"""Fits GLM-PCA."""
+
+from typing import Any
+
+import numpy as np
+
+from gpunorm.base.errors import InputError, warn
+from gpunorm.base.options import Seed, as_count, as_generator, as_number, require_choice
+from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.device.blas import single_threaded_blas
+from gpunorm.matrix import Matrix, as_counts
+from gpunorm.matrix.rows import columns_of
+from gpunorm.models.glmpca.design import as_covariates, make_design
+from gpunorm.models.glmpca.dispersion import ThetaSearch, first_thetas
+from gpunorm.models.glmpca.history import History
+from gpunorm.models.glmpca.likelihood import Cells, Genes
+from gpunorm.models.glmpca.result import GLMPCA, Fitted, as_result
+from gpunorm.models.glmpca.start import with_first_loadings
+from gpunorm.models.glmpca.sweeps import sweep
+from gpunorm.stats import as_n_comps
+from gpunorm.stats.batches import as_batches
+from gpunorm.stats.deviance.sums import batch_totals
+from gpunorm.stats.sizes import cell_sizes, chosen_genes, require_any_counts
+
+# The total that a gene without counts in a batch is expected to have there.
+ABSENT_TOTAL = 1e-6
+# Each component is one more number to estimate for every cell and gene. With less data for each,
+# the fit follows the noise.
+N_COMPS, GENES_PER_COMPONENT, CELLS_PER_COMPONENT = 30, 3, 15
+
+
+@on_gpu_of_data
+def glm_pca(
+    X: Matrix,
+    n_comps: int | None = None,
+    *,
+    family: str = "poisson",
+    theta: Any = None,
+    genes: Any = None,
+    size_factors: Any = None,
+    batch: Any = None,
+    covariates: Any = None,
+    penalty: float = 1.0,
+    max_iter: int = 200,
+    tol: float = 3e-5,
+    rng: Seed = 0,
+    device: DeviceLike = "auto",
+) -> GLMPCA:
+    """A low-rank model of the counts' log means, fitted by maximum likelihood.
+
+    Townes, Hicks, Aryee and Irizarry (2019), Genome Biology 20:295. Without batches and covariates,
+    log(mean) = log(size) + intercepts + scores @ loadings.T.
+
+    Parameters
+    ----------
+    X
+        Raw counts, cells x genes.
+    n_comps
+        The number of components. By default 30, but no more than one for every 3 chosen genes that
+        a typical cell detects, nor one for every 15 cells.
+    family
+        `"poisson"` or `"negative_binomial"`, whose variance is mean + mean^2 / theta.
+    theta
+        For the negative binomial: `"shared"` (the default) or `"per_gene"` to estimate it, or a
+        number, or one number a gene.
+    genes
+        A boolean mask or column numbers: the genes to model.
+    size_factors
+        Each cell's size. By default its total over all genes.
+    batch
+        One label a cell. Each gene gets an intercept in each batch.
+    covariates
+        Cells x covariates, as numbers. Each gene gets a coefficient for each.
+    penalty
+        The objective is deviance / 2 + penalty / 2 * (|U|^2 + |V|^2), for factors U and V whose
+        product is `scores @ loadings.T`. Without a penalty the model overfits.
+    max_iter
+        The most sweeps over cells and genes.
+    tol
+        The fit has converged when a sweep lowers the objective by less than this share of it.
+    rng
+        The seed of the starting point.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+    """
+    require_choice(family, ("poisson", "negative_binomial"), "family")
+    if family == "poisson" and theta is not None:
+        raise InputError('`theta` belongs to family="negative_binomial".')
+    theta = "shared" if theta is None and family != "poisson" else theta
+    penalty, tol = as_number(penalty, "penalty"), as_number(tol, "tol")
+    max_iter = as_count(max_iter, "max_iter")
+    counts = as_counts(X, device)
+    require_any_counts(counts)
+    chosen, sizes = chosen_genes(counts, genes), cell_sizes(counts, size_factors)
+    thetas = (
+        np.empty(0, np.float32) if theta is None else first_thetas(theta, chosen, counts.n_genes)
+    )
+    batches = as_batches(batch, counts.n_cells)
+    values, names = as_covariates(covariates, counts.n_cells)
+    design = make_design(sizes, batches, values, names)
+
+    gene_totals = batch_totals(counts, batches, chosen).T
+    # A gene without counts has no optimum, and tells nothing about the cells.
+    seen = np.flatnonzero(gene_totals.any(axis=1))
+    supported = _supported_n_comps(gene_totals.sum(axis=1), counts.totals)
+    n_comps = as_n_comps(n_comps, counts.n_cells, len(seen), supported)
+    known = design.known_terms(sizes, batches.codes, values).astype(np.float32)
+    cells = Cells(counts.device.asarray(np.pad(known, [(0, 0), (0, n_comps)])), batches.codes)
+    intercepts = _null_intercepts(gene_totals, sizes, batches.codes)
+    parameters = np.pad(intercepts, [(0, 0), (0, design.whitening.shape[1] + n_comps)])
+    null = Genes(
+        columns_of(chosen, counts.n_genes), parameters, len(batches.names), n_comps, thetas
+    )
+    model = null.moved(counts.device.asarray).only(
+        counts.device, *map(counts.device.asarray, (seen, parameters[seen]))
+    )
+    search = ThetaSearch(theta == "shared") if isinstance(theta, str) else None
+
+    history = History(max_iter, tol)
+    # Between the passes, BLAS's own threads would only make the rounding depend on their number.
+    with single_threaded_blas():
+        totals = gene_totals[seen].sum(axis=1)
+        model = with_first_loadings(counts, model, cells, totals, as_generator(rng))
+        sweep(counts, model, cells, penalty, search, history)
+    if not history.converged:
+        warn(f"GLM-PCA has not converged after {max_iter} sweeps. Raise `max_iter` or `penalty`.")
+    fitted = Fitted(
+        genes=history.last.genes.moved(counts.device.to_host),
+        design=design,
+        genes_in_totals=counts.genes,
+        with_size_factors=size_factors is not None,
+        with_batch=batch is not None,
+        estimated_theta=search is not None,
+        penalty=penalty,
+        strengths=history.last.strengths,
+    )
+    return as_result(counts.device, history, fitted, chosen, null)
+
+
+def _supported_n_comps(gene_totals: np.ndarray, cell_totals: np.ndarray) -> int:
+    cell_totals = cell_totals[cell_totals > 0]
+    n_detected = -np.expm1(-gene_totals * np.median(cell_totals) / cell_totals.sum()).sum()
+    supported = min(n_detected / GENES_PER_COMPONENT, len(cell_totals) / CELLS_PER_COMPONENT)
+    return int(np.clip(round(supported), 2, N_COMPS))
+
+
+def _null_intercepts(gene_totals: np.ndarray, sizes: np.ndarray, batches: np.ndarray) -> np.ndarray:
+    batch_sizes = np.bincount(batches, sizes)
+    shares = np.maximum(gene_totals, ABSENT_TOTAL) / np.where(
+        batch_sizes > 0, batch_sizes, sizes.sum()
+    )
+    return np.log(shares).astype(np.float32)

@@ -1,0 +1,53 @@
+"""The starting point: the null model, and loadings from a truncated SVD of what it leaves."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gpunorm.device import Array
+from gpunorm.matrix import Counts
+from gpunorm.models.glmpca import _cpu, _cuda
+from gpunorm.models.glmpca.likelihood import Cells, Genes, Tile, sum_over_cells
+from gpunorm.stats import leading_by_passes
+
+# With fewer, the number of sweeps and the optimum reached depend on the seed.
+PASSES = 4
+# Keeps the noise of rare genes from becoming large loadings.
+SMALLEST_MEAN = 0.1
+
+
+def with_first_loadings(
+    counts: Counts, genes: Genes, cells: Cells, gene_totals: np.ndarray, rng: np.random.Generator
+) -> Genes:
+    """From the leading directions of sqrt(count + 3/8) - sqrt(mean + 3/8), apart from the
+    covariates'. These have about equal noise, and so weigh the genes as the likelihood does."""
+    device, n_comps = counts.device, genes.n_comps
+    n_cells = float(cells.terms[:, 1].sum(dtype=np.float64))
+    shift = float(cells.terms[:, 0].max())  # sizes may be on any scale
+
+    def scatter_times(vectors: Array) -> Array:
+        narrow = vectors.astype(np.float32)
+
+        def products(tile: Tile, terms: Array) -> Array:
+            xp, excess = tile.device.xp, tile.counts
+            # Only the sizes and the intercepts are set so far.
+            sizes, shares = (
+                terms[:, 1] * xp.exp(terms[:, 0] - shift),
+                xp.exp(tile.side[:, 1] + shift),
+            )
+            tile.device.kernels(_cpu, _cuda).root_excess(tile.device, excess, sizes, shares)
+            projected = xp.concatenate([excess @ narrow, terms[:, 1:-n_comps]], axis=1)
+            return (excess.T @ projected).astype(np.float64)
+
+        sums = sum_over_cells(products, counts, genes, cells)
+        raw, known = sums[:, : vectors.shape[1]], sums[:, vectors.shape[1] :]
+        return raw - known @ (known.T @ vectors) / n_cells
+
+    values, directions = leading_by_passes(device, scatter_times, len(genes), n_comps, rng, PASSES)
+    # A change of the log mean moves the root by about sqrt(mean) / 2 times as much.
+    slopes = np.sqrt(gene_totals / n_cells + SMALLEST_MEAN) / 2
+    on_log_scale = directions * np.sqrt(np.maximum(values, 1)) / slopes[:, None]
+    directions, strengths, _ = np.linalg.svd(on_log_scale, full_matrices=False)
+    parameters = genes.parameters.copy()
+    parameters[:, -n_comps:] = device.asarray(directions * np.sqrt(strengths), np.float32)
+    return replace(genes, parameters=parameters)

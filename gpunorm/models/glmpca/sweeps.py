@@ -1,0 +1,76 @@
+"""Alternates between cells and genes until the objective stops falling."""
+
+from dataclasses import dataclass, replace
+
+from gpunorm.base.progress import progress
+from gpunorm.device import Array
+from gpunorm.matrix import Counts
+from gpunorm.models.glmpca.balance import rebalance
+from gpunorm.models.glmpca.cell_step import step_cells
+from gpunorm.models.glmpca.dispersion import ThetaSearch
+from gpunorm.models.glmpca.gene_step import GeneStep
+from gpunorm.models.glmpca.gene_sums import GeneSums
+from gpunorm.models.glmpca.history import FIRST_LENGTHS, History, State
+from gpunorm.models.glmpca.likelihood import Cells, Genes, sum_over_cells
+
+
+def sweep(
+    counts: Counts,
+    genes: Genes,
+    cells: Cells,
+    penalty: float,
+    search: ThetaSearch | None,
+    history: History,
+) -> None:
+    """Until the history is finished."""
+    # Deviances under different thetas do not compare. So where theta is estimated, the objective
+    # is the log-likelihood's distance from that of the saturated Poisson model.
+    fixed = genes if search is None else replace(genes, thetas=genes.thetas[:0])
+    origin = saturated = float(
+        sum_over_cells(lambda tile, _: tile.constants()[0], counts, fixed, cells).sum()
+    )
+    normalizer, length, passed = 0.0, FIRST_LENGTHS[0], None
+    whole, may_run_ahead = False, search is None
+    with progress("GLM-PCA", history.max_iter, "sweeps") as advance:
+        while not history.finished:
+            cells, sums = passed or step_cells(counts, genes, cells, penalty, length)
+            step = GeneStep.of(counts.device, genes, sums, penalty)
+            history.note_slope(float(step.slopes.sum()))
+            ahead = _NextPass(counts, cells, sums, penalty, history.next_length())
+            first_trial = ahead.run if may_run_ahead and whole and history.will_go_on() else None
+            genes, losses, whole = step.take(counts, cells, length, first_trial)
+            if first_trial and not whole:  # a wasted pass costs as much as several runs ahead save
+                may_run_ahead = False
+            length, passed = ahead.length, ahead.result if whole else None
+
+            loss = float(losses.sum())
+            if search is not None:
+                search, genes, totals = search.step(counts, genes, cells)
+                loss, saturated, normalizer = totals.sum(axis=1)
+            genes, cells, strengths = rebalance(counts.device, genes, cells, sums.moments)
+            objective = loss + normalizer - origin + penalty * strengths.sum()
+            history.record(
+                State(genes, cells, strengths), max(2 * (loss - saturated), 0), objective
+            )
+            advance(1)
+
+
+@dataclass
+class _NextPass:
+    """The next sweep's pass over the cells, which finds the genes' losses on its way.
+
+    Run on the genes' first trial, it spares that a pass of its own; but it counts only if every
+    gene keeps its step.
+    """
+
+    counts: Counts
+    cells: Cells
+    sums: GeneSums
+    penalty: float
+    length: float
+    result: tuple[Cells, GeneSums] | None = None
+
+    def run(self, trial: Genes) -> Array:
+        genes, cells, _ = rebalance(self.counts.device, trial, self.cells, self.sums.moments)
+        self.result = step_cells(self.counts, genes, cells, self.penalty, self.length)
+        return self.result[1].earlier_losses

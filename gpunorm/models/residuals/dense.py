@@ -1,0 +1,70 @@
+"""The residuals as a dense matrix."""
+
+from typing import Any
+
+from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.matrix import Matrix, as_counts
+from gpunorm.models.residuals.model import fit_null_model
+
+
+@on_gpu_of_data
+def null_residuals(
+    X: Matrix,
+    *,
+    family: str = "binomial",
+    kind: str = "deviance",
+    genes: Any = None,
+    batch: Any = None,
+    size_factors: Any = None,
+    theta: float = 100.0,
+    clip: float | None = None,
+    device: DeviceLike = "auto",
+) -> Matrix:
+    """Residuals of the model in which each gene has the same share of the counts in every cell.
+
+    Townes, Hicks, Aryee and Irizarry (2019), Genome Biology 20:295; scry's `nullResiduals`.
+
+    Parameters
+    ----------
+    X
+        Raw counts, cells x genes.
+    family
+        `"binomial"`, `"poisson"` or `"negative_binomial"`.
+    kind
+        `"deviance"` or `"pearson"`.
+    genes
+        A boolean mask or column numbers: the columns of the result. Cell totals are always taken
+        over all genes.
+    batch
+        One label a cell. The shares are fitted in each batch.
+    size_factors
+        One factor a cell, in place of the totals. Their scale does not matter.
+    theta
+        For the negative binomial, whose variance is mean + mean^2 / theta.
+    clip
+        Residuals are limited to plus or minus this value.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Returns
+    -------
+    A dense cells x chosen genes array in the memory of X: float64 if X is, and otherwise float32.
+    """
+    counts = as_counts(X, device)
+    fit = fit_null_model(
+        counts,
+        family=family,
+        kind=kind,
+        genes=genes,
+        batch=batch,
+        size_factors=size_factors,
+        theta=theta,
+        clip=clip,
+    )
+    return counts.dense(
+        fit.model.fill,
+        fit.model.width,
+        *(fit.sizes, fit.batches),
+        description="Residuals",
+        instead="Choose fewer `genes`, or use residual_pca, which never holds the residuals whole.",
+    )

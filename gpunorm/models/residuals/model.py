@@ -1,0 +1,149 @@
+"""The null model, in which a count's mean is its cell's size times its gene's share.
+
+The three families are one formula. With variance mean * (1 + mean / theta), the binomial is the
+negative binomial at theta = -size, and the Poisson is its limit at a huge theta.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpunorm.base.options import (
+    as_number,
+    require_choice,
+)
+from gpunorm.device import Array, Device
+from gpunorm.matrix import Counts, Rows
+from gpunorm.matrix.rows import columns_of
+from gpunorm.models.residuals import _cpu, _cuda
+from gpunorm.stats.batches import as_batches
+from gpunorm.stats.deviance.sums import batch_totals
+from gpunorm.stats.sizes import cell_sizes, chosen_genes
+
+FAMILIES = ("binomial", "poisson", "negative_binomial")
+KINDS = ("deviance", "pearson")
+POISSON_THETA = 1e20
+# In float32, a residual errs by about 2e-7 standard deviations of its count.
+LARGEST_FLOAT32_MEAN = 2e4
+
+
+@dataclass(frozen=True)
+class NullModel:
+    """The genes' side of the model, for the chosen genes. Its arrays are on the device."""
+
+    family: str
+    pearson: bool
+    theta: float
+    clip: float
+    #: The arithmetic that is accurate enough for PCA.
+    tile_precision: type
+    #: For each gene of the matrix, its column or -1.
+    columns: Array
+    #: Batches x columns, as is the next.
+    shares: Array
+    #: A zero count's residual in a cell of size 1, before clipping.
+    zero_factors: Array
+    #: In this many last columns, a zero count's residual is subtracted, which leaves them sparse.
+    n_split: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.shares.shape[1]
+
+    @property
+    def separable(self) -> bool:
+        """Whether a zero count's residual is sqrt(size) times its gene's zero factor."""
+        return self.family != "negative_binomial"
+
+    def fill(
+        self, rows: Rows, sizes: Array, batches: Array, out: Array, precision: type = np.float64
+    ) -> None:
+        """Write the rows' residuals to a dense array."""
+        xp, binomial = rows.device.xp, self.family == "binomial"
+        thetas = -xp.maximum(sizes, 1e-300) if binomial else xp.full(len(rows), self.theta)
+        arrays = self.columns, self.shares, self.zero_factors
+        options = self.width - self.n_split, self.separable, self.pearson, self.clip
+        rows.device.kernels(_cpu, _cuda).residual_rows(
+            rows, (sizes, thetas, batches), (*arrays, *options), precision, out
+        )
+
+    def tile(self, rows: Rows, sizes: Array, batches: Array) -> Array:
+        out = rows.device.xp.empty((len(rows), self.width), np.float32)
+        self.fill(rows, sizes, batches, out, self.tile_precision)
+        return out
+
+    def of_zeros(self, shares: np.ndarray, sizes: np.ndarray | float) -> np.ndarray:
+        """The unclipped residuals of zero counts, on the host."""
+        return _zero_residuals(self.family, self.pearson, self.theta, shares, sizes)
+
+    def taking(self, device: Device, order: np.ndarray) -> "NullModel":
+        """The model whose column i is this one's column `order[i]`."""
+        new_columns = device.asarray(columns_of(order, self.width + 1))[self.columns]
+        shares, zero_factors = (
+            device.asarray(part[:, device.asarray(order)])
+            for part in (self.shares, self.zero_factors)
+        )
+        return replace(self, columns=new_columns, shares=shares, zero_factors=zero_factors)
+
+
+@dataclass(frozen=True)
+class NullFit:
+    model: NullModel
+    #: The chosen genes, in the order of the model's columns.
+    genes: np.ndarray
+    #: For each cell.
+    sizes: np.ndarray
+    batches: np.ndarray
+
+
+def fit_null_model(
+    counts: Counts,
+    *,
+    family: str,
+    kind: str,
+    genes: Any = None,
+    batch: Any = None,
+    size_factors: Any = None,
+    theta: float = 100.0,
+    clip: float | None = None,
+) -> NullFit:
+    require_choice(family, FAMILIES, "family")
+    require_choice(kind, KINDS, "kind")
+    theta = min(as_number(theta, "theta", zero=False, infinity=True), POISSON_THETA)
+    theta = theta if family == "negative_binomial" else POISSON_THETA
+    clip = np.inf if clip is None else as_number(clip, "clip", infinity=True)
+    chosen, batches = chosen_genes(counts, genes), as_batches(batch, counts.n_cells)
+    sizes = counts.totals
+    if size_factors is not None:
+        # On the scale of each batch's totals, so that the binomial has a number of trials.
+        sizes = cell_sizes(counts, size_factors)
+        wanted, present = (np.bincount(batches.codes, each) for each in (counts.totals, sizes))
+        sizes = sizes * _divide(wanted, present)[batches.codes]
+
+    gene_totals = batch_totals(counts, batches, chosen)
+    shares = np.minimum(_divide(gene_totals, np.bincount(batches.codes, sizes)[:, None]), 1)
+    zero_factors = _zero_residuals(family, kind == "pearson", theta, shares, 1.0)
+    arrays = columns_of(chosen, counts.n_genes), shares, zero_factors
+    precision = np.float32 if sizes.max() * shares.max() < LARGEST_FLOAT32_MEAN else np.float64
+    model = NullModel(
+        family, kind == "pearson", theta, clip, precision, *map(counts.device.asarray, arrays)
+    )
+    return NullFit(model, chosen, sizes, batches.codes)
+
+
+def _zero_residuals(
+    family: str, pearson: bool, theta: float, shares: np.ndarray, sizes: np.ndarray | float
+) -> np.ndarray:
+    means = sizes * shares
+    # A gene that has all of a batch's counts has no binomial variance, and residuals of 0.
+    ratios = np.where(shares < 1, -shares, 0) if family == "binomial" else means / theta
+    if family == "binomial":
+        means = means * (shares < 1)
+    if pearson:
+        return -np.sqrt(means / (1 + ratios))
+    return -np.sqrt(2 * means * _divide(np.log1p(ratios), ratios, 1))
+
+
+def _divide(above: np.ndarray, below: np.ndarray, otherwise: float = 0) -> np.ndarray:
+    return np.where(below != 0, above / np.where(below != 0, below, 1), otherwise)

@@ -1,5 +1,0 @@
-"""Reads counts from the files that people have: one format a module."""
-
-from gpunorm.reading.formats import format_of, read, read_with_notes
-
-__all__ = ["format_of", "read", "read_with_notes"]

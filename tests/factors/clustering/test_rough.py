@@ -1,0 +1,57 @@
+"""A clustering is judged by the factors that it leads to."""
+
+import numpy as np
+import pytest
+
+import gpunorm as gn
+from gpunorm.factors.clustering import rough, rough_clusters
+from gpunorm.factors.clustering.merging import merge_small
+from gpunorm.matrix import as_counts
+from gpunorm.models.simulation import draw, estimation_error
+from tests.matrices import real_counts, shared_path
+
+MOST_ERROR = {"no_de": 0.03, "moderate": 0.035, "strong": 0.125, "varying": 0.03}
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("scenario", MOST_ERROR)
+def test_error_on_the_papers_scenarios(scenario, seed):
+    simulation = draw(scenario, rng=seed)
+    factors = gn.size_factors(simulation.counts, method="pooled", rng=seed)
+    assert estimation_error(factors, simulation.size_factors) <= MOST_ERROR[scenario]
+
+
+@pytest.mark.parametrize("name", ["pbmc_facs", "pbmc3k"])
+def test_close_to_scran_with_its_own_clusters(name):
+    expected = np.load(shared_path(f"reference/scran/{name}.npz"))["quick_default"]
+    assert (
+        estimation_error(gn.size_factors(real_counts(name)[0], method="pooled"), expected) <= 0.15
+    )
+
+
+def test_a_sample_finds_the_populations_on_each_device(device, monkeypatch):
+    monkeypatch.setattr(rough, "SMALLEST_SAMPLE", 200)
+    simulation = draw("strong", n_cells=600, n_genes=200)
+    labels = rough_clusters(as_counts(simulation.counts, device), 0)
+    assert len(set(zip(labels, simulation.populations, strict=True))) == len(set(labels)) == 3
+    np.testing.assert_array_equal(labels, rough_clusters(as_counts(simulation.counts, "cpu"), 0))
+
+
+def test_both_devices_give_one_clustering_of_real_cells(gpu):
+    X, _ = real_counts("pbmc3k")
+    labels = rough_clusters(as_counts(X, gpu), 0)
+    np.testing.assert_array_equal(labels, rough_clusters(as_counts(X, "cpu"), 0))
+    assert np.bincount(labels).min() >= 100
+
+
+def test_only_small_or_indistinct_clusters_are_joined():
+    centres = np.array([[0.0, 0], [0.5, 0], [20, 0], [30, 0]])
+    labels = np.repeat(np.arange(4), [120, 130, 300, 20])
+    points = centres[labels] + np.random.default_rng(0).normal(size=(len(labels), 2))
+    assert merge_small(labels, centres, points).tolist() == [1] * 250 + [0] * 320
+
+
+def test_a_sample_larger_than_the_gpu(small_gpu):
+    X = draw("strong", n_cells=600, n_genes=1000, depth=0.2).counts
+    labels = rough_clusters(as_counts(X, small_gpu(4 * 600 * 1000)), 0)
+    np.testing.assert_array_equal(labels, rough_clusters(as_counts(X, "cpu"), 0))

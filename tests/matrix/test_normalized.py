@@ -1,0 +1,86 @@
+"""Values that were normalized are refused, whatever came after; corrected counts are not."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import gpunorm as gn
+from gpunorm.matrix import as_counts
+from tests.matrices import real_counts, thinned
+
+DATA_SETS = ["pbmc3k", "worm_neurons", "mixology_celseq2", "osmfish_cortex", "islam2011"]
+
+
+def changed(X, function):
+    X = X.astype(np.float64)
+    X.data = function(X.data)
+    X.eliminate_zeros()
+    return X.astype(np.float32)
+
+
+def scaled_to(X, target=None):
+    totals = X.sum(axis=1).A1
+    return (sp.diags((target or np.median(totals)) / totals) @ X).tocsr().astype(np.float32)
+
+
+def by_factors(X):
+    factors = X.sum(axis=1).A1 * np.random.default_rng(0).lognormal(0, 0.2, X.shape[0])
+    return (sp.diags(factors.mean() / factors) @ X).tocsr()
+
+
+def unit_variance(X):
+    return (X @ sp.diags(1 / np.maximum(X.toarray().std(axis=0), 1e-9))).tocsr()
+
+
+def each_entry(X, low, high):
+    return changed(X, lambda values: values * np.random.default_rng(0).uniform(low, high, X.nnz))
+
+
+NORMALIZED = {
+    "some genes": lambda X: scaled_to(X, 1e4)[:, : X.shape[1] * 9 // 10],
+    "two samples": lambda X: sp.vstack([scaled_to(X[::2], 5000), scaled_to(X[1::2])]).tocsr(),
+    "size factors": by_factors,
+    "rounded": lambda X: changed(scaled_to(X, 1e6), np.round),
+    "logged": lambda X: changed(scaled_to(X), np.log1p),
+    "logged to two decimals": lambda X: changed(
+        scaled_to(X, 1e4), lambda v: np.log2(1 + v).round(2)
+    ),
+    "logs of counts": lambda X: changed(X, np.log1p),
+    "scaled": lambda X: unit_variance(changed(scaled_to(X, 1e4), np.log1p)),
+    "per length": lambda X: scaled_to(X @ sp.diags(np.linspace(0.2, 2, X.shape[1])), 1e6),
+}
+COUNTS = {
+    "ambient RNA removed": lambda X: each_entry(X, 0.85, 1),
+    "the same, shallow": lambda X: each_entry(thinned(X, 100 / X.sum(axis=1).mean()), 0.85, 1),
+    "shared reads": lambda X: X + 0.5 * thinned(X, 0.1) + thinned(X, 0.05, 1) / 3,
+    "without single counts": lambda X: changed(X, lambda values: values * (values > 1)),
+    "halved": lambda X: X / 2,
+}
+
+
+@pytest.mark.parametrize("kind", NORMALIZED)
+@pytest.mark.parametrize("name", DATA_SETS)
+def test_normalized_values_are_refused(name, kind):
+    with pytest.raises(gn.InputError, match=r"looks already.*Pass the raw counts"):
+        as_counts(NORMALIZED[kind](real_counts(name)[0][:300]), "cpu")
+
+
+@pytest.mark.parametrize("kind", COUNTS)
+@pytest.mark.parametrize("name", DATA_SETS)
+def test_corrected_counts_pass(name, kind):
+    X = COUNTS[kind](real_counts(name)[0][:300])
+    np.testing.assert_allclose(as_counts(X, "cpu").totals, X.sum(axis=1).A1, rtol=1e-4)
+
+
+def test_one_normalized_sample_among_raw_ones():
+    X = real_counts("pbmc3k")[0]
+    with pytest.raises(gn.InputError, match="smallest value repeats"):
+        as_counts(sp.vstack([X[:900], scaled_to(X[900:1000], 1e4)]).tocsr(), "cpu")
+
+
+def test_the_user_can_overrule_the_evidence():
+    X = scaled_to(sp.csr_matrix(np.random.default_rng(0).poisson(1, (30, 50))), 1e4)
+    with gn.settings.override(assume_counts=True):
+        np.testing.assert_allclose(as_counts(X, "cpu").totals, 1e4, rtol=1e-6)
+        with pytest.raises(gn.InputError, match="negative"):
+            as_counts(-X, "cpu")

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from scipy.special import gammaln, xlogy
+
+from gpunorm.models.glmpca import _cpu, _cuda
+from gpunorm.models.glmpca.scoring import DAMPING, RELATIVE_DAMPING, newton_steps
+
+
+@pytest.mark.parametrize("poisson", [True, False])
+@pytest.mark.parametrize("shape", [(1, 1), (19, 33), (35, 1100)])
+def test_terms_against_the_formulas(device, shape, poisson):
+    rng = np.random.default_rng(0)
+    log_means = rng.normal(0, 3, shape).astype(np.float32)
+    counts = (rng.poisson(2, shape) * rng.choice([1, 0.7, 50], shape)).astype(np.float32)
+    thetas = rng.lognormal(2, 3, 0 if poisson else shape[1]).astype(np.float32)
+    y, mu, theta = counts.astype(float), np.exp(log_means.astype(float)), thetas.astype(float)
+    if poisson:
+        loss, saturated, normalizer, damping = mu - y * log_means, y - xlogy(y, y), 0 * y, 1
+    else:
+        loss = theta * np.log1p(mu / theta) + y * np.log1p(theta / mu)
+        saturated = theta * np.log1p(y / theta) + xlogy(y, y + theta) - xlogy(y, y)
+        normalizer, damping = gammaln(theta) - gammaln(y + theta), 1 + mu / theta
+
+    kernels = device.kernels(_cpu, _cuda)
+    weights, *inputs = map(device.asarray, (log_means.copy(), counts, thetas))
+    residuals = device.xp.empty(shape, np.float32)
+    by_row, by_column = kernels.likelihood_terms(device, weights, *inputs, True, residuals)
+    constants = kernels.constant_terms(device, *inputs)
+    for result, expected in [
+        (by_row, loss.sum(axis=1)),
+        (by_column, loss.sum(axis=0)),
+        (weights, mu / damping),
+        (residuals, (y - mu) / damping),
+        (constants, [saturated.sum(axis=0), normalizer.sum(axis=0)]),
+    ]:
+        np.testing.assert_allclose(device.to_host(result), expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-4), (np.float64, 1e-12)])
+@pytest.mark.parametrize("size", [1, 2, 13])
+def test_small_systems(device, size, dtype, error):
+    rng = np.random.default_rng(0)
+    roots, gradients = rng.normal(size=(70, size, 30)), rng.normal(size=(size, 70))
+    matrices = roots @ roots.transpose(0, 2, 1)
+    packed = matrices[:, *np.tril_indices(size)].T.astype(dtype)
+    steps = newton_steps(device, device.asarray(packed), device.asarray(gradients), np.ones(size))
+    damped = matrices * (1 + RELATIVE_DAMPING * np.eye(size)) + (1 + DAMPING) * np.eye(size)
+    expected = np.linalg.solve(damped, gradients.T[..., None])[..., 0].T
+    np.testing.assert_allclose(device.to_host(steps), expected, atol=error)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (35, 300)])
+def test_root_excess(device, shape):
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(2, shape).astype(np.float32)
+    of_rows, of_columns = (rng.lognormal(size=n).astype(np.float32) for n in shape)
+    expected = np.sqrt(counts + 3 / 8) - np.sqrt(np.outer(of_rows, of_columns) + 3 / 8)
+    excess, *factors = map(device.asarray, (counts, of_rows, of_columns))
+    device.kernels(_cpu, _cuda).root_excess(device, excess, *factors)
+    np.testing.assert_allclose(device.to_host(excess), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_systems_that_rounding_has_made_indefinite(device, dtype):
+    packed = np.array([[1e9], [1.001e9], [1e9]], dtype)
+    gradients = device.asarray(np.ones((2, 1)))
+    steps = device.to_host(newton_steps(device, device.asarray(packed), gradients, np.ones(2)))
+    assert 0 < steps.sum() < np.inf
