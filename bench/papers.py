@@ -14,13 +14,13 @@ from PIL import Image
 import gpunorm as gn
 from bench.grown import DATA
 from gpunorm.cli.demo import plot_against_truth
-from gpunorm.methods.registry import SIZE_FACTOR_METHODS
+from gpunorm.methods.registry import dividing_methods
 from gpunorm.models.simulation import SCENARIOS, draw, estimation_error
 
 N_SEEDS = 5
 #: The first three are those of figure 1, and "pooled" is that of figure 4.
 LUN_METHODS = {"deseq": {"variant": "nonzero"}, "tmm": {}, "library": {}}
-LUN_METHODS |= {name: {} for name in SIZE_FACTOR_METHODS if name not in (*LUN_METHODS, "spike_in")}
+LUN_METHODS |= {name: {} for name in dividing_methods() if name not in (*LUN_METHODS, "spike_in")}
 SURVEY_METHODS = {
     "none": {},
     "LogNormalize": {"method": "library", "target_sum": 1e4},

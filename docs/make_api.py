@@ -9,6 +9,7 @@ from typing import Any
 
 import gpunorm as gn
 from gpunorm.comparison.result import Details
+from gpunorm.stats.fit import Fit
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
@@ -44,7 +45,8 @@ def with_methods(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
     yield name, thing
     if inspect.isclass(thing):
         for attribute, member in vars(thing).items():
-            if inspect.isfunction(member) and not attribute.startswith("_"):
+            is_public = not attribute.startswith("_") and not hasattr(Fit, attribute)
+            if inspect.isfunction(member) and is_public:
                 yield f"{name}.{attribute}", member
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gpunorm.io.readers.spike_table import read_spike_table
     from gpunorm.matrix.scaling.normalize import log_normalize
     from gpunorm.methods.factors import size_factors
+    from gpunorm.methods.stored import load_fit
     from gpunorm.models.embedding import Embedding, embed
     from gpunorm.models.glmpca import GLMPCA, glm_pca
     from gpunorm.models.residuals.dense import null_residuals
@@ -35,6 +36,7 @@ _MODULE_OF = {
     "residual_pca": "models.residuals.pca",
     "GLMPCA": "models.glmpca",
     "glm_pca": "models.glmpca",
+    "load_fit": "methods.stored",
     "log_normalize": "matrix.scaling.normalize",
     "pooled_size_factors": "factors.pooling",
     "read": "io.readers",
@@ -58,6 +60,7 @@ __all__ = [
     "embed",
     "gene_deviance",
     "glm_pca",
+    "load_fit",
     "log_normalize",
     "null_residuals",
     "pl",

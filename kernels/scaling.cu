@@ -19,6 +19,24 @@ __global__ void scale_rows(const Value* __restrict__ values, const int* __restri
   }
 }
 
+// The same values, of the genes that have a column, in a zeroed rows x width matrix.
+template <class Value, class Real>
+__global__ void spread_rows(const Value* __restrict__ values, const int* __restrict__ genes,
+                            const long long* __restrict__ starts,
+                            const long long* __restrict__ ends, long long n_rows,
+                            const double* __restrict__ multipliers, bool take_log,
+                            const int* __restrict__ columns, int width, Real* __restrict__ out) {
+  const long long row = warp_row();
+  if (row >= n_rows) return;
+  const Real multiplier = multipliers[row];
+  for (long long entry = starts[row] + lane(); entry < ends[row]; entry += WARP) {
+    const int column = columns[genes[entry]];
+    if (column < 0) continue;
+    const Real scaled = Real(values[entry]) * multiplier;
+    out[row * width + column] = take_log ? log_one_plus(scaled) : scaled;
+  }
+}
+
 // The next two take runs of values without their genes, so that they serve dense rows too.
 template <class Value>
 __global__ void sum_runs(const Value* __restrict__ values, const long long* __restrict__ starts,

@@ -164,8 +164,7 @@ def test_the_method_that_the_architecture_adds_works_everywhere(monkeypatch, fas
     page = ROOT / "docs" / "architecture.md"
     name, module, function = re.search(r'`"(\w+)": "([\w.]+):(\w+)"`', text_of(page)).groups()
     monkeypatch.setitem(sys.modules, module, run_page(page))
-    for registry in methods.SIZE_FACTOR_METHODS, methods.METHODS:  # as on importing them
-        monkeypatch.setitem(registry, name, f"{module}:{function}")
+    monkeypatch.setitem(methods.METHODS, name, f"{module}:{function}")
 
     assert (
         main(f"normalize counts.h5ad -o out.h5ad --method {name} --option n_left_out=5".split())

@@ -23,7 +23,7 @@ RECORDED = [
 
 
 def normalized(method, X, **options):
-    return method(as_counts(X, "cpu"), **options).normalized
+    return method(as_counts(X, "cpu"), **options).normalized.compute()
 
 
 def run():

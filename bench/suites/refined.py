@@ -80,7 +80,7 @@ def report_standard_errors():
             lambda X: [factors(X, method=method) for method in METHODS[:2]], drawn, 20
         )
         for method, spread in zip(METHODS[:2], spreads, strict=True):
-            fit = method_named(method)(drawn.counts, standard_errors=True, device="cpu")
+            fit = method_named(method).function(drawn.counts, standard_errors=True, device="cpu")
             ratios = fit.standard_errors / spread
             what = f"standard error / spread, {method}, {scenario}, depth {depth}"
             note = "median cell; 10% and 90%: {:.2f}, {:.2f}".format(

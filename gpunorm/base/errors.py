@@ -2,7 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -11,6 +12,10 @@ class InputError(ValueError):
 
 class NotCountsError(InputError):
     """The matrix holds something other than raw counts."""
+
+
+class TooLargeError(InputError):
+    """A result does not fit in memory, or on the scratch disk."""
 
 
 class DeviceError(RuntimeError):
@@ -31,6 +36,15 @@ def warn(message: str) -> None:
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("gpunorm."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, GpunormWarning, stacklevel=level)
+
+
+@contextmanager
+def if_too_large(remedy: str) -> Iterator[None]:
+    """Adds what the caller could do instead."""
+    try:
+        yield
+    except TooLargeError as error:
+        raise TooLargeError(f"{error} {remedy}") from None
 
 
 def listed(names: Iterable[object], most: int = 20) -> str:

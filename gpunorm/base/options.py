@@ -1,18 +1,34 @@
 """Checks the options that methods share: labels, gene choices, per-cell values and numbers."""
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from itertools import count
+from inspect import signature
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from gpunorm.base.errors import InputError, listed
 
 Seed: TypeAlias = int | np.random.Generator | None
-SAMPLED_LABELS = 4096
+# An option's type declares its axis. In an AnnData, such an option may name a column.
+CellOption: TypeAlias = Annotated[Any, "cells"]
+GeneOption: TypeAlias = Annotated[Any, "genes"]
+SpikeInOption: TypeAlias = Annotated[Any, "spike-ins"]
+ConcentrationOption: TypeAlias = Annotated[Any, "concentrations"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def takes(options: type) -> Callable[[Function], Function]:
+    """Shows the fields of a dataclass in a function's signature, in place of `**options`."""
+
+    def declare(function: Function) -> Function:
+        first, *others, _ = (own := signature(function)).parameters.values()
+        parameters = [first, *signature(options).parameters.values(), *others]
+        function.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return function
+
+    return declare
 
 
 @dataclass(frozen=True)
@@ -24,61 +40,30 @@ class Labels:
 
 
 def as_labels(labels: Any, n_cells: int, option: str) -> Labels:
+    import pandas as pd
+
     categorical = getattr(labels, "array", labels)  # unwraps a pandas Series
-    is_categorical = hasattr(categorical, "categories")
-    values = _per_cell(categorical.codes if is_categorical else labels, n_cells, option, "label")
-    if values.dtype.kind == "U" and isinstance(labels, list | tuple):
-        values = np.array(labels, object)  # NumPy would spell a NaN among strings as "nan"
-    if is_categorical:
-        codes, names = values.astype(np.intp), np.asarray(categorical.categories)
-    elif values.dtype.kind in "OT":  # NumPy's searchsorted misplaces long variable-width strings
-        codes, names = _encode_objects(values.astype(object, copy=False))
+    if hasattr(categorical, "categories"):
+        codes, names = (
+            _per_cell(categorical.codes, n_cells, option, "label"),
+            categorical.categories,
+        )
     else:
-        codes, names = _encode_plain(values)
+        values = _per_cell(labels, n_cells, option, "label")
+        dtype = values.dtype
+        if dtype.kind == "U" and isinstance(labels, list | tuple):
+            values, dtype = np.array(labels, object), np.dtype(object)  # or a NaN would be "nan"
+        codes, names = pd.factorize(
+            values.astype(object) if dtype.kind in "ST" else values, sort=True
+        )
+        names = names.astype(object if dtype.kind == "T" else dtype)
     if n_missing := np.count_nonzero(codes < 0):
         raise InputError(
             f"`{option}` has missing labels for {n_missing:,} of {n_cells:,} cells, first for cell "
             f'{np.argmax(codes < 0)}. Give them a label of their own, such as "unassigned", or '
             "drop those cells."
         )
-    return Labels(codes, names)
-
-
-def _encode_plain(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sorting a million labels would take longer than most work on a GPU; looking them up does not.
-
-    A sample holds all of the common names, so only the cells with rare ones are sorted.
-    """
-    names = np.unique(values[:: len(values) // SAMPLED_LABELS + 1])
-    codes = _places(names, values)
-    if len(rare := np.flatnonzero(names.take(codes, mode="clip") != values)):
-        rare_names, rare_codes = np.unique(values[rare], return_inverse=True)
-        common, names = names, np.union1d(names, rare_names)
-        codes = np.searchsorted(names, common).take(codes, mode="clip")
-        places = np.where(rare_names == rare_names, np.searchsorted(names, rare_names), -1)
-        codes[rare] = places[rare_codes]
-    return codes, names
-
-
-def _places(names: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Where each value is among the sorted names. One that is absent may get any place."""
-    if values.dtype.kind not in "iu" or not 0 <= names[0] <= names[-1] <= len(values):
-        return np.searchsorted(names, values)
-    table = np.zeros(int(names[-1]) + 1, np.intp)
-    table[names] = np.arange(len(names))
-    return table.take(values.astype(np.intp, copy=False), mode="clip")
-
-
-def _encode_objects(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    # Numbered as they come, so that one pass over the cells is enough.
-    distinct: dict[Any, int] = defaultdict(count().__next__)
-    numbers = np.fromiter(map(distinct.__getitem__, values), np.intp, len(values))
-    # NaN, NaT and pandas.NA are the values that do not plainly equal themselves.
-    present = [v for v in distinct if v is not None and str(v == v) == "True"]
-    names = sorted(present, key=lambda name: (isinstance(name, str), name))
-    codes = np.full(len(distinct), -1, np.intp)
-    codes[[distinct[name] for name in names]] = np.arange(len(names))
-    return codes[numbers], np.array(names, object)
+    return Labels(codes.astype(np.intp), np.asarray(names))
 
 
 def as_cell_values(values: Any, n_cells: int, option: str) -> np.ndarray:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 @contextmanager
@@ -20,6 +21,13 @@ def progress(
 
     with tqdm(desc=description, total=total, unit=f" {unit}", delay=1, leave=False) as bar:
         yield bar.update
+
+
+def step_of(function: Any) -> str:
+    """The name of a pass over the counts: that of the method or file whose function it runs."""
+    while inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None):
+        function = inner
+    return str(function.__module__).split(".")[:3][-1].capitalize()
 
 
 def is_watched() -> bool:

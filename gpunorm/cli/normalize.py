@@ -12,7 +12,8 @@ from gpunorm.cli.rewriting import rewriting
 from gpunorm.cli.timing import announce
 from gpunorm.device import Device, resolve_device
 from gpunorm.io.readers.spike_table import read_spike_table
-from gpunorm.methods.registry import MATRIX_METHODS, with_defaults
+from gpunorm.methods.registry import method_named
+from gpunorm.pp.reading import Layer
 from gpunorm.pp.scaling import check_target_sum
 
 #: What to cite for the method that `auto` chose.
@@ -29,14 +30,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 def check_options(arguments: argparse.Namespace) -> None:
     """Before the input is read, which can take minutes."""
-    with_defaults(arguments.method, _method_options(arguments))
-    check_target_sum(arguments.target_sum, arguments.method)
+    method = method_named(arguments.method)
+    method.with_defaults(_method_options(arguments))
+    check_target_sum(arguments.target_sum, method)
 
 
 def add_normalized_layer(
-    adata: AnnData, layer: str | None, device: Device, arguments: argparse.Namespace
+    adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace
 ) -> None:
-    divides = arguments.method not in MATRIX_METHODS
+    divides = method_named(arguments.method).divides
     started = time.perf_counter()
     pp.normalize(
         adata,

@@ -10,7 +10,8 @@ from gpunorm.cli.normalize import add_normalized_layer, check_options
 from gpunorm.cli.rewriting import rewriting
 from gpunorm.cli.timing import stage
 from gpunorm.device import Device, resolve_device
-from gpunorm.methods.registry import EMBEDDINGS, with_defaults
+from gpunorm.methods.registry import EMBEDDINGS, method_named
+from gpunorm.pp.reading import Layer
 
 #: By the value of --embedding: the function of `pp`, and its name in a sentence.
 FUNCTIONS = {
@@ -24,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = resolve_device(arguments.device)
     # The later stages have a use for batches even where the size factors have none.
     for_factors = argparse.Namespace(**vars(arguments))
-    if "batch" not in with_defaults(arguments.method, {}):
+    if "batch" not in method_named(arguments.method).with_defaults({}):
         for_factors.batch = None
     check_options(for_factors)
     with rewriting(arguments, device) as (adata, layer):
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _mark_genes(
-    adata: AnnData, layer: str | None, device: Device, arguments: argparse.Namespace
+    adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace
 ) -> None:
     with stage("Ranked the genes by deviance"):
         pp.highly_deviant_genes(
@@ -48,9 +49,7 @@ def _mark_genes(
     print(f'  var["highly_variable"]: {adata.var["highly_variable"].sum():,} genes')
 
 
-def _embed(
-    adata: AnnData, layer: str | None, device: Device, arguments: argparse.Namespace
-) -> None:
+def _embed(adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace) -> None:
     function, name = FUNCTIONS[arguments.embedding]
     if min(adata.n_obs, adata.var["highly_variable"].sum()) < 2:
         raise InputError(

@@ -16,21 +16,20 @@ from gpunorm.device import Device
 from gpunorm.io.writers.changes import TABLES, Snapshot
 from gpunorm.io.writers.output import check_output, replacing
 from gpunorm.io.writers.saving import save
-from gpunorm.matrix.disk import DiskSource
-from gpunorm.matrix.disk.blocks import RowBlocks
+from gpunorm.matrix import View
 from gpunorm.pp.columns import known_spike_ins
-from gpunorm.pp.reading import reusing_counts
+from gpunorm.pp.reading import OpenedLayer, counts_of
 
 RAW_LAYER = "raw.X"
 
 # Lets a layer wait in an AnnData, to be computed as it is written.
-anndata.abc.CSRDataset.register(RowBlocks)
+anndata.abc.CSRDataset.register(View)
 
 
 @contextmanager
 def rewriting(
     arguments: argparse.Namespace, device: Device
-) -> Iterator[tuple[anndata.AnnData, str | None]]:
+) -> Iterator[tuple[anndata.AnnData, OpenedLayer]]:
     """Yields the input and its layer of counts, and then writes it, as changed, to the output."""
     output = arguments.output
     _check_output(arguments)
@@ -45,12 +44,10 @@ def rewriting(
                 _require_matching_raw(adata)
                 adata.layers[RAW_LAYER] = adata.raw.X
             with counts_as_dask(source, layer) if on_cluster else nullcontext():
-                counts = stack.enter_context(reusing_counts(adata, layer, device))
+                counts = counts_of(adata, layer, device)
             _announce_other_features(adata, counts.genes)
-        if isinstance(counts.source, DiskSource):
-            counts.source.defers_results = True
         before = Snapshot(adata)
-        yield adata, layer
+        yield adata, OpenedLayer(layer, counts, defers_results=counts.source.is_streamed)
         if arguments.raw:
             del adata.layers[RAW_LAYER]
         _require_free_names(adata, changed := before.changed(adata))

@@ -12,7 +12,7 @@ from gpunorm.device import Device
 from gpunorm.matrix import as_counts
 from gpunorm.matrix.resampling import split_counts
 from gpunorm.matrix.scaling.dominant import totals_without_dominant_genes
-from gpunorm.matrix.scaling.values import as_values
+from gpunorm.matrix.scaling.values import as_values, logged, rescaled, row_sums
 from gpunorm.methods.registry import method_named
 from gpunorm.models.basics.likelihood import Likelihood
 from gpunorm.models.simulation import draw
@@ -126,14 +126,13 @@ def _totals_of_a_half(X: Any, device: Device) -> np.ndarray:
 
 def _scaled_and_logged(X: Any, device: Device) -> np.ndarray:
     values = as_values(X, device, copy=True, integers_as=np.float32)
-    scaled = values.scaled(
-        1e3 / (values.totals() + totals_without_dominant_genes(values, 0.01, device))
-    )
-    return as_values(scaled, device, copy=False, integers_as=np.float32).logged(1.0, None).data
+    totals = row_sums(values) + totals_without_dominant_genes(X, values, 0.01, device)
+    scaled = rescaled(values, 1e3 / totals)
+    return logged(as_values(scaled, device, copy=False, integers_as=np.float32), 1.0).data
 
 
 def _normalized(method: str, X: Any, options: Any, device: Device) -> np.ndarray:
-    return method_named(method)(as_counts(X, device), **options).normalized.data
+    return method_named(method).function(as_counts(X, device), **options).normalized.compute().data
 
 
 def _basics_likelihood(counts: np.ndarray, device: Device) -> np.ndarray:

@@ -8,17 +8,19 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.options import as_gene_indices, as_gene_mask, on_host
-from gpunorm.pp.columns import CELL_OPTIONS, aligned, gene_option
+from gpunorm.comparison.candidates import Candidate
+from gpunorm.pp.columns import aligned, gene_option
 from gpunorm.pp.spike_ins import concentration_option, spike_in_option
 
 
 def options_for_sample(
-    options: Mapping[str, Any], adata: AnnData, chosen: np.ndarray, sample: AnnData
+    candidate: Candidate, adata: AnnData, chosen: np.ndarray, sample: AnnData
 ) -> dict[str, Any]:
     """Values for cells are cut to the `chosen` ones. Those for genes join the sample's `var`."""
+    options = candidate.options
     arrays = {name: value for name, value in options.items() if _is_array(value)}
     changed = {}
-    for name in arrays.keys() & {*CELL_OPTIONS, "size_factors", "covariates"}:
+    for name in arrays.keys() & {name for name, axis in candidate.axes.items() if axis == "cells"}:
         if len(values := aligned(arrays[name], adata.obs_names)) == adata.n_obs:
             is_table = isinstance(values, pd.Series | pd.DataFrame)
             changed[name] = values.iloc[chosen] if is_table else on_host(values)[chosen]

@@ -97,8 +97,8 @@ class Details:
     de_calls: pd.DataFrame
     #: Methods x methods.
     de_overlaps: pd.DataFrame
-    #: The names of the rows; None in a table that version 0.1.0 pickled.
-    methods: tuple[str, ...] | None = None
+    #: The names of the rows.
+    methods: tuple[str, ...]
     #: For the rows that ran `method="auto"`: the method that it chose, and why.
     choices: dict[str, str] | None = None
 

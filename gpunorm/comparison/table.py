@@ -95,7 +95,7 @@ def compare(
         warnings.filterwarnings("ignore", "(Variable|Observation) names are not unique")
         sample, own = copy_of_cells(adata, counts, chosen), counts.genes
         candidates = {
-            name: replace(each, options=options_for_sample(each.options, adata, chosen, sample))
+            name: replace(each, options=options_for_sample(each, adata, chosen, sample))
             for name, each in candidates.items()
         }
         cells = _describe_cells(sample, counts, chosen, known)

@@ -1,14 +1,13 @@
 """`method="auto"`: pooled factors where the counts support them, and sounder ones elsewhere."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from gpunorm.base.options import Seed
+from gpunorm.base.options import takes
 from gpunorm.factors.pooling.batches import least_stable_size
-from gpunorm.factors.pooling.design import DEFAULT_POOL_SIZES, Options, resolve_design
+from gpunorm.factors.pooling.design import Options, resolve_design
 from gpunorm.factors.pooling.factors import POOLED
 from gpunorm.factors.pooling.fitting import Estimator, PooledFactors, as_result
 from gpunorm.factors.pooling.rescaling import LEAST_GENES, average_profiles, group_levels
@@ -34,28 +33,21 @@ class ChosenFactors(PooledFactors):
     method: str
     reason: str
 
+    def chosen_options(self) -> dict[str, Any]:
+        return super().chosen_options() | {"method": self.method}
 
-def automatic_size_factors(
-    counts: Counts,
-    *,
-    clusters: Any = "auto",
-    batch: Any = None,
-    pool_sizes: Sequence[int] = DEFAULT_POOL_SIZES,
-    min_mean: float | None = None,
-    max_cluster_size: int | None = 3000,
-    reference_cluster: Any = None,
-    scaling: Any = None,
-    genes: Any = None,
-    positive: bool = True,
-    standard_errors: bool = False,
-    rng: Seed = 0,
-) -> ChosenFactors:
+    def notes(self) -> dict[str, str]:
+        return {"requested": "auto", "reason": self.reason}
+
+
+@takes(Options)
+def automatic_size_factors(counts: Counts, **options: Any) -> ChosenFactors:
     """All three methods start from the same pools, so choosing costs next to nothing."""
-    options = Options.among(locals())
+    given = Options(**options)
     refuse_empty_droplets(counts.totals)
-    within = pool_within_groups(resolve_design(counts, options))
+    within = pool_within_groups(resolve_design(counts, given))
     estimator, reason = _choose(within)
-    result = as_result(within, options, estimator)
+    result = as_result(within, given, estimator)
     return ChosenFactors(**vars(result), method=estimator.name, reason=reason)
 
 

@@ -1,21 +1,13 @@
 """Library-size factors."""
 
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-
+from gpunorm.base.options import GeneOption
 from gpunorm.matrix import Counts
+from gpunorm.stats.fit import FactorFit
 from gpunorm.stats.sizes import cells_with_counts, centred, in_genes
 
 
-@dataclass(frozen=True)
-class LibraryFactors:
-    size_factors: np.ndarray
-
-
-def library_size_factors(counts: Counts, *, genes: Any = None) -> LibraryFactors:
+def library_size_factors(counts: Counts, *, genes: GeneOption = None) -> FactorFit:
     """Factors in proportion to each cell's total over `genes` (a mask or column numbers)."""
     counts = in_genes(counts, genes)
     cells_with_counts(counts)
-    return LibraryFactors(centred(counts.totals))
+    return FactorFit(centred(counts.totals))

@@ -1,7 +1,9 @@
-"""One validated source of CSR row chunks, whatever form the counts came in."""
+"""Matrices in any storage as chunks of rows; transforms of them; and views, which join the two."""
 
-from gpunorm.matrix.counts import Counts, Matrix
+from gpunorm.matrix.counts import Counts
 from gpunorm.matrix.opening import as_counts
+from gpunorm.matrix.row_matrix import Matrix, RowMatrix
 from gpunorm.matrix.rows import Rows
+from gpunorm.matrix.view import View
 
-__all__ = ["Counts", "Matrix", "Rows", "as_counts"]
+__all__ = ["Counts", "Matrix", "RowMatrix", "Rows", "View", "as_counts"]

@@ -23,10 +23,10 @@ class DenseSource(Source):
     def read(self, cells: slice | np.ndarray) -> Rows:
         return rows_from_dense(self.device, self._block(cells))[0]
 
-    def transformed(self, function: RowFunction, per_cell: CellArrays, description: str) -> Any:
+    def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any:
         xp = self.device.xp
         result = self.home.xp.empty(self.shape, self.float_dtype)
-        for cells in self.slices(description):
+        for cells in self.watched(function, self.cut(0)):
             rows, positions = rows_from_dense(self.device, self._block(cells))
             values = xp.empty(len(positions), self.float_dtype)
             function(rows, *self.values_of(per_cell, cells), values)

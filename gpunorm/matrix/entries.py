@@ -1,6 +1,5 @@
 """Sparse rows as flat lists of entries, for methods that are written in array operations."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,14 +43,3 @@ def tiles_of(rows: Rows, numbers_per_row: int = 0, n_arrays: int = 1) -> list[sl
     """Slices of rows whose entries, and further numbers, make arrays of a handy size."""
     lengths = rows.device.to_host(rows.ends - rows.starts)
     return slices_within(8 * n_arrays * (lengths + numbers_per_row), rows.device.tile_bytes())
-
-
-def rewrite(rows: Rows, function: Callable[[Entries, slice], Array], log: bool, out: Array) -> None:
-    """For `Counts.transformed`: writes `function(entries, tile)`, or the log of 1 plus that."""
-
-    def write(tile: slice) -> None:
-        entries = entries_of(rows[tile])
-        values = function(entries, tile)
-        out[entries.places] = (rows.device.xp.log1p(values) if log else values).astype(out.dtype)
-
-    rows.device.map(write, tiles_of(rows, n_arrays=N_TEMPORARIES))

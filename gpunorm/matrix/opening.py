@@ -8,9 +8,10 @@ import numpy as np
 from gpunorm.base.errors import InputError
 from gpunorm.device import Device, DeviceLike, device_holding, resolve_device
 from gpunorm.matrix import _cpu, _cuda
-from gpunorm.matrix.counts import Counts, Matrix
+from gpunorm.matrix.counts import Counts
 from gpunorm.matrix.dense import DenseSource
 from gpunorm.matrix.disk import DiskSource, is_on_disk
+from gpunorm.matrix.row_matrix import Matrix
 from gpunorm.matrix.rows import Rows
 from gpunorm.matrix.source import Source
 from gpunorm.matrix.sparse import SparseSource
@@ -84,7 +85,7 @@ def _as_host_array(X: Any) -> np.ndarray:
 
 
 def _survey(source: Source) -> Survey:
-    parts = source.map(_survey_on_host, (), "Checking")
+    parts = source.map(_survey_on_host, ())
     return Survey(*map(np.concatenate, zip(*parts, strict=True)))
 
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from gpunorm.matrix.counts import Counts
 from gpunorm.matrix.entries import entries_of
+from gpunorm.matrix.row_matrix import RowMatrix
 from gpunorm.matrix.rows import Rows
 
 CELLS_PER_READ = 64
 
 
 def map_sample(
-    counts: Counts, cells: np.ndarray, function: Callable[..., Any], *per_cell: np.ndarray
+    counts: RowMatrix, cells: np.ndarray, function: Callable[..., Any], *per_cell: np.ndarray
 ) -> list[Any]:
     """`function(rows, *per_cell)` for consecutive parts of the given cells."""
     return counts.map_groups(
@@ -22,11 +22,10 @@ def map_sample(
         cells,
         np.append(np.arange(0, len(cells), CELLS_PER_READ), len(cells)),
         *(each[cells] for each in per_cell),
-        description="Sampling",
     )
 
 
-def rows_on_host(counts: Counts, cells: np.ndarray) -> scipy.sparse.csr_matrix:
+def rows_on_host(counts: RowMatrix, cells: np.ndarray) -> scipy.sparse.csr_matrix:
     """In float64, without explicit zeros."""
     X = scipy.sparse.vstack(map_sample(counts, cells, _on_host), format="csr")
     X.eliminate_zeros()

@@ -1,4 +1,4 @@
-"""A store of rows, and how functions are run over it. `Counts` documents the operations."""
+"""A store of rows, and how functions are run over it. `RowMatrix` documents the operations."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpunorm.base.errors import InputError
-from gpunorm.base.progress import progress
+from gpunorm.base.errors import TooLargeError
+from gpunorm.base.progress import progress, step_of
 from gpunorm.base.slices import slices_within
 from gpunorm.device import Array, Device
 from gpunorm.matrix.rows import Rows
@@ -17,7 +17,16 @@ RowFunction: TypeAlias = Callable[..., Any]
 CellArrays: TypeAlias = tuple[Array, ...]
 
 
+def members_of(blocks: list[slice], offsets: np.ndarray) -> list[slice]:
+    """For slices of groups, those of their members."""
+    return [slice(int(offsets[block.start]), int(offsets[block.stop])) for block in blocks]
+
+
 class Source(ABC):
+    #: Whether the matrix may be larger than memory. Such a source also has `blocks`.
+    is_streamed = False
+    shows_progress = True
+
     def __init__(self, matrix: Any, home: Device, device: Device) -> None:
         #: Where the matrix lies, and where matrix results go.
         self.home = home
@@ -40,17 +49,17 @@ class Source(ABC):
         """The given rows, in the given order."""
 
     @abstractmethod
-    def transformed(self, function: RowFunction, per_cell: CellArrays, description: str) -> Any: ...
+    def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any: ...
 
     def add_up_duplicates(self) -> None:
         """From now on, deliver the entries that a row holds for one gene as their sum."""
         raise NotImplementedError(f"{type(self).__name__} cannot hold duplicates")
 
-    def map(self, function: RowFunction, per_cell: CellArrays, description: str) -> Iterator[Any]:
-        return (function(rows, *arrays) for _, rows, arrays in self.chunks(per_cell, description))
+    def map(self, function: RowFunction, per_cell: CellArrays) -> Iterator[Any]:
+        return (function(rows, *arrays) for _, rows, arrays in self.chunks(function, per_cell))
 
-    def sum(self, function: RowFunction, per_cell: CellArrays, description: str) -> Any:
-        return sum(self.map(function, per_cell, description))
+    def sum(self, function: RowFunction, per_cell: CellArrays) -> Any:
+        return sum(self.map(function, per_cell))
 
     def map_groups(
         self,
@@ -58,36 +67,37 @@ class Source(ABC):
         cells: np.ndarray,
         offsets: np.ndarray,
         per_member: CellArrays,
-        description: str,
         bytes_per_group: int,
     ) -> Iterator[Any]:
         costs = np.add.reduceat(self.row_bytes()[cells], offsets[:-1]) + bytes_per_group
-        with progress(description, len(cells)) as advance:
-            for groups in slices_within(costs, self.device.chunk_bytes()):
-                members = slice(int(offsets[groups.start]), int(offsets[groups.stop]))
-                rows = self.read(cells[members])
-                yield function(rows, groups, *self.values_of(per_member, members))
-                advance(len(rows))
+        blocks = slices_within(costs, self.device.chunk_bytes())
+        slices = self.watched(function, members_of(blocks, offsets))
+        for groups, members in zip(blocks, slices, strict=True):
+            yield function(self.read(cells[members]), groups, *self.values_of(per_member, members))
 
     def dense(
         self,
         function: RowFunction,
         width: int,
         per_cell: CellArrays,
-        description: str,
-        instead: str,
     ) -> Any:
         row_bytes = width * self.float_dtype.itemsize
         needed, free = self.shape[0] * row_bytes, self.home.free_bytes()
         if needed > free:
-            raise InputError(
+            raise TooLargeError(
                 f"The dense result, {self.shape[0]:,} x {width:,}, needs {needed / 1e9:,.1f} GB, "
-                f"but only {free / 1e9:,.1f} GB of memory is free. {instead}"
+                f"but only {free / 1e9:,.1f} GB of memory is free."
             )
         result = self.home.xp.empty((self.shape[0], width), self.float_dtype)
-        for cells, rows, arrays in self.chunks(per_cell, description, row_bytes):
+        for cells, rows, arrays in self.chunks(function, per_cell, row_bytes):
             self.fill(result[cells], function, rows, arrays)
         return result
+
+    def blocks(
+        self, function: RowFunction, width: int | None, per_cell: CellArrays
+    ) -> Iterator[Any]:
+        """`dense`, or without a width `transformed`, as consecutive blocks in host memory."""
+        raise NotImplementedError
 
     def fill(self, target: Array, function: RowFunction, rows: Rows, arrays: CellArrays) -> None:
         """Have `function(rows, *arrays, out)` compute an array that lies at home."""
@@ -102,16 +112,18 @@ class Source(ABC):
             self.home.write(target, computed)
 
     def chunks(
-        self, per_cell: CellArrays, description: str, bytes_per_row: int = 0
+        self, function: RowFunction, per_cell: CellArrays, bytes_per_row: int = 0
     ) -> Iterator[tuple[slice, Rows, CellArrays]]:
-        for cells in self.slices(description, bytes_per_row):
+        """Those on which the function is to be run."""
+        for cells in self.watched(function, self.cut(bytes_per_row)):
             yield cells, self.read(cells), self.values_of(per_cell, cells)
 
-    def slices(self, description: str, bytes_per_row: int = 0) -> Iterator[slice]:
-        with progress(description, self.shape[0]) as advance:
-            for cells in self.cut(bytes_per_row):
-                yield cells
-                advance(cells.stop - cells.start)
+    def watched(self, function: RowFunction, parts: list[slice]) -> Iterator[slice]:
+        n_cells = parts[-1].stop if parts else 0
+        with progress(step_of(function) * self.shows_progress, n_cells) as advance:
+            for part in parts:
+                yield part
+                advance(part.stop - part.start)
 
     def cut(self, bytes_per_row: int) -> list[slice]:
         """The chunks, for work that needs this much more for each row."""

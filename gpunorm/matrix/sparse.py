@@ -67,9 +67,9 @@ class SparseSource(Source):
             return self._rows(picked.data, picked.indices, picked.indptr)
         return whole[self.device.asarray(cells)]
 
-    def transformed(self, function: RowFunction, per_cell: CellArrays, description: str) -> Any:
+    def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any:
         values = self.home.xp.empty(self._n_entries, self.float_dtype)
-        for cells, rows, arrays in self.chunks(per_cell, description):
+        for cells, rows, arrays in self.chunks(function, per_cell):
             self.fill(values[self._entries(cells)], function, rows, arrays)
         return self._with_values(values).asformat(self._format)
 

@@ -7,7 +7,7 @@ import numpy as np
 from gpunorm.base.errors import InputError
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Matrix, as_counts
-from gpunorm.methods.registry import method_named, require_size_factor_method, with_defaults
+from gpunorm.methods.registry import size_factor_method
 
 
 @on_gpu_of_data
@@ -32,11 +32,11 @@ def size_factors(
         `genes`. For `"deseq"` and `"tmm"`, `genes` and `variant`. For `"spike_in"`, `spike_ins`: a
         mask or column numbers.
     """
-    require_size_factor_method(method)
-    options = with_defaults(method, options)
+    chosen = size_factor_method(method)
+    options = chosen.with_defaults(options)
     if options.get("standard_errors"):
         raise InputError(
             "This function returns the factors alone. For standard errors, use "
             "gpunorm.pp.size_factors, gpunorm.pooled_size_factors or gpunorm.refined_size_factors."
         )
-    return method_named(method)(as_counts(X, device), **options).size_factors
+    return chosen.function(as_counts(X, device), **options).size_factors

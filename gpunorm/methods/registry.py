@@ -1,12 +1,11 @@
 """The normalization methods, by name.
 
-A method is a function `f(counts: Counts, *, its own options)` that returns a frozen dataclass, in
-which `base/fitted.py` marks the fitted parameters. Options with these names are looked up in an
-AnnData: `clusters`, `batch`, `scaling` and `conditions` in `obs`; `genes`, `spike_ins` and
-`spike_concentration` in `var`.
+A method is a function `f(counts, *, its options)` that returns a `Fit`. Its annotations declare
+the axis of each option, and the kind of fit.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from inspect import Parameter, signature
 from pkgutil import resolve_name
 from typing import Any
@@ -14,8 +13,7 @@ from typing import Any
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import require_choice
 
-#: The result has `.size_factors`, by which `pp.normalize` divides the counts.
-SIZE_FACTOR_METHODS = {
+METHODS = {
     "auto": "gpunorm.factors.automatic:automatic_size_factors",
     "pooled": "gpunorm.factors.pooling:pooled_size_factors",
     "refined": "gpunorm.factors.refined:refined_size_factors",
@@ -23,48 +21,73 @@ SIZE_FACTOR_METHODS = {
     "deseq": "gpunorm.factors.ratios.deseq:deseq_size_factors",
     "tmm": "gpunorm.factors.ratios.tmm:tmm_size_factors",
     "spike_in": "gpunorm.factors.spike_ins.factors:spike_in_size_factors",
-}
-#: The function also takes `log`. The result has `.normalized`, and may have `.size_factors`.
-MATRIX_METHODS = {
     "samstrt": "gpunorm.models.samstrt:samstrt",
     "linnorm": "gpunorm.models.linnorm:linnorm",
     "scnorm": "gpunorm.models.scnorm:scnorm",
     "grm": "gpunorm.models.grm:grm",
     "basics": "gpunorm.models.basics:basics",
 }
-METHODS = SIZE_FACTOR_METHODS | MATRIX_METHODS
 
 #: `compare` also runs log(1 + count), and these functions of `pp`, by their keys in `obsm`.
 BASELINE, EMBEDDINGS = "none", {"embed": "X_pca", "residual_pca": "X_pca", "glm_pca": "X_glmpca"}
 COMPARED = (BASELINE, *METHODS, *EMBEDDINGS)
 
 
-def method_named(method: str) -> Callable[..., Any]:
-    require_choice(method, METHODS, "method")
-    return resolve_name(METHODS[method])
+@dataclass(frozen=True)
+class Method:
+    name: str
+    function: Callable[..., Any]
+
+    @property
+    def divides(self) -> bool:
+        """Whether its values are counts over size factors."""
+        from gpunorm.stats.fit import ValueFit  # not before the command line's help
+
+        return not issubclass(signature(self.function).return_annotation, ValueFit)
+
+    def with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
+        """All of its options. One that it does not take is an error."""
+        defaults = {name: each.default for name, each in options_of(self.function).items()}
+        if unknown := [name for name in options if name not in defaults]:
+            raise InputError(
+                f"The method {self.name!r} has no option `{unknown[0]}`. It takes "
+                f"{', '.join(defaults)}."
+            )
+        for name, value in options.items():
+            if isinstance(defaults[name], bool) and isinstance(value, str):  # "no" would be true
+                raise InputError(f"`{name}` must be True or False, not {value!r}.")
+        return defaults | options
 
 
-def require_size_factor_method(method: str) -> None:
-    if isinstance(method, str) and method in MATRIX_METHODS:
-        raise InputError(
-            f"The method {method!r} does more than divide each cell by one factor, so it is used "
-            f"through gpunorm.pp.normalize. Size factors come from {listed(SIZE_FACTOR_METHODS)}."
-        )
-    require_choice(method, SIZE_FACTOR_METHODS, "method")
-
-
-def with_defaults(method: str, options: dict[str, Any]) -> dict[str, Any]:
-    """All of a method's options. One that the method does not take is an error."""
-    defaults = {
-        name: parameter.default
-        for name, parameter in signature(method_named(method)).parameters.items()
+def options_of(function: Callable[..., Any]) -> dict[str, Parameter]:
+    return {
+        name: parameter
+        for name, parameter in signature(function).parameters.items()
         if parameter.kind is Parameter.KEYWORD_ONLY and name not in ("device", "log")
     }
-    if unknown := [name for name in options if name not in defaults]:
+
+
+def axes_of(function: Callable[..., Any]) -> dict[str, str]:
+    """Those of its options that have one. See `CellOption`."""
+    marks = (
+        (n, getattr(p.annotation, "__metadata__", ())) for n, p in options_of(function).items()
+    )
+    return {name: mark[0] for name, mark in marks if mark}
+
+
+def method_named(name: str) -> Method:
+    require_choice(name, METHODS, "method")
+    return Method(name, resolve_name(METHODS[name]))
+
+
+def dividing_methods() -> list[str]:
+    return [name for name in METHODS if method_named(name).divides]
+
+
+def size_factor_method(name: str) -> Method:
+    if not (method := method_named(name)).divides:
         raise InputError(
-            f"The method {method!r} has no option `{unknown[0]}`. It takes {', '.join(defaults)}."
+            f"The method {name!r} does more than divide each cell by one factor, so it is used "
+            f"through gpunorm.pp.normalize. Size factors come from {listed(dividing_methods())}."
         )
-    for name, value in options.items():
-        if isinstance(defaults[name], bool) and isinstance(value, str):  # "no" would be true
-            raise InputError(f"`{name}` must be True or False, not {value!r}.")
-    return defaults | options
+    return method

@@ -31,7 +31,7 @@ def details_of(table: pd.DataFrame) -> Details:
     details = getattr(table, "details", None)
     if not isinstance(details, Details):
         raise InputError(f"{TAKES_THE_TABLE}; this one has no `details`.")
-    compared = details.methods or table.index
+    compared = details.methods
     if unknown := [name for name in table.index if name not in compared]:
         raise InputError(
             f"The rows {listed(unknown)} are not among the compared methods. Keep the table's "

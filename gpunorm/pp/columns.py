@@ -8,8 +8,6 @@ from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed
 
-#: The options of normalization methods that may name a column of `obs`.
-CELL_OPTIONS = ("clusters", "batch", "scaling", "conditions")
 #: R turns the dash into a point, and Cell Ranger can put a genome's name in front.
 ERCC_NAME = r"ERCC-|(?:.+_)?ERCC[-._]\d{5}"
 

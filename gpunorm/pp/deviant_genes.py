@@ -8,7 +8,7 @@ from anndata import AnnData
 from gpunorm.base.options import as_count
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.pp.columns import cell_option, gene_option
-from gpunorm.pp.reading import counts_of
+from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.recording import record
 from gpunorm.stats.deviance.genes import N_TOP_GENES, gene_deviance, most_deviant
 from gpunorm.stats.sizes import chosen_genes
@@ -22,7 +22,7 @@ def highly_deviant_genes(
     genes: Any = None,
     family: str = "binomial",
     batch: Any = None,
-    layer: str | None = None,
+    layer: Layer = None,
     device: DeviceLike = "auto",
 ) -> None:
     """Mark the genes of highest deviance (Townes, Hicks, Aryee and Irizarry 2019).

@@ -11,8 +11,9 @@ from gpunorm.base.options import Seed, as_labels
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.models import embedding, glmpca
 from gpunorm.models.residuals import pca
-from gpunorm.pp.columns import aligned, cell_option, gene_option
-from gpunorm.pp.reading import counts_of
+from gpunorm.pp.columns import aligned, cell_option
+from gpunorm.pp.lookup import looked_up
+from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.recording import check_key, record, storable
 
 
@@ -25,7 +26,7 @@ def embed(
     size_factors: Any = None,
     key_added: str | None = None,
     rng: Seed = 0,
-    layer: str | None = None,
+    layer: Layer = None,
     device: DeviceLike = "auto",
 ) -> None:
     """Principal components in which like cells are neighbours, however deeply each was sequenced.
@@ -60,7 +61,7 @@ def embed(
         raise InputError('uns["gpunorm"] holds the record of all steps. Change `key_added`.')
     counts = counts_of(adata, layer, device)
     given = {"genes": _default_genes(adata, genes), "size_factors": size_factors}
-    result = embedding.embed(counts, n_comps, rng=rng, **_resolved(adata, given))
+    result = embedding.embed(counts, n_comps, rng=rng, **looked_up(adata, embedding.embed, given))
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, "rng": rng, **given}
     _write_pca(adata, result, parameters, key_added)
@@ -80,7 +81,7 @@ def residual_pca(
     theta: float = 100.0,
     clip: float | None = None,
     rng: Seed = 0,
-    layer: str | None = None,
+    layer: Layer = None,
     device: DeviceLike = "auto",
 ) -> None:
     """PCA of the null model's residuals (Townes, Hicks, Aryee and Irizarry 2019).
@@ -114,7 +115,9 @@ def residual_pca(
     }
     given = {"genes": _default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
     counts = counts_of(adata, layer, device)
-    result = pca.residual_pca(counts, n_comps, **options, **_resolved(adata, given))
+    result = pca.residual_pca(
+        counts, n_comps, **looked_up(adata, pca.residual_pca, options | given)
+    )
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, **options, **given}
     _write_pca(adata, result, parameters)
@@ -136,7 +139,7 @@ def glm_pca(
     max_iter: int = 200,
     tol: float = 3e-5,
     rng: Seed = 0,
-    layer: str | None = None,
+    layer: Layer = None,
     device: DeviceLike = "auto",
 ) -> None:
     """GLM-PCA (Townes, Hicks, Aryee and Irizarry 2019).
@@ -171,7 +174,8 @@ def glm_pca(
     counts = counts_of(adata, layer, device)
     given = {"genes": _default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
     table = _covariate_table(adata, covariates)
-    result = glmpca.glm_pca(counts, n_comps, covariates=table, **options, **_resolved(adata, given))
+    found = looked_up(adata, glmpca.glm_pca, given)
+    result = glmpca.glm_pca(counts, n_comps, covariates=table, **options, **found)
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, "covariates": covariates}
     parameters |= options | given
@@ -242,13 +246,6 @@ def _covariate_table(adata: AnnData, covariates: Any) -> Any:
 
 def _default_genes(adata: AnnData, genes: Any) -> Any:
     return "highly_variable" if genes is None and "highly_variable" in adata.var else genes
-
-
-def _resolved(adata: AnnData, options: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: gene_option(adata, value) if name == "genes" else cell_option(adata, value, name)
-        for name, value in options.items()
-    }
 
 
 def _for_all_genes(values: np.ndarray, genes: np.ndarray, n_genes: int) -> np.ndarray:

@@ -11,14 +11,19 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.base.fitted import fitted_parameters
 from gpunorm.pp.recording import record
+from gpunorm.stats.fit import Fit
+
+#: Those of `Fit.factor_columns`, which replace one another as a whole.
+FACTOR_COLUMNS = ("size_factors", "size_factor_status", "size_factor_se")
 
 
 def store_fit(
-    adata: AnnData, result: Any, parameters: dict[str, Any], key_added: str | None = None
-) -> None:
-    method, factors = parameters["method"], getattr(result, "size_factors", None)
+    adata: AnnData, fit: Fit, parameters: dict[str, Any], key_added: str | None = None
+) -> dict[str, Any]:
+    """Returns the parameters, with what the method chose for itself."""
+    parameters, factors = parameters | fit.chosen_options(), fit.factor_columns()
+    method = parameters["method"]
     notes = dict(adata.uns.get("gpunorm", {}))
     fits = dict(notes.get("fits", {}))
     # Size factors describe the counts, so only other size factors replace them.
@@ -26,43 +31,36 @@ def store_fit(
     for name, old in list(fits.items()):
         if old.get("key_added") == key_added:
             fits[name] = {field: value for field, value in old.items() if field != "key_added"}
-        in_use = "key_added" in fits[name] or (name == has_factors and factors is None)
+        in_use = "key_added" in fits[name] or (name == has_factors and not factors)
         if name == method or not in_use:
             for path in fits.pop(name).get("keys", ()):
                 _remove(adata, path)
 
-    fit = fitted_parameters(result, "uns") | {"keys": _write_arrays(adata, method, result)}
-    fits[method] = _storable(fit | {"key_added": key_added})
+    summary = fit.stored_in("uns") | {"keys": _write_arrays(adata, method, fit)}
+    fits[method] = _storable(summary | {"key_added": key_added})
     adata.uns["gpunorm"] = notes | {"fits": fits}
-    if factors is not None:
-        _write_factors(adata, result, parameters)
+    if factors:
+        for name in FACTOR_COLUMNS:
+            if factors.get(name) is None:
+                _remove(adata, f"obs/{name}")
+            else:
+                adata.obs[name] = _as_column(factors[name])
+        record(adata, "size_factors", parameters, **fit.notes())
+    return parameters
 
 
-def _write_arrays(adata: AnnData, method: str, result: Any) -> list[str] | None:
+def _write_arrays(adata: AnnData, method: str, fit: Fit) -> list[str] | None:
     paths = []
     for table in ("obs", "var"):
-        for name, values in fitted_parameters(result, table).items():
+        for name, values in fit.stored_in(table).items():
             place, key = table if values.ndim == 1 else f"{table}m", f"{method}_{name}"
-            is_text = values.ndim == 1 and values.dtype.kind in "OU"
-            getattr(adata, place)[key] = pd.Categorical(values) if is_text else values
+            getattr(adata, place)[key] = _as_column(values)
             paths.append(f"{place}/{key}")
     return paths or None
 
 
-def _write_factors(adata: AnnData, result: Any, parameters: dict[str, Any]) -> None:
-    adata.obs["size_factors"] = result.size_factors
-    if hasattr(result, "status"):
-        adata.obs["size_factor_status"] = pd.Categorical(result.status)
-    else:
-        _remove(adata, "obs/size_factor_status")
-    if getattr(result, "standard_errors", None) is not None:
-        adata.obs["size_factor_se"] = result.standard_errors
-    else:
-        _remove(adata, "obs/size_factor_se")
-    if hasattr(result, "min_mean"):
-        parameters = parameters | {"min_mean": result.min_mean}
-    choice = {"requested": "auto", "reason": result.reason} if hasattr(result, "reason") else {}
-    record(adata, "size_factors", parameters, **choice)
+def _as_column(values: np.ndarray) -> Any:
+    return pd.Categorical(values) if values.ndim == 1 and values.dtype.kind in "OU" else values
 
 
 def _remove(adata: AnnData, path: str) -> None:

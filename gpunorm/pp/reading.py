@@ -1,9 +1,8 @@
 """Finds the counts in an AnnData, or says where they might be."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 from anndata import AnnData
 
@@ -13,28 +12,23 @@ from gpunorm.matrix import Counts, Matrix, as_counts
 from gpunorm.matrix.validation import Check, check_counts
 from gpunorm.pp.features import own_genes
 
-_reused: ContextVar[tuple[AnnData, str | None, Counts] | None] = ContextVar("reused", default=None)
+
+@dataclass(frozen=True)
+class OpenedLayer:
+    """In place of a layer's name: its counts, opened and checked once for several steps."""
+
+    name: str | None
+    counts: Counts
+    #: Whether a matrix result is left as a view, for a caller who writes it to a file.
+    defers_results: bool = False
 
 
-@contextmanager
-def reusing_counts(
-    adata: AnnData,
-    layer: str | None,
-    device: DeviceLike,
-    check: Check | None = None,
-) -> Iterator[Counts]:
-    """Opens and checks the counts once for several steps, which must leave them unchanged."""
-    counts = counts_of(adata, layer, device, check)
-    token = _reused.set((adata, layer, counts))
-    try:
-        yield counts
-    finally:
-        _reused.reset(token)
+Layer: TypeAlias = str | OpenedLayer | None
 
 
 def counts_of(
     adata: AnnData,
-    layer: str | None,
+    layer: Layer,
     device: DeviceLike,
     check: Check | None = None,
 ) -> Counts:
@@ -44,8 +38,8 @@ def counts_of(
             f"The functions of gpunorm.pp take an AnnData, not {type(adata).__name__}. Those at "
             "the top of gpunorm take matrices."
         )
-    if (reused := _reused.get()) and reused[0] is adata and reused[1] == layer:
-        return reused[2]
+    if isinstance(layer, OpenedLayer):
+        return layer.counts
     if adata.is_view and adata.isbacked:
         raise InputError(
             "A view of a backed AnnData cannot hold results. Load it with `.to_memory()`, or save "

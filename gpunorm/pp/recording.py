@@ -7,6 +7,7 @@ from anndata import AnnData
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.version import __version__
+from gpunorm.pp.reading import OpenedLayer
 
 
 def check_key(key_added: Any) -> None:
@@ -23,7 +24,8 @@ def record(adata: AnnData, step: str, parameters: dict[str, Any], **notes: str) 
 
 def storable(parameters: dict[str, Any]) -> dict[str, Any]:
     """None is left out. Labels, masks and generators are noted as "given"."""
-    return {name: _storable(name, value) for name, value in parameters.items() if value is not None}
+    named = {n: v.name if isinstance(v, OpenedLayer) else v for n, v in parameters.items()}
+    return {name: _storable(name, value) for name, value in named.items() if value is not None}
 
 
 def _storable(name: str, value: Any) -> Any:

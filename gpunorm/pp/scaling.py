@@ -8,20 +8,14 @@ from anndata import AnnData
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import as_gene_mask, as_number
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.matrix import Counts
-from gpunorm.matrix.scaling.normalize import divide_by_factors
-from gpunorm.methods.registry import (
-    MATRIX_METHODS,
-    SIZE_FACTOR_METHODS,
-    method_named,
-    require_size_factor_method,
-    with_defaults,
-)
-from gpunorm.pp.columns import CELL_OPTIONS, cell_option, gene_option
+from gpunorm.matrix import Counts, View
+from gpunorm.matrix.scaling.normalize import divided
+from gpunorm.methods.registry import Method, dividing_methods, method_named, size_factor_method
 from gpunorm.pp.fits import store_fit
-from gpunorm.pp.reading import counts_of
+from gpunorm.pp.lookup import looked_up
+from gpunorm.pp.reading import Layer, OpenedLayer, counts_of
 from gpunorm.pp.recording import check_key, record
-from gpunorm.pp.spike_ins import concentration_option, spike_in_option
+from gpunorm.stats.fit import Fit
 from gpunorm.stats.sizes import in_genes, require_any_counts
 
 
@@ -30,7 +24,7 @@ def size_factors(
     adata: AnnData,
     *,
     method: str = "auto",
-    layer: str | None = None,
+    layer: Layer = None,
     device: DeviceLike = "auto",
     **options: Any,
 ) -> None:
@@ -60,10 +54,12 @@ def size_factors(
         `spike_ins`, or be a prefix of names; by default `var["spike_in"]`, or else `"ERCC-"`.
         For methods that pool, `standard_errors=True` writes `obs["size_factor_se"]`.
     """
-    require_size_factor_method(method)
-    options = with_defaults(method, options)
-    result = method_named(method)(counts_of(adata, layer, device), **_looked_up(adata, options))
-    store_fit(adata, result, _parameters(method, result, layer, options))
+    chosen = size_factor_method(method)
+    options = chosen.with_defaults(options)
+    fit = chosen.function(
+        counts_of(adata, layer, device), **looked_up(adata, chosen.function, options)
+    )
+    store_fit(adata, fit, {"method": method, "layer": layer, **options})
 
 
 @on_gpu_of_data
@@ -73,7 +69,7 @@ def normalize(
     method: str = "auto",
     log: bool = True,
     target_sum: float | None = None,
-    layer: str | None = None,
+    layer: Layer = None,
     key_added: str = "normalized",
     device: DeviceLike = "auto",
     **options: Any,
@@ -108,44 +104,46 @@ def normalize(
         mapping from names, or the path of a table in the maker's format.
     """
     check_key(key_added)
-    if key_added == layer:
+    if key_added == (name := layer.name if isinstance(layer, OpenedLayer) else layer):
         raise InputError(
-            f"Writing to the layer {layer!r} would overwrite the counts. Change `key_added`."
+            f"Writing to the layer {name!r} would overwrite the counts. Change `key_added`."
         )
-    options = with_defaults(method, options)
-    check_target_sum(target_sum, method)
+    chosen = method_named(method)
+    options = chosen.with_defaults(options)
+    check_target_sum(target_sum, chosen)
     counts = counts_of(adata, layer, device)
-    resolved = _looked_up(adata, options)
-    if method in MATRIX_METHODS:
-        result = method_named(method)(counts, log=bool(log), **resolved)
-        normalized = result.normalized
-    else:
-        result = method_named(method)(counts, **resolved)
-        divisors = _divisors(counts, result.size_factors, target_sum, resolved)
-        normalized = divide_by_factors(counts, divisors, log=log)
-
-    parameters = _parameters(method, result, layer, options)
-    adata.layers[key_added] = normalized
-    store_fit(adata, result, parameters, key_added)
+    fit, values = normalized(adata, counts, chosen, options, log=log, target_sum=target_sum)
+    is_deferred = isinstance(layer, OpenedLayer) and layer.defers_results
+    adata.layers[key_added] = values if is_deferred else values.compute()
+    parameters = store_fit(adata, fit, {"method": method, "layer": layer, **options}, key_added)
     output = {"log": log, "target_sum": target_sum, "key_added": key_added}
     record(adata, "normalize", parameters | output)
 
 
-def _parameters(
-    method: str, result: Any, layer: str | None, options: dict[str, Any]
-) -> dict[str, Any]:
-    """With the method that ran in place of "auto"."""
-    return {"method": getattr(result, "method", method), "layer": layer, **options}
+def normalized(
+    adata: AnnData,
+    counts: Counts,
+    method: Method,
+    options: dict[str, Any],
+    *,
+    log: bool = True,
+    target_sum: float | None = None,
+) -> tuple[Fit, View]:
+    options = looked_up(adata, method.function, options)
+    if not method.divides:
+        return (fit := method.function(counts, log=bool(log), **options)), fit.normalized
+    fit = method.function(counts, **options)
+    return fit, divided(counts, _divisors(counts, fit.size_factors, target_sum, options), log=log)
 
 
-def check_target_sum(target_sum: float | None, method: str) -> None:
+def check_target_sum(target_sum: float | None, method: Method) -> None:
     if target_sum is None:
         return
     as_number(target_sum, "target_sum", zero=False)
-    if method in MATRIX_METHODS:
+    if not method.divides:
         raise InputError(
-            f"The method {method!r} sets its own scale. `target_sum` is for "
-            f"{listed(SIZE_FACTOR_METHODS)}."
+            f"The method {method.name!r} sets its own scale. `target_sum` is for "
+            f"{listed(dividing_methods())}."
         )
 
 
@@ -165,20 +163,3 @@ def _divisors(
     require_any_counts(counts)
     scaled = factors > 0
     return factors * (np.mean(counts.totals[scaled] / factors[scaled]) / target_sum)
-
-
-def _looked_up(adata: AnnData, options: dict[str, Any]) -> dict[str, Any]:
-    """The options, with the columns and genes that they name."""
-    options = dict(options)
-    for name in options.keys() & CELL_OPTIONS:
-        if not (name == "clusters" and isinstance(options[name], str) and options[name] == "auto"):
-            options[name] = cell_option(adata, options[name], name)
-    if "genes" in options:
-        options["genes"] = gene_option(adata, options["genes"])
-    if "spike_ins" in options:
-        options["spike_ins"] = spike_in_option(adata, options["spike_ins"])
-    if "spike_concentration" in options:
-        options["spike_concentration"] = concentration_option(
-            adata, options["spike_concentration"], options["spike_ins"]
-        )
-    return options

@@ -15,7 +15,7 @@ def genes_per_cell(counts: Counts) -> np.ndarray:
     """Of the genes that count."""
     row_totals = counts.device.kernels(_cpu, _cuda).row_totals
     genes = counts.device.asarray(counts.genes)
-    return counts.stack(lambda rows: row_totals(_detected(rows), genes), description="Genes")
+    return counts.stack(lambda rows: row_totals(_detected(rows), genes))
 
 
 def cells_per_gene(counts: Counts, cells: np.ndarray) -> np.ndarray:
@@ -24,7 +24,7 @@ def cells_per_gene(counts: Counts, cells: np.ndarray) -> np.ndarray:
     def add_up(rows: Rows, weights: Array) -> Array:
         return weighted_gene_sums(_detected(rows), weights, np.array([0, len(rows)]))[0]
 
-    return counts.device.to_host(counts.sum(add_up, cells.astype(float), description="Cells"))
+    return counts.device.to_host(counts.sum(add_up, cells.astype(float)))
 
 
 def _detected(rows: Rows) -> Rows:

@@ -11,8 +11,10 @@ import pytest
 import scipy.sparse as sp
 
 import gpunorm as gn
-from gpunorm.matrix.disk.blocks import RowBlocks
+from gpunorm.matrix import as_counts
+from gpunorm.matrix.disk.blocks import write_blocks
 from gpunorm.matrix.disk.writer import hdf5_writer
+from gpunorm.matrix.scaling.normalize import stored
 from tests.matrices import dense, shared_path
 
 anndata = pytest.importorskip("anndata")
@@ -183,13 +185,11 @@ def test_termination_while_streaming_keeps_the_old_file(run, name, monkeypatch):
 @pytest.mark.parametrize("layout", [sp.csr_matrix, sp.csc_matrix, np.asarray])
 def test_lazy_results_are_streamed(tmp_path, layout):
     da = pytest.importorskip("dask.array")
-    from gpunorm.io.writers.saving import _blocks_of_lazy
 
     values = np.arange(200.0).reshape(50, 4) % 7
-    blocks = _blocks_of_lazy(da.from_array(values, chunks=(6, 2)).map_blocks(layout))
-    assert isinstance(blocks, RowBlocks)
+    view = stored(as_counts(da.from_array(values, chunks=(6, 2)).map_blocks(layout), "cpu"))
     with hdf5_writer(tmp_path / "out.h5") as writer:
-        blocks.write(writer, "X", {})
+        write_blocks(writer, "X", view.blocks(), view.shape, {})
     with h5py.File(tmp_path / "out.h5") as file:
         np.testing.assert_array_equal(dense(anndata.io.read_elem(file["X"])), values)
 

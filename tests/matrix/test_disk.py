@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse as sp
 
 import gpunorm as gn
+from gpunorm.base.errors import if_too_large
 from gpunorm.device import CpuDevice
 from gpunorm.matrix import as_counts
 from gpunorm.matrix.disk import DiskSource, is_on_disk
@@ -130,7 +131,8 @@ def test_a_dense_result_over_the_budget_goes_to_disk(stored, monkeypatch):
         out[...] = cells[:, None]
 
     def result(width):
-        return counts.dense(fill, width, np.arange(600), description="", instead="Take fewer.")
+        with if_too_large("Take fewer."):
+            return counts.source.dense(fill, width, (np.arange(600),))
 
     counts = as_counts(stored(sp.csr_matrix(X)), "cpu")
     for width, kind in (3, np.ndarray), (500, h5py.Dataset):
@@ -178,7 +180,6 @@ def test_groups_are_gathered_in_one_sequential_pass(stored, reads):
         lambda rows, _: [rows.values[a:b].sum() for a, b in zip(*rows.arrays[2:], strict=True)],
         cells,
         np.arange(0, 901, 10),
-        description="",
     )
     np.testing.assert_array_equal(np.concatenate(totals), X.sum(axis=1)[cells])
     assert [part.start for part in reads[1:]] == [part.stop for part in reads[:-1]]
@@ -203,7 +204,7 @@ def test_memory_stays_within_the_budget(stored, layout, group):
     tracemalloc.start()
     counts = as_counts(matrix, "cpu")
     cells = np.random.default_rng(0).permutation(4800)
-    counts.map_groups(lambda rows, _: len(rows), cells, np.arange(0, 4801, group), description="")
+    counts.map_groups(lambda rows, _: len(rows), cells, np.arange(0, 4801, group))
     gn.log_normalize(counts, np.ones(4800))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

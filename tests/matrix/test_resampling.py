@@ -4,16 +4,13 @@ import scipy.sparse
 
 from gpunorm.factors.pooling import pooled_size_factors
 from gpunorm.matrix import as_counts
-from gpunorm.matrix.entries import rewrite
 from gpunorm.matrix.resampling import split_counts
+from gpunorm.matrix.scaling.normalize import stored
 from gpunorm.models.simulation import draw
 
 
 def as_array(counts):
-    def copy(rows, out):
-        rewrite(rows, lambda entries, _: entries.values, False, out)
-
-    matrix = counts.transformed(copy, description="")
+    matrix = stored(counts).compute()
     return matrix.toarray() if scipy.sparse.issparse(matrix) else matrix
 
 

@@ -107,10 +107,6 @@ def test_a_page_is_made_even_if_no_method_ran(table):
     assert "<img" not in page
 
 
-def test_a_table_pickled_without_the_rows_names_is_still_plotted(table):
-    stored = pickle.loads(pickle.dumps(table))
-    del vars(stored.details)["methods"]  # as version 0.1.0 stored it
-    panels = gn.pl.pca(pickle.loads(pickle.dumps(stored)), figure=Figure()).axes
-    expected = gn.pl.pca(table, figure=Figure()).axes
-    assert [panel.get_title() for panel in panels] == [panel.get_title() for panel in expected]
-    assert panels[0].get_title() == "none"
+def test_a_pickled_table_is_plotted(table):
+    panels = gn.pl.pca(pickle.loads(pickle.dumps(table)), figure=Figure()).axes
+    assert [panel.get_title() for panel in panels][0] == "none"

@@ -6,26 +6,26 @@ import numpy as np
 import pytest
 
 import gpunorm as gn
-from gpunorm.base.fitted import Overall, PerCell, PerGene
-from gpunorm.matrix.scaling.normalize import divide_by_factors
+from gpunorm.base.options import CellOption
+from gpunorm.matrix.scaling.normalize import divided
 from gpunorm.methods import registry as methods
+from gpunorm.stats.fit import InObs, InUns, InVar, ValueFit
 from tests.matrices import dense
 
 anndata = pytest.importorskip("anndata")
 
 
 @dataclass(frozen=True)
-class Halved:
-    normalized: object
-    condition: PerCell | None
-    interval: PerCell
-    used: PerGene
-    steps: Overall[dict]
+class Halved(ValueFit):
+    condition: InObs | None
+    interval: InObs
+    used: InVar
+    steps: InUns[dict]
     unmarked: int = 0
 
 
-def halve(counts, *, conditions=None, log=True):
-    values = divide_by_factors(counts, np.full(counts.n_cells, 2.0), log=log)
+def halve(counts, *, conditions: CellOption = None, log=True) -> Halved:
+    values = divided(counts, np.full(counts.n_cells, 2.0), log=log)
     labels = None if conditions is None else np.asarray(conditions)
     steps = {"T/NK": np.int64(3), 7: ["a", "b"], "absent": None}
     return Halved(values, labels, np.ones((counts.n_cells, 2)), counts.genes, steps)
@@ -33,8 +33,7 @@ def halve(counts, *, conditions=None, log=True):
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    for registry in methods.METHODS, methods.MATRIX_METHODS:
-        monkeypatch.setitem(registry, "half", f"{__name__}:halve")
+    monkeypatch.setitem(methods.METHODS, "half", f"{__name__}:halve")
 
 
 @pytest.fixture

@@ -4,22 +4,19 @@ All of it is in float64, so that rounding does not move a cell and both devices 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from gpunorm.base.options import Seed, as_generator
-from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.device.blas import single_threaded_blas
 from gpunorm.device.summing import sum_over
-from gpunorm.factors.clustering import _cpu, _cuda
 from gpunorm.factors.clustering.kmeans import fit_centres, nearest_centre
 from gpunorm.factors.clustering.merging import MIN_SIZE, merge_small
 from gpunorm.matrix import Counts, Rows
-from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.sampling import map_sample
+from gpunorm.matrix.scaling.normalize import divided
+from gpunorm.matrix.view import Chunk, View
 from gpunorm.stats.deviance.null_model import null_log_likelihood
 from gpunorm.stats.deviance.sums import saturated_sums
 
@@ -41,9 +38,9 @@ def rough_clusters(counts: Counts, rng: Seed, n_batches: int = 1) -> np.ndarray:
     n_sampled = min(int(np.clip(len(cells) // 10, SMALLEST_SAMPLE, LARGEST_SAMPLE)), len(cells))
     sample = np.sort(rng.choice(cells, n_sampled, replace=False))
 
-    multipliers = np.median(counts.totals[sample]) / np.where(labels == 0, counts.totals, np.inf)
-    features = _most_deviant(counts, sample)
-    tiles = _sample_tiles(counts, sample, features, multipliers)
+    factors = counts.totals / np.median(counts.totals[sample])
+    features = divided(counts, factors, log=True).taking(_most_deviant(counts, sample))
+    tiles = _sample_tiles(features, sample)
     with single_threaded_blas():  # on matrices this small its threads only get in the way
         mean, loadings = _leading_components(device, tiles, rng)
         origin = mean @ loadings
@@ -55,40 +52,15 @@ def rough_clusters(counts: Counts, rng: Seed, n_batches: int = 1) -> np.ndarray:
         centres = fit_centres(sample_scores, n_centres, rng)
         device_centres = device.asarray(centres)
 
-        def assign(rows: Rows, multipliers: Array) -> Array:
-            parts = features.map(
-                rows,
-                multipliers,
-                lambda tile: nearest_centre(tile @ loadings - origin, device_centres),
-            )
-            return rows.device.xp.concatenate(parts)
+        def assign(tile: Array) -> Array:
+            return nearest_centre(tile @ loadings - origin, device_centres)
 
-        nearest = counts.stack(assign, multipliers, description="Clustering")
+        nearest = features.stack_tiles(assign, np.float64)
         labels[cells] = merge_small(nearest[cells], centres, sample_scores, n_batches)
     return labels
 
 
-@dataclass(frozen=True)
-class _Features:
-    """Log-normalized values of the chosen genes."""
-
-    #: For each gene, its column or -1.
-    columns: Array
-    width: int
-
-    def map(self, rows: Rows, multipliers: Array, function: Callable[[Array], Any]) -> list[Any]:
-        """Apply a function to dense tiles of the rows' features."""
-        device = rows.device
-        log_features = device.kernels(_cpu, _cuda).log_features
-        return device.map(
-            lambda part: function(
-                log_features(rows[part], multipliers[part], self.columns, self.width)
-            ),
-            slices_of(len(rows), device.tile_bytes() // (16 * self.width)),
-        )
-
-
-def _most_deviant(counts: Counts, sample: np.ndarray) -> _Features:
+def _most_deviant(counts: Counts, sample: np.ndarray) -> np.ndarray:
     def add_up(rows: Rows, totals: Array) -> Array:
         sums = saturated_sums(rows, totals, np.array([0, len(rows)]), binomial=False)
         return rows.device.to_host(sums[0])
@@ -96,21 +68,21 @@ def _most_deviant(counts: Counts, sample: np.ndarray) -> _Features:
     gene_totals, saturated = np.transpose(sum(map_sample(counts, sample, add_up, counts.totals)))
     deviance = saturated - null_log_likelihood(gene_totals, counts.totals[sample].sum(), False)
     candidates = np.flatnonzero(counts.genes & (gene_totals > 0))
-    chosen = candidates[np.argsort(-deviance[candidates], kind="stable")[:N_GENES]]
-    # Columns in order of deviance, so that the result does not depend on the order of genes.
-    return _Features(counts.device.asarray(columns_of(chosen, counts.n_genes)), len(chosen))
+    # In order of deviance, so that the result does not depend on the order of genes.
+    return candidates[np.argsort(-deviance[candidates], kind="stable")[:N_GENES]]
 
 
-def _sample_tiles(
-    counts: Counts, sample: np.ndarray, features: _Features, multipliers: np.ndarray
-) -> list[Array]:
-    """The sample's features: on the device if they fit there, and otherwise on the host."""
-    fits = 8 * len(sample) * features.width <= counts.device.chunk_bytes()
+def _sample_tiles(features: View, sample: np.ndarray) -> list[Array]:
+    """On the device if they fit there, and otherwise on the host."""
+    fits = 8 * len(sample) * features.shape[1] <= features.device.chunk_bytes()
 
-    def tiles_of(rows: Rows, multipliers: Array) -> list[Array]:
-        return features.map(rows, multipliers, rows.device.asarray if fits else rows.device.to_host)
+    def tiles_of(chunk: Chunk) -> list[Array]:
+        device = chunk.rows.device
+        keep = device.asarray if fits else device.to_host
+        return device.map(lambda part: keep(chunk[part].tile(np.float64)), chunk.parts(np.float64))
 
-    return [tile for part in map_sample(counts, sample, tiles_of, multipliers) for tile in part]
+    parts = map_sample(features.matrix, sample, features.on_rows(tiles_of), *features.per_cell)
+    return [tile for part in parts for tile in part]
 
 
 def _leading_components(

@@ -1,13 +1,15 @@
 """Pooling's options, checked and resolved against the counts."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import (
+    CellOption,
+    GeneOption,
     Labels,
     Seed,
     as_cell_values,
@@ -27,25 +29,21 @@ DEEP_TOTAL = 100_000
 SMALLEST_MIN_MEAN = 1e-8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    """As the user gave them. `pooled_size_factors` documents them."""
+    """Of all methods that pool. `pooled_size_factors` documents them."""
 
-    clusters: Any
-    batch: Any
-    pool_sizes: Sequence[int]
-    min_mean: float | None
-    max_cluster_size: int | None
-    reference_cluster: Any
-    scaling: Any
-    genes: Any
-    positive: bool
-    standard_errors: bool
-    rng: Seed
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Options":
-        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
+    clusters: CellOption = "auto"
+    batch: CellOption = None
+    pool_sizes: Sequence[int] = DEFAULT_POOL_SIZES
+    min_mean: float | None = None
+    max_cluster_size: int | None = 3000
+    reference_cluster: Any = None
+    scaling: CellOption = None
+    genes: GeneOption = None
+    positive: bool = True
+    standard_errors: bool = False
+    rng: Seed = 0
 
 
 @dataclass(frozen=True)

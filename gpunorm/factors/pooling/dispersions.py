@@ -13,7 +13,7 @@ from gpunorm.matrix.gene_sums import gene_totals
 def gene_dispersions(within: WithinGroups) -> np.ndarray:
     """A count y with mean m has E[y (y - 1)] = (1 + dispersion) m^2."""
     counts, groups = within.design.counts, within.groups
-    pairs = counts.device.to_host(counts.sum(_pairs_of_molecules, description="Dispersions"))
+    pairs = counts.device.to_host(counts.sum(_pairs_of_molecules))
     squared_scales = groups.sizes * groups.means(within.scales**2) / within.mean_scales**2
     profiles = within.profiles
     terms = profiles.data**2 * np.repeat(squared_scales, np.diff(profiles.indptr))

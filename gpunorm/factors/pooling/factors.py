@@ -1,13 +1,12 @@
 """The pooling method, step by step."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gpunorm.base.options import Seed
+from gpunorm.base.options import takes
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.factors.pooling.design import DEFAULT_POOL_SIZES, Options
+from gpunorm.factors.pooling.design import Options
 from gpunorm.factors.pooling.fitting import Estimator, PooledFactors, fit
 from gpunorm.factors.pooling.rescaling import group_levels, levels_through_clusters
 from gpunorm.factors.pooling.within import WithinGroups
@@ -15,22 +14,8 @@ from gpunorm.matrix import Matrix, as_counts
 
 
 @on_gpu_of_data
-def pooled_size_factors(
-    X: Matrix,
-    *,
-    clusters: Any = "auto",
-    batch: Any = None,
-    pool_sizes: Sequence[int] = DEFAULT_POOL_SIZES,
-    min_mean: float | None = None,
-    max_cluster_size: int | None = 3000,
-    reference_cluster: Any = None,
-    scaling: Any = None,
-    genes: Any = None,
-    positive: bool = True,
-    standard_errors: bool = False,
-    rng: Seed = 0,
-    device: DeviceLike = "auto",
-) -> PooledFactors:
+@takes(Options)
+def pooled_size_factors(X: Matrix, *, device: DeviceLike = "auto", **options: Any) -> PooledFactors:
     """Size factors by pooling cells and deconvolving the pools, as in scran.
 
     Lun, Bach and Marioni (2016), Genome Biology 17:75.
@@ -69,8 +54,7 @@ def pooled_size_factors(
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
-    options = Options.among(locals())
-    return fit(as_counts(X, device), options, POOLED)
+    return fit(as_counts(X, device), Options(**options), POOLED)
 
 
 def _on_one_scale(within: WithinGroups) -> np.ndarray:

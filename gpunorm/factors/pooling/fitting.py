@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from gpunorm.factors.pooling.groups import Groups
 from gpunorm.factors.pooling.standard_errors import resampled_errors
 from gpunorm.factors.pooling.within import WithinGroups, pool_within_groups
 from gpunorm.matrix import Counts
+from gpunorm.stats.fit import FactorFit
 from gpunorm.stats.sizes import centred
 
 EMPTY = "empty"
@@ -19,7 +21,7 @@ SUSPECT_CORRECTION, FEWEST_CELLS_TO_JUDGE = 10, 20
 
 
 @dataclass(frozen=True)
-class PooledFactors:
+class PooledFactors(FactorFit):
     """The result of `pooled_size_factors` and `refined_size_factors`."""
 
     #: One factor a cell. The positive ones average 1.
@@ -34,6 +36,13 @@ class PooledFactors:
     min_mean: float
     #: Those of `size_factors`, in the same units, if they were asked for.
     standard_errors: np.ndarray | None = None
+
+    def factor_columns(self) -> dict[str, Any]:
+        more = {"size_factor_status": self.status, "size_factor_se": self.standard_errors}
+        return super().factor_columns() | more
+
+    def chosen_options(self) -> dict[str, Any]:
+        return {"min_mean": self.min_mean}
 
 
 @dataclass(frozen=True)

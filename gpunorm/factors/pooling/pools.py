@@ -69,7 +69,6 @@ def measure_pools(
         groups.cells,
         groups.offsets,
         1 / scales,
-        description="Pooling",
         bytes_per_group=BYTES_PER_PROFILE_ENTRY * counts.n_genes,
     )
     return Pools(

@@ -1,32 +1,34 @@
 """DESeq's median of ratios."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from gpunorm.base.errors import InputError
-from gpunorm.base.fitted import PerGene
-from gpunorm.base.options import as_gene_mask, require_choice
+from gpunorm.base.options import (
+    GeneOption,
+    as_gene_mask,
+    require_choice,
+)
 from gpunorm.device import Array
 from gpunorm.device.summing import sum_over
 from gpunorm.factors.ratios.tiles import Tile, entries_at, for_tiles, similar_rows, tile_of
 from gpunorm.matrix import Counts, Rows
 from gpunorm.matrix.gene_sums import gene_totals
+from gpunorm.stats.fit import FactorFit, InVar
 from gpunorm.stats.sizes import cells_with_counts, centred, warn_if_depth_is_left
 
 VARIANTS = ("poscounts", "plain", "nonzero")
 
 
 @dataclass(frozen=True)
-class DeseqFactors:
-    size_factors: np.ndarray
+class DeseqFactors(FactorFit):
     #: The geometric mean with which a gene's counts are compared; 0 for a gene that is not used.
-    reference: PerGene
+    reference: InVar
 
 
 def deseq_size_factors(
-    counts: Counts, *, variant: str = "poscounts", genes: Any = None
+    counts: Counts, *, variant: str = "poscounts", genes: GeneOption = None
 ) -> DeseqFactors:
     """Each cell's median ratio of its non-zero counts to their genes' geometric means.
 
@@ -57,7 +59,6 @@ def deseq_size_factors(
     mask, on_device = counts.device.asarray(usable), counts.device.asarray(reference)
     medians = counts.stack(
         lambda rows: for_tiles(lambda tile: _median_ratios(tile, on_device), rows, mask),
-        description="Median ratios",
     )
     warn_if_depth_is_left(medians, counts.totals, "deseq")
     return DeseqFactors(centred(medians), reference)
@@ -73,7 +74,7 @@ def _detections_and_log_sums(counts: Counts) -> np.ndarray:
 
         return sum_over(rows.device, of_block, similar_rows(rows))
 
-    return counts.device.to_host(counts.sum(add_up, description="Geometric means"))
+    return counts.device.to_host(counts.sum(add_up))
 
 
 def _gene_sums(tile: Tile, n_genes: int) -> Array:

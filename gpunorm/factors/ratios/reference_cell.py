@@ -21,7 +21,7 @@ def choose_reference(counts: Counts, cells: np.ndarray, *, by_quartile: bool) ->
         quartiles = _upper_quartiles(tile, n_expressed) if by_quartile else xp.zeros_like(richness)
         return xp.stack([richness, quartiles], axis=1)
 
-    found = counts.stack(lambda rows: for_tiles(measure, rows, mask), description="Reference cell")
+    found = counts.stack(lambda rows: for_tiles(measure, rows, mask))
     richness, quartiles = found[cells, 0], found[cells, 1] / counts.totals[cells]
     if np.median(quartiles) < SMALLEST_QUARTILE:
         # Equal sums differ in their last digits with the order of adding; the first is taken.
@@ -38,14 +38,13 @@ def counts_of_cell(counts: Counts, cell: int) -> np.ndarray:
         return np.bincount(to_host(tile.genes[0]), to_host(tile.values[0]), rows.n_genes)
 
     only = np.array([cell]), np.array([0, 1])
-    return counts.map_groups(spread_out, *only, description="Reference cell")[0]
+    return counts.map_groups(spread_out, *only)[0]
 
 
 def _count_expressed_genes(counts: Counts) -> int:
     marks = counts.sum(
         lambda rows, zeros: rows.device.kernels(_cpu, _cuda).mark_large(rows, zeros),
         np.zeros(counts.n_cells),
-        description="Expressed genes",
     )
     return int(np.count_nonzero(counts.device.to_host(marks)[counts.genes]))
 

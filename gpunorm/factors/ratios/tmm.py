@@ -1,17 +1,20 @@
 """The trimmed mean of M-values."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from gpunorm.base.fitted import Overall, PerCell
-from gpunorm.base.options import as_gene_mask, require_choice
+from gpunorm.base.options import (
+    GeneOption,
+    as_gene_mask,
+    require_choice,
+)
 from gpunorm.device import Array
 from gpunorm.factors.ratios.reference_cell import choose_reference, counts_of_cell
 from gpunorm.factors.ratios.tiles import Tile, for_tiles
 from gpunorm.factors.ratios.trimming import trimmed_by_average_rank, trimmed_by_position
 from gpunorm.matrix import Counts, Rows
+from gpunorm.stats.fit import FactorFit, InObs, InUns
 from gpunorm.stats.sizes import cells_with_counts, centred, warn_if_depth_is_left
 
 VARIANTS = ("tmm", "tmmwsp")
@@ -21,12 +24,12 @@ NEGLIGIBLE = 1e-6
 
 
 @dataclass(frozen=True)
-class TmmFactors:
+class TmmFactors(FactorFit):
     #: In proportion to the effective library size, `norm_factor` times the cell's total.
     size_factors: np.ndarray
     #: edgeR's normalization factors, whose geometric mean is 1. An empty cell has 0.
-    norm_factor: PerCell
-    reference_cell: Overall[int]
+    norm_factor: InObs
+    reference_cell: InUns[int]
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,9 @@ class _Reference:
     places: Array
 
 
-def tmm_size_factors(counts: Counts, *, variant: str = "tmm", genes: Any = None) -> TmmFactors:
+def tmm_size_factors(
+    counts: Counts, *, variant: str = "tmm", genes: GeneOption = None
+) -> TmmFactors:
     """Totals, corrected by a trimmed mean of each cell's log-ratios to a reference cell.
 
     Robinson and Oshlack (2010), Genome Biology 11:R25.
@@ -63,7 +68,7 @@ def tmm_size_factors(counts: Counts, *, variant: str = "tmm", genes: Any = None)
     def of_rows(rows: Rows, totals: Array) -> Array:
         return for_tiles(lambda *tile: trimmed_means(reference, *tile), rows, mask, totals[:, None])
 
-    logs = counts.stack(of_rows, counts.totals, description="Trimmed means")[cells]
+    logs = counts.stack(of_rows, counts.totals)[cells]
     norm_factors = np.zeros(counts.n_cells)
     norm_factors[cells] = np.exp2(logs - logs.mean())
     factors = centred(norm_factors * counts.totals)

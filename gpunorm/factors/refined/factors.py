@@ -1,13 +1,12 @@
 """The refined method, step by step."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gpunorm.base.options import Seed
+from gpunorm.base.options import takes
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.factors.pooling.design import DEFAULT_POOL_SIZES, Options
+from gpunorm.factors.pooling.design import Options
 from gpunorm.factors.pooling.dispersions import gene_dispersions
 from gpunorm.factors.pooling.fitting import Estimator, PooledFactors, fit
 from gpunorm.factors.pooling.within import WithinGroups
@@ -20,21 +19,9 @@ LEAST_DISPERSION = 0.3
 
 
 @on_gpu_of_data
+@takes(Options)
 def refined_size_factors(
-    X: Matrix,
-    *,
-    clusters: Any = "auto",
-    batch: Any = None,
-    pool_sizes: Sequence[int] = DEFAULT_POOL_SIZES,
-    min_mean: float | None = None,
-    max_cluster_size: int | None = 3000,
-    reference_cluster: Any = None,
-    scaling: Any = None,
-    genes: Any = None,
-    positive: bool = True,
-    standard_errors: bool = False,
-    rng: Seed = 0,
-    device: DeviceLike = "auto",
+    X: Matrix, *, device: DeviceLike = "auto", **options: Any
 ) -> PooledFactors:
     """Size factors with less noise than pooling's, and less bias where most genes change.
 
@@ -50,8 +37,7 @@ def refined_size_factors(
     scaling, genes, positive, standard_errors, rng, device
         Likewise.
     """
-    options = Options.among(locals())
-    return fit(as_counts(X, device), options, REFINED)
+    return fit(as_counts(X, device), Options(**options), REFINED)
 
 
 def _corrected_totals(within: WithinGroups) -> np.ndarray:

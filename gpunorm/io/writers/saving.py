@@ -10,15 +10,14 @@ from typing import Any
 import anndata
 import h5py
 import pandas as pd
-import scipy.sparse
 import zarr
 
 from gpunorm.base.errors import warn
 from gpunorm.io.opening import Input
 from gpunorm.io.writers.changes import MAPPINGS, TABLES, Snapshot, entries
 from gpunorm.io.writers.copying import copy_element, write_in_place
-from gpunorm.matrix.disk.blocks import RowBlocks, encoding_of
-from gpunorm.matrix.disk.budget import Budget
+from gpunorm.matrix import View
+from gpunorm.matrix.disk.blocks import encoding_of, write_blocks
 from gpunorm.matrix.disk.elements import is_on_disk
 from gpunorm.matrix.disk.writer import Writer, hdf5_writer, zarr_writer
 
@@ -145,36 +144,10 @@ def _mark_as_matrix(root: Any, path: str, matrix: Any) -> None:
 
 
 def _write(writer: Writer, path: str, value: Any, options: dict[str, Any]) -> None:
-    if hasattr(value, "dask") and value.ndim == 2:
-        value = _blocks_of_lazy(value)
-    if isinstance(value, RowBlocks):
-        value.write(writer, path, options)
+    if isinstance(value, View):
+        write_blocks(writer, path, value.blocks(), value.shape, options)
     elif is_on_disk(value):
         copy_element(writer, path, getattr(value, "group", value), options)
         writer.start(_mark_as_matrix, path, value)
     else:
         writer.start(write_in_place, path, value, options)
-
-
-def _blocks_of_lazy(array: Any) -> RowBlocks:
-    """Computes as many blocks of a Dask array at a time as the budget has room for."""
-    from gpunorm.matrix.dask.waiting import computed
-
-    def compute() -> Iterator[Any]:
-        remaining, at_a_time = list(array.rechunk({1: -1}).to_delayed().ravel()), 1
-        while remaining:
-            blocks = [_on_host(block) for block in computed(remaining[:at_a_time])]
-            remaining = remaining[at_a_time:]
-            largest = max(
-                2 * b.data.nbytes if scipy.sparse.issparse(b) else b.nbytes for b in blocks
-            )
-            at_a_time = min(max(Budget.current().kept // 2 // max(largest, 1), 1), 2 * at_a_time)
-            yield from blocks
-
-    is_sparse = hasattr(array._meta, "tocsr")
-    return RowBlocks(array.shape, array.dtype, array.size if is_sparse else None, compute)
-
-
-def _on_host(block: Any) -> Any:
-    block = block.get() if hasattr(block, "get") else block
-    return block.tocsr() if scipy.sparse.issparse(block) else block

@@ -13,7 +13,7 @@ from anndata.io import read_elem
 from gpunorm.base.slices import slices_of, slices_within
 from gpunorm.io.writers.copying import copy_element, write_in_place
 from gpunorm.io.writers.saving import writing
-from gpunorm.matrix.disk.blocks import RowBlocks, encoding_of
+from gpunorm.matrix.disk.blocks import encoding_of, write_blocks
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.disk.elements import reading
 from gpunorm.matrix.disk.writer import Writer
@@ -61,7 +61,8 @@ def _write_part(writer: Writer, name: str, element: Any, masks: Masks) -> None:
     if encoding in ("csr_matrix", "csc_matrix"):
         _write_sparse(writer, name, element, masks, encoding.removesuffix("_matrix"))
     elif not hasattr(element, "keys") and element.dtype.kind in "biufc":
-        _dense_blocks(element, masks).write(writer, name, _compression_of(element))
+        shape = (*(int(mask.sum()) for mask in masks), *element.shape[len(masks) :])
+        write_blocks(writer, name, _dense_blocks(element, masks), shape, _compression_of(element))
     else:
         with reading():
             value = read_elem(element)
@@ -72,17 +73,12 @@ def _part_of(value: Any, masks: Masks) -> Any:
     return value[masks[0]] if len(masks) == 1 or masks[1].all() else value[masks[0]][:, masks[1]]
 
 
-def _dense_blocks(array: Any, masks: Masks) -> RowBlocks:
+def _dense_blocks(array: Any, masks: Masks) -> Iterator[np.ndarray]:
     row_bytes = max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1)
-
-    def compute() -> Iterator[np.ndarray]:
-        for rows in slices_of(array.shape[0], Budget.current().block // row_bytes):
-            with reading():
-                block = array[rows]
-            yield _part_of(block, (masks[0][rows], *masks[1:]))
-
-    shape: Any = (*(int(mask.sum()) for mask in masks), *array.shape[len(masks) :])
-    return RowBlocks(shape, array.dtype, None, compute)
+    for rows in slices_of(array.shape[0], Budget.current().block // row_bytes):
+        with reading():
+            block = array[rows]
+        yield _part_of(block, (masks[0][rows], *masks[1:]))
 
 
 def _write_sparse(writer: Writer, name: str, group: Any, masks: Masks, layout: str) -> None:
@@ -103,8 +99,9 @@ def _write_sparse(writer: Writer, name: str, group: Any, masks: Masks, layout: s
                 block = scipy.sparse.csr_matrix(arrays, (len(own) - 1, len(minor)))
             yield _part_of(block, (major[rows], minor))
 
-    blocks = RowBlocks((int(major.sum()), int(minor.sum())), values.dtype, values.size, compute)
-    blocks.write(writer, name, _compression_of(values))
+    write_blocks(
+        writer, name, compute(), (int(major.sum()), int(minor.sum())), _compression_of(values)
+    )
     encoding = encoding_of(layout, (int(both[0].sum()), int(both[1].sum())))
     writer.start(lambda root: root[name].attrs.update(encoding))
 

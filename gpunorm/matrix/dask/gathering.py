@@ -25,7 +25,7 @@ def cut_into_pieces(
     """`cells` ascend, counted from the first source's first row; `bundles` are theirs."""
     pieces: dict[int, Piece] = {bundle: [] for bundle in np.unique(bundles).tolist()}
     start = 0
-    for rows in (rows for source in sources for _, rows, _ in source.chunks((), "")):
+    for rows in (rows for source in sources for _, rows, _ in source.chunks(len, ())):
         first, last = np.searchsorted(cells, [start, start + len(rows)])
         order = first + np.argsort(bundles[first:last], kind="stable")
         picked = _on_host(rows)[cells[order] - start]
@@ -65,7 +65,7 @@ def map_bundle(
     def renumbered(rows: Rows, groups: slice, *arrays: Any) -> Any:
         return function(rows, slice(first_group + groups.start, first_group + groups.stop), *arrays)
 
-    return list(source.map_groups(renumbered, places, offsets, per_member, "", bytes_per_group))
+    return list(source.map_groups(renumbered, places, offsets, per_member, bytes_per_group))
 
 
 def piece_bytes(rows: Rows) -> np.ndarray:

@@ -14,6 +14,7 @@ import numba
 from dask.base import get_scheduler
 from dask.task_spec import DataNode, Task, TaskRef
 
+from gpunorm.base.progress import step_of
 from gpunorm.device import Device
 from gpunorm.device.blas import single_threaded_blas
 from gpunorm.matrix.dask.waiting import current_client, results_of
@@ -21,12 +22,12 @@ from gpunorm.matrix.disk.budget import Budget
 
 
 class Graph:
-    """The tasks of one pass, named after it for Dask's dashboard."""
+    """The tasks of one pass, named after its function for Dask's dashboard."""
 
-    def __init__(self, description: str, device: Device, threads: int = 1) -> None:
+    def __init__(self, function: Any, device: Device, threads: int = 1) -> None:
         self._device = device
         self.tasks: dict[Any, Any] = {}
-        self._prefix, self._token, self._threads = description.lower(), uuid4().hex, threads
+        self._prefix, self._token, self._threads = step_of(function).lower(), uuid4().hex, threads
 
     def name(self, step: str) -> str:
         return f"{self._prefix}_{step}-{self._token}"

@@ -20,8 +20,9 @@ from gpunorm.matrix.dask.expressions import as_graph, like
 from gpunorm.matrix.dask.gathering import map_bundle
 from gpunorm.matrix.dask.graphs import Graph, Scheduler
 from gpunorm.matrix.dask.transposing import through_scratch
+from gpunorm.matrix.dask.waiting import computed_blocks
 from gpunorm.matrix.rows import Rows, value_dtype
-from gpunorm.matrix.source import CellArrays, RowFunction, Source
+from gpunorm.matrix.source import CellArrays, RowFunction, Source, members_of
 
 TERMS_IN_SUM = 4
 # Several bundles a thread even out the load, but each costs a task for every run.
@@ -31,6 +32,8 @@ LARGEST_BUNDLE_BYTES = 128 << 20
 
 class DaskSource(Source):
     """`as_source(block, device)` gives the source for a block in memory."""
+
+    is_streamed = True
 
     def __init__(
         self, array: da.Array, device: Device, as_source: Callable[[Any, Device], Source]
@@ -49,7 +52,7 @@ class DaskSource(Source):
 
     def row_bytes(self) -> np.ndarray:
         if self._piece_bytes is None:
-            self.map(len, (), "Measuring")
+            self.map(len, ())
         assert self._piece_bytes is not None
         return self._piece_bytes
 
@@ -59,19 +62,19 @@ class DaskSource(Source):
     def add_up_duplicates(self) -> None:
         self._opener = replace(self._opener, has_duplicates=True)
 
-    def map(self, function: RowFunction, per_cell: CellArrays, description: str) -> Iterator[Any]:
+    def map(self, function: RowFunction, per_cell: CellArrays) -> Iterator[Any]:
         measure = self._piece_bytes is None
         work = partial(tasks.map_and_measure if measure else tasks.map_run, self._opener, function)
-        scheduler, graph, results = self._over_runs(work, per_cell, description)
+        scheduler, graph, results = self._over_runs(function, work, per_cell)
         parts = scheduler.compute(self._inputs | graph.tasks, results)
         if measure:
             parts, sizes, block_bytes = map(list, zip(*parts, strict=True))
             self._piece_bytes, self._block_bytes = np.concatenate(sizes), max(block_bytes)
         return chain.from_iterable(parts)
 
-    def sum(self, function: RowFunction, per_cell: CellArrays, description: str) -> Any:
+    def sum(self, function: RowFunction, per_cell: CellArrays) -> Any:
         work = partial(tasks.sum_run, self._opener, function)
-        scheduler, graph, terms = self._over_runs(work, per_cell, description)
+        scheduler, graph, terms = self._over_runs(function, work, per_cell)
         while len(terms) > 1:
             terms = [
                 graph.add((graph.name("sum"), len(graph.tasks)), tasks.add, *terms[part])
@@ -85,7 +88,6 @@ class DaskSource(Source):
         cells: np.ndarray,
         offsets: np.ndarray,
         per_member: CellArrays,
-        description: str,
         bytes_per_group: int,
     ) -> Iterator[Any]:
         sizes = np.add.reduceat(self.row_bytes()[cells], offsets[:-1])
@@ -99,8 +101,8 @@ class DaskSource(Source):
         )
 
         for part in slices_within(np.array([sizes[each].sum() for each in bundles]), in_pass):
-            graph = Graph(description, self.device, cluster.threads)
-            members = [slice(offsets[each.start], offsets[each.stop]) for each in bundles[part]]
+            graph = Graph(function, self.device, cluster.threads)
+            members = members_of(bundles[part], offsets)
             pieces = self._pieces(graph, [cells[each] for each in members])
             shared = graph.share(work)
             results = [
@@ -117,33 +119,37 @@ class DaskSource(Source):
             ]
             yield from chain.from_iterable(cluster.compute(self._inputs | graph.tasks, results))
 
-    def transformed(
-        self, function: RowFunction, per_cell: CellArrays, description: str
-    ) -> da.Array:
+    def transformed(self, function: RowFunction, per_cell: CellArrays) -> da.Array:
         work = partial(tasks.transformed, self._opener, function, self.float_dtype)
         meta = self._array._meta.astype(self.float_dtype)
-        return self._lazy(work, self.shape[1], meta, per_cell, description)
+        return self._lazy(work, self.shape[1], meta, per_cell)
 
     def dense(
         self,
         function: RowFunction,
         width: int,
         per_cell: CellArrays,
-        description: str,
-        instead: str,
     ) -> da.Array:
-        work = partial(tasks.dense, self._opener, function, self.float_dtype, width, instead)
+        work = partial(tasks.dense, self._opener, function, self.float_dtype, width)
         meta = self.home.xp.empty((0, 0), self.float_dtype)
-        return self._lazy(work, width, meta, per_cell, description)
+        return self._lazy(work, width, meta, per_cell)
+
+    def blocks(
+        self, function: RowFunction, width: int | None, per_cell: CellArrays
+    ) -> Iterator[Any]:
+        lazy = (
+            self.dense(function, width, per_cell) if width else self.transformed(function, per_cell)
+        )
+        return computed_blocks(lazy)
 
     def _over_runs(
-        self, work: RowFunction, per_cell: CellArrays, description: str
+        self, function: RowFunction, work: RowFunction, per_cell: CellArrays
     ) -> tuple[Scheduler, Graph, list[TaskRef]]:
         scheduler = Scheduler(self.device, self._task_bytes())
         if self._in_columns is not None and scheduler.is_in_process:
             self._array, self._in_columns = through_scratch(self._in_columns, self._array), None
             self._inputs, self._runs = plan_runs(self._array)
-        graph = Graph(description, self.device, scheduler.threads)
+        graph = Graph(function, self.device, scheduler.threads)
         shared, name = graph.share(work), graph.name("run")
         results = [
             graph.call((name, index), shared, run.argument, self._on_host(per_cell, run.cells))
@@ -169,10 +175,8 @@ class DaskSource(Source):
                 pieces[bundle].append(graph.add(key, getitem, cut, bundle))
         return pieces
 
-    def _lazy(
-        self, work: RowFunction, width: int, meta: Any, per_cell: CellArrays, description: str
-    ) -> da.Array:
-        graph, blocks = Graph(description, self.device), block_cells(self._array)
+    def _lazy(self, work: RowFunction, width: int, meta: Any, per_cell: CellArrays) -> da.Array:
+        graph, blocks = Graph(tasks.transformed, self.device), block_cells(self._array)
         shared, name = graph.share(work), graph.name("block")
         for index, (key, cells) in enumerate(blocks.items()):
             graph.call((name, index, 0), shared, TaskRef(key), self._on_host(per_cell, cells))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpunorm.base.errors import if_too_large
 from gpunorm.device import Device, device_holding
 from gpunorm.matrix.dask.blocks import blocks_of
 from gpunorm.matrix.dask.gathering import cut_into_pieces, piece_bytes
@@ -21,6 +22,7 @@ class Opener:
 
     def open(self, block: Any, device: Device | None = None) -> Source:
         source = self.as_source(block, device or self.device)
+        source.shows_progress = False
         if self.has_duplicates and hasattr(block, "tocsr") and may_have_duplicates(source):
             source.add_up_duplicates()
         return source
@@ -37,7 +39,7 @@ def _results(
     opener: Opener, function: RowFunction, run: Any, per_cell: CellArrays
 ) -> Iterator[Any]:
     for source, arrays in opener.each(run, per_cell):
-        yield from source.map(function, arrays, "")
+        yield from source.map(function, arrays)
 
 
 def map_run(*arguments: Any) -> list[Any]:
@@ -58,7 +60,7 @@ def map_and_measure(
     results, sizes, block_bytes = [], [], 0
     for source, arrays in opener.each(run, per_cell):
         block_bytes = max(block_bytes, int(source.row_bytes().sum()))
-        for _, rows, values in source.chunks(arrays, ""):
+        for _, rows, values in source.chunks(function, arrays):
             results.append(function(rows, *values))
             sizes.append(piece_bytes(rows))
     return results, np.concatenate(sizes), block_bytes
@@ -74,7 +76,7 @@ def transformed(
 ) -> Any:
     source = opener.open(block)
     source.float_dtype = dtype  # a block's type can differ from the one that its array declares
-    return source.transformed(function, per_cell, "")
+    return source.transformed(function, per_cell)
 
 
 def dense(
@@ -82,10 +84,10 @@ def dense(
     function: RowFunction,
     dtype: np.dtype,
     width: int,
-    instead: str,
     block: Any,
     per_cell: CellArrays,
 ) -> Any:
     source = opener.open(block)
     source.float_dtype = dtype
-    return source.dense(function, width, per_cell, "", f"Use blocks of fewer cells. {instead}")
+    with if_too_large("Use blocks of fewer cells."):
+        return source.dense(function, width, per_cell)

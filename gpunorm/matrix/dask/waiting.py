@@ -1,12 +1,15 @@
 """Waits for a cluster's results, and not for ever."""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import dask
 from dask.base import get_scheduler
+from scipy.sparse import issparse
 
 from gpunorm.base.errors import DeviceError
+from gpunorm.matrix.disk.budget import Budget
 
 # A worker pauses when its memory is nearly full, and goes on if it can spill some to disk.
 LONGEST_PAUSE_SECONDS, POLL_SECONDS = 20, 1
@@ -19,10 +22,17 @@ def current_client() -> Any:
     return client if hasattr(client, "scheduler_info") else None
 
 
-def computed(collections: list[Any]) -> list[Any]:
-    if (client := current_client()) is None:
-        return list(dask.compute(*collections))
-    return results_of(client, client.compute(collections))
+def computed_blocks(array: Any) -> Iterator[Any]:
+    """On the host. As many are computed at a time as the budget has room for."""
+    remaining, at_a_time, client = list(array.to_delayed().ravel()), 1, current_client()
+    while remaining:
+        wanted, remaining = remaining[:at_a_time], remaining[at_a_time:]
+        found = results_of(client, client.compute(wanted)) if client else dask.compute(*wanted)
+        blocks = [block.get() if hasattr(block, "get") else block for block in found]
+        blocks = [block.tocsr() if issparse(block) else block for block in blocks]
+        largest = max(2 * each.data.nbytes if issparse(each) else each.nbytes for each in blocks)
+        at_a_time = min(max(Budget.current().kept // 2 // max(largest, 1), 1), 2 * at_a_time)
+        yield from blocks
 
 
 def results_of(client: Any, futures: list[Any]) -> list[Any]:

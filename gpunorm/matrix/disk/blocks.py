@@ -2,8 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,86 +14,73 @@ from gpunorm.matrix.disk.scratch import scratch_folder, writing_scratch
 from gpunorm.matrix.disk.writer import Writer, hdf5_writer
 
 STORED_CHUNK_BYTES = 1 << 20
+Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class RowBlocks:
-    shape: tuple[int, int]
-    dtype: np.dtype
-    #: The most entries that CSR blocks hold in all; None for dense blocks.
-    n_entries: int | None
-    #: Computes the consecutive blocks, in host memory.
-    compute: Callable[[], Iterator[Any]]
-    ndim = 2
+def joined(blocks: Iterable[Any], shape: Shape, dtype: np.dtype, n_entries: int | None) -> Any:
+    """Dense blocks, or CSR ones with so many entries, as one matrix in memory."""
+    if n_entries is None:
+        dense, filled = np.empty(shape, dtype), 0
+        for block in blocks:
+            dense[filled : filled + len(block)] = block
+            filled += len(block)
+        return dense
+    values, genes = np.empty(n_entries, dtype), np.empty(n_entries, np.int32)
+    lengths, filled = [], 0
+    for block in blocks:
+        entries = slice(filled, filled + block.nnz)
+        values[entries], genes[entries], filled = block.data, block.indices, entries.stop
+        lengths.append(np.diff(block.indptr))
+    return scipy.sparse.csr_matrix((values, genes, offsets_of(np.concatenate(lengths))), shape)
 
-    @property
-    def nbytes(self) -> int:
-        if self.n_entries is None:
-            return math.prod(self.shape) * self.dtype.itemsize
-        return self.n_entries * (self.dtype.itemsize + 4)
 
-    def to_memory(self) -> Any:
-        if self.n_entries is None:
-            dense, filled = np.empty(self.shape, self.dtype), 0
-            for block in self.compute():
-                dense[filled : filled + len(block)] = block
-                filled += len(block)
-            return dense
-        values, genes = np.empty(self.n_entries, self.dtype), np.empty(self.n_entries, np.int32)
-        lengths, filled = [], 0
-        for block in self.compute():
-            entries = slice(filled, filled + block.nnz)
-            values[entries], genes[entries], filled = block.data, block.indices, entries.stop
-            lengths.append(np.diff(block.indptr))
-        offsets = offsets_of(np.concatenate(lengths))
-        return scipy.sparse.csr_matrix((values, genes, offsets), self.shape)
+def to_scratch(blocks: Iterable[Any], shape: Shape) -> Any:
+    """An on-disk matrix, whose file has no name and goes when the matrix does."""
+    import h5py
+    from anndata.io import sparse_dataset
 
-    def to_scratch(self) -> Any:
-        """An on-disk matrix, whose file has no name and goes when the matrix does."""
-        import h5py
+    with (
+        writing_scratch(),
+        tempfile.TemporaryDirectory(prefix=".gpunorm-", dir=scratch_folder()) as folder,
+    ):
+        with hdf5_writer(path := Path(folder, "result.h5")) as writer:
+            write_blocks(writer, "X", blocks, shape, {})
+        stored = h5py.File(path)["X"]
+    return sparse_dataset(stored) if isinstance(stored, h5py.Group) else stored
 
-        with (
-            writing_scratch(),
-            tempfile.TemporaryDirectory(prefix=".gpunorm-", dir=scratch_folder()) as folder,
-        ):
-            path = Path(folder, "result.h5")
-            with hdf5_writer(path) as writer:
-                self.write(writer, "X", {})
-            stored = h5py.File(path)["X"]
-        if self.n_entries is None:
-            return stored
-        from anndata.io import sparse_dataset
 
-        return sparse_dataset(stored)
-
-    def write(self, writer: Writer, name: str, options: dict[str, Any]) -> None:
-        """Each block is written while the next is computed."""
-        if self.n_entries is None:
-            writer.start(self._create_dense, name, options)
-            filled = 0
-            for block in self.compute():
-                writer.start(write_rows, name, filled, block)
-                filled += len(block)
-            return
-        writer.start(self._create_csr, name, options)
-        lengths = []
-        for block in self.compute():
+def write_blocks(
+    writer: Writer, name: str, blocks: Iterable[Any], shape: Shape, options: dict[str, Any]
+) -> None:
+    """Each is written while the next is computed."""
+    lengths, filled = [], 0
+    for number, block in enumerate(blocks):
+        is_sparse = scipy.sparse.issparse(block)
+        if number == 0:
+            writer.start(_create_csr if is_sparse else _create_dense, name, block, shape, options)
+        if is_sparse:
             writer.start(_append_entries, name, block)
             lengths.append(np.diff(block.indptr))
+        else:
+            writer.start(write_rows, name, filled, block)
+        filled += block.shape[0]
+    if lengths:
         writer.start(_write_offsets, name, offsets_of(np.concatenate(lengths)), options)
 
-    def _create_dense(self, root: Any, name: str, options: dict[str, Any]) -> None:
-        array = create_array(root, name, self.shape, self.dtype, options)
-        array.attrs.update(encoding_of(None, self.shape))
 
-    def _create_csr(self, root: Any, name: str, options: dict[str, Any]) -> None:
-        group = root.create_group(name)
-        group.attrs.update(encoding_of("csr", self.shape))
-        for part, dtype in ("data", self.dtype), ("indices", np.dtype(np.int32)):
-            create_array(group, part, (0,), dtype, options, grows_to=self.n_entries)
+def _create_dense(root: Any, name: str, first: Any, shape: Shape, options: dict[str, Any]) -> None:
+    create_array(root, name, shape, first.dtype, options).attrs.update(encoding_of(None, shape))
 
 
-def encoding_of(sparse_format: str | None, shape: tuple[int, int]) -> dict[str, Any]:
+def _create_csr(root: Any, name: str, first: Any, shape: Shape, options: dict[str, Any]) -> None:
+    group = root.create_group(name)
+    group.attrs.update(encoding_of("csr", shape))
+    expected = first.nnz if first.shape == shape else math.prod(shape)
+    for part, dtype in ("data", first.dtype), ("indices", np.dtype(np.int32)):
+        create_array(group, part, (0,), dtype, options, grows_to=expected)
+
+
+def encoding_of(sparse_format: str | None, shape: Shape) -> dict[str, Any]:
     """The attributes by which anndata knows a matrix."""
     if sparse_format is None:
         return {"encoding-type": "array", "encoding-version": "0.2.0"}

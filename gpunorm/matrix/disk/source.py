@@ -1,31 +1,31 @@
 """Counts on disk: held whole where they fit, and otherwise streamed."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from gpunorm.base.errors import InputError
-from gpunorm.base.progress import progress
+from gpunorm.base.errors import TooLargeError
 from gpunorm.base.settings import in_words
 from gpunorm.base.slices import slices_of, slices_within
 from gpunorm.device import Array, Device
-from gpunorm.matrix.disk.blocks import RowBlocks
+from gpunorm.matrix.disk.blocks import joined, to_scratch
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.disk.elements import is_sparse_on_disk
 from gpunorm.matrix.disk.gathering import Gathered
 from gpunorm.matrix.disk.scratch import REMEDY, free_scratch_bytes, scratch_folder
 from gpunorm.matrix.disk.stored import StoredRows, stored_rows
 from gpunorm.matrix.rows import Rows
-from gpunorm.matrix.source import CellArrays, RowFunction, Source
+from gpunorm.matrix.source import CellArrays, RowFunction, Source, members_of
 
 
 class DiskSource(Source):
+    is_streamed = True
+
     def __init__(self, matrix: Any, home: Device, device: Device) -> None:
         super().__init__(matrix, home, device)
-        #: Whether matrix results are left as `RowBlocks`, for a caller who writes them to a file.
-        self.defers_results = False
         self._is_sparse = is_sparse_on_disk(matrix)
         self._budget = Budget.current()
         self._use(stored_rows(matrix, self._budget))
@@ -67,17 +67,15 @@ class DiskSource(Source):
         self._use(self._stored.without_duplicates(self._budget))
 
     def chunks(
-        self, per_cell: CellArrays, description: str, bytes_per_row: int = 0
+        self, function: RowFunction, per_cell: CellArrays, bytes_per_row: int = 0
     ) -> Iterator[tuple[slice, Rows, CellArrays]]:
         costs = self.row_bytes() + bytes_per_row
         slices = slices_within(costs, self._chunk_bytes(), self.most_cells)
         chunks: Iterator[Rows] = map(self.read, slices)
         if self._whole is None:
             chunks = (self._rows(*c) for c in self.device.stream(map(self._stored.read, slices)))
-        with progress(description, self.shape[0]) as advance:
-            for cells, rows in zip(slices, chunks, strict=True):
-                yield cells, rows, self.values_of(per_cell, cells)
-                advance(len(rows))
+        for cells, rows in zip(self.watched(function, slices), chunks, strict=True):
+            yield cells, rows, self.values_of(per_cell, cells)
 
     def map_groups(
         self,
@@ -85,13 +83,10 @@ class DiskSource(Source):
         cells: np.ndarray,
         offsets: np.ndarray,
         per_member: CellArrays,
-        description: str,
         bytes_per_group: int,
     ) -> Iterator[Any]:
         if self._whole is not None:
-            yield from super().map_groups(
-                function, cells, offsets, per_member, description, bytes_per_group
-            )
+            yield from super().map_groups(function, cells, offsets, per_member, bytes_per_group)
             return
         costs = np.add.reduceat(self.row_bytes()[cells], offsets[:-1]) + bytes_per_group
         size = np.diff(offsets)[np.argmax(costs)]
@@ -100,63 +95,51 @@ class DiskSource(Source):
         has_room = bool(costs.max() <= self._budget.block)
         gathered = Gathered(self._stored, cells, self._budget, self._budget.block * has_room)
         blocks = slices_within(costs, min(self._budget.block, self.device.chunk_bytes() // 2))
-        slices = [slice(int(offsets[block.start]), int(offsets[block.stop])) for block in blocks]
+        slices = members_of(blocks, offsets)
         # Without room to read ahead, one group at a time is in memory.
         streamed: Iterator[Any] = (map(self.device.asarray, gathered.read(s)) for s in slices)
         if has_room:
             streamed = self.device.stream(map(gathered.read, slices))
-        with progress(description, len(cells)) as advance:
-            for groups, members in zip(blocks, slices, strict=True):
-                rows = Rows(self.device, self.shape[1], *next(streamed))
-                yield function(rows, groups, *self.values_of(per_member, members))
-                advance(len(rows))
-                del rows
+        for groups, members in zip(blocks, self.watched(function, slices), strict=True):
+            rows = Rows(self.device, self.shape[1], *next(streamed))
+            yield function(rows, groups, *self.values_of(per_member, members))
+            del rows
 
-    def transformed(self, function: RowFunction, per_cell: CellArrays, description: str) -> Any:
-        dense_row_bytes = 0 if self._is_sparse else self.shape[1] * self.float_dtype.itemsize
-
-        def compute() -> Iterator[Any]:
-            for cells, rows, arrays in self.chunks(per_cell, description, dense_row_bytes):
-                values = np.empty(len(rows.values), self.float_dtype)
-                self.fill(values, function, rows, arrays)
-                offsets = self._stored.offsets[cells.start : cells.stop + 1]
-                parts = values, self.device.to_host(rows.genes), offsets - offsets[0]
-                block = scipy.sparse.csr_matrix(parts, (len(rows), self.shape[1]))
-                yield block if self._is_sparse else block.toarray()
-
+    def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any:
         n_entries = self._stored.n_entries if self._is_sparse else None
-        return self._result(RowBlocks(self.shape, self.float_dtype, n_entries, compute), "")
+        return self._result(self.blocks(function, None, per_cell), self.shape, n_entries)
 
-    def dense(
-        self,
-        function: RowFunction,
-        width: int,
-        per_cell: CellArrays,
-        description: str,
-        instead: str,
-    ) -> Any:
-        def compute() -> Iterator[np.ndarray]:
-            row_bytes = width * self.float_dtype.itemsize
-            for _, rows, arrays in self.chunks(per_cell, description, row_bytes):
-                block = np.empty((len(rows), width), self.float_dtype)
-                self.fill(block, function, rows, arrays)
+    def dense(self, function: RowFunction, width: int, per_cell: CellArrays) -> Any:
+        return self._result(self.blocks(function, width, per_cell), (self.shape[0], width), None)
+
+    def blocks(
+        self, function: RowFunction, width: int | None, per_cell: CellArrays
+    ) -> Iterator[Any]:
+        row_bytes = (width or self.shape[1] * (not self._is_sparse)) * self.float_dtype.itemsize
+        for cells, rows, arrays in self.chunks(function, per_cell, row_bytes):
+            block = np.empty((len(rows), width) if width else len(rows.values), self.float_dtype)
+            self.fill(block, function, rows, arrays)
+            if width:
                 yield block
+                continue
+            offsets = self._stored.offsets[cells.start : cells.stop + 1]
+            parts = block, self.device.to_host(rows.genes), offsets - offsets[0]
+            csr = scipy.sparse.csr_matrix(parts, (len(rows), self.shape[1]))
+            yield csr if self._is_sparse else csr.toarray()
 
-        blocks = RowBlocks((self.shape[0], width), self.float_dtype, None, compute)
-        return self._result(blocks, instead)
-
-    def _result(self, blocks: RowBlocks, instead: str) -> Any:
-        if self.defers_results:
-            return blocks
-        if blocks.nbytes <= self._budget.kept:
-            return blocks.to_memory()
-        if blocks.nbytes > (free := free_scratch_bytes()):
-            raise InputError(
-                f"The result, {blocks.shape[0]:,} x {blocks.shape[1]:,}, needs "
-                f"{in_words(blocks.nbytes)}. That is over the memory budget, and only "
-                f"{in_words(free)} is free in {scratch_folder()}. {REMEDY} {instead}".rstrip()
+    def _result(self, blocks: Iterator[Any], shape: tuple[int, int], n_entries: int | None) -> Any:
+        """`n_entries` is None for dense blocks."""
+        size = self.float_dtype.itemsize
+        needed = math.prod(shape) * size if n_entries is None else n_entries * (size + 4)
+        if needed <= self._budget.kept:
+            return joined(blocks, shape, self.float_dtype, n_entries)
+        if needed > (free := free_scratch_bytes()):
+            raise TooLargeError(
+                f"The result, {shape[0]:,} x {shape[1]:,}, needs {in_words(needed)}. That is over "
+                f"the memory budget, and only {in_words(free)} is free in {scratch_folder()}. "
+                f"{REMEDY}"
             )
-        return blocks.to_scratch()
+        return to_scratch(blocks, shape)
 
     def _chunk_bytes(self) -> int:
         on_gpu = self._whole is not None and self.device.kind != self.home.kind

@@ -1,1 +1,1 @@
-"""What all size factors share, library sizes, and dividing counts by the factors."""
+"""Transforms that multiply each cell by a number, and take logarithms."""

@@ -11,12 +11,17 @@ from gpunorm.device.elementary import log1p
 from gpunorm.device.jit import kernel, reordering_kernel
 from gpunorm.matrix import Rows
 from gpunorm.matrix._cpu import for_rows
+from gpunorm.matrix._cpu_gather import gather_chosen
 
 VALUES_PER_TASK = 1 << 20
 
 
 def scale_rows(rows: Rows, multipliers: Array, take_log: bool, out: Array) -> None:
     for_rows(_scale_rows, rows, (multipliers,), take_log, out)
+
+
+def spread_rows(rows: Rows, multipliers: Array, take_log: bool, columns: Array, out: Array) -> None:
+    for_rows(_spread_rows, rows, (multipliers, out), take_log, columns)
 
 
 def sum_runs(device: Device, values: Array, starts: Array, ends: Array) -> Array:
@@ -65,6 +70,29 @@ def _scale_rows(
         else:
             for entry in range(starts[row], ends[row]):
                 out[entry] = values[entry] * multiplier
+
+
+@kernel
+def _spread_rows(
+    values: Array,
+    genes: Array,
+    starts: Array,
+    ends: Array,
+    multipliers: Array,
+    out: Array,
+    take_log: bool,
+    columns: Array,
+) -> None:
+    found, places = np.empty(out.shape[1] + 1), np.empty(out.shape[1] + 1, np.uint32)
+    for row in range(len(starts)):
+        n_found = gather_chosen(values, genes, starts[row], ends[row], columns, found, places)
+        multiplier, line = multipliers[row], out[row]
+        if take_log:
+            for index in range(n_found):
+                found[index] = log1p(found[index] * multiplier)
+        line[:] = 0
+        for index in range(n_found):
+            line[places[index]] = found[index] if take_log else found[index] * multiplier
 
 
 @reordering_kernel

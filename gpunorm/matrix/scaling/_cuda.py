@@ -11,6 +11,11 @@ def scale_rows(rows: Rows, multipliers: Array, take_log: bool, out: Array) -> No
     for_rows("scaling.cu", "scale_rows", rows, multipliers, take_log, out)
 
 
+def spread_rows(rows: Rows, multipliers: Array, take_log: bool, columns: Array, out: Array) -> None:
+    out.fill(0)
+    for_rows("scaling.cu", "spread_rows", rows, multipliers, take_log, columns, out.shape[1], out)
+
+
 def sum_runs(device: Device, values: Array, starts: Array, ends: Array) -> Array:
     totals = device.xp.empty(len(starts))
     _for_runs(device, "sum_runs", values, starts, ends, totals)

@@ -4,23 +4,24 @@ import numpy as np
 
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device, DeviceLike, device_holding, resolve_device
-from gpunorm.matrix import as_counts
+from gpunorm.matrix import Matrix, RowMatrix, as_counts
+from gpunorm.matrix.in_place import InPlaceSource
 from gpunorm.matrix.scaling import _cpu, _cuda
-from gpunorm.matrix.scaling.values import Values
+from gpunorm.matrix.scaling.values import row_sums
 
 
 def totals_without_dominant_genes(
-    values: Values, max_fraction: float, device: DeviceLike
+    X: Matrix, values: RowMatrix, max_fraction: float, device: DeviceLike
 ) -> np.ndarray:
-    X = values.matrix
+    """`values` are those of X."""
+    X = values.source.matrix if isinstance(values.source, InPlaceSource) else X
     home = device_holding(X, resolve_device(device))
     if isinstance(X, home.xp.ndarray):
-        return _of_array(X, values.totals() * max_fraction, home)
+        return _of_array(X, row_sums(values) * max_fraction, home)
     counts = as_counts(X, device, check=lambda counts, survey: None)
     marks = counts.sum(
         lambda rows, limits: rows.device.kernels(_cpu, _cuda).mark_large(rows, limits),
         counts.totals * max_fraction,
-        description="Highly expressed genes",
     )
     ordinary = counts.device.to_host(marks) == 0
     return counts.restricted_to(ordinary).totals if ordinary.any() else np.zeros(counts.n_cells)

@@ -7,7 +7,11 @@ import numpy as np
 
 from gpunorm.base.errors import ConvergenceError
 from gpunorm.base.options import (
+    CellOption,
+    ConcentrationOption,
+    GeneOption,
     Seed,
+    SpikeInOption,
     as_count,
     as_gene_mask,
     as_generator,
@@ -17,9 +21,11 @@ from gpunorm.base.options import (
 from gpunorm.device import Array
 from gpunorm.factors.pooling import pooled_size_factors
 from gpunorm.factors.spike_ins import as_concentrations, as_spike_ins
-from gpunorm.matrix import Counts, Matrix, Rows, as_counts
+from gpunorm.matrix import Counts, as_counts
 from gpunorm.matrix.columns import dense_columns
-from gpunorm.matrix.entries import Entries, rewrite
+from gpunorm.matrix.entries import Entries
+from gpunorm.matrix.transform import Entrywise
+from gpunorm.matrix.view import View
 from gpunorm.models.basics import limits
 from gpunorm.models.basics.capture import modal_s
 from gpunorm.models.basics.likelihood import Likelihood
@@ -36,10 +42,10 @@ FEWEST_DRAWS = 20
 def basics(
     counts: Counts,
     *,
-    spike_ins: Any = None,
-    spike_concentration: Any = None,
-    batch: Any = None,
-    genes: Any = None,
+    spike_ins: SpikeInOption = None,
+    spike_concentration: ConcentrationOption = None,
+    batch: CellOption = None,
+    genes: GeneOption = None,
     estimate: Literal["mcmc", "mode"] = "mcmc",
     n_draws: int = 1000,
     burn_in: int = 200,
@@ -168,18 +174,13 @@ def _spread(values: np.ndarray, places: np.ndarray, length: int) -> np.ndarray:
 
 def _denoised(
     counts: Counts, spike_ins: np.ndarray, sizes: np.ndarray, nu: np.ndarray, log: bool
-) -> Matrix:
+) -> View:
     """Cells with a size of 0 become 0."""
-    kinds = as_gene_mask(spike_ins, counts.n_genes).astype(np.int32)
+    kinds = counts.device.asarray(as_gene_mask(spike_ins, counts.n_genes), np.int32)
     divisors = np.column_stack([sizes, nu])
     multipliers = np.divide(1, divisors, out=np.zeros(divisors.shape), where=divisors > 0)
 
-    def divide(rows: Rows, multipliers: Array, out: Array) -> None:
-        kind_of = rows.device.asarray(kinds)
+    def quotients(entries: Entries, multipliers: Array) -> Array:
+        return entries.values * multipliers[entries.rows, kinds[entries.genes]]
 
-        def quotients(entries: Entries, tile: slice) -> Array:
-            return entries.values * multipliers[tile][entries.rows, kind_of[entries.genes]]
-
-        rewrite(rows, quotients, log, out)
-
-    return counts.transformed(divide, multipliers, description="Normalizing")
+    return View.sparse(counts, Entrywise, quotients, log, per_cell=(multipliers,))

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpunorm.base.fitted import Overall, PerCell, PerGene
-from gpunorm.matrix import Matrix
+from gpunorm.matrix import View
+from gpunorm.stats.fit import FactorAndValueFit, InObs, InUns, InVar
 
 
 @dataclass(frozen=True)
-class BasicsFit:
+class BasicsFit(FactorAndValueFit):
     """Estimates are posterior medians, or the mode. They are NaN for what was not fitted.
 
     Only sampling gives an `_interval`, the two ends of the shortest one that holds 95% of the
@@ -17,42 +17,42 @@ class BasicsFit:
     """
 
     #: Counts over phi nu, and spike-ins over nu: amounts, in the unit of the concentrations.
-    normalized: Matrix
+    normalized: View
     #: Phi nu, scaled to average 1.
     size_factors: np.ndarray
-    converged: Overall[bool]
+    converged: InUns[bool]
     #: The centre of the prior of log mu.
-    prior_log_mu: PerGene
+    prior_log_mu: InVar
     #: The gene's mean amount.
-    mu: PerGene
+    mu: InVar
     #: Its biological overdispersion.
-    delta: PerGene
+    delta: InVar
     #: The cell's mRNA content, which averages 1.
-    phi: PerCell
+    phi: InObs
     #: Its counts for each unit of amount.
-    nu: PerCell
+    nu: InObs
     #: The expected nu.
-    s: PerCell
-    phi_nu: PerCell
+    s: InObs
+    phi_nu: InObs
     #: Each batch's technical overdispersion, in the order of `batches`.
-    theta: Overall[np.ndarray]
-    batches: Overall[np.ndarray] | None = None
+    theta: InUns[np.ndarray]
+    batches: InUns[np.ndarray] | None = None
 
-    mu_interval: PerGene | None = None
-    delta_interval: PerGene | None = None
-    phi_interval: PerCell | None = None
-    nu_interval: PerCell | None = None
-    s_interval: PerCell | None = None
-    phi_nu_interval: PerCell | None = None
-    theta_interval: Overall[np.ndarray] | None = None
+    mu_interval: InVar | None = None
+    delta_interval: InVar | None = None
+    phi_interval: InObs | None = None
+    nu_interval: InObs | None = None
+    s_interval: InObs | None = None
+    phi_nu_interval: InObs | None = None
+    theta_interval: InUns[np.ndarray] | None = None
 
-    mu_ess: PerGene | None = None
-    delta_ess: PerGene | None = None
-    phi_ess: PerCell | None = None
-    nu_ess: PerCell | None = None
-    s_ess: PerCell | None = None
-    phi_nu_ess: PerCell | None = None
-    theta_ess: Overall[np.ndarray] | None = None
+    mu_ess: InVar | None = None
+    delta_ess: InVar | None = None
+    phi_ess: InObs | None = None
+    nu_ess: InObs | None = None
+    s_ess: InObs | None = None
+    phi_nu_ess: InObs | None = None
+    theta_ess: InUns[np.ndarray] | None = None
 
     #: By parameter, the largest split R-hat. It is near 1 where the parts of the chain agree.
-    rhat: Overall[dict[str, float]] | None = None
+    rhat: InUns[dict[str, float]] | None = None

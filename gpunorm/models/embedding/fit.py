@@ -1,20 +1,17 @@
 """The default embedding, step by step."""
 
-from typing import Any
-
 import numpy as np
 
 from gpunorm.base.errors import InputError
-from gpunorm.base.options import Seed, as_generator
+from gpunorm.base.options import CellOption, GeneOption, Seed, as_generator
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.matrix import Counts, Matrix, as_counts
+from gpunorm.matrix import Counts, Matrix, View, as_counts
 from gpunorm.matrix.droplets import refuse_empty_droplets
 from gpunorm.matrix.gene_sums import gene_totals
-from gpunorm.models.embedding.components import Axes, principal_axes
 from gpunorm.models.embedding.result import Embedding, Projection, relative_sizes
 from gpunorm.models.embedding.saturation import Saturation
-from gpunorm.stats import as_n_comps, with_fixed_signs
 from gpunorm.stats.deviance.genes import N_TOP_GENES, gene_deviance, most_deviant
+from gpunorm.stats.pca import Axes, as_n_comps, principal_axes
 from gpunorm.stats.sizes import cell_sizes, chosen_genes, require_any_counts
 
 N_COMPS = 30
@@ -22,6 +19,9 @@ N_COMPS = 30
 LARGEST_UNCENTRED_MEAN = 2
 # A cell that is below both this total and this share of the median one is mostly noise.
 LEAST_TOTAL, LEAST_SIZE = 100, 0.05
+# A cell's counting noise falls with its size. Beyond this size other noise takes over, and a few
+# giants must not choose the axes.
+LARGEST_WEIGHT = 4
 # A component that cannot be told from noise keeps this share of its variance.
 LEAST_SIGNAL = 0.1
 
@@ -31,8 +31,8 @@ def embed(
     X: Matrix,
     n_comps: int | None = None,
     *,
-    genes: Any = None,
-    size_factors: Any = None,
+    genes: GeneOption = None,
+    size_factors: CellOption = None,
     rng: Seed = 0,
     device: DeviceLike = "auto",
 ) -> Embedding:
@@ -65,28 +65,27 @@ def embed(
     sizes = relative_sizes(counts, sizes, median_size)
 
     chosen = _deviant_genes(counts) if genes is None else chosen_genes(counts, genes)
-    totals = counts.device.to_host(counts.sum(gene_totals, description="Gene totals"))
+    totals = counts.device.to_host(counts.sum(gene_totals))
     means = totals[chosen] / sizes.sum(dtype=np.float64)
     # The most abundant first, which makes the products cheap; and none without counts.
     order = np.argsort(-means, kind="stable")[: np.count_nonzero(means)]
     n_comps = as_n_comps(n_comps, n_cells, len(order), N_COMPS)
     model = _saturation(chosen[order], means[order], counts.n_genes)
 
-    axes = principal_axes(counts, model, sizes, n_comps, rng)
+    values = View(counts, model.on(counts.device), (sizes, np.ones_like(sizes)))
+    axes = principal_axes(values, n_comps, rng, np.minimum(sizes, LARGEST_WEIGHT, dtype=np.float64))
     loadings = np.zeros((len(chosen), n_comps))
-    loadings[order] = with_fixed_signs(axes.loadings)
+    loadings[order] = axes.loadings
     projection = Projection(
-        model=model.less(axes.mean),
+        model=model.less(model.offsets + axes.mean),
         axes=loadings[order] * np.sqrt(_signal_shares(axes, n_cells)),
         genes_in_totals=counts.genes,
         with_size_factors=size_factors is not None,
         median_size=median_size,
         least_size=min(LEAST_TOTAL / float(np.median(counts.totals[has_counts])), LEAST_SIZE),
     )
-    variance = np.maximum(axes.variance, 0)
-    ratio = variance / axes.total_variance if axes.total_variance > 0 else np.zeros(n_comps)
     scores = projection.scores(counts, sizes)
-    return Embedding(scores, loadings, variance, ratio, chosen, projection)
+    return Embedding(scores, loadings, axes.variance, axes.variance_ratio, chosen, projection)
 
 
 def _deviant_genes(counts: Counts) -> np.ndarray:

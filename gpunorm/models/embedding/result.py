@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.matrix import Counts, Matrix
+from gpunorm.matrix import Counts, Matrix, View
 from gpunorm.models.embedding.saturation import Saturation
 from gpunorm.stats.new_cells import as_new_counts, require_as_in_fit
+from gpunorm.stats.pca import project
 from gpunorm.stats.sizes import cell_sizes
-from gpunorm.stats.tiles import TiledMatrix
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,8 @@ class Projection:
 
     def scores(self, counts: Counts, sizes: np.ndarray) -> np.ndarray:
         """For sizes relative to the median cell's."""
-        device, multipliers = counts.device, np.minimum(sizes / np.float32(self.least_size), 1)
-        model, axes = self.model.on(device), device.asarray(self.axes, np.float32)
-        values = TiledMatrix(counts, model.width, model.tile, (sizes, multipliers))
-        return values.stack(lambda tile: tile @ axes, "Projecting")
+        multipliers = np.minimum(sizes / np.float32(self.least_size), 1)
+        return project(View(counts, self.model.on(counts.device), (sizes, multipliers)), self.axes)
 
 
 def relative_sizes(counts: Counts, sizes: np.ndarray, median_size: float) -> np.ndarray:

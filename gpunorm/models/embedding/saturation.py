@@ -17,6 +17,8 @@ import numpy as np
 from gpunorm.device import Array, Device
 from gpunorm.matrix import Rows
 from gpunorm.matrix.rows import columns_of
+from gpunorm.matrix.source import CellArrays
+from gpunorm.matrix.transform import Transform
 from gpunorm.models.embedding import _cpu, _cuda
 
 # A gene's ceiling is its mean, this many counts, and this many Poisson standard deviations. Higher
@@ -28,7 +30,7 @@ LEAST_VARIANCE, DISPERSION = 0.1, 1e-3
 
 
 @dataclass(frozen=True)
-class Saturation:
+class Saturation(Transform):
     """The genes' side of the transform. All but `columns` have an entry a column, in float32."""
 
     #: For each gene of the matrix, its column or -1.
@@ -62,8 +64,6 @@ class Saturation:
         """The transform with these offsets. Both are on the host."""
         return replace(self, offsets=offsets.astype(np.float32))
 
-    def tile(self, rows: Rows, sizes: Array, multipliers: Array) -> Array:
-        """The rows' values, each row times its multiplier."""
-        out = rows.device.xp.empty((len(rows), self.width), np.float32)
-        rows.device.kernels(_cpu, _cuda).saturated_rows(rows, sizes, multipliers, self.arrays, out)
-        return out
+    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        """The cells have sizes, and multipliers of their values. `out` is in float32."""
+        rows.device.kernels(_cpu, _cuda).saturated_rows(rows, *per_cell, self.arrays, out)

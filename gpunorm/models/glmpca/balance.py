@@ -10,7 +10,7 @@ import numpy as np
 
 from gpunorm.device import Array, Device
 from gpunorm.models.glmpca.likelihood import Cells, Genes
-from gpunorm.stats import with_fixed_signs
+from gpunorm.stats.pca import with_fixed_signs
 
 # A component that the penalty has removed keeps this strength, so that its direction is defined.
 WEAKEST = 1e-12

@@ -27,9 +27,7 @@ def step_cells(
 
         return moved, sum_over_tiles(on_tile, genes, rows, batches)
 
-    parts, total = counts.map_and_sum(
-        on_chunk, cells.terms, cells.batches, description="GLM-PCA pass"
-    )
+    parts, total = counts.map_and_sum(on_chunk, cells.terms, cells.batches)
     return replace(cells, terms=counts.device.xp.concatenate(parts)), total
 
 

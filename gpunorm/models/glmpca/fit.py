@@ -5,11 +5,20 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.errors import InputError, warn
-from gpunorm.base.options import Seed, as_count, as_generator, as_number, require_choice
+from gpunorm.base.options import (
+    CellOption,
+    GeneOption,
+    Seed,
+    as_count,
+    as_generator,
+    as_number,
+    require_choice,
+)
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.device.blas import single_threaded_blas
 from gpunorm.matrix import Matrix, as_counts
 from gpunorm.matrix.rows import columns_of
+from gpunorm.matrix.scaling.normalize import stored
 from gpunorm.models.glmpca.design import as_covariates, make_design
 from gpunorm.models.glmpca.dispersion import ThetaSearch, first_thetas
 from gpunorm.models.glmpca.history import History
@@ -17,9 +26,9 @@ from gpunorm.models.glmpca.likelihood import Cells, Genes
 from gpunorm.models.glmpca.result import GLMPCA, Fitted, as_result
 from gpunorm.models.glmpca.start import with_first_loadings
 from gpunorm.models.glmpca.sweeps import sweep
-from gpunorm.stats import as_n_comps
 from gpunorm.stats.batches import as_batches
-from gpunorm.stats.deviance.sums import batch_totals
+from gpunorm.stats.group_sums import group_sums
+from gpunorm.stats.pca import as_n_comps
 from gpunorm.stats.sizes import cell_sizes, chosen_genes, require_any_counts
 
 # The total that a gene without counts in a batch is expected to have there.
@@ -36,10 +45,10 @@ def glm_pca(
     *,
     family: str = "poisson",
     theta: Any = None,
-    genes: Any = None,
-    size_factors: Any = None,
-    batch: Any = None,
-    covariates: Any = None,
+    genes: GeneOption = None,
+    size_factors: CellOption = None,
+    batch: CellOption = None,
+    covariates: CellOption = None,
     penalty: float = 1.0,
     max_iter: int = 200,
     tol: float = 3e-5,
@@ -99,7 +108,7 @@ def glm_pca(
     values, names = as_covariates(covariates, counts.n_cells)
     design = make_design(sizes, batches, values, names)
 
-    gene_totals = batch_totals(counts, batches, chosen).T
+    gene_totals = group_sums(stored(counts).taking(chosen), batches).T
     # A gene without counts has no optimum, and tells nothing about the cells.
     seen = np.flatnonzero(gene_totals.any(axis=1))
     supported = _supported_n_comps(gene_totals.sum(axis=1), counts.totals)

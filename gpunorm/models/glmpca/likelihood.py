@@ -156,4 +156,4 @@ def sum_over_cells(
     def on_chunk(rows: Rows, terms: Array, batches: Array) -> Array:
         return sum_over_tiles(lambda tile: function(tile, terms[tile.places]), genes, rows, batches)
 
-    return counts.sum(on_chunk, cells.terms, cells.batches, description="GLM-PCA pass")
+    return counts.sum(on_chunk, cells.terms, cells.batches)

@@ -107,9 +107,7 @@ class GLMPCA:
             )
             return solved[:, -n_comps:].copy(), n_moving
 
-        parts, n_moving = counts.map_and_sum(
-            on_chunk, known.astype(np.float32), codes, description="Projecting"
-        )
+        parts, n_moving = counts.map_and_sum(on_chunk, known.astype(np.float32), codes)
         if n_moving:
             warn(f"The scores of {n_moving:,} cells have not converged after {MOST_STEPS} steps.")
         return np.concatenate([counts.device.to_host(part) for part in parts]) * root.astype(

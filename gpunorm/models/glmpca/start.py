@@ -8,7 +8,7 @@ from gpunorm.device import Array
 from gpunorm.matrix import Counts
 from gpunorm.models.glmpca import _cpu, _cuda
 from gpunorm.models.glmpca.likelihood import Cells, Genes, Tile, sum_over_cells
-from gpunorm.stats import leading_by_passes
+from gpunorm.stats.eigen import leading_by_passes
 
 # With fewer, the number of sweeps and the optimum reached depend on the seed.
 PASSES = 4

@@ -6,8 +6,10 @@ import numpy as np
 
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
-from gpunorm.matrix import Counts, Matrix, Rows
-from gpunorm.matrix.entries import Entries, rewrite
+from gpunorm.matrix import Counts
+from gpunorm.matrix.entries import Entries
+from gpunorm.matrix.transform import Entrywise
+from gpunorm.matrix.view import View
 from gpunorm.models.grm.regression import Family, fit_polynomials, polynomial_values
 
 SCRATCH_BYTES_PER_SPIKE_IN = 256
@@ -59,7 +61,7 @@ def amounts_of(
     *,
     extrapolate: bool,
     log: bool,
-) -> Matrix:
+) -> View:
     """The curves of `cells` at their counts. Zeros stay zeros.
 
     Without `extrapolate`, amounts are proportional to counts beyond the spike-ins at either end,
@@ -70,23 +72,20 @@ def amounts_of(
     known = np.column_stack([curves.centres, curves.radii, lowest, highest, curves.coefficients])
     table = np.ones((counts.n_cells, known.shape[1]))
     table[cells] = known
+    device, dtype = counts.device, counts.source.float_dtype.name
+    largest = float(np.log(np.finfo(dtype).max)) - 1
 
-    def read_off(rows: Rows, table: Array, out: Array) -> None:
-        xp, columns = rows.device.xp, rows.device.xp.ascontiguousarray(table.T)
-        largest = float(np.log(np.finfo(out.dtype).max)) - 1
+    def amounts(entries: Entries, table: Array) -> Array:
+        xp, values = device.xp, entries.values
+        columns = (each[entries.rows] for each in xp.ascontiguousarray(table.T))
+        centres, radii, lowest, highest, *coefficients = columns
+        places = (xp.log(xp.where(values > 0, values, 1)) - centres) / radii
+        if extrapolate:
+            logs = polynomial_values(coefficients, places)
+        else:
+            within = xp.clip(places, -1, 1)
+            logs = xp.clip(polynomial_values(coefficients, within), lowest, highest)
+            logs += (places - within) * radii
+        return xp.exp(xp.minimum(logs, largest)) * (values > 0)
 
-        def amounts(entries: Entries, tile: slice) -> Array:
-            cells, values = entries.rows + tile.start, entries.values
-            centres, radii, lowest, highest, *coefficients = (each[cells] for each in columns)
-            places = (xp.log(xp.where(values > 0, values, 1)) - centres) / radii
-            if extrapolate:
-                logs = polynomial_values(coefficients, places)
-            else:
-                within = xp.clip(places, -1, 1)
-                logs = xp.clip(polynomial_values(coefficients, within), lowest, highest)
-                logs += (places - within) * radii
-            return xp.exp(xp.minimum(logs, largest)) * (values > 0)
-
-        rewrite(rows, amounts, log, out)
-
-    return counts.transformed(read_off, table, description="Normalizing")
+    return View.sparse(counts, Entrywise, amounts, log, per_cell=(table,))

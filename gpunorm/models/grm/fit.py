@@ -1,18 +1,23 @@
 """GRM, step by step."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from gpunorm.base.errors import ConvergenceError, InputError
-from gpunorm.base.fitted import Overall, PerCell
-from gpunorm.base.options import as_count, require_choice
+from gpunorm.base.options import (
+    ConcentrationOption,
+    SpikeInOption,
+    as_count,
+    require_choice,
+)
 from gpunorm.factors.spike_ins import as_concentrations, as_spike_ins
-from gpunorm.matrix import Counts, Matrix
+from gpunorm.matrix import Counts, View
 from gpunorm.matrix.columns import dense_columns
 from gpunorm.models.grm.curves import Curves, amounts_of, fit_curves
 from gpunorm.models.grm.regression import Family, IdentityLink, LogLink, in_powers_of_the_original
+from gpunorm.stats.fit import InObs, InUns, ValueFit
 
 #: Each variant's family, and the degrees from which it chooses.
 VARIANTS: dict[str, tuple[Family, tuple[int, ...]]] = {
@@ -24,23 +29,23 @@ INSTEAD = 'use method="spike_in", which needs only their total'
 
 
 @dataclass(frozen=True)
-class GrmFit:
+class GrmFit(ValueFit):
     #: Amounts, in the unit of the concentrations.
-    normalized: Matrix
+    normalized: View
     #: Of the log amount, in powers of the log count from the 0th up. NaN for an empty cell.
-    coefficients: PerCell
+    coefficients: InObs
     #: The spike-ins that the cell's fit used.
-    n_spike_ins: PerCell
-    degree: Overall[int]
+    n_spike_ins: InObs
+    degree: InUns[int]
     #: By degree tried: the deviation of a spike-in's fitted log amount across cells, on average.
-    noise: Overall[dict[int, float]]
+    noise: InUns[dict[int, float]]
 
 
 def grm(
     counts: Counts,
     *,
-    spike_ins: Any = None,
-    spike_concentration: Any = None,
+    spike_ins: SpikeInOption = None,
+    spike_concentration: ConcentrationOption = None,
     variant: Literal["released", "survey"] = "released",
     degree: int | None = None,
     extrapolate: bool = False,

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.errors import InputError, warn
-from gpunorm.base.fitted import Overall, PerCell, PerGene
 from gpunorm.base.options import as_number, require_choice
 from gpunorm.device import Array
-from gpunorm.matrix import Counts, Matrix, Rows
-from gpunorm.matrix.entries import Entries, rewrite
+from gpunorm.matrix import Counts, View
+from gpunorm.matrix.entries import Entries
+from gpunorm.matrix.transform import Entrywise
 from gpunorm.models.linnorm.running import fixed_order, running_moments
 from gpunorm.models.linnorm.scale import best_scale, upper_scale
 from gpunorm.models.linnorm.shares import Shares
@@ -21,6 +21,7 @@ from gpunorm.models.linnorm.stability import (
     middle_genes,
     score,
 )
+from gpunorm.stats.fit import InObs, InUns, InVar, ValueFit
 from gpunorm.stats.sizes import cells_with_counts, require_any_counts
 
 FEWEST_CELLS = 3
@@ -35,15 +36,15 @@ INSTEAD = 'use method="pooled" or method="library"'
 
 
 @dataclass(frozen=True)
-class LinnormFit:
+class LinnormFit(ValueFit):
     #: exp(intercept) x (scale x count / total)^slope, or the log of 1 plus that.
-    normalized: Matrix
-    slope: PerCell
-    intercept: PerCell
-    stable: PerGene
-    scale: Overall[float]
-    detection_fraction: Overall[float]
-    low_fraction: Overall[float]
+    normalized: View
+    slope: InObs
+    intercept: InObs
+    stable: InVar
+    scale: InUns[float]
+    detection_fraction: InUns[float]
+    low_fraction: InUns[float]
 
 
 def linnorm(
@@ -175,12 +176,9 @@ def _corrections(
 
 def _corrected(
     counts: Counts, multipliers: np.ndarray, slopes: np.ndarray, intercepts: np.ndarray, log: bool
-) -> Matrix:
-    def fill(rows: Rows, factors: Array, powers: Array, out: Array) -> None:
-        def corrected(entries: Entries, tile: slice) -> Array:
-            return factors[tile][entries.rows] * entries.values ** powers[tile][entries.rows]
-
-        rewrite(rows, corrected, log, out)
+) -> View:
+    def corrected(entries: Entries, factors: Array, powers: Array) -> Array:
+        return factors[entries.rows] * entries.values ** powers[entries.rows]
 
     factors = np.exp(intercepts) * multipliers**slopes
-    return counts.transformed(fill, factors, slopes, description="Normalizing")
+    return View.sparse(counts, Entrywise, corrected, log, per_cell=(factors, slopes))

@@ -77,6 +77,6 @@ def running_moments(
 
     offsets = np.array([0, *(part.stop for part in slices_of(len(cells), CELLS_PER_GROUP))])
     per_cell = scale * shares.multipliers[cells], np.arange(1.0, len(cells) + 1)
-    parts = shares.counts.map_groups(of_rows, cells, offsets, *per_cell, description="Moments")
+    parts = shares.counts.map_groups(of_rows, cells, offsets, *per_cell)
     whole = reduce(add, parts)
     return whole.mean, np.sqrt(np.maximum(whole.squares, 0) / (shares.detections[genes] - 1))

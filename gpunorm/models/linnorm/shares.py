@@ -43,7 +43,7 @@ class Shares:
         self.n_cells = int(np.count_nonzero(totals))
         #: Turn counts into shares. 0 for empty cells.
         self.multipliers = np.divide(1, totals, out=np.zeros(len(totals)), where=totals > 0)
-        sums = counts.sum(_gene_sums, self.multipliers, description="Detecting")
+        sums = counts.sum(_gene_sums, self.multipliers)
         #: Each gene's number of non-zeros, and its sum of shares. 0 for genes that do not count.
         self.detections, self.sums = counts.device.to_host(sums) * counts.genes
 
@@ -60,7 +60,7 @@ class Shares:
             work, tiles = on_blocks(rows, multipliers, genes, function)
             return rows.device.xp.concatenate(rows.device.map(work, tiles))
 
-        return self.counts.stack(of_rows, self.multipliers, description="Fitting cells")
+        return self.counts.stack(of_rows, self.multipliers)
 
     def _moments(self, genes: np.ndarray, transforms: list[BlockFunction]) -> list[Moments]:
         count, device = self.detections[genes], self.counts.device
@@ -79,7 +79,7 @@ class Shares:
         def of_rows(rows: Rows, multipliers: Array) -> Array:
             return sum_over(rows.device, *on_blocks(rows, multipliers, genes, power_sums))
 
-        sums = device.to_host(self.counts.sum(of_rows, self.multipliers, description="Moments"))
+        sums = device.to_host(self.counts.sum(of_rows, self.multipliers))
         moments = []
         for transform, (first, second, third) in zip(
             transforms, sums.reshape(len(transforms), 3, -1), strict=True

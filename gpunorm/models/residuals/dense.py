@@ -50,21 +50,6 @@ def null_residuals(
     -------
     A dense cells x chosen genes array in the memory of X: float64 if X is, and otherwise float32.
     """
-    counts = as_counts(X, device)
-    fit = fit_null_model(
-        counts,
-        family=family,
-        kind=kind,
-        genes=genes,
-        batch=batch,
-        size_factors=size_factors,
-        theta=theta,
-        clip=clip,
-    )
-    return counts.dense(
-        fit.model.fill,
-        fit.model.width,
-        *(fit.sizes, fit.batches),
-        description="Residuals",
-        instead="Choose fewer `genes`, or use residual_pca, which never holds the residuals whole.",
-    )
+    options = {"genes": genes, "batch": batch, "size_factors": size_factors, "clip": clip}
+    view = fit_null_model(as_counts(X, device), family=family, kind=kind, theta=theta, **options)
+    return view.compute()

@@ -5,6 +5,7 @@ negative binomial at theta = -size, and the Poisson is its limit at a huge theta
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,15 @@ from gpunorm.base.options import (
     require_choice,
 )
 from gpunorm.device import Array, Device
-from gpunorm.matrix import Counts, Rows
+from gpunorm.matrix import Counts, Rows, View
 from gpunorm.matrix.rows import columns_of
+from gpunorm.matrix.scaling.normalize import stored
+from gpunorm.matrix.source import CellArrays
+from gpunorm.matrix.transform import Split, Transform
 from gpunorm.models.residuals import _cpu, _cuda
+from gpunorm.models.residuals.basis import Basis
 from gpunorm.stats.batches import as_batches
-from gpunorm.stats.deviance.sums import batch_totals
+from gpunorm.stats.group_sums import group_sums
 from gpunorm.stats.sizes import cell_sizes, chosen_genes
 
 FAMILIES = ("binomial", "poisson", "negative_binomial")
@@ -26,11 +31,13 @@ KINDS = ("deviance", "pearson")
 POISSON_THETA = 1e20
 # In float32, a residual errs by about 2e-7 standard deviations of its count.
 LARGEST_FLOAT32_MEAN = 2e4
+# Above this mean count a gene has few zeros, and the two parts of a split would cancel in float32.
+LARGEST_SPLIT_MEAN = 2.0
 
 
 @dataclass(frozen=True)
-class NullModel:
-    """The genes' side of the model, for the chosen genes. Its arrays are on the device."""
+class NullModel(Transform):
+    """The genes' side of the model, on the device. The cells' side is their sizes and batches."""
 
     family: str
     pearson: bool
@@ -46,6 +53,7 @@ class NullModel:
     zero_factors: Array
     #: In this many last columns, a zero count's residual is subtracted, which leaves them sparse.
     n_split: int = 0
+    remedy = "Choose fewer genes, or use residual_pca, which never holds the residuals whole."
 
     @property
     def width(self) -> int:
@@ -57,10 +65,9 @@ class NullModel:
         return self.family != "negative_binomial"
 
     def fill(
-        self, rows: Rows, sizes: Array, batches: Array, out: Array, precision: type = np.float64
+        self, rows: Rows, per_cell: CellArrays, out: Array, precision: type = np.float64
     ) -> None:
-        """Write the rows' residuals to a dense array."""
-        xp, binomial = rows.device.xp, self.family == "binomial"
+        xp, binomial, (sizes, batches) = rows.device.xp, self.family == "binomial", per_cell
         thetas = -xp.maximum(sizes, 1e-300) if binomial else xp.full(len(rows), self.theta)
         arrays = self.columns, self.shares, self.zero_factors
         options = self.width - self.n_split, self.separable, self.pearson, self.clip
@@ -68,33 +75,32 @@ class NullModel:
             rows, (sizes, thetas, batches), (*arrays, *options), precision, out
         )
 
-    def tile(self, rows: Rows, sizes: Array, batches: Array) -> Array:
-        out = rows.device.xp.empty((len(rows), self.width), np.float32)
-        self.fill(rows, sizes, batches, out, self.tile_precision)
+    def tile(self, rows: Rows, per_cell: CellArrays, dtype: Any = np.float32) -> Array:
+        out = rows.device.xp.empty((len(rows), self.width), dtype)
+        self.fill(rows, per_cell, out, np.result_type(dtype, self.tile_precision).type)
         return out
+
+    def split(self, device: Device, per_cell: CellArrays) -> Split:
+        """Columns with large means or clipped zeros are left whole in the sparse part."""
+        sizes, shares = per_cell[0], device.to_host(self.shares)
+        unclipped = self.of_zeros(shares, sizes.max()) >= -self.clip
+        split = (unclipped & (shares * sizes.mean() <= LARGEST_SPLIT_MEAN)).all(axis=0)
+        order, basis = np.lexsort([-shares.sum(axis=0), split]), Basis.of(sizes, self.separable)
+        coefficients = basis.coefficients(partial(self.of_zeros, shares[:, None, order]))
+        sparse = replace(self.taking(device, order), n_split=int(split.sum()))
+        return Split(sparse, order, device.asarray(coefficients * split[order]), basis)
 
     def of_zeros(self, shares: np.ndarray, sizes: np.ndarray | float) -> np.ndarray:
         """The unclipped residuals of zero counts, on the host."""
         return _zero_residuals(self.family, self.pearson, self.theta, shares, sizes)
 
     def taking(self, device: Device, order: np.ndarray) -> "NullModel":
-        """The model whose column i is this one's column `order[i]`."""
         new_columns = device.asarray(columns_of(order, self.width + 1))[self.columns]
         shares, zero_factors = (
             device.asarray(part[:, device.asarray(order)])
             for part in (self.shares, self.zero_factors)
         )
         return replace(self, columns=new_columns, shares=shares, zero_factors=zero_factors)
-
-
-@dataclass(frozen=True)
-class NullFit:
-    model: NullModel
-    #: The chosen genes, in the order of the model's columns.
-    genes: np.ndarray
-    #: For each cell.
-    sizes: np.ndarray
-    batches: np.ndarray
 
 
 def fit_null_model(
@@ -107,7 +113,8 @@ def fit_null_model(
     size_factors: Any = None,
     theta: float = 100.0,
     clip: float | None = None,
-) -> NullFit:
+) -> View:
+    """The residuals of the chosen genes."""
     require_choice(family, FAMILIES, "family")
     require_choice(kind, KINDS, "kind")
     theta = min(as_number(theta, "theta", zero=False, infinity=True), POISSON_THETA)
@@ -121,7 +128,7 @@ def fit_null_model(
         wanted, present = (np.bincount(batches.codes, each) for each in (counts.totals, sizes))
         sizes = sizes * _divide(wanted, present)[batches.codes]
 
-    gene_totals = batch_totals(counts, batches, chosen)
+    gene_totals = group_sums(stored(counts).taking(chosen), batches)
     shares = np.minimum(_divide(gene_totals, np.bincount(batches.codes, sizes)[:, None]), 1)
     zero_factors = _zero_residuals(family, kind == "pearson", theta, shares, 1.0)
     arrays = columns_of(chosen, counts.n_genes), shares, zero_factors
@@ -129,7 +136,7 @@ def fit_null_model(
     model = NullModel(
         family, kind == "pearson", theta, clip, precision, *map(counts.device.asarray, arrays)
     )
-    return NullFit(model, chosen, sizes, batches.codes)
+    return View(counts, model, (sizes, batches.codes))
 
 
 def _zero_residuals(

@@ -69,7 +69,7 @@ class Columns:
 def read_columns(counts: Counts, cells: np.ndarray, reserved_bytes: int = 0) -> Columns:
     """The genes that count, with `cells[i]` as cell i. The other cells must be empty."""
     device, xp = counts.device, counts.device.xp
-    lengths = counts.stack(lambda rows: rows.ends - rows.starts, description="Counting")
+    lengths = counts.stack(lambda rows: rows.ends - rows.starts)
     needed, free = BYTES_PER_NONZERO * int(lengths.sum()) + reserved_bytes, device.free_bytes()
     if needed > free:
         raise InputError(
@@ -86,7 +86,7 @@ def read_columns(counts: Counts, cells: np.ndarray, reserved_bytes: int = 0) -> 
         kept = (entries.values > 0) & used[entries.genes]
         return entries.genes[kept], numbers[entries.rows[kept]], entries.values[kept]
 
-    parts = counts.map(nonzeros, numbers, description="Reading")
+    parts = counts.map(nonzeros, numbers)
     genes, owners, values = (xp.concatenate(list(each)) for each in zip(*parts, strict=True))
     order = xp.argsort(genes.astype(np.int64) * len(cells) + owners)
     return Columns(device, counts.n_genes, genes[order], owners[order], values[order])

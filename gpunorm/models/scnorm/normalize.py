@@ -6,14 +6,21 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.errors import ConvergenceError, InputError, warn
-from gpunorm.base.fitted import Overall, PerCell, PerGene
-from gpunorm.base.options import Labels, as_count, as_labels, as_number
+from gpunorm.base.options import (
+    CellOption,
+    Labels,
+    as_count,
+    as_labels,
+    as_number,
+)
 from gpunorm.device import Array
-from gpunorm.matrix import Counts, Matrix, Rows
-from gpunorm.matrix.entries import Entries, rewrite
+from gpunorm.matrix import Counts, View
+from gpunorm.matrix.entries import Entries
+from gpunorm.matrix.transform import Entrywise
 from gpunorm.models.scnorm.columns import Columns, read_columns
 from gpunorm.models.scnorm.condition import BYTES_FOR_CURVES, MOST_K, Condition, ConditionFit
 from gpunorm.models.scnorm.grouping import SMALLEST_GROUP
+from gpunorm.stats.fit import InObs, InUns, InVar, ValueFit
 from gpunorm.stats.sizes import require_any_counts, warn_if_depth_is_left
 
 FEWEST_CELLS = 10
@@ -21,29 +28,29 @@ N_SCALING_BINS = 4
 
 
 @dataclass(frozen=True)
-class ScnormFit:
+class ScnormFit(ValueFit):
     """Gene g of cell j in condition c is divided by factors[j, group[g, c]] x rescaling[g, c]."""
 
-    normalized: Matrix
+    normalized: View
     #: Cells x groups. The last column, that of group -1, holds ones.
-    factors: PerCell
+    factors: InObs
     #: Genes x conditions, like the next two. -1 for genes that were not fitted.
-    group: PerGene
+    group: InVar
     #: Of log count on log depth, before normalization. NaN for genes that were not fitted.
-    slope: PerGene
-    rescaling: PerGene
+    slope: InVar
+    rescaling: InVar
     #: The names of those that have cells with counts.
-    conditions: Overall[np.ndarray]
+    conditions: InUns[np.ndarray]
     #: For each condition, the number of clusters; small ones are then merged.
-    k: Overall[np.ndarray]
+    k: InUns[np.ndarray]
     #: Conditions x 10: the modal slope that is left in each tenth of the genes, by expression.
-    modes: Overall[np.ndarray]
+    modes: InUns[np.ndarray]
 
 
 def scnorm(
     counts: Counts,
     *,
-    conditions: Any = None,
+    conditions: CellOption = None,
     k: int | None = None,
     threshold: float = 0.1,
     log: bool = True,
@@ -182,17 +189,15 @@ def divided(
     factors: np.ndarray,
     rescaling: np.ndarray,
     log: bool,
-) -> Matrix:
-    def fill(rows: Rows, codes: Array, factors: Array, has_counts: Array, out: Array) -> None:
-        groups, divisors = rows.device.asarray(group), rows.device.asarray(rescaling)
+) -> View:
+    groups, divisors = counts.device.asarray(group), counts.device.asarray(rescaling)
 
-        def quotients(entries: Entries, tile: slice) -> Array:
-            cells = entries.rows + tile.start
-            slots = entries.genes, codes[cells]
-            values = entries.values * has_counts[cells] / factors[cells, groups[slots]]
-            # The R package rounds when, and only when, it has rescaled.
-            return values if group.shape[1] == 1 else (values / divisors[slots]).round(2)
+    def quotients(entries: Entries, codes: Array, factors: Array, has_counts: Array) -> Array:
+        cells = entries.rows
+        slots = entries.genes, codes[cells]
+        values = entries.values * has_counts[cells] / factors[cells, groups[slots]]
+        # The R package rounds when, and only when, it has rescaled.
+        return values if groups.shape[1] == 1 else (values / divisors[slots]).round(2)
 
-        rewrite(rows, quotients, log, out)
-
-    return counts.transformed(fill, codes, factors, counts.totals > 0, description="Normalizing")
+    per_cell = codes, factors, counts.totals > 0
+    return View.sparse(counts, Entrywise, quotients, log, per_cell=per_cell)

@@ -5,10 +5,10 @@ from typing import Any
 
 from gpunorm.base.errors import warn
 from gpunorm.device import DeviceLike
-from gpunorm.matrix import Counts, Matrix, as_counts
+from gpunorm.matrix import Counts, Matrix, View, as_counts
 from gpunorm.matrix.flags import FRACTIONAL
 from gpunorm.matrix.validation import Survey, check_signs
-from gpunorm.models.residuals.model import NullFit, fit_null_model
+from gpunorm.models.residuals.model import fit_null_model
 
 
 def pearson_counts(X: Matrix, check_values: bool, device: DeviceLike) -> Counts:
@@ -28,7 +28,7 @@ def warn_of_fractions(survey: Survey, check_values: bool) -> None:
 
 def fit_pearson(
     counts: Counts, theta: float, clip: float | None, n_cells: int, batch: Any = None
-) -> NullFit:
+) -> View:
     """Without `clip`, residuals are clipped at the root of `n_cells`."""
     clip = math.sqrt(n_cells) if clip is None else clip
     return fit_null_model(

@@ -12,9 +12,7 @@ from anndata import AnnData
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import Seed, as_gene_mask
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.matrix import Counts, Matrix
 from gpunorm.matrix.scaling.values import is_in_memory
-from gpunorm.models.residuals.model import NullFit
 from gpunorm.models.residuals.pca import N_COMPS, principal_components
 from gpunorm.pp.columns import gene_option
 from gpunorm.pp.dropins.pearson import fit_pearson, pearson_counts
@@ -62,7 +60,7 @@ def normalize_pearson_residuals(
     """
     slot, adata = Slot(layer, obsm), to_change(adata, inplace=inplace, copy=copy)
     counts = pearson_counts(slot.get(adata), check_values, device)
-    residuals = _residuals(counts, fit_pearson(counts, theta, clip, counts.n_cells))
+    residuals = fit_pearson(counts, theta, clip, counts.n_cells).compute()
     settings = {"theta": theta, "clip": clip, "computed_on": slot.name}
     if not inplace:
         return {"X": residuals, **settings}
@@ -124,7 +122,7 @@ def normalize_pearson_residuals_pca(
     mask = _chosen_genes(adata, mask_var, use_highly_variable)
     counts = pearson_counts(X, check_values, device).restricted_to(mask)
     fit = fit_pearson(counts, theta, clip, counts.n_cells)
-    pca = principal_components(counts, fit, n_comps, random_state)
+    pca = principal_components(counts, fit, np.flatnonzero(mask), n_comps, random_state)
 
     cells, genes = adata.obs_names.copy(), adata.var_names[mask]
     settings = {"theta": theta, "clip": clip, "computed_on": Slot().name}
@@ -133,11 +131,11 @@ def normalize_pearson_residuals_pca(
         target, loadings = adata, np.zeros((adata.n_vars, len(pca.variance)))
         loadings[mask] = pca.loadings
         if is_in_memory(X, home):
-            residuals = home.to_host(_residuals(counts, fit))
+            residuals = home.to_host(fit.compute())
             settings["pearson_residuals_df"] = pd.DataFrame(residuals, cells, genes, copy=False)
     else:
         obs, var = pd.DataFrame(index=cells), pd.DataFrame(index=genes)
-        target, loadings = AnnData(_residuals(counts, fit), obs=obs, var=var), pca.loadings
+        target, loadings = AnnData(fit.compute(), obs=obs, var=var), pca.loadings
     target.obsm["X_pca"], target.varm["PCs"] = pca.scores.astype(np.float32), loadings
     target.uns["pca"] = {
         # scanpy records its PCA of the residuals, whose genes are chosen already.
@@ -147,16 +145,6 @@ def normalize_pearson_residuals_pca(
     }
     target.uns[KEY] = settings
     return None if inplace else target
-
-
-def _residuals(counts: Counts, fit: NullFit) -> Matrix:
-    return counts.dense(
-        fit.model.fill,
-        fit.model.width,
-        *(fit.sizes, fit.batches),
-        description="Residuals",
-        instead="Choose fewer genes, or use gpunorm.pp.residual_pca, which never holds them whole.",
-    )
 
 
 def _chosen_genes(adata: AnnData, mask_var: Any, use_highly_variable: bool | None) -> np.ndarray:

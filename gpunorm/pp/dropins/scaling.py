@@ -11,7 +11,7 @@ from gpunorm.base.options import as_count, as_number
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Matrix
 from gpunorm.matrix.scaling.dominant import totals_without_dominant_genes
-from gpunorm.matrix.scaling.values import as_values
+from gpunorm.matrix.scaling.values import as_values, logged, rescaled, row_sums
 from gpunorm.pp.dropins.slots import Slot, to_change
 
 DEFAULT_CHUNK_SIZE = 6000
@@ -60,15 +60,15 @@ def normalize_total(
     X = slot.get(adata)
     values = as_values(X, device, copy=not inplace or slot.is_shared(adata), integers_as=np.float32)
     if exclude_highly_expressed:
-        totals = totals_without_dominant_genes(values, max_fraction, device)
+        totals = totals_without_dominant_genes(X, values, max_fraction, device)
     else:
-        totals = values.totals()
+        totals = row_sums(values)
     if target_sum is None:
         target_sum = float(np.median(totals[totals > 0])) if (totals > 0).any() else 1.0
     factors = totals / target_sum
     if n_empty := np.count_nonzero(totals == 0):
         warn(f"Some cells have zero counts: {n_empty:,} of {len(totals):,}. They are not scaled.")
-    normalized = values.scaled(1 / np.where(factors == 0, 1, factors))
+    normalized = rescaled(values, 1 / np.where(factors == 0, 1, factors))
     factors = factors.astype(normalized.dtype)
     if not inplace:
         return {"X": normalized, "norm_factor": factors}
@@ -115,18 +115,19 @@ def log1p(
     elif chunked:
         chunk_size = DEFAULT_CHUNK_SIZE
 
-    def logged(X: Matrix, copy: bool) -> Matrix:
+    def log_of(X: Matrix, copy: bool) -> Matrix:
         values = as_values(X, device, copy=copy, integers_as=np.float64, by_row=False)
-        return values.logged(1.0 if base is None else 1 / math.log(base), chunk_size)
+        values.source.most_cells = chunk_size
+        return logged(values, 1.0 if base is None else 1 / math.log(base))
 
     if not isinstance(data, AnnData):
         if chunk_size is not None or layer is not None or obsm is not None:
             raise InputError("`chunked`, `chunk_size`, `layer` and `obsm` need an AnnData.")
-        return logged(data, copy)
+        return log_of(data, copy)
     slot, adata = Slot(layer, obsm), to_change(data, copy=copy)
     X = slot.get(adata)
     if "log1p" in adata.uns and slot == Slot():
         warn('adata.X seems to be already log-transformed: uns["log1p"] exists.')
-    slot.set(adata, logged(X, slot.is_shared(adata)))
+    slot.set(adata, log_of(X, slot.is_shared(adata)))
     adata.uns["log1p"] = {"base": base}
     return adata if copy else None

@@ -8,11 +8,13 @@ from gpunorm.base.errors import InputError, NotCountsError
 from gpunorm.base.options import as_count, as_labels
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Counts, Matrix, as_counts
+from gpunorm.matrix.scaling.normalize import stored
 from gpunorm.matrix.validation import Survey, check_counts
-from gpunorm.models.residuals.variances import count_moments, residual_variances
 from gpunorm.pp.columns import cell_option
 from gpunorm.pp.dropins.pearson import fit_pearson, pearson_counts, warn_of_fractions
 from gpunorm.pp.dropins.slots import Slot, to_change
+from gpunorm.stats.batches import as_batches
+from gpunorm.stats.group_sums import gene_moments
 
 FLAVOR = "pearson_residuals"
 BATCH_COLUMNS = ["highly_variable_nbatches", "highly_variable_intersection"]
@@ -83,9 +85,10 @@ def highly_variable_genes(
         counts = pearson_counts(X, check_values, device)
     fit = fit_pearson(counts, theta, clip, int(np.count_nonzero(codes == 0)), codes)
 
-    means, variances = count_moments(counts)
-    columns = {"means": means, "variances": variances}
-    columns |= _ranking(residual_variances(counts, fit, chunksize * counts.n_cells), n_top)
+    moments = gene_moments(stored(counts))
+    columns = {"means": moments.means[0], "variances": moments.sample_variances[0]}
+    in_batches = gene_moments(fit, as_batches(codes, counts.n_cells), chunksize * counts.n_cells)
+    columns |= _ranking(in_batches.variances, n_top)
     table = pd.DataFrame(columns, adata.var_names)
     if batch_key is None:
         table = table.drop(columns=BATCH_COLUMNS)

@@ -24,7 +24,7 @@ def errors(counts, **options):
 @pytest.mark.parametrize("depth", [0.5, 30])  # at 30, overdispersion is most of the noise
 def test_they_match_the_spread_over_repeated_simulations(method, depth):
     drawn = draw("moderate", n_cells=330, n_genes=400, depth=depth)
-    fit = partial(method_named(method), clusters=drawn.populations, device="cpu")
+    fit = partial(method_named(method).function, clusters=drawn.populations, device="cpu")
     found = fit(drawn.counts, standard_errors=True)
     ratios = found.standard_errors / spread_over_repeats(lambda Y: fit(Y).size_factors, drawn, 20)
     by_depth = np.array_split(ratios[np.argsort(drawn.size_factors)], 3)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import gpunorm as gn
-from gpunorm.base.fitted import Overall
+from gpunorm.base.options import ConcentrationOption, SpikeInOption
 from gpunorm.cli import main
 from gpunorm.factors.spike_ins import as_concentrations, as_spike_ins
 from gpunorm.methods import registry as methods
+from gpunorm.stats.fit import FactorFit, InUns
 from tests.matrices import dense, shared_path
 
 anndata = pytest.importorskip("anndata")
@@ -25,13 +26,14 @@ TABLE = """Re-sort ID\tERCC ID\tconcentration in Mix 1 (attomoles/ul)\tconcentra
 
 
 @dataclass(frozen=True)
-class Seen:
-    size_factors: np.ndarray
-    columns: Overall[np.ndarray]
-    amounts: Overall[np.ndarray]
+class Seen(FactorFit):
+    columns: InUns[np.ndarray]
+    amounts: InUns[np.ndarray]
 
 
-def see(counts, *, spike_ins=None, spike_concentration=None):
+def see(
+    counts, *, spike_ins: SpikeInOption = None, spike_concentration: ConcentrationOption = None
+) -> Seen:
     spikes = as_spike_ins(counts, spike_ins, "see")
     amounts = as_concentrations(spike_concentration, spikes, "see")
     return Seen(np.ones(counts.n_cells), spikes.columns, amounts)
@@ -39,8 +41,7 @@ def see(counts, *, spike_ins=None, spike_concentration=None):
 
 @pytest.fixture
 def adata(monkeypatch, tmp_path):
-    for registry in methods.METHODS, methods.SIZE_FACTOR_METHODS:
-        monkeypatch.setitem(registry, "see", f"{__name__}:see")
+    monkeypatch.setitem(methods.METHODS, "see", f"{__name__}:see")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ercc.tsv").write_text(TABLE)
     adata = anndata.AnnData(np.random.default_rng(0).poisson(9, (20, 6)))

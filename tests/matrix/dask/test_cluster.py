@@ -70,7 +70,7 @@ def test_each_worker_works_with_one_thread(client, tmp_path):
 
     opened = as_counts(read_lazily(counts(), tmp_path / "in.h5ad", 17), "cpu")
     expected = {(pid, 1) for pid in client.run(os.getpid).values()}
-    assert set(opened.map(describe, description="Test")) == expected
+    assert set(opened.map(describe)) == expected
 
 
 def test_sums_are_reduced_on_the_workers(client, monkeypatch):
@@ -79,7 +79,7 @@ def test_sums_are_reduced_on_the_workers(client, monkeypatch):
     monkeypatch.setattr(
         client, "gather", lambda *a, **k: received.append(gather(*a, **k)) or received[-1]
     )
-    totals = opened.sum(lambda rows: np.bincount(rows.genes, rows.values, 200), description="Test")
+    totals = opened.sum(lambda rows: np.bincount(rows.genes, rows.values, 200))
     np.testing.assert_array_equal(totals, np.ravel(counts().sum(axis=0)))
     assert np.shape(received) == (1, 1, 200)
 

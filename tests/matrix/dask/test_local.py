@@ -136,7 +136,7 @@ def test_groups_are_gathered_in_as_few_passes_as_the_budget_allows(monkeypatch, 
         np.testing.assert_array_equal(members, cells[offsets[groups.start] : offsets[groups.stop]])
         return [rows.values[a:b].sum() for a, b in zip(rows.starts, rows.ends, strict=True)]
 
-    totals = opened.map_groups(describe, cells, offsets, cells, description="Test")
+    totals = opened.map_groups(describe, cells, offsets, cells)
     np.testing.assert_array_equal(np.concatenate(totals), opened.totals[cells])
     assert np.bincount(reads).max() == passes
 
@@ -146,7 +146,7 @@ def test_tasks_share_the_threads_and_the_budget(monkeypatch, tight):
     opened = as_counts(da.from_array(counts(), (50, -1)), "cpu")
     if tight:
         monkeypatch.setattr(gn.settings, "memory", counts().nnz * 8 // 3)
-    seen = opened.map(lambda _: (threading.get_ident(), numba.get_num_threads()), description="T")
+    seen = opened.map(lambda _: (threading.get_ident(), numba.get_num_threads()))
     tasks_at_once, threads = (set(each) for each in zip(*seen, strict=True))
     assert threads == {numba.get_num_threads() if tight else 1}
     assert len(tasks_at_once) <= (1 if tight else numba.get_num_threads())
@@ -155,9 +155,7 @@ def test_tasks_share_the_threads_and_the_budget(monkeypatch, tight):
 def test_the_users_scheduler_is_used():
     opened = as_counts(da.from_array(counts(), (50, -1)), "cpu")
     with dask.config.set(scheduler="synchronous"):
-        assert set(opened.map(lambda _: threading.get_ident(), description="T")) == {
-            threading.get_ident()
-        }
+        assert set(opened.map(lambda _: threading.get_ident())) == {threading.get_ident()}
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_denoised_counts_with_empty_cells_and_unfitted_genes(device):
     assert_array_equal(np.flatnonzero(np.isfinite(found.mu)), np.arange(10))
     assert np.isnan(found.phi[3])
     divisors = np.where(np.arange(36) < 12, found.phi_nu[:, None], found.nu[:, None])
-    assert_allclose(found.normalized, np.nan_to_num(data.X / divisors), rtol=1e-6)
+    assert_allclose(found.normalized.compute(), np.nan_to_num(data.X / divisors), rtol=1e-6)
     assert_allclose(found.size_factors, np.nan_to_num(found.phi_nu / np.nanmean(found.phi_nu)))
 
 

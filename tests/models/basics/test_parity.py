@@ -45,7 +45,7 @@ def checked_fit(name, device, **options):
         errors = np.abs(np.log(values / reference[f"{parameter}_median"]))
         assert np.median(errors) <= typical, parameter
         assert errors.max() <= largest, parameter
-    denoised = found.normalized[:, reference["gene_subset"]].toarray()
+    denoised = found.normalized.compute()[:, reference["gene_subset"]].toarray()
     np.testing.assert_allclose(denoised, reference["denoised"], rtol=TOLERANCES[name]["phi"][1])
     return adata, found
 

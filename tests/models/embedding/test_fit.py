@@ -8,8 +8,8 @@ import scipy.stats
 import gpunorm as gn
 from gpunorm.device import CpuDevice
 from gpunorm.matrix import as_counts
-from gpunorm.models.embedding import components
 from gpunorm.models.embedding.saturation import Saturation
+from gpunorm.stats import pca
 from tests.matrices import GPU_FORMS, HOST_FORMS, small_counts
 from tests.reference.embedding import embedding
 
@@ -44,7 +44,7 @@ def test_deep_and_shallow_counts_with_more_genes_than_cells(fast_device, depth):
 
 def test_too_many_genes_for_a_covariance(fast_device, monkeypatch):
     expected = gn.embed(X, 4, device="cpu").variance_ratio
-    monkeypatch.setattr(components, "MOST_GENES_FOR_COVARIANCE", 10)
+    monkeypatch.setattr(pca, "MOST_GENES_FOR_COVARIANCE", 10)
     result = gn.embed(X, 4, device=fast_device)
     assert_is_the_reference(result, X)
     np.testing.assert_allclose(result.variance_ratio, expected, rtol=2e-5)
@@ -75,9 +75,9 @@ def test_a_value_has_one_expectation_at_every_depth(fast_device, level):
     def expectation(size):
         def values(rows):
             ones = fast_device.xp.ones(len(rows), np.float32)
-            return model.tile(rows, np.float32(size) * ones, ones)
+            return model.tile(rows, (np.float32(size) * ones, ones))
 
-        found = as_counts(possible[:, None], fast_device).stack(values, description="")
+        found = as_counts(possible[:, None], fast_device).stack(values)
         return scipy.stats.poisson.pmf(possible, size * level) @ found[:, 0]
 
     np.testing.assert_allclose([expectation(size) for size in (0.1, 0.25, 8)], expectation(1), 1e-5)

@@ -42,7 +42,7 @@ def test_the_fit_solves_the_likelihood_equations(device, variant, degree):
             scores = (np.log(amounts[used]) - fitted) / fitted**2
         assert_allclose(scores @ powers / powers.sum(axis=0), 0, atol=1e-7)
     expected = np.nan_to_num(np.exp(curves_at(found.coefficients, data.X)))
-    assert_allclose(found.normalized, expected, rtol=1e-8)
+    assert_allclose(found.normalized.compute(), expected, rtol=1e-8)
 
 
 @pytest.mark.parametrize("variant", ["released", "survey"])
@@ -50,7 +50,10 @@ def test_amounts_are_recovered(variant):
     data = simulate(level=5)
     found, truth = fit(data, variant=variant), data.X / data.nu[:, None]
     assert found.degree == min(found.noise, key=found.noise.get)
-    assert np.median(np.abs(np.log(found.normalized[data.X > 20] / truth[data.X > 20]))) < 0.1
+    assert (
+        np.median(np.abs(np.log(found.normalized.compute()[data.X > 20] / truth[data.X > 20])))
+        < 0.1
+    )
 
 
 def test_beyond_the_spike_ins_amounts_are_proportional_to_counts(device):
@@ -58,18 +61,18 @@ def test_beyond_the_spike_ins_amounts_are_proportional_to_counts(device):
     options = {"spike_ins": [0, 1, 2], "spike_concentration": [10, 20, 400], "log": False}
     with pytest.warns(gn.GpunormWarning, match="1 of 2 cells are empty.*get normalized values"):
         bounded, free = (grm(as_counts(X, device), extrapolate=e, **options) for e in (False, True))
-    assert free.normalized[0, 5] > 1e30
-    assert np.isfinite(free.normalized).all()
-    expected = [[10, 20, 400, 2.5, free.normalized[0, 4], 4e6, 0], [0] * 7]
-    assert_allclose(bounded.normalized, expected, rtol=1e-6)
+    assert free.normalized.compute()[0, 5] > 1e30
+    assert np.isfinite(free.normalized.compute()).all()
+    expected = [[10, 20, 400, 2.5, free.normalized.compute()[0, 4], 4e6, 0], [0] * 7]
+    assert_allclose(bounded.normalized.compute(), expected, rtol=1e-6)
     assert np.isnan(bounded.coefficients[1]).all()
 
 
 def test_a_gap_between_spike_ins_gives_no_absurd_amount():
     counts = as_counts(np.array([[1, 900, 1000, 30]]), "cpu")
     options = {"spike_ins": [0, 1, 2], "spike_concentration": [2, 4000, 1000], "log": False}
-    assert grm(counts, extrapolate=True, **options).normalized[0, 3] > 1e10
-    assert grm(counts, **options).normalized[0, 3] == pytest.approx(4000)
+    assert grm(counts, extrapolate=True, **options).normalized.compute()[0, 3] > 1e10
+    assert grm(counts, **options).normalized.compute()[0, 3] == pytest.approx(4000)
 
 
 def test_the_survey_tries_only_degrees_that_every_cell_supports():
@@ -80,10 +83,10 @@ def test_the_survey_tries_only_degrees_that_every_cell_supports():
 
 def test_chunks_and_tiles_change_nothing(small_gpu):
     data = simulate(150, 300, level=0)
-    expected = fit(data).normalized
+    expected = fit(data).normalized.compute()
     data.X = scipy.sparse.csr_matrix(data.X)
     for device in CpuDevice(chunk_bytes=50_000, tile_bytes=90_000), small_gpu(500_000):
-        assert_allclose(fit(data, device).normalized.toarray(), expected, rtol=1e-6)
+        assert_allclose(fit(data, device).normalized.compute().toarray(), expected, rtol=1e-6)
 
 
 def test_normalize_on_dask_stores_a_fit_that_can_be_saved(tmp_path):
@@ -94,7 +97,7 @@ def test_normalize_on_dask_stores_a_fit_that_can_be_saved(tmp_path):
     gn.pp.normalize(adata, method="grm", variant="survey", device="cpu", **data.options)
     adata.write_h5ad(tmp_path / "fit.h5ad")
     saved, expected = anndata.read_h5ad(tmp_path / "fit.h5ad"), fit(data, variant="survey")
-    assert_allclose(saved.layers["normalized"], np.log1p(expected.normalized), rtol=1e-6)
+    assert_allclose(saved.layers["normalized"], np.log1p(expected.normalized.compute()), rtol=1e-6)
     assert_allclose(saved.obsm["grm_coefficients"], expected.coefficients)
     assert saved.uns["gpunorm"]["fits"]["grm"]["degree"] == expected.degree
 
@@ -139,7 +142,7 @@ def real_fit(name, device, **options):
     found = grm(
         as_counts(adata.X.astype(np.float64), device), extrapolate=True, log=False, **options
     )
-    normalized = found.normalized[:, reference["gene_subset"]].toarray()
+    normalized = found.normalized.compute()[:, reference["gene_subset"]].toarray()
     return normalized, adata.X[:, amounts > 1].toarray(), found, reference
 
 

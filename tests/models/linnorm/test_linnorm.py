@@ -50,7 +50,7 @@ def test_the_values_follow_from_the_stable_genes(variant, device):
         means, own = logs.mean(axis=0)[~own.mask], own.compressed()
         slope = (1 + np.polyfit(own, means, 1)[0]) / 2
         expected = np.exp((means.mean() - slope * own.mean()) / 2) * scaled[cell] ** slope
-        np.testing.assert_allclose(fit.normalized[cell], np.log1p(expected), rtol=1e-9)
+        np.testing.assert_allclose(fit.normalized.compute()[cell], np.log1p(expected), rtol=1e-9)
     np.testing.assert_array_equal(fit.stable, fitted(X, variant=variant).stable)
 
 
@@ -105,7 +105,9 @@ def test_the_form_and_the_order_of_cells_do_not_matter(form):
     device = CpuDevice(chunk_bytes=100_000, tile_bytes=30_000) if form == "chunks" else "cpu"
     fit, expected = fitted(other, device), fitted(X)
     assert (fit.low_fraction, fit.scale) == (expected.low_fraction, expected.scale)
-    np.testing.assert_allclose(dense(fit.normalized), expected.normalized[order], rtol=1e-9)
+    np.testing.assert_allclose(
+        dense(fit.normalized.compute()), expected.normalized.compute()[order], rtol=1e-9
+    )
 
 
 def test_empty_cells_and_spike_ins_are_left_out_of_the_fit(tmp_path):
@@ -119,7 +121,9 @@ def test_empty_cells_and_spike_ins_are_left_out_of_the_fit(tmp_path):
     adata.write_h5ad(tmp_path / "saved.h5ad")
     adata = anndata.read_h5ad(tmp_path / "saved.h5ad")
     normalized, expected = dense(adata.layers["normalized"]), fitted(np.delete(X, 3, 0)[:, :690])
-    np.testing.assert_allclose(np.delete(normalized, 3, 0)[:, :690], expected.normalized, 1e-9)
+    np.testing.assert_allclose(
+        np.delete(normalized, 3, 0)[:, :690], expected.normalized.compute(), 1e-9
+    )
     assert not normalized[3].any()
     assert adata.var["linnorm_stable"].tolist() == [*expected.stable, *[False] * 10]
 
@@ -130,7 +134,7 @@ def test_a_cell_without_a_line_is_only_scaled():
     with pytest.warns(GpunormWarning, match="1 of 40 cells have too few counts"):
         fit = fitted(X)
     assert fit.slope[0] == 1
-    assert np.isfinite(fit.normalized).all()
+    assert np.isfinite(fit.normalized.compute()).all()
 
 
 @pytest.mark.parametrize(

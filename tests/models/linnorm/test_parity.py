@@ -49,7 +49,7 @@ def test_values(name, variant, fast_device):
         fit = linnorm(as_counts(X, fast_device), scale=float(stored["lambda"]), **options)
     np.testing.assert_allclose(fit.slope, stored["slope"], rtol=1e-8)
     np.testing.assert_allclose(fit.intercept, stored["intercept"], atol=1e-8, rtol=0)
-    normalized = fit.normalized.toarray()
+    normalized = fit.normalized.compute().toarray()
     np.testing.assert_allclose(normalized[:, stored["gene_subset"]], stored["normalized"], 1e-8)
     np.testing.assert_allclose(normalized.sum(axis=1), stored["normalized_cell_total"], 1e-8)
 

@@ -4,7 +4,7 @@ import pytest
 
 import gpunorm as gn
 from gpunorm.device import CpuDevice
-from gpunorm.models.residuals import pca
+from gpunorm.stats import pca
 from tests.matrices import awkward_counts, real_counts, shared_path, small_counts
 from tests.reference.count_models import residuals
 

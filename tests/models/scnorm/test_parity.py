@@ -101,6 +101,9 @@ def test_scaling_between_conditions(fast_device):
 def test_the_whole_by_default(name, tolerance):
     adata, results = real_adata(name), stored(name)
     fit = scnorm(as_counts(adata.X, "cpu"), conditions=adata.obs.get("label"), log=False)
-    ours, expected = fit.normalized[:, results["gene_subset"]].toarray(), results["normalized"]
+    ours, expected = (
+        fit.normalized.compute()[:, results["gene_subset"]].toarray(),
+        results["normalized"],
+    )
     assert np.abs(fit.modes).max() <= 0.1
     assert np.median(np.abs(np.log(ours[expected > 0] / expected[expected > 0]))) < tolerance

@@ -26,10 +26,14 @@ def fitted(X, device="cpu", **options):
 def test_both_kinds_of_gene_lose_their_slope():
     X = simulated()
     fit = fitted(X)
-    slopes = np.polyfit(np.log(X.sum(axis=1)), np.log(fit.normalized + 0.01), 1)[0]
+    slopes = np.polyfit(np.log(X.sum(axis=1)), np.log(fit.normalized.compute() + 0.01), 1)[0]
     assert np.abs(np.median(slopes.reshape(2, -1), axis=1)).max() < 0.05
-    np.testing.assert_allclose(fit.normalized, X / fit.factors[:, fit.group[:, 0]], rtol=1e-6)
-    np.testing.assert_allclose(fitted(X, log=True).normalized, np.log1p(fit.normalized), rtol=1e-6)
+    np.testing.assert_allclose(
+        fit.normalized.compute(), X / fit.factors[:, fit.group[:, 0]], rtol=1e-6
+    )
+    np.testing.assert_allclose(
+        fitted(X, log=True).normalized.compute(), np.log1p(fit.normalized.compute()), rtol=1e-6
+    )
 
 
 def test_k_is_the_least_that_meets_the_threshold():
@@ -42,7 +46,7 @@ def test_k_is_the_least_that_meets_the_threshold():
 def test_conditions_come_to_one_scale():
     X = np.vstack([simulated(rng=1), 3 * simulated(rng=2)])
     fit = fitted(X, conditions=np.repeat(["a", "b"], 40))
-    ratios = fit.normalized[:40].mean(axis=0) / fit.normalized[40:].mean(axis=0)
+    ratios = fit.normalized.compute()[:40].mean(axis=0) / fit.normalized.compute()[40:].mean(axis=0)
     np.testing.assert_allclose(np.median(ratios.reshape(4, -1), axis=1), 1, atol=0.03)
     assert fit.conditions.tolist() == ["a", "b"]
 
@@ -53,7 +57,9 @@ def test_the_gpu_agrees(gpu):
     np.testing.assert_array_equal(ours.group, expected.group)
     np.testing.assert_allclose(ours.factors, expected.factors, rtol=1e-9)
     np.testing.assert_allclose(ours.modes, expected.modes, atol=1e-8)
-    np.testing.assert_allclose(dense(ours.normalized), dense(expected.normalized), rtol=1e-6)
+    np.testing.assert_allclose(
+        dense(ours.normalized.compute()), dense(expected.normalized.compute()), rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize("form", ["csc", "unsorted", "explicit zeros", "dask"])
@@ -63,8 +69,8 @@ def test_the_form_and_the_order_of_cells_do_not_matter(form):
         other = pytest.importorskip("dask.array").from_array(X[::-1], (15, -1))
     else:
         other = HOST_FORMS[form](X[::-1])
-    normalized = dense(fitted(other, k=2).normalized)[::-1]
-    np.testing.assert_allclose(normalized, fitted(X, k=2).normalized, rtol=1e-6)
+    normalized = dense(fitted(other, k=2).normalized.compute())[::-1]
+    np.testing.assert_allclose(normalized, fitted(X, k=2).normalized.compute(), rtol=1e-6)
 
 
 def test_empty_cells_rare_genes_and_spike_ins(tmp_path):
@@ -81,13 +87,13 @@ def test_empty_cells_rare_genes_and_spike_ins(tmp_path):
     normalized, unfitted = dense(adata.layers["normalized"]), [5, 6, *range(590, 600)]
     assert np.flatnonzero(adata.varm["scnorm_group"] < 0).tolist() == unfitted
     np.testing.assert_array_equal(normalized[:, unfitted], X[:, unfitted])
-    expected = fitted(np.delete(X, 3, axis=0)[:, :590]).normalized
+    expected = fitted(np.delete(X, 3, axis=0)[:, :590]).normalized.compute()
     np.testing.assert_allclose(np.delete(normalized, 3, axis=0)[:, :590], expected, rtol=1e-6)
 
 
 def test_genes_that_only_ever_have_one_count_keep_it():
     X = np.hstack([simulated(), np.random.default_rng(0).integers(2, size=(40, 400))])
-    np.testing.assert_allclose(fitted(X, k=3).normalized[:, 600:], X[:, 600:], atol=1e-6)
+    np.testing.assert_allclose(fitted(X, k=3).normalized.compute()[:, 600:], X[:, 600:], atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +118,7 @@ def test_shallow_counts_are_never_returned_as_they_are():
         fitted(ones[:, :300])
     X = np.hstack([simulated(40, 120), ones])
     with pytest.warns(GpunormWarning, match="only the highest genes"):
-        normalized = fitted(X).normalized
+        normalized = fitted(X).normalized.compute()
     slopes = np.polyfit(np.log(X.sum(axis=1)), np.log(normalized[:, :120] + 0.01), 1)[0]
     assert abs(np.median(slopes)) < 0.1
 

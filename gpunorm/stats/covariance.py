@@ -1,0 +1,82 @@
+"""The covariance of a view's columns, from the sparse and the low-rank part of its values."""
+
+from dataclasses import replace
+from functools import reduce
+from itertools import chain
+from operator import iadd
+
+import numpy as np
+
+from gpunorm.base.slices import slices_of
+from gpunorm.device import Array
+from gpunorm.matrix import View
+from gpunorm.matrix.transform import Split
+from gpunorm.matrix.view import Chunk
+from gpunorm.stats import _cpu, _cuda
+from gpunorm.stats.batches import by_batch
+
+#: Short sums keep float32's rounding small.
+ROWS_PER_SUM = 32_768
+
+
+def scatter_matrix(view: View, split: Split, weights: np.ndarray) -> tuple[Array, Array]:
+    """The weighted mean, and the weighted sum of the products of the deviations from it.
+
+    Both are in float64 on the device, and in the split's order.
+    """
+    xp, width, total = view.device.xp, view.shape[1], float(weights.sum())
+    at_nodes = xp.zeros((1, 1, width)) if split.coefficients is None else split.coefficients
+    (n_batches, n_terms), basis = at_nodes.shape[:2], split.basis
+
+    def add_up(chunk: Chunk, roots: Array) -> Array:
+        device, n_rows = chunk.rows.device, len(roots)
+        terms, batches = device.xp.ones((n_rows, 1)), device.xp.zeros(n_rows, np.int32)
+        if basis is not None:
+            terms, batches = basis(device, *chunk.per_cell)
+        terms, (by, _) = terms * roots[:, None], by_batch(device, batches)
+        parts = (by[part] for part in slices_of(n_rows, ROWS_PER_SUM))
+        return reduce(iadd, (_products(chunk[p], terms[p], batches[p], n_batches) for p in parts))
+
+    sums = replace(view, transform=split.sparse).sum(add_up, np.sqrt(weights))
+    cross = sums[width:].astype(np.float64).reshape(n_batches, n_terms, -1)
+    with_s, with_basis = cross[:, :, :width], cross[:, :, width:]
+    with_z = with_basis @ at_nodes
+    mean = (with_s[:, -1] + with_z[:, -1]).sum(axis=0) / total
+    # Half of the symmetric S'S + Z'S + S'Z + Z'Z - n mean mean'.
+    half = xp.tril(sums[:width, :width]).astype(np.float64)
+    half[xp.arange(width), xp.arange(width)] *= 0.5
+    left = xp.concatenate([at_nodes.reshape(-1, width), mean[None]])
+    right = xp.concatenate([(with_s + with_z / 2).reshape(-1, width), -total / 2 * mean[None]])
+    del sums, cross, with_s, with_basis
+    half += left.T @ right
+    return mean, half + half.T
+
+
+def _products(chunk: Chunk, terms: Array, batches: Array, n_batches: int) -> Array:
+    """S'S, in its lower triangle, and below it for each batch, terms' [S, terms].
+
+    The rows are in batch order. Their last term is the root of their weight.
+    """
+    device, width, n_terms = chunk.rows.device, chunk.transform.width, terms.shape[1]
+    sums = device.xp.zeros((width + n_batches * n_terms, width + n_terms), np.float32)
+    gram, narrow = device.kernels(_cpu, _cuda).Gram(device, width), terms.astype(np.float32)
+    is_weighted = bool((narrow[:, -1] != 1).any())  # synchronizes
+
+    def put(task: tuple[int, slice]) -> list[tuple[int, Array, Array]]:
+        slot, part = task
+        tile, own = chunk[part].tile(), terms[part]
+        if is_weighted:
+            tile *= narrow[part, -1:]
+        gram.put(slot, tile)
+        runs = by_batch(device, batches[part])[1] if n_batches > 1 else [(0, slice(None))]
+        return [(b, narrow[part][run].T @ tile[run], own[run].T @ own[run]) for b, run in runs]
+
+    tiles = slices_of(len(terms), gram.tile_height)
+    for slab in slices_of(len(tiles), gram.n_slots):
+        for batch, with_s, with_basis in chain(*device.map(put, enumerate(tiles[slab]))):
+            target = sums[width + batch * n_terms :][:n_terms]
+            target[:, :width] += with_s
+            target[:, width:] += with_basis
+        gram.add(len(tiles[slab]))
+    gram.write(sums[:width, :width])
+    return sums

@@ -1,0 +1,118 @@
+"""Each gene's sums over groups of cells, and the moments that follow from them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from gpunorm.base.options import Labels
+from gpunorm.base.slices import slices_of
+from gpunorm.device import Array
+from gpunorm.matrix import Rows, View
+from gpunorm.matrix.disk.budget import Budget, require_for_groups
+from gpunorm.matrix.gene_sums import weighted_gene_sums
+from gpunorm.matrix.transform import SparseTransform
+from gpunorm.matrix.view import Chunk
+from gpunorm.stats.batches import as_batches, by_batch, in_batch_order
+
+# A table of groups x genes exists in about this many bytes an entry, with its copies.
+BYTES_PER_ENTRY = 64
+TILES_PER_TASK = 16
+
+#: `(rows, weights, offsets)` gives sums for the groups of rows from each offset to the next.
+OfRows = Callable[[Rows, Array, np.ndarray], Array]
+#: `(tile, weights)` gives the same for one group of dense rows, which it may overwrite.
+OfTile = Callable[[Array, Array], Array]
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Groups x columns."""
+
+    #: A column with each group's number of cells.
+    n_cells: np.ndarray
+    means: np.ndarray
+    #: With the number of cells as the divisor.
+    variances: np.ndarray
+
+    @property
+    def sample_variances(self) -> np.ndarray:
+        return self.variances * self.n_cells / np.maximum(self.n_cells - 1, 1)
+
+
+def group_sums(view: View, groups: Labels, weights: np.ndarray | None = None) -> np.ndarray:
+    """Groups x columns, with each cell's values times its weight."""
+    return _sums(view, groups, weights, weighted_gene_sums, lambda tile, weights: weights @ tile)
+
+
+def gene_moments(view: View, groups: Labels | None = None, most_in_tile: float = np.inf) -> Moments:
+    """A dense tile holds one cell's values, or more up to `most_in_tile`."""
+    groups = groups or as_batches(None, view.shape[0])
+    n_cells = np.bincount(groups.codes, minlength=len(groups.names))[:, None]
+    sums = _sums(view, groups, None, _powers_of_rows, _powers_of_tile, most_in_tile)
+    means, squares = np.moveaxis(sums, 2, 0) / np.maximum(n_cells, 1)
+    return Moments(n_cells, means, np.maximum(squares - means**2, 0))
+
+
+def _powers_of_rows(rows: Rows, ones: Array, offsets: np.ndarray) -> Array:
+    xp = rows.device.xp
+    squared = replace(rows, values=xp.square(rows.values, dtype=np.float64))
+    return xp.stack([weighted_gene_sums(each, ones, offsets) for each in (rows, squared)], axis=2)
+
+
+def _powers_of_tile(tile: Array, ones: Array) -> Array:
+    sums = tile.sum(axis=0, dtype=np.float64)[:, None].repeat(2, axis=1)
+    tile *= tile
+    sums[:, 1] = tile.sum(axis=0, dtype=np.float64)
+    return sums
+
+
+def _sums(
+    view: View,
+    groups: Labels,
+    weights: np.ndarray | None,
+    of_rows: OfRows,
+    of_tile: OfTile,
+    most_in_tile: float = np.inf,
+) -> np.ndarray:
+    n_groups, weights = len(groups.names), np.ones(view.shape[0]) if weights is None else weights
+    require_for_groups(n_groups, BYTES_PER_ENTRY * n_groups * view.shape[1])
+    if isinstance(view.transform, SparseTransform):
+        parts = sums_in_passes(view, groups, of_rows, weights)
+        return np.concatenate([part[:, view.transform.genes] for part in parts])
+
+    def add_up(chunk: Chunk, weights: Array, codes: Array) -> Array:
+        device = chunk.rows.device
+        per_tile = max(int(min(device.tile_bytes() // 8, most_in_tile)) // chunk.transform.width, 1)
+
+        def of_cells(cells: Array) -> Array:
+            parts = (cells[each] for each in slices_of(len(cells), per_tile))
+            return sum(of_tile(chunk[part].tile(), weights[part]) for part in parts)
+
+        (order, runs), sums = by_batch(device, codes), None
+        for group, run in runs:
+            tasks = slices_of(run.stop - run.start, per_tile * TILES_PER_TASK)
+            found: Array = sum(device.map(of_cells, [order[run][task] for task in tasks]))
+            sums = device.xp.zeros((n_groups, *found.shape)) if sums is None else sums
+            sums[group] = found
+        return sums
+
+    return view.device.to_host(view.sum(add_up, weights, groups.codes))
+
+
+def sums_in_passes(
+    view: View, groups: Labels, of_rows: OfRows, weights: np.ndarray
+) -> Iterator[np.ndarray]:
+    """For a sparse transform. Each pass takes as many groups as the budget has room for."""
+    n_groups, device, dtype = len(groups.names), view.device, view.dtype
+
+    def add_up(wanted: slice, chunk: Chunk, weights: Array, codes: Array) -> Array:
+        assert isinstance(chunk.transform, SparseTransform)
+        rows = chunk.transform.rewritten(chunk.rows, chunk.per_cell, dtype)
+        order, offsets = in_batch_order(rows.device, codes, n_groups)
+        return of_rows(rows[order], weights[order], offsets[wanted.start : wanted.stop + 1])
+
+    room = min(Budget.current().kept, device.free_bytes() // 2) if n_groups > 1 else 0
+    for wanted in slices_of(n_groups, room // (BYTES_PER_ENTRY * view.matrix.n_genes)):
+        yield device.to_host(view.sum(partial(add_up, wanted), weights, groups.codes))

@@ -1,0 +1,102 @@
+"""The principal components of any view, whose values are never held whole."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpunorm.base.errors import InputError
+from gpunorm.base.options import as_count
+from gpunorm.device import Array
+from gpunorm.matrix import View
+from gpunorm.matrix.transform import Split
+from gpunorm.stats.covariance import scatter_matrix
+from gpunorm.stats.eigen import leading_by_passes, leading_of_matrix
+
+#: Beyond this, the genes x genes covariance takes too much memory.
+MOST_GENES_FOR_COVARIANCE = 5000
+
+
+@dataclass(frozen=True)
+class Axes:
+    """On the host."""
+
+    mean: np.ndarray
+    #: Columns x components, orthonormal. Each one's largest entry is positive.
+    loadings: np.ndarray
+    variance: np.ndarray
+    total_variance: float
+
+    @property
+    def variance_ratio(self) -> np.ndarray:
+        return self.variance / (self.total_variance if self.total_variance > 0 else np.inf)
+
+
+def principal_axes(
+    view: View, n_comps: int, rng: np.random.Generator, weights: np.ndarray | None = None
+) -> Axes:
+    """With weights for the cells, variances are weighted means rather than sample variances."""
+    divisor = view.shape[0] - 1 if weights is None else float(weights.sum())
+    weights = np.ones(view.shape[0]) if weights is None else weights
+    leading = _by_covariance if view.shape[1] <= MOST_GENES_FOR_COVARIANCE else _by_passes
+    mean, total, values, vectors = leading(view, weights, n_comps, rng)
+    return Axes(mean, with_fixed_signs(vectors), np.maximum(values, 0) / divisor, total / divisor)
+
+
+def project(view: View, axes: np.ndarray, mean: np.ndarray | None = None) -> np.ndarray:
+    """Cells x components, in float32."""
+    narrow = view.device.asarray(axes, np.float32)
+    origin = 0 if mean is None else view.device.asarray(mean @ axes, np.float32)
+    return view.stack_tiles(lambda tile: tile @ narrow - origin)
+
+
+def _by_covariance(
+    view: View, weights: np.ndarray, n_comps: int, rng: np.random.Generator
+) -> tuple[np.ndarray, float, np.ndarray, np.ndarray]:
+    """The mean; and the trace and the leading eigenpairs of the scatter matrix."""
+    device, whole = view.device, Split(view.transform, np.arange(view.shape[1]))
+    split = view.transform.split(device, view.per_cell) or whole
+    mean, scatter = scatter_matrix(view, split, weights)
+    values, vectors = leading_of_matrix(device, scatter, n_comps, rng)
+    back = np.argsort(split.order)  # far cheaper on these than on the matrix
+    return device.to_host(mean)[back], float(scatter.trace()), values, vectors[back]
+
+
+def _by_passes(
+    view: View, weights: np.ndarray, n_comps: int, rng: np.random.Generator
+) -> tuple[np.ndarray, float, np.ndarray, np.ndarray]:
+    """The same, without forming that matrix."""
+    device, total, column = view.device, weights.sum(), weights.astype(np.float32)[:, None]
+
+    def moments(tile: Array, weights: Array) -> Array:
+        powers = (weights * tile, weights * tile * tile)
+        return device.xp.stack([each.sum(axis=0, dtype=np.float64) for each in powers])
+
+    mean, squares = view.sum_tiles(moments, column) / float(total)
+
+    def scatter_times(vectors: Array) -> Array:
+        narrow, origin = vectors.astype(np.float32), (mean @ vectors).astype(np.float32)
+        return view.sum_tiles(lambda tile, w: tile.T @ (w * (tile @ narrow - origin)), column)
+
+    eigenpairs = leading_by_passes(device, scatter_times, view.shape[1], n_comps, rng)
+    return device.to_host(mean), float((squares - mean**2).sum()) * total, *eigenpairs
+
+
+def as_n_comps(n_comps: int | None, n_cells: int, n_genes: int, default: int) -> int:
+    """The default gives way to a small gene panel, or to few cells."""
+    most = min(n_cells - 1, n_genes)
+    if n_comps is None and most < 1:
+        raise InputError("An embedding needs at least two cells, and a chosen gene with counts.")
+    if n_comps is None:
+        return max(min(default, n_cells - 1, n_genes - 1), 1)
+    if as_count(n_comps, "n_comps") > most:
+        raise InputError(
+            f"`n_comps` is {n_comps}, but {n_cells:,} cells and {n_genes:,} usable genes have at "
+            f"most {most:,} components. Ask for fewer."
+        )
+    return int(n_comps)
+
+
+def with_fixed_signs(loadings: np.ndarray) -> np.ndarray:
+    """Columns flipped so that each one's largest entry is positive."""
+    largest = loadings[np.abs(loadings).argmax(axis=0), np.arange(loadings.shape[1])]
+    return loadings * np.where(largest < 0, -1, 1)

@@ -1,0 +1,59 @@
+"""What release 0.2.0 stored, from simulated counts, opens whole."""
+
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpunorm as gn
+
+STORED = Path(__file__).parents[1] / "data" / "stored-0.2.0"
+
+
+@pytest.fixture(scope="module")
+def adata():
+    return pytest.importorskip("anndata").read_h5ad(STORED / "ready.h5ad")
+
+
+def test_a_pickled_glm_pca_places_new_cells_as_it_did(adata):
+    fit = gn.load_fit(STORED / "glm_pca.pkl")
+    assert isinstance(fit, gn.GLMPCA)
+    scores = fit.transform(adata.X[200:], batch=np.arange(40) % 2, device="cpu")
+    np.testing.assert_allclose(scores, np.load(STORED / "transformed.npy"), atol=1e-4)
+
+
+def test_pickled_factors_and_components_are_those_of_today(adata):
+    factors, pca = (gn.load_fit(STORED / name) for name in ("pooled.pkl", "residual_pca.pkl"))
+    today = gn.pooled_size_factors(adata.X[:200], device="cpu")
+    assert isinstance(factors, gn.PooledFactors)
+    np.testing.assert_allclose(factors.size_factors, today.size_factors, rtol=1e-9)
+    np.testing.assert_array_equal(factors.status, today.status)
+    again = gn.residual_pca(adata.X[:200], len(pca.variance), genes=pca.genes, device="cpu")
+    assert isinstance(pca, gn.ResidualPCA)
+    np.testing.assert_allclose(pca.scores, again.scores, atol=1e-3)
+
+
+def test_stored_keys_are_replaced_as_a_whole(adata):
+    adata = adata.copy()
+    gn.pp.normalize(adata, method="library")
+    assert "size_factor_status" not in adata.obs
+    assert list(adata.uns["gpunorm"]["fits"]) == ["library"]
+
+
+def test_no_other_pickle_is_opened(tmp_path):
+    class Runs:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    path = tmp_path / "other.pkl"
+    for content, cause in [
+        (pickle.dumps(Runs()), "mkdir, which is no part of a stored fit"),
+        (pickle.dumps([1, 2]), "does not hold a stored fit"),
+        ((STORED / "pooled.pkl").read_bytes()[:500], "Could not read"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(gn.InputError, match=cause):
+            gn.load_fit(path)
+    assert not (tmp_path / "made").exists()
