@@ -1,13 +1,47 @@
 // Shared by all kernels. Blocks are one-dimensional and made of whole warps.
 //
-// Sparse rows arrive as (values, genes, starts, ends): row r is the entries from starts[r] up to
-// ends[r], and holds no gene twice. Offsets into entries and matrices are always 64-bit.
+// Offsets into entries and matrices are always 64-bit.
 // No kernel adds floats atomically, so every run gives the same bits.
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
+// An input array in a structure, where `__restrict__` would not bring the read-only cache.
+template <class T> struct ReadOnly {
+  const T* first;
+  __device__ T operator[](long long index) const { return __ldg(first + index); }
+};
+
+// Row r is the entries from starts[r] up to ends[r], and holds no gene twice.
+template <class Value> struct Rows {
+  ReadOnly<Value> values;
+  ReadOnly<int> genes;
+  ReadOnly<long long> starts, ends;
+  long long n_rows;
+  int n_genes;
+};
+
 __device__ inline int lane() { return threadIdx.x % WARP; }
+
+// A thread's share of a row, for a range-based loop. It reads the row's end once: the compiler
+// neither moves a ReadOnly load out of a loop, nor unrolls a loop that one bounds.
+struct Entries {
+  long long entry, stop;
+  unsigned step;
+  __device__ Entries begin() const { return *this; }
+  __device__ long long end() const { return stop; }
+  __device__ bool operator!=(long long end) const { return entry < end; }
+  __device__ long long operator*() const { return entry; }
+  __device__ void operator++() { entry += step; }
+};
+
+template <class Value> __device__ Entries warp_entries(Rows<Value> rows, long long row) {
+  return {rows.starts[row] + lane(), rows.ends[row], WARP};
+}
+
+template <class Value> __device__ Entries block_entries(Rows<Value> rows, long long row) {
+  return {rows.starts[row] + threadIdx.x, rows.ends[row], blockDim.x};
+}
 
 // The row of a kernel that gives each warp one.
 __device__ inline long long warp_row() {

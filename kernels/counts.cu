@@ -7,7 +7,7 @@ constexpr int NEGATIVE = 1, FRACTIONAL = 2, GENE_OUT_OF_RANGE = 4, MAYBE_DUPLICA
               HAS_ONE = 16;
 
 // Whether two entries of a row mark the same bit of the warp's bitmap.
-__device__ bool may_repeat_a_gene(const int* genes, long long start, long long end, int words) {
+__device__ bool may_repeat_a_gene(ReadOnly<int> genes, long long start, long long end, int words) {
   extern __shared__ unsigned bitmaps[];
   unsigned* bitmap = bitmaps + threadIdx.x / WARP * words;
   for (int word = lane(); word < words; word += WARP) bitmap[word] = 0;
@@ -21,30 +21,27 @@ __device__ bool may_repeat_a_gene(const int* genes, long long start, long long e
 }
 
 template <class Value>
-__global__ void survey_rows(const Value* __restrict__ values, const int* __restrict__ genes,
-                            const long long* __restrict__ starts,
-                            const long long* __restrict__ ends, long long n_rows, int n_genes,
-                            int bitmap_words, double* __restrict__ totals,
+__global__ void survey_rows(Rows<Value> rows, int bitmap_words, double* __restrict__ totals,
                             int* __restrict__ flags) {
   const long long row = warp_row();
-  if (row >= n_rows) return;
-  const long long start = starts[row], end = ends[row];
+  if (row >= rows.n_rows) return;
+  const long long start = rows.starts[row], end = rows.ends[row];
   double total = 0;
   int found = 0;
   bool unordered = false;
   for (long long entry = start + lane(); entry < end; entry += WARP) {
-    const double value = values[entry];
-    const int gene = genes[entry];
+    const double value = rows.values[entry];
+    const int gene = rows.genes[entry];
     total += value;
     if (value == 1) found |= HAS_ONE;
     if (value < 0) found |= NEGATIVE;
     if (value != floor(value)) found |= FRACTIONAL;
-    if (gene < 0 || gene >= n_genes) found |= GENE_OUT_OF_RANGE;
-    unordered |= entry > start && genes[entry - 1] >= gene;
+    if (gene < 0 || gene >= rows.n_genes) found |= GENE_OUT_OF_RANGE;
+    unordered |= entry > start && rows.genes[entry - 1] >= gene;
   }
   total = warp_reduce(total, Sum());
   found = warp_reduce(found, Or());
-  if (__any_sync(ALL_LANES, unordered) && may_repeat_a_gene(genes, start, end, bitmap_words))
+  if (__any_sync(ALL_LANES, unordered) && may_repeat_a_gene(rows.genes, start, end, bitmap_words))
     found |= MAYBE_DUPLICATE;
   if (lane() == 0) {
     totals[row] = total;
@@ -53,15 +50,13 @@ __global__ void survey_rows(const Value* __restrict__ values, const int* __restr
 }
 
 template <class Value>
-__global__ void row_totals(const Value* __restrict__ values, const int* __restrict__ genes,
-                           const long long* __restrict__ starts,
-                           const long long* __restrict__ ends, long long n_rows,
-                           const double* __restrict__ gene_weights, double* __restrict__ totals) {
+__global__ void row_totals(Rows<Value> rows, const double* __restrict__ gene_weights,
+                           double* __restrict__ totals) {
   const long long row = warp_row();
-  if (row >= n_rows) return;
+  if (row >= rows.n_rows) return;
   double total = 0;
-  for (long long entry = starts[row] + lane(); entry < ends[row]; entry += WARP)
-    total += values[entry] * gene_weights[genes[entry]];
+  for (const long long entry : warp_entries(rows, row))
+    total += rows.values[entry] * gene_weights[rows.genes[entry]];
   total = warp_reduce(total, Sum());
   if (lane() == 0) totals[row] = total;
 }
@@ -70,15 +65,13 @@ __global__ void row_totals(const Value* __restrict__ values, const int* __restri
 // A block takes a segment, a row at a time.
 template <class Value>
 __global__ void __launch_bounds__(MOST_SEGMENT_THREADS)
-    weighted_gene_sums(const Value* __restrict__ values, const int* __restrict__ genes,
-                       const long long* __restrict__ starts, const long long* __restrict__ ends,
-                       const double* __restrict__ weights, const long long* __restrict__ offsets,
-                       int n_genes, double* sums) {
-  double* segment_sums = sums + (long long)blockIdx.x * n_genes;
+    weighted_gene_sums(Rows<Value> rows, const double* __restrict__ weights,
+                       const long long* __restrict__ offsets, double* sums) {
+  double* segment_sums = sums + (long long)blockIdx.x * rows.n_genes;
   for (long long row = offsets[blockIdx.x]; row < offsets[blockIdx.x + 1]; ++row) {
     const double weight = weights[row];
-    for (long long entry = starts[row] + threadIdx.x; entry < ends[row]; entry += blockDim.x)
-      segment_sums[genes[entry]] += values[entry] * weight;
+    for (const long long entry : block_entries(rows, row))
+      segment_sums[rows.genes[entry]] += rows.values[entry] * weight;
     __syncthreads();  // the next row may hold the same genes
   }
 }

@@ -5,18 +5,16 @@
 // A block takes a segment of rows, a row at a time.
 template <class Value>
 __global__ void __launch_bounds__(MOST_SEGMENT_THREADS)
-    saturated_sums(const Value* __restrict__ values, const int* __restrict__ genes,
-                   const long long* __restrict__ starts, const long long* __restrict__ ends,
-                   const double* __restrict__ totals, const long long* __restrict__ offsets,
-                   int n_genes, bool binomial, double* sums) {
-  double2* pairs = reinterpret_cast<double2*>(sums) + (long long)blockIdx.x * n_genes;
+    saturated_sums(Rows<Value> rows, const double* __restrict__ totals,
+                   const long long* __restrict__ offsets, bool binomial, double* sums) {
+  double2* pairs = reinterpret_cast<double2*>(sums) + (long long)blockIdx.x * rows.n_genes;
   for (long long row = offsets[blockIdx.x]; row < offsets[blockIdx.x + 1]; ++row) {
     const double total = totals[row];
-    const long long end = total == 0 ? 0 : ends[row];
-    for (long long entry = starts[row] + threadIdx.x; entry < end; entry += blockDim.x) {
+    const long long end = total == 0 ? 0 : rows.ends[row];
+    for (long long entry = rows.starts[row] + threadIdx.x; entry < end; entry += blockDim.x) {
       // No branch skips these loads, so the logarithms are taken while they are under way.
-      const double count = values[entry];
-      double2& pair = pairs[genes[entry]];
+      const double count = rows.values[entry];
+      double2& pair = pairs[rows.genes[entry]];
       const double2 before = pair;
       const double share = count == 0 ? 1 : count / total;
       double term = count * log(share);

@@ -3,21 +3,26 @@
 
 // Fills the zeroed rows x width tile with the counts of the genes that have a column.
 template <class Value>
-__global__ void dense_counts(const Value* __restrict__ values, const int* __restrict__ genes,
-                             const long long* __restrict__ starts,
-                             const long long* __restrict__ ends, long long n_rows,
-                             const int* __restrict__ columns, int width, float* __restrict__ tile) {
+__global__ void dense_counts(Rows<Value> rows, const int* __restrict__ columns, int width,
+                             float* __restrict__ tile) {
   const long long row = warp_row();
-  if (row >= n_rows) return;
-  for (long long entry = starts[row] + lane(); entry < ends[row]; entry += WARP) {
-    const int column = columns[genes[entry]];
-    if (column >= 0) tile[row * width + column] = values[entry];
+  if (row >= rows.n_rows) return;
+  for (const long long entry : warp_entries(rows, row)) {
+    const int column = columns[rows.genes[entry]];
+    if (column >= 0) tile[row * width + column] = rows.values[entry];
   }
 }
 
 // A block takes this many rows, and a thread a column at a time.
 constexpr int SLAB = 16;
 constexpr float LIMIT = 50;
+
+struct Tile {
+  ReadOnly<float> counts, thetas;
+  long long n_rows;
+  int width;
+  bool poisson;  // which has no thetas
+};
 
 struct Terms {
   double loss;
@@ -40,40 +45,39 @@ __device__ inline Terms negative_binomial_terms(float log_odds, float count, flo
 // From the log means, in one sweep over the tile: the loss by row, and by column for each slab;
 // with `derivatives` also the residuals and, in place of the log means, the weights.
 __global__ void __launch_bounds__(256)
-    likelihood_terms(float* __restrict__ log_means, const float* __restrict__ counts,
-                     const float* __restrict__ thetas, bool poisson, bool derivatives,
-                     long long n_rows, int width, float* __restrict__ residuals,
-                     double* __restrict__ row_losses, double* __restrict__ column_losses) {
+    likelihood_terms(Tile tile, float* __restrict__ log_means, bool derivatives,
+                     float* __restrict__ residuals, double* __restrict__ row_losses,
+                     double* __restrict__ column_losses) {
   const long long first = (long long)blockIdx.x * SLAB;
   double of_row[SLAB] = {};
-  for (int column = threadIdx.x; column < width; column += blockDim.x) {
-    const float theta = poisson ? 1 : thetas[column], log_theta = logf(theta);
+  for (int column = threadIdx.x; column < tile.width; column += blockDim.x) {
+    const float theta = tile.poisson ? 1 : tile.thetas[column], log_theta = logf(theta);
     float log_mean[SLAB], count[SLAB];  // all loads first, so that they overlap
 #pragma unroll
     for (int i = 0; i < SLAB; ++i) {
-      const long long at = Min()(first + i, n_rows - 1) * width + column;
-      log_mean[i] = log_means[at], count[i] = counts[at];
+      const long long at = Min()(first + i, tile.n_rows - 1) * tile.width + column;
+      log_mean[i] = log_means[at], count[i] = tile.counts[at];
     }
     double of_column = 0;
 #pragma unroll
     for (int i = 0; i < SLAB; ++i) {
-      if (first + i >= n_rows) continue;
-      const Terms terms = poisson
+      if (first + i >= tile.n_rows) continue;
+      const Terms terms = tile.poisson
                               ? poisson_terms(log_mean[i], count[i])
                               : negative_binomial_terms(log_mean[i] - log_theta, count[i], theta);
       of_row[i] += terms.loss;
       of_column += terms.loss;
       if (derivatives) {
-        residuals[(first + i) * width + column] = terms.residual;
-        log_means[(first + i) * width + column] = terms.weight;
+        residuals[(first + i) * tile.width + column] = terms.residual;
+        log_means[(first + i) * tile.width + column] = terms.weight;
       }
     }
-    column_losses[(long long)blockIdx.x * width + column] = of_column;
+    column_losses[(long long)blockIdx.x * tile.width + column] = of_column;
   }
 #pragma unroll
   for (int i = 0; i < SLAB; ++i) {
     const double loss = block_reduce(of_row[i], Sum());
-    if (threadIdx.x == 0 && first + i < n_rows) row_losses[first + i] = loss;
+    if (threadIdx.x == 0 && first + i < tile.n_rows) row_losses[first + i] = loss;
   }
 }
 
@@ -97,24 +101,23 @@ __global__ void __launch_bounds__(256)
 // sums[slab, 0, column] = the loss at means equal to the counts;
 // sums[slab, 1, column] = the part of the negative log-likelihood that has theta but no mean.
 __global__ void __launch_bounds__(256)
-    constant_terms(const float* __restrict__ counts, const float* __restrict__ thetas,
-                   bool poisson, long long n_rows, int width, double* __restrict__ sums) {
+    constant_terms(Tile tile, double* __restrict__ sums) {
   const long long first = (long long)blockIdx.x * SLAB;
-  for (int column = threadIdx.x; column < width; column += blockDim.x) {
-    const double theta = poisson ? 1 : thetas[column], log_gamma = lgamma(theta);
+  for (int column = threadIdx.x; column < tile.width; column += blockDim.x) {
+    const double theta = tile.poisson ? 1 : tile.thetas[column], log_gamma = lgamma(theta);
     double saturated = 0, normalizer = 0;
-    for (long long row = first; row < Min()(first + SLAB, n_rows); ++row) {
-      const double count = counts[row * width + column];
+    for (long long row = first; row < Min()(first + SLAB, tile.n_rows); ++row) {
+      const double count = tile.counts[row * tile.width + column];
       if (count == 0) continue;
-      if (poisson) {
+      if (tile.poisson) {
         saturated += count - count * log(count);
       } else {
         saturated += theta * log1p(count / theta) + count * log1p(theta / count);
         normalizer += log_gamma - lgamma(count + theta);
       }
     }
-    sums[2LL * blockIdx.x * width + column] = saturated;
-    sums[(2LL * blockIdx.x + 1) * width + column] = normalizer;
+    sums[2LL * blockIdx.x * tile.width + column] = saturated;
+    sums[(2LL * blockIdx.x + 1) * tile.width + column] = normalizer;
   }
 }
 

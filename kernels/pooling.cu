@@ -7,42 +7,47 @@ struct Arc {
   long long group, first_row, ring_length, first_place, n_starts, n_cells, width;
 };
 
-__device__ inline Arc arc_of_block(const long long* table) {
-  const long long* fields = table + 7 * blockIdx.y;
+__device__ inline Arc arc_of_block(ReadOnly<long long> table) {
+  const ReadOnly<long long> fields = {table.first + 7 * blockIdx.y};
   return {fields[0], fields[1], fields[2], fields[3], fields[4], fields[5], fields[6]};
 }
+
+// The table of arcs, and where each one's prefix sums start.
+struct Layout {
+  ReadOnly<long long> arcs, offsets;
+};
+
+// A ratio is a count times both weights. `of_genes` and `columns` are groups x genes.
+struct Weights {
+  ReadOnly<double> of_cells, of_genes;
+  ReadOnly<int> columns;
+};
 
 // Writes each cell's ratios to the group's profile into its row of the zeroed prefix sums.
 // Grid: (cells of the longest arc, arcs).
 template <class Value>
-__global__ void scatter_ratios(const Value* __restrict__ values, const int* __restrict__ genes,
-                               const long long* __restrict__ starts,
-                               const long long* __restrict__ ends,
-                               const double* __restrict__ cell_weights,
-                               const double* __restrict__ gene_weights,
-                               const int* __restrict__ columns, int n_genes,
-                               const long long* __restrict__ arcs,
-                               const long long* __restrict__ arc_offsets,
+__global__ void scatter_ratios(Rows<Value> rows, Weights weights, Layout layout,
                                double* __restrict__ prefix) {
-  const Arc arc = arc_of_block(arcs);
+  const Arc arc = arc_of_block(layout.arcs);
   if (blockIdx.x >= arc.n_cells) return;
   const long long row = arc.first_row + (arc.first_place + blockIdx.x) % arc.ring_length;
-  const double weight = cell_weights[row];
-  double* ratios = prefix + arc_offsets[blockIdx.y] + (blockIdx.x + 1) * arc.width;
-  for (long long entry = starts[row] + threadIdx.x; entry < ends[row]; entry += blockDim.x) {
-    const long long gene = arc.group * n_genes + genes[entry];
-    if (columns[gene] >= 0) ratios[columns[gene]] = values[entry] * weight * gene_weights[gene];
+  const double weight = weights.of_cells[row];
+  double* ratios = prefix + layout.offsets[blockIdx.y] + (blockIdx.x + 1) * arc.width;
+#pragma unroll 4
+  for (const long long entry : block_entries(rows, row)) {
+    const long long gene = arc.group * rows.n_genes + rows.genes[entry];
+    const int column = weights.columns[gene];
+    if (column >= 0) ratios[column] = rows.values[entry] * weight * weights.of_genes[gene];
   }
 }
 
 // Turns those rows into running sums. A thread takes a gene. Grid: (blocks of genes, arcs).
-__global__ void accumulate_ratios(const long long* __restrict__ arcs,
-                                  const long long* __restrict__ arc_offsets, double* prefix) {
+__global__ void accumulate_ratios(Layout layout, double* prefix) {
   constexpr int LOADS_IN_FLIGHT = 8;
-  const Arc arc = arc_of_block(arcs);
+  const Arc arc = arc_of_block(layout.arcs);
   const int column = blockIdx.x * blockDim.x + threadIdx.x;
   if (column >= arc.width) return;
-  double* ratios = prefix + arc_offsets[blockIdx.y] + arc.width + column;
+  double* ratios = prefix + layout.offsets[blockIdx.y] + arc.width + column;
   double sum = 0;
   for (long long first = 0; first < arc.n_cells; first += LOADS_IN_FLIGHT) {
     double loaded[LOADS_IN_FLIGHT];
@@ -174,19 +179,19 @@ __device__ double pool_median(const Pool& pool, double guess) {
 // Grid: (sizes x runs of the longest arc, arcs), so that blocks side by side read the same rows.
 // Told that four blocks fill a multiprocessor, ptxas does not spill registers to fit more.
 __global__ void __launch_bounds__(256, 4)
-    pool_medians(const double* __restrict__ prefix, const long long* __restrict__ arcs,
-                 const long long* __restrict__ arc_offsets, const long long* __restrict__ sizes,
-                 int n_sizes, int run, int most_quads, long long n_rows,
-                 double* __restrict__ medians) {
+    pool_medians(const double* __restrict__ prefix, Layout layout,
+                 const long long* __restrict__ sizes, int n_sizes, int run, int most_quads,
+                 long long n_rows, double* __restrict__ medians) {
   extern __shared__ int4 quads[];
-  const Arc arc = arc_of_block(arcs);
+  const Arc arc = arc_of_block(layout.arcs);
   const int size_index = blockIdx.x % n_sizes, width = arc.width;
   const long long size = sizes[size_index], first = (long long)(blockIdx.x / n_sizes) * run;
   if (size > arc.ring_length) return;
   const int n_quads = min((int)(((width - 1) / (4 * blockDim.x) + 1) * blockDim.x), most_quads);
+  prefix += layout.offsets[blockIdx.y];
   double median = size;
   for (long long start = first; start < Min()(first + run, arc.n_starts); ++start) {
-    const double* before = prefix + arc_offsets[blockIdx.y] + start * width;
+    const double* before = prefix + start * width;
     const Pool pool{before, before + size * width, width, quads, n_quads};
     pool.cache_keys();
     median = pool_median(pool, median);
@@ -200,7 +205,7 @@ __global__ void __launch_bounds__(256, 4)
 __global__ void pool_excess(const double* __restrict__ medians, const long long* __restrict__ arcs,
                             const long long* __restrict__ sizes, int n_sizes, long long n_rows,
                             double* __restrict__ excess) {
-  const Arc arc = arc_of_block(arcs);
+  const Arc arc = arc_of_block({arcs});
   const long long start = (long long)blockIdx.x * blockDim.x + threadIdx.x;
   if (start >= arc.n_starts) return;
   const long long place = arc.first_place + start;

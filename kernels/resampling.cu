@@ -31,24 +31,32 @@ __device__ double first_half(double count, double tilt, unsigned long long key) 
   return fmin(fmax(floor(drawn + 0.5), 0.0), whole) + fraction;
 }
 
+struct Split {
+  long long seed;
+  ReadOnly<double> tilts;
+  bool second;
+};
+
+// The rows that are written.
+template <class Value> struct Half {
+  Value* values;
+  int* genes;
+  ReadOnly<long long> starts;
+};
+
 // A warp takes a row.
 template <class Value>
-__global__ void split_rows(const Value* __restrict__ values, const int* __restrict__ genes,
-                           const long long* __restrict__ starts,
-                           const long long* __restrict__ ends, long long n_rows,
-                           const long long* __restrict__ cells,
-                           const long long* __restrict__ half_starts, long long seed,
-                           const double* __restrict__ tilts, int second,
-                           Value* __restrict__ half_values, int* __restrict__ half_genes) {
+__global__ void split_rows(Rows<Value> rows, const long long* __restrict__ cells, Split split,
+                           Half<Value> half) {
   const long long row = warp_row();
-  if (row >= n_rows) return;
-  const unsigned long long cell_key = mixed(seed + cells[row] * STEP);
-  const long long shift = half_starts[row] - starts[row];
-  for (long long entry = starts[row] + lane(); entry < ends[row]; entry += WARP) {
-    const int gene = genes[entry];
-    const double count = values[entry];
-    const double first = first_half(count, tilts[gene], mixed(cell_key + gene * STEP));
-    half_values[entry + shift] = (Value)(second ? count - first : first);
-    half_genes[entry + shift] = gene;
+  if (row >= rows.n_rows) return;
+  const unsigned long long cell_key = mixed(split.seed + cells[row] * STEP);
+  const long long shift = half.starts[row] - rows.starts[row];
+  for (const long long entry : warp_entries(rows, row)) {
+    const int gene = rows.genes[entry];
+    const double count = rows.values[entry];
+    const double first = first_half(count, split.tilts[gene], mixed(cell_key + gene * STEP));
+    half.values[entry + shift] = (Value)(split.second ? count - first : first);
+    half.genes[entry + shift] = gene;
   }
 }

@@ -5,12 +5,21 @@
 constexpr int MOST_NODES = 7;
 constexpr double NEVER = 1e300;
 
-struct Sample {
-  const double* x;
-  const long long* runs;
-  const double* values;
-  const long long* ranks;
+struct Points {
+  ReadOnly<double> x, values;
+  ReadOnly<long long> runs, ranks;
+};
+
+struct Sample : Points {
   int n_runs;
+};
+
+struct Search {
+  ReadOnly<double> shifts, taus;
+  long long n_samples;
+  int n_taus, degree, n_degrees, most_exchanges;
+  double flat;
+  double *fits, *speeds;  // scratch, n_taus numbers a run
 };
 
 // Loops over nodes have a fixed length, so that these stay in registers.
@@ -85,7 +94,7 @@ __device__ inline Probe probe(const Sample& sample, const double* fits, const do
     const long long start = sample.runs[run], end = sample.runs[run + 1];
     const long long above =
         first_failing(sample, run, [=](double value) { return (met_at(value) <= time) == rises; });
-    const long long* ranks = sample.ranks;
+    const auto ranks = sample.ranks;
     own.slope += speed * (ranks[above] - ranks[start] - tau * (ranks[end] - ranks[start]));
     const long long passed = above - rises, next = above - !rises;
     if (start <= next && next < end) own.after = fmin(own.after, met_at(sample.values[next]));
@@ -122,34 +131,33 @@ __device__ inline Point descend(const Sample& sample, const double* fits, const 
 }
 
 // node_x and node_y are samples x degrees x taus x (n_degrees + 1), and are left alone where there
-// is no fit. `all_fits` and `all_speeds` are scratch, n_taus numbers a run.
+// is no fit.
 __global__ void __launch_bounds__(128)
-    choose_nodes(const double* __restrict__ x, const long long* __restrict__ runs,
-                 const double* __restrict__ values, const long long* __restrict__ ranks,
-                 const long long* __restrict__ offsets, long long n_samples,
-                 const double* __restrict__ shifts, const double* __restrict__ taus, int n_taus,
-                 int degree, int n_degrees, int most_exchanges, double flat, double* all_fits,
-                 double* all_speeds, double* node_x, double* node_y) {
-  const long long index = warp_row() / n_taus;
-  if (index >= n_samples) return;
-  const int which = warp_row() % n_taus;
+    choose_nodes(Points points, const long long* __restrict__ offsets, Search search,
+                 double* node_x, double* node_y) {
+  const long long index = warp_row() / search.n_taus;
+  if (index >= search.n_samples) return;
+  const int which = warp_row() % search.n_taus;
   const long long first = offsets[index];
-  const Sample sample = {x + first, runs + first, values, ranks, int(offsets[index + 1] - first)};
-  const double tau = taus[which];
-  double* fits = all_fits + first * n_taus + (long long)which * sample.n_runs;
-  double* speeds = all_speeds + (fits - all_fits);
-  Nodes nodes = {degree + 1};
+  Sample sample = {points, int(offsets[index + 1] - first)};
+  sample.x.first += first, sample.runs.first += first;
+  const auto values = points.values;
+  const auto ranks = points.ranks;
+  const double tau = search.taus[which];
+  double* fits = search.fits + first * search.n_taus + (long long)which * sample.n_runs;
+  double* speeds = search.speeds + (fits - search.fits);
+  Nodes nodes = {search.degree + 1};
   if (!spread_nodes(nodes, sample)) return;
 
-  for (int exchange = 0; exchange < most_exchanges; ++exchange) {
+  for (int exchange = 0; exchange < search.most_exchanges; ++exchange) {
     const double level = values[nodes.entry[0]];
     double scales[MOST_NODES], gradients[MOST_NODES] = {}, lengths[MOST_NODES] = {};
     FOR_NODES(node) scales[node] = 1 / vanishing(nodes, node, nodes.x[node]);
     for (int run = lane(); run < sample.n_runs; run += WARP) {
-      double basis[MOST_NODES], fit = -shifts[run];
+      double basis[MOST_NODES], fit = -search.shifts[run];
       FOR_NODES(node) {
         basis[node] = scales[node] * vanishing(nodes, node, sample.x[run]);
-        fit += (values[nodes.entry[node]] - level + shifts[nodes.run[node]]) * basis[node];
+        fit += (values[nodes.entry[node]] - level + search.shifts[nodes.run[node]]) * basis[node];
       }
       fit += level;
       FOR_NODES(node) fit = nodes.run[node] == run ? values[nodes.entry[node]] : fit;
@@ -163,7 +171,7 @@ __global__ void __launch_bounds__(128)
     }
 
     int leaving = -1;
-    double steepest = -flat, scale = 0, length = 0;
+    double steepest = -search.flat, scale = 0, length = 0;
     FOR_NODES(node) {
       const double gradient = warp_reduce(gradients[node], Sum());
       const double total = warp_reduce(lengths[node], Sum());
@@ -177,7 +185,8 @@ __global__ void __launch_bounds__(128)
       }
     }
     if (leaving < 0) {
-      const long long out = ((index * n_degrees + degree - 1) * n_taus + which) * (n_degrees + 1);
+      const long long polynomial = index * search.n_degrees + search.degree - 1;
+      const long long out = (polynomial * search.n_taus + which) * (search.n_degrees + 1);
       FOR_NODES(node) if (lane() == 0) {
         node_x[out + node] = nodes.x[node];
         node_y[out + node] = values[nodes.entry[node]];
@@ -187,7 +196,7 @@ __global__ void __launch_bounds__(128)
 
     for (int run = lane(); run < sample.n_runs; run += WARP)
       speeds[run] = scale * vanishing(nodes, leaving, sample.x[run]);
-    const Point entering = descend(sample, fits, speeds, tau, 0.5 * flat * length);
+    const Point entering = descend(sample, fits, speeds, tau, 0.5 * search.flat * length);
     if (entering.run < 0) return;
     place(nodes, leaving, sample, entering);
   }

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -22,8 +23,10 @@ _KERNEL = re.compile(
     r"(?:template\s*<(?P<template>[^>]*)>\s*)?__global__\s+void\s+"
     r"(?:__launch_bounds__\([^)]*\)\s*)?(?P<name>\w+)\s*\((?P<parameters>[^)]*)\)"
 )
-_PARAMETER = re.compile(
-    r"\s*(?:const\s+)?(?P<type>[\w ]+?)\s*(?P<pointer>\*)?\s*(?:__restrict__\s+)?\b(?P<name>\w+)\s*"
+_STRUCT = re.compile(r"struct\s+(?P<name>\w+)\s*\{(?P<fields>[^{}]*)\};")
+_DECLARATION = re.compile(
+    r"\s*(?:const\s+)?(?P<type>[\w ]+?)(?:<(?P<of>[\w ]+)>)?(?P<names>(?:\s*\*|\s+(?=\w))"
+    r"\s*\w+(?:,\s*\*?\w+)*)\s*"
 )
 
 
@@ -32,6 +35,15 @@ class Parameter:
     name: str
     type: str
     is_pointer: bool
+    #: Of a structure. Its template parameter must have the same name as the kernel's.
+    fields: tuple["Parameter", ...] = ()
+
+
+class _Packed(np.ndarray):
+    """A structure, which CuPy passes by value as a host array of one element."""
+
+    #: Keeps alive the arrays whose addresses it holds.
+    members: list[Any]
 
 
 @dataclass(frozen=True)
@@ -49,18 +61,23 @@ class Signature:
     def bind(
         self, arguments: tuple[Any, ...], constants: dict[str, int], array_type: type[Any]
     ) -> tuple[str, tuple[Any, ...]]:
-        """The instantiation to launch, and the arguments with each scalar at its declared width."""
+        """The instantiation to launch, and the arguments with each scalar at its declared width.
+
+        A structure is filled from the attributes of its argument that have its fields' names.
+        """
         if len(arguments) != len(self.parameters):
             raise TypeError(
                 f"{self.name} takes {len(self.parameters)} arguments, not {len(arguments)}"
             )
         deduced: dict[str, Any] = dict(constants)
-        typed = []
-        for parameter, argument in zip(self.parameters, arguments, strict=True):
-            where = f"{self.name}: `{parameter.name}`"
+
+        def typed(parameter: Parameter, argument: Any, path: str) -> Any:
+            if fields := parameter.fields:
+                members = [typed(f, getattr(argument, f.name), f"{path}.{f.name}") for f in fields]
+                return _pack(fields, members)
             if not parameter.is_pointer:
-                typed.append(_scalar(argument, DTYPES[parameter.type]))
-                continue
+                return _scalar(argument, DTYPES[parameter.type])
+            where = f"{self.name}: `{path}`"
             if not isinstance(argument, array_type) or not argument.flags.c_contiguous:
                 raise TypeError(f"{where} must be a C-contiguous device array")
             given = C_TYPES.get(argument.dtype)
@@ -69,8 +86,21 @@ class Signature:
                 wanted = deduced.setdefault(wanted, given)
             if given is None or given != wanted:
                 raise TypeError(f"{where} must hold {parameter.type}, not {argument.dtype}")
-            typed.append(argument)
-        return self.instance(deduced), tuple(typed)
+            return argument
+
+        bound = tuple(typed(p, a, p.name) for p, a in zip(self.parameters, arguments, strict=True))
+        return self.instance(deduced), bound
+
+
+def _pack(fields: tuple[Parameter, ...], members: list[Any]) -> _Packed:
+    words = [
+        np.uint64(member.data.ptr) if field.is_pointer else member
+        for field, member in zip(fields, members, strict=True)
+    ]
+    layout = np.dtype([("", word.dtype) for word in words], align=True)
+    packed = np.array([tuple(words)], layout).view(_Packed)
+    packed.members = members
+    return packed
 
 
 def _scalar(value: Any, dtype: np.dtype) -> np.generic:
@@ -92,19 +122,22 @@ def signatures(file: str) -> dict[str, Signature]:
 
 
 def parse_signatures(source: str) -> dict[str, Signature]:
+    source = re.sub(r"//.*|__restrict__", "", source)
+    structs = dict(_STRUCT.findall(source))
+
+    def read(declarations: str, separator: str) -> Iterator[Parameter]:
+        for declaration in filter(str.strip, declarations.split(separator)):
+            parsed = _DECLARATION.fullmatch(declaration)
+            if parsed is None:
+                raise ValueError(f"cannot read the kernel parameter {declaration!r}")
+            kind = parsed["type"]
+            for star, name in re.findall(r"(\*?)\s*(\w+)", parsed["names"]):
+                if kind == "ReadOnly":
+                    yield Parameter(name, parsed["of"], True)
+                else:
+                    yield Parameter(name, kind, bool(star), tuple(read(structs.get(kind, ""), ";")))
+
     return {
-        kernel["name"]: Signature(
-            kernel["name"], _parameters(kernel["template"]), _parameters(kernel["parameters"])
-        )
-        for kernel in _KERNEL.finditer(re.sub(r"//.*", "", source))
+        name: Signature(name, tuple(read(template, ",")), tuple(read(parameters, ",")))
+        for template, name, parameters in _KERNEL.findall(source)
     }
-
-
-def _parameters(declarations: str | None) -> tuple[Parameter, ...]:
-    parameters = []
-    for declaration in declarations.split(",") if declarations else []:
-        parsed = _PARAMETER.fullmatch(declaration)
-        if parsed is None:
-            raise ValueError(f"cannot read the kernel parameter {declaration!r}")
-        parameters.append(Parameter(parsed["name"], parsed["type"], bool(parsed["pointer"])))
-    return tuple(parameters)

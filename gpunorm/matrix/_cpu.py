@@ -9,7 +9,7 @@ from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.device.jit import kernel, reordering_kernel
 from gpunorm.matrix.flags import FRACTIONAL, GENE_OUT_OF_RANGE, HAS_ONE, MAYBE_DUPLICATE, NEGATIVE
-from gpunorm.matrix.rows import Rows
+from gpunorm.matrix.rows import RowArrays, Rows
 
 ROWS_PER_TASK = 1024
 # See segments.py.
@@ -19,9 +19,9 @@ ROWS_PER_SEGMENT, MOST_SEGMENTS = 1024, 64
 def for_rows(
     compiled: Callable[..., None], rows: Rows, per_row: tuple[Array, ...], *shared: Any
 ) -> None:
-    """Run `compiled(*row arrays, *per_row, *shared)` on slices of the rows, on all threads."""
+    """Run `compiled(rows, *per_row, *shared)` on slices of the rows, on all threads."""
     rows.device.map(
-        lambda part: compiled(*rows[part].numba_arrays, *(a[part] for a in per_row), *shared),
+        lambda part: compiled(rows[part].numba_arrays, *(a[part] for a in per_row), *shared),
         slices_of(len(rows), ROWS_PER_TASK),
     )
 
@@ -29,12 +29,12 @@ def for_rows(
 def for_segments(
     compiled: Callable[..., None], rows: Rows, per_row: Array, offsets: np.ndarray, *last: Any
 ) -> None:
-    """Run `compiled(*row arrays, per_row, *last)` on each segment; the very last, on its sums."""
+    """Run `compiled(rows, per_row, *last)` on each segment; the very last, on its sums."""
     *shared, sums = last
 
     def add_up(segment: int) -> None:
         members = slice(offsets[segment], offsets[segment + 1])
-        compiled(*rows[members].numba_arrays, per_row[members], *shared, sums[segment])
+        compiled(rows[members].numba_arrays, per_row[members], *shared, sums[segment])
 
     rows.device.map(add_up, np.argsort(-np.diff(offsets)))
 
@@ -57,21 +57,13 @@ def row_totals(rows: Rows, gene_weights: Array) -> Array:
 
 
 @reordering_kernel
-def _survey_rows(
-    values: Array,
-    genes: Array,
-    starts: Array,
-    ends: Array,
-    totals: Array,
-    flags: Array,
-    n_genes: int,
-) -> None:
+def _survey_rows(rows: RowArrays, totals: Array, flags: Array, n_genes: int) -> None:
     last_seen_in = np.full(n_genes, -1, np.int32)
-    for row in range(len(starts)):
-        row_genes = genes[starts[row] : ends[row]]
+    for row in range(len(rows.starts)):
+        row_genes = rows.genes[rows.starts[row] : rows.ends[row]]
         total, has_one, negative, fractional = 0.0, False, False, False
-        for entry in range(starts[row], ends[row]):
-            value = values[entry]
+        for entry in range(rows.starts[row], rows.ends[row]):
+            value = rows.values[entry]
             total += np.float64(value)
             negative |= value < 0
             fractional |= value != np.floor(value)
@@ -100,13 +92,11 @@ def _index_flags(genes: Array, row: int, last_seen_in: Array) -> int:
 
 
 @reordering_kernel
-def _row_totals(
-    values: Array, genes: Array, starts: Array, ends: Array, totals: Array, gene_weights: Array
-) -> None:
-    for row in range(len(starts)):
+def _row_totals(rows: RowArrays, totals: Array, gene_weights: Array) -> None:
+    for row in range(len(rows.starts)):
         total = 0.0
-        for entry in range(starts[row], ends[row]):
-            total += values[entry] * gene_weights[genes[entry]]
+        for entry in range(rows.starts[row], rows.ends[row]):
+            total += rows.values[entry] * gene_weights[rows.genes[entry]]
         totals[row] = total
 
 
@@ -115,10 +105,8 @@ def weighted_gene_sums(rows: Rows, weights: Array, offsets: np.ndarray, sums: Ar
 
 
 @kernel
-def _add_weighted_rows(
-    values: Array, genes: Array, starts: Array, ends: Array, weights: Array, sums: Array
-) -> None:
-    for row in range(len(starts)):
+def _add_weighted_rows(rows: RowArrays, weights: Array, sums: Array) -> None:
+    for row in range(len(rows.starts)):
         weight = weights[row]
-        for entry in range(starts[row], ends[row]):
-            sums[genes[entry]] += values[entry] * weight
+        for entry in range(rows.starts[row], rows.ends[row]):
+            sums[rows.genes[entry]] += rows.values[entry] * weight

@@ -1,43 +1,41 @@
 """The random split of counts, in Numba. kernels/resampling.cu makes the same draws."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpunorm.device import Array
 from gpunorm.device.jit import kernel
 from gpunorm.matrix._cpu import for_rows
-from gpunorm.matrix.rows import Rows
+from gpunorm.matrix.rows import RowArrays, Rows
 
 # Larger counts are split by the normal approximation.
 MOST_TOSSES = 64
 STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
+class Split(NamedTuple):
+    seed: int
+    tilts: Array
+    second: bool
+
+
 def split_rows(rows: Rows, cells: Array, seed: int, tilts: Array, second: bool, half: Rows) -> None:
-    shared = np.uint64(seed), tilts, second, half.values, half.genes
-    for_rows(_split_rows, rows, (cells, half.starts), *shared)
+    for_rows(_split_rows, rows, (cells, half.starts), Split(seed, tilts, second), half.arrays)
 
 
 @kernel
 def _split_rows(
-    values: Array,
-    genes: Array,
-    starts: Array,
-    ends: Array,
-    cells: Array,
-    half_starts: Array,
-    seed: np.uint64,
-    tilts: Array,
-    second: bool,
-    half_values: Array,
-    half_genes: Array,
+    rows: RowArrays, cells: Array, half_starts: Array, split: Split, half: RowArrays
 ) -> None:
-    for row in range(len(starts)):
+    seed, tilts, second = np.uint64(split.seed), split.tilts, split.second
+    for row in range(len(rows.starts)):
         cell_key, place = _mixed(seed + np.uint64(cells[row]) * STEP), half_starts[row]
-        for entry in range(starts[row], ends[row]):
-            gene, count = genes[entry], np.float64(values[entry])
+        for entry in range(rows.starts[row], rows.ends[row]):
+            gene, count = rows.genes[entry], np.float64(rows.values[entry])
             first = _first_half(count, tilts[gene], _mixed(cell_key + np.uint64(gene) * STEP))
-            half_values[place] = count - first if second else first
-            half_genes[place] = gene
+            half.values[place] = count - first if second else first
+            half.genes[place] = gene
             place += 1
 
 

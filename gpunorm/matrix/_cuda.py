@@ -17,30 +17,24 @@ MOST_SEGMENT_THREADS = 512
 
 
 def for_rows(file: str, kernel: str, rows: Rows, *arguments: Any, **options: int) -> None:
-    """Launch `kernel(*row arrays, n_rows, *arguments)` with a warp for each row."""
-    rows.device.launch(
-        file,
-        kernel,
-        *rows.arrays,
-        len(rows),
-        *arguments,
-        blocks=-(-len(rows) // WARPS_PER_BLOCK),
-        threads=32 * WARPS_PER_BLOCK,
-        **options,
-    )
+    """Launch `kernel(rows, *arguments)` with a warp for each row."""
+    blocks, threads = -(-len(rows) // WARPS_PER_BLOCK), 32 * WARPS_PER_BLOCK
+    rows.device.launch(file, kernel, rows, *arguments, blocks=blocks, threads=threads, **options)
+
+
+def for_dense_rows(file: str, kernel: str, rows: Rows, *arguments: Any, out: Array) -> None:
+    """Launch `kernel(rows, *arguments, width, out)` with a block for each row."""
+    arguments, threads = (*arguments, out.shape[1], out), min(32 * -(-out.shape[1] // 256), 256)
+    rows.device.launch(file, kernel, rows, *arguments, blocks=len(rows), threads=threads)
 
 
 def for_segments(
     file: str, kernel: str, rows: Rows, per_row: Array, offsets: np.ndarray, *arguments: Any
 ) -> None:
-    """Launch `kernel(*row arrays, per_row, offsets, n_genes, *arguments)`, a block a segment."""
-    rows.device.launch(
-        file,
-        kernel,
-        *(*rows.arrays, per_row, rows.device.asarray(offsets), rows.n_genes, *arguments),
-        blocks=len(offsets) - 1,
-        threads=min(32 * -(-rows.n_genes // 256), MOST_SEGMENT_THREADS),
-    )
+    """Launch `kernel(rows, per_row, offsets, *arguments)` with a block for each segment."""
+    threads = min(32 * -(-rows.n_genes // 256), MOST_SEGMENT_THREADS)
+    arguments = rows, per_row, rows.device.asarray(offsets), *arguments
+    rows.device.launch(file, kernel, *arguments, blocks=len(offsets) - 1, threads=threads)
 
 
 def add_segments(device: Device, sums: Array, groups: np.ndarray, totals: Array) -> None:
@@ -60,7 +54,7 @@ def survey_rows(rows: Rows) -> tuple[Array, Array]:
     results = xp.empty(len(rows)), xp.empty(len(rows), np.int32)
     words = min(-(-rows.n_genes // 32), MOST_BITMAP_WORDS)
     bitmaps = 4 * words * WARPS_PER_BLOCK
-    for_rows("counts.cu", "survey_rows", rows, rows.n_genes, words, *results, shared_bytes=bitmaps)
+    for_rows("counts.cu", "survey_rows", rows, words, *results, shared_bytes=bitmaps)
     return results
 
 

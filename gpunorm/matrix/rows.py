@@ -1,7 +1,7 @@
 """The one form in which kernels see counts."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,12 +18,22 @@ def value_dtype(dtype: np.dtype) -> np.dtype:
     return next((kind for kind in VALUE_DTYPES if np.can_cast(dtype, kind)), VALUE_DTYPES[-1])
 
 
+class RowArrays(NamedTuple):
+    """`Rows` as a Numba kernel takes them."""
+
+    values: Array
+    genes: Array
+    starts: Array
+    ends: Array
+
+
 @dataclass(frozen=True)
 class Rows:
     """Sparse rows on a device. Row r is `values` and `genes` from `starts[r]` up to `ends[r]`.
 
     Unlike CSR's single `indptr`, this selects and reorders rows without copying their entries.
     No row holds a gene twice. Genes may be in any order, and values may be zero.
+    A CUDA kernel takes it as the `Rows` of kernels/common.cuh.
     """
 
     device: Device
@@ -40,18 +50,20 @@ class Rows:
         return replace(self, starts=self.starts[rows], ends=self.ends[rows])
 
     @property
-    def arrays(self) -> tuple[Array, Array, Array, Array]:
-        """The first four arguments of a CUDA kernel."""
-        return self.values, self.genes, self.starts, self.ends
+    def n_rows(self) -> int:
+        return len(self)
 
     @property
-    def numba_arrays(self) -> tuple[Any, ...]:
-        """The first four arguments of a Numba kernel.
+    def arrays(self) -> RowArrays:
+        return RowArrays(self.values, self.genes, self.starts, self.ends)
 
-        Unsigned indices spare it the test for negative ones, which stops loops from vectorizing.
+    @property
+    def numba_arrays(self) -> RowArrays:
+        """Unsigned indices spare Numba the test for negative ones, which stops vectorization.
+
         Read-only views protect the input, and give every input the same compiled signature.
         """
-        views = (
+        views = RowArrays(
             self.values.view(),
             self.genes.view(np.uint32),
             self.starts.view(np.uint64),

@@ -1,12 +1,14 @@
 """The typed launcher: reading signatures, binding arguments, and `CudaDevice.launch`."""
 
 import importlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from gpunorm.device.signatures import Parameter, kernel_source, parse_signatures, signatures
 from tests.emulator import emulated_device, unavailable_reason
+from tests.emulator.errors import KernelFault
 
 SOURCES = {
     "offset.cuh": "constexpr int OFFSET = 100;\n",
@@ -26,6 +28,22 @@ template <class Real> __global__ void copy(const Real *from, Real *to) {}
 
 __global__ void scalars(bool a, int b, long long c, float d, double e, double* out) {
   if (threadIdx.x == 0) out[0] = a, out[1] = b, out[2] = c, out[3] = d, out[4] = e;
+}
+
+template <class T> struct ReadOnly { const T* first; };
+template <class Value> struct Padded {
+  bool flag;  // a comment; with a semicolon
+  ReadOnly<Value> left, right;
+  int number;
+  double *out, factor;
+  float last;
+};
+
+template <class Value> __global__ void unpack(int before, Padded<Value> in, int after) {
+  if (threadIdx.x > 0) return;
+  in.out[0] = before, in.out[1] = in.flag, in.out[2] = in.left.first[0];
+  in.out[3] = in.right.first[1], in.out[4] = in.number, in.out[5] = in.factor;
+  in.out[6] = in.last, in.out[7] = after;
 }
 
 __global__ void number_blocks(int* out) {
@@ -64,7 +82,7 @@ def gpu(example_files):
 
 
 def test_kernels_are_found_and_comments_ignored():
-    assert list(KERNELS) == ["scale", "copy", "scalars", "number_blocks"]
+    assert list(KERNELS) == ["scale", "copy", "scalars", "unpack", "number_blocks"]
     assert [parameter.name for parameter in KERNELS["scale"].template] == ["Value", "Real", "POWER"]
     assert KERNELS["scale"].parameters == (
         Parameter("x", "Value", is_pointer=True),
@@ -139,6 +157,38 @@ def test_launch_passes_scalars_of_every_type(gpu):
     out, scalars = gpu.xp.empty(5), [True, -2, 2**40, 0.25, 0.1]
     gpu.launch("example.cu", "scalars", *scalars, out, blocks=1, threads=32)
     assert out.tolist() == scalars
+
+
+def padded(gpu, **changed):
+    pair = gpu.asarray([3, 4], np.int32)
+    arrays = {"left": pair[:1], "right": pair, "out": gpu.xp.empty(8)}
+    return SimpleNamespace(**{"flag": 1, "number": 5, "factor": 6, "last": 7} | arrays | changed)
+
+
+def test_a_structure_is_filled_by_name_and_laid_out_as_in_c(gpu):
+    fields = padded(gpu)
+    gpu.launch("example.cu", "unpack", -1, fields, 8, blocks=1, threads=32)
+    assert fields.out.tolist() == [-1, 1, 3, 4, 5, 6, 7, 8]
+
+
+def test_the_fields_of_a_structure_are_checked(gpu):
+    for changed, error, message in [
+        ({"right": gpu.xp.ones(2)}, TypeError, "`in.right` must hold Value, not float64"),
+        ({"out": np.ones(8)}, TypeError, "`in.out` must be a C-contiguous device array"),
+        ({"number": 2**31}, OverflowError, "out of bounds"),
+        ({"right": gpu.xp.ones(1, np.int32)}, KernelFault, "read out of bounds"),
+    ]:
+        with pytest.raises(error, match=message):
+            gpu.launch("example.cu", "unpack", 0, padded(gpu, **changed), 0, blocks=1, threads=32)
+
+
+def test_a_structure_keeps_its_arrays_alive(gpu):
+    name, typed = KERNELS["unpack"].bind((0, padded(gpu), 0), {}, gpu.xp.ndarray)
+    module = gpu.xp.RawModule(code=kernel_source("example.cu"), name_expressions=[name])
+    module.get_function(name)((1,), (32,), typed)
+    typed[1].members.clear()
+    with pytest.raises(ValueError, match="no living device array"):
+        module.get_function(name)((1,), (32,), typed)
 
 
 @pytest.mark.parametrize("blocks", [24, np.int64(24), (6, 4), (2, 3, 4)])

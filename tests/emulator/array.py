@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import cupy
 import numpy as np
@@ -48,6 +49,9 @@ BINARY_OPERATORS = {
     "xor": np.bitwise_xor,
 }
 
+#: The living arrays whose `data.ptr` was asked for, by that number.
+POINTED_TO: WeakValueDictionary[int, "DeviceArray"] = WeakValueDictionary()
+
 
 class DeviceArray:
     """Its attributes, methods and operators are added below, from the tables above."""
@@ -67,6 +71,12 @@ class DeviceArray:
     @property
     def device(self) -> SimpleNamespace:
         return SimpleNamespace(id=self._memory.gpu_of(self._storage))
+
+    @property
+    def data(self) -> SimpleNamespace:
+        """`ptr` is no address, so that views which start together keep their own bounds."""
+        POINTED_TO[id(self)] = self
+        return SimpleNamespace(ptr=id(self))
 
     @property
     def is_on_current_gpu(self) -> bool:

@@ -6,11 +6,12 @@ import math
 import re
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from tests.emulator.array import POINTED_TO
 from tests.emulator.build import SOURCE_NAME, build_kernel
 from tests.emulator.errors import KernelFault
 from tests.emulator.isolation import IsolatedArrays
@@ -69,6 +70,11 @@ class Kernel:
         self._library.kernel_parameters.restype = ctypes.POINTER(Parameter)
         listed = self._library.kernel_parameters()
         self._parameters = list(itertools.takewhile(lambda parameter: parameter.size, listed))
+        #: Of each argument. A scalar or a pointer is laid out as a structure of one field.
+        self._layouts = [
+            np.dtype([("", field.stored_dtype) for field in fields], align=True)
+            for _, fields in itertools.groupby(self._parameters, lambda each: each.position)
+        ]
         with _one_launch_at_a_time:
             self._static_shared_bytes = self._library.static_shared_bytes() if checked else 0
 
@@ -115,14 +121,18 @@ class Kernel:
 
     def _host_values(self, arguments: tuple[Any, ...]) -> list[np.ndarray | np.generic]:
         """Each array's storage and each scalar, once it is seen to match its parameter."""
-        if len(arguments) != len(self._parameters):
+        if len(arguments) != len(self._layouts):
             raise TypeError(
-                f"{self._name} takes {len(self._parameters)} arguments, not {len(arguments)}"
+                f"{self._name} takes {len(self._layouts)} arguments, not {len(arguments)}"
             )
-        values = []
-        for position, parameter in enumerate(self._parameters):
-            where = f"{self._name}: argument {position}"
-            value = arguments[position]
+        values, fields = [], [self._fields(*each) for each in enumerate(arguments)]
+        for parameter in self._parameters:
+            where = f"{self._name}: argument {parameter.position}"
+            value = arguments[parameter.position]
+            if parameter.is_field:
+                value = next(fields[parameter.position])
+                if parameter.is_pointer and (value := POINTED_TO.get(int(value))) is None:
+                    raise ValueError(f"{where} points to no living device array")
             if parameter.is_pointer:
                 if not getattr(value, "is_on_current_gpu", True):
                     raise ValueError(f"{where} is on another GPU than the current one")
@@ -135,6 +145,18 @@ class Kernel:
                 raise TypeError(f"{where} must be {parameter.dtype}, not {value.dtype}")
             values.append(value)
         return values
+
+    def _fields(self, position: int, structure: Any) -> Iterator[np.generic]:
+        layout = self._layouts[position]
+        if (
+            not isinstance(structure, np.ndarray)
+            or structure.size != 1
+            or structure.dtype != layout
+        ):
+            raise TypeError(
+                f"{self._name}: argument {position} must be a host array of one {layout}"
+            )
+        yield from structure.flat[0]
 
     def _turns(self, count: int) -> np.ndarray:
         if self._order == "shuffled":
@@ -154,10 +176,11 @@ class Kernel:
 
     def _run(self, launch: Launch, values: list[Any], array_addresses: list[int]) -> None:
         addresses = iter(array_addresses)
-        words = [
-            next(addresses) if isinstance(value, np.ndarray) else _bits(value) for value in values
+        words = (next(addresses) if isinstance(value, np.ndarray) else value for value in values)
+        packed = [
+            np.array(tuple(itertools.islice(words, len(each))), each) for each in self._layouts
         ]
-        arguments = (ctypes.c_uint64 * len(words))(*words)
+        arguments = (ctypes.c_void_p * len(packed))(*(each.ctypes.data for each in packed))
         launch.arguments = ctypes.addressof(arguments)
         if fault := self._library.run_grid(ctypes.byref(launch)):
             raise KernelFault(self._describe(fault.contents))
@@ -176,7 +199,3 @@ class Kernel:
         command = ["addr2line", "--inlines", "--exe", self._path, hex(return_address - 1)]
         places = subprocess.run(command, capture_output=True, text=True, check=False).stdout
         return [int(line) for line in re.findall(rf"{re.escape(SOURCE_NAME)}:(\d+)", places)]
-
-
-def _bits(scalar: np.generic) -> int:
-    return int.from_bytes(scalar.tobytes(), "little")

@@ -11,7 +11,13 @@ class Parameter(Structure):
         ("size", c_byte),
         ("is_pointer", c_bool),
         ("is_writable", c_bool),
+        ("position", c_byte),
+        ("is_field", c_bool),
     )
+
+    @property
+    def stored_dtype(self) -> np.dtype:
+        return np.dtype(np.uint64) if self.is_pointer else self.dtype
 
     @property
     def dtype(self) -> np.dtype:

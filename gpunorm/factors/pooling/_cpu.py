@@ -1,12 +1,22 @@
 """Sums along the ring and pool medians, in Numba."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpunorm.device import Array, Device
 from gpunorm.device.jit import inner_kernel, kernel, reordering_kernel
 from gpunorm.factors.pooling._cpu_median import median_scratch, pool_median
 from gpunorm.factors.pooling.arcs import FIRST_ROW, GROUP, N_STARTS, RING_LENGTH, WIDTH
-from gpunorm.matrix import Rows
+from gpunorm.matrix.rows import RowArrays, Rows
+
+
+class Weights(NamedTuple):
+    """A ratio is a count times both weights, and goes to its gene's column."""
+
+    of_cells: Array
+    of_genes: Array
+    columns: Array
 
 
 def pool_medians(
@@ -22,15 +32,10 @@ def pool_medians(
     def walk(arc: np.ndarray) -> None:
         group_columns = columns[arc[GROUP]]
         kept = group_columns >= 0
-        _walk_arc(
-            *rows.numba_arrays,
-            cell_weights,
-            gene_weights[arc[GROUP]][kept],
-            np.where(kept, group_columns, arc[WIDTH]).astype(np.uint32),
-            arc,
-            pool_sizes[pool_sizes <= arc[RING_LENGTH]],
-            medians,
-        )
+        slots = np.where(kept, group_columns, arc[WIDTH]).astype(np.uint32)
+        weights = Weights(cell_weights, gene_weights[arc[GROUP]][kept], slots)
+        sizes = pool_sizes[pool_sizes <= arc[RING_LENGTH]]
+        _walk_arc(rows.numba_arrays, weights, arc, sizes, medians)
 
     # The longest tasks first, so that the threads finish together.
     rows.device.map(walk, arcs[np.argsort(-arcs[:, N_STARTS] * arcs[:, WIDTH])])
@@ -44,20 +49,10 @@ def pool_excess(device: Device, medians: Array, arcs: np.ndarray, pool_sizes: np
 
 
 @kernel
-def _walk_arc(
-    values: Array,
-    genes: Array,
-    starts: Array,
-    ends: Array,
-    cell_weights: Array,
-    gene_weights: Array,
-    columns: Array,
-    arc: Array,
-    sizes: Array,
-    medians: Array,
-) -> None:
+def _walk_arc(rows: RowArrays, weights: Weights, arc: Array, sizes: Array, medians: Array) -> None:
     """Adds one cell after another to the prefix sums, and takes the pools that end on it."""
     _, first_row, ring_length, first_place, n_starts, n_cells, width = arc
+    cell_weights, gene_weights, columns = weights  # once, not a reference count for each cell
     n_live = sizes[-1] + 1
     prefix = np.empty((n_live, width))
     prefix[0] = 0
@@ -71,8 +66,8 @@ def _walk_arc(
     for end in range(1, n_cells + 1):
         row = first_row + (first_place + end - 1) % ring_length
         weight = cell_weights[row]
-        for entry in range(starts[row], ends[row]):
-            cell[columns[genes[entry]]] = values[entry] * weight
+        for entry in range(rows.starts[row], rows.ends[row]):
+            cell[columns[rows.genes[entry]]] = rows.values[entry] * weight
         after, previous = end % n_live, (end - 1) % n_live
         _add_cell(cell, gene_weights, prefix[previous], prefix[after], coarse[after], ticks)
 

@@ -1,10 +1,13 @@
 """Launches kernels/pooling.cu."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from gpunorm.base.slices import offsets_of, slices_of, slices_within
 from gpunorm.device import Array, Device
 from gpunorm.device.cuda import MOST_GRID_ROWS
+from gpunorm.factors.pooling._cpu import Weights
 from gpunorm.factors.pooling.arcs import N_CELLS, N_STARTS, WIDTH
 from gpunorm.matrix import Rows
 
@@ -33,19 +36,19 @@ def pool_medians(
     for block in slices_within(np.maximum(prefix_lengths, budget // MOST_GRID_ROWS + 1), budget):
         longest, n_arcs = arcs[block].max(axis=0), block.stop - block.start
         offsets = offsets_of(prefix_lengths[block])
-        layout = device.asarray(arcs[block]), device.asarray(offsets)
+        layout = SimpleNamespace(arcs=device.asarray(arcs[block]), offsets=device.asarray(offsets))
         prefix = device.xp.zeros(int(offsets[-1]))
         device.launch(
             FILE,
             "scatter_ratios",
-            *(*rows.arrays, cell_weights, gene_weights, columns, rows.n_genes, *layout, prefix),
+            *(rows, Weights(cell_weights, gene_weights, columns), layout, prefix),
             blocks=(longest[N_CELLS], n_arcs),
             threads=min(32 * -(-rows.n_genes // 256), THREADS),
         )
         device.launch(
             FILE,
             "accumulate_ratios",
-            *(*layout, prefix),
+            *(layout, prefix),
             blocks=(-(-longest[WIDTH] // THREADS), n_arcs),
             threads=THREADS,
         )
@@ -54,7 +57,7 @@ def pool_medians(
         device.launch(
             FILE,
             "pool_medians",
-            *(prefix, *layout, sizes, len(sizes), POOLS_PER_BLOCK, quads, len(rows), medians),
+            *(prefix, layout, sizes, len(sizes), POOLS_PER_BLOCK, quads, len(rows), medians),
             blocks=(len(sizes) * -(-longest[N_STARTS] // POOLS_PER_BLOCK), n_arcs),
             threads=threads,
             shared_bytes=16 * quads,

@@ -9,9 +9,9 @@ from gpunorm.base.slices import slices_of, slices_within
 from gpunorm.device import Array, Device
 from gpunorm.device.elementary import log1p
 from gpunorm.device.jit import kernel, reordering_kernel
-from gpunorm.matrix import Rows
 from gpunorm.matrix._cpu import for_rows
 from gpunorm.matrix._cpu_gather import gather_chosen
+from gpunorm.matrix.rows import RowArrays, Rows
 
 VALUES_PER_TASK = 1 << 20
 
@@ -53,39 +53,24 @@ def _for_runs(device: Device, compiled: Callable[..., None], values: Array, *per
 
 
 @kernel
-def _scale_rows(
-    values: Array,
-    genes: Array,
-    starts: Array,
-    ends: Array,
-    multipliers: Array,
-    take_log: bool,
-    out: Array,
-) -> None:
-    for row in range(len(starts)):
+def _scale_rows(rows: RowArrays, multipliers: Array, take_log: bool, out: Array) -> None:
+    for row in range(len(rows.starts)):
         multiplier = multipliers[row]
         if take_log:
-            for entry in range(starts[row], ends[row]):
-                out[entry] = log1p(values[entry] * multiplier)
+            for entry in range(rows.starts[row], rows.ends[row]):
+                out[entry] = log1p(rows.values[entry] * multiplier)
         else:
-            for entry in range(starts[row], ends[row]):
-                out[entry] = values[entry] * multiplier
+            for entry in range(rows.starts[row], rows.ends[row]):
+                out[entry] = rows.values[entry] * multiplier
 
 
 @kernel
 def _spread_rows(
-    values: Array,
-    genes: Array,
-    starts: Array,
-    ends: Array,
-    multipliers: Array,
-    out: Array,
-    take_log: bool,
-    columns: Array,
+    rows: RowArrays, multipliers: Array, out: Array, take_log: bool, columns: Array
 ) -> None:
     found, places = np.empty(out.shape[1] + 1), np.empty(out.shape[1] + 1, np.uint32)
-    for row in range(len(starts)):
-        n_found = gather_chosen(values, genes, starts[row], ends[row], columns, found, places)
+    for row in range(len(rows.starts)):
+        n_found = gather_chosen(rows, row, columns, found, places)
         multiplier, line = multipliers[row], out[row]
         if take_log:
             for index in range(n_found):
@@ -128,11 +113,9 @@ def _log_values(values: Array, multiplier: float) -> None:
 
 
 @kernel
-def _mark_large(
-    values: Array, genes: Array, starts: Array, ends: Array, limits: Array, marks: Array
-) -> None:
-    for row in range(len(starts)):
+def _mark_large(rows: RowArrays, limits: Array, marks: Array) -> None:
+    for row in range(len(rows.starts)):
         limit = limits[row]
-        for entry in range(starts[row], ends[row]):
-            if values[entry] > limit:
-                marks[genes[entry]] = 1
+        for entry in range(rows.starts[row], rows.ends[row]):
+            if rows.values[entry] > limit:
+                marks[rows.genes[entry]] = 1

@@ -1,5 +1,7 @@
 """Launches kernels/basics.cu."""
 
+from types import SimpleNamespace
+
 from gpunorm.device import Array, Device
 from gpunorm.matrix._cuda import WARPS_PER_BLOCK
 
@@ -14,7 +16,7 @@ def gene_log_sums(device: Device, counts: Array, cell_scales: Array, gene_scales
     device.launch(
         "basics.cu",
         "gene_log_sums",
-        *(counts, *counts.shape, cell_scales, gene_scales, sums),
+        *(_genes(counts, gene_scales), cell_scales, sums),
         blocks=-(-len(counts) // WARPS_PER_BLOCK),
         threads=THREADS,
     )
@@ -31,8 +33,13 @@ def cell_log_changes(
     device.launch(
         "basics.cu",
         "cell_log_changes",
-        *(counts, n_genes, n_cells, before, after, gene_scales, shapes, changes),
+        *(_genes(counts, gene_scales), before, after, shapes, changes),
         blocks=(n_columns, n_segments),
         threads=THREADS,
     )
     return changes.sum(axis=0)
+
+
+def _genes(counts: Array, scales: Array) -> SimpleNamespace:
+    n_genes, n_cells = counts.shape
+    return SimpleNamespace(counts=counts, scales=scales, n_genes=n_genes, n_cells=n_cells)

@@ -2,16 +2,12 @@
 
 from gpunorm.device import Array
 from gpunorm.matrix import Rows
+from gpunorm.matrix._cuda import for_dense_rows
+from gpunorm.models.embedding._cpu import GeneTerms
 
 
 def saturated_rows(
     rows: Rows, sizes: Array, multipliers: Array, of_genes: tuple[Array, ...], out: Array
 ) -> None:
-    width = out.shape[1]
-    rows.device.launch(
-        "embedding.cu",
-        "saturated_rows",
-        *(*rows.arrays, sizes, multipliers, *of_genes, width, out),
-        blocks=len(rows),
-        threads=min(32 * -(-width // 256), 256),
-    )
+    terms = GeneTerms(*of_genes)
+    for_dense_rows("embedding.cu", "saturated_rows", rows, sizes, multipliers, terms, out=out)

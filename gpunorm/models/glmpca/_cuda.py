@@ -1,5 +1,6 @@
 """Launches kernels/glmpca.cu."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from gpunorm.device import Array, Device
@@ -25,8 +26,8 @@ def likelihood_terms(
 ) -> tuple[Array, Array]:
     xp, (n_rows, width), grid = device.xp, counts.shape, _slabs(counts)
     by_row, by_slab = xp.empty(n_rows), xp.empty((grid["blocks"], width))
-    inputs = (log_means, counts, thetas, thetas.size == 0, derivatives, n_rows, width)
-    device.launch(FILE, "likelihood_terms", *inputs, residuals, by_row, by_slab, **grid)
+    arguments = _tile(counts, thetas), log_means, derivatives, residuals, by_row, by_slab
+    device.launch(FILE, "likelihood_terms", *arguments, **grid)
     return by_row, by_slab.sum(axis=0)
 
 
@@ -37,15 +38,20 @@ def root_excess(device: Device, counts: Array, of_rows: Array, of_columns: Array
 def constant_terms(device: Device, counts: Array, thetas: Array) -> Array:
     grid = _slabs(counts)
     sums = device.xp.empty((grid["blocks"], 2, counts.shape[1]))
-    device.launch(
-        FILE, "constant_terms", counts, thetas, thetas.size == 0, *counts.shape, sums, **grid
-    )
+    device.launch(FILE, "constant_terms", _tile(counts, thetas), sums, **grid)
     return sums.sum(axis=0)
 
 
 def solve_systems(device: Device, matrices: Array, vectors: Array, smallest_pivot: float) -> None:
     arguments = (matrices, vectors, *vectors.shape, smallest_pivot)
     device.launch(FILE, "solve_systems", *arguments, blocks=-(-vectors.shape[1] // 64), threads=64)
+
+
+def _tile(counts: Array, thetas: Array) -> SimpleNamespace:
+    (n_rows, width), poisson = counts.shape, thetas.size == 0
+    return SimpleNamespace(
+        counts=counts, thetas=thetas, n_rows=n_rows, width=width, poisson=poisson
+    )
 
 
 def _slabs(tile: Array) -> dict[str, Any]:

@@ -1,49 +1,48 @@
 """Residuals as dense rows, in Numba."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpunorm.device import Array
 from gpunorm.device.elementary import log1p, log_ratio
 from gpunorm.device.jit import inlined, inner_kernel, kernel
-from gpunorm.matrix import Rows
 from gpunorm.matrix._cpu import for_rows
+from gpunorm.matrix.rows import RowArrays, Rows
 
 # As float32 they widen nothing that they are combined with.
 ZERO, ONE = np.float32(0), np.float32(1)
+
+
+class GeneModel(NamedTuple):
+    columns: Array
+    shares: Array
+    zero_factors: Array
+    n_whole: int
+    separable: bool
+    pearson: bool
+    clip: float
 
 
 def residual_rows(
     rows: Rows, of_cells: tuple[Array, ...], of_genes: tuple[Any, ...], precision: type, out: Array
 ) -> None:
     sizes, thetas, batches = of_cells
-    for_rows(_residual_rows, rows, (sizes, thetas.astype(precision), batches, out), *of_genes)
+    for_rows(
+        _residual_rows, rows, (sizes, thetas.astype(precision), batches, out), GeneModel(*of_genes)
+    )
 
 
 @kernel
 def _residual_rows(
-    values: Array,
-    genes: Array,
-    starts: Array,
-    ends: Array,
-    sizes: Array,
-    thetas: Array,
-    batches: Array,
-    out: Array,
-    columns: Array,
-    shares: Array,
-    zero_factors: Array,
-    n_whole: int,
-    separable: bool,
-    pearson: bool,
-    clip: float,
+    rows: RowArrays, sizes: Array, thetas: Array, batches: Array, out: Array, model: GeneModel
 ) -> None:
+    columns, shares, zero_factors, n_whole, separable, pearson, clip = model
     width, real = out.shape[1], thetas.dtype.type
     found, means = np.empty(width + 1, thetas.dtype), np.empty(width + 1, thetas.dtype)
     places, limit, spare = np.empty(width + 1, np.uint32), real(clip), np.uint32(width - 1)
     subtracted = np.zeros(width, out.dtype)
-    for row in range(len(starts)):
+    for row in range(len(rows.starts)):
         size, theta, batch, line = sizes[row], thetas[row], batches[row], out[row]
         for target, part in (line, slice(0, n_whole)), (subtracted, slice(n_whole, width)):
             if separable:
@@ -54,9 +53,9 @@ def _residual_rows(
 
         # The non-zeros are gathered first, so that their arithmetic vectorizes.
         n_found, own = np.uint64(0), shares[batch]
-        for entry in range(starts[row], ends[row]):  # a branch here would be a coin toss
-            column = columns[genes[entry]]
-            found[n_found], places[n_found] = values[entry], column
+        for entry in range(rows.starts[row], rows.ends[row]):  # a branch here would be a coin toss
+            column = columns[rows.genes[entry]]
+            found[n_found], places[n_found] = rows.values[entry], column
             means[n_found] = size * own[min(np.uint32(column), spare)]
             n_found += np.uint64(column >= 0)
         if pearson:

@@ -4,17 +4,12 @@ from typing import Any
 
 from gpunorm.device import Array
 from gpunorm.matrix import Rows
+from gpunorm.matrix._cuda import for_dense_rows
+from gpunorm.models.residuals._cpu import GeneModel
 
 
 def residual_rows(
     rows: Rows, of_cells: tuple[Array, ...], of_genes: tuple[Any, ...], precision: type, out: Array
 ) -> None:
     """The arithmetic is float64, whatever `precision` allows: only the non-zeros need much."""
-    width = out.shape[1]
-    rows.device.launch(
-        "residuals.cu",
-        "residual_rows",
-        *(*rows.arrays, *of_cells, *of_genes, width, out),
-        blocks=len(rows),
-        threads=min(32 * -(-width // 256), 256),
-    )
+    for_dense_rows("residuals.cu", "residual_rows", rows, *of_cells, GeneModel(*of_genes), out=out)

@@ -1,5 +1,7 @@
 """The simplex method of quantile regression, in Numba. Each tau starts from the last one's fit."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpunorm.base.slices import slices_within
@@ -10,13 +12,36 @@ from gpunorm.models.scnorm.samples import FLAT, MOST_EXCHANGES, Samples
 RUNS_PER_TASK = 100_000
 
 
+class Points(NamedTuple):
+    """The arrays of `Samples`, or of one sample."""
+
+    x: Array
+    runs: Array
+    values: Array
+    ranks: Array
+
+
+class Simplex(NamedTuple):
+    #: The runs that the fit passes through, and their Lagrange polynomials.
+    nodes: Array
+    basis: Array
+    fit: Array
+    #: For each run: its first value that is not under the fit, and its points under the fit and
+    #: in all. A node's value is its run's `above`.
+    above: Array
+    under: Array
+    sizes: Array
+
+
 def choose_nodes(
     samples: Samples, shifts: Array, taus: Array, node_x: Array, node_y: Array
 ) -> None:
+    points = Points(samples.x, samples.runs, samples.values, samples.ranks)
+
     def fit(task: tuple[slice, int]) -> None:
         part, degree = task
         offsets = samples.offsets[part.start : part.stop + 1]
-        _choose_nodes(*samples.arrays, offsets, shifts, taus, degree, node_x[part], node_y[part])
+        _choose_nodes(points, offsets, shifts, taus, degree, node_x[part], node_y[part])
 
     parts = slices_within(np.diff(samples.offsets) * len(taus), RUNS_PER_TASK)
     degrees = range(node_x.shape[1], 0, -1)
@@ -25,10 +50,7 @@ def choose_nodes(
 
 @kernel
 def _choose_nodes(
-    all_x: Array,
-    all_runs: Array,
-    values: Array,
-    ranks: Array,
+    points: Points,
     offsets: Array,
     shifts: Array,
     taus: Array,
@@ -36,20 +58,20 @@ def _choose_nodes(
     node_x: Array,
     node_y: Array,
 ) -> None:
-    longest = len(shifts)
+    longest, values, ranks = len(shifts), points.values, points.ranks
     nodes, basis = np.empty(degree + 1, np.int64), np.empty((degree + 1, longest))
-    # For each run: its first value that is not under the fit, and its points under the fit and
-    # in all. A node's value is its run's `above`.
     above, under, sizes = np.empty(longest, np.int64), np.empty(longest), np.empty(longest)
     fit, times, queue = np.empty(longest), np.empty(longest), np.empty(longest, np.int64)
+    simplex = Simplex(nodes, basis, fit, above, under, sizes)
     for sample in range(len(offsets) - 1):
-        x = all_x[offsets[sample] : offsets[sample + 1]]
-        runs = all_runs[offsets[sample] : offsets[sample + 1] + 1]
+        x = points.x[offsets[sample] : offsets[sample + 1]]
+        runs = points.runs[offsets[sample] : offsets[sample + 1] + 1]
+        own_points = Points(x, runs, values, ranks)
         if not _spread_nodes(x, nodes):
             continue
         for own in nodes:
             above[own] = runs[own]
-        _interpolate(x, values, shifts, nodes, above, basis, fit)
+        _interpolate(own_points, simplex, shifts)
         for run in range(len(x)):
             entry = runs[run]
             while entry < runs[run + 1] and values[entry] < fit[run]:
@@ -60,7 +82,7 @@ def _choose_nodes(
             above[own], under[own] = runs[own], 0
         for which, tau in enumerate(taus):
             for _ in range(MOST_EXCHANGES):
-                node, sign, slope = _steepest(len(x), ranks, nodes, above, under, sizes, basis, tau)
+                node, sign, slope = _steepest(own_points, simplex, tau)
                 if node < 0:
                     for place, own in enumerate(nodes):
                         node_x[sample, degree - 1, which, place] = x[own]
@@ -70,10 +92,8 @@ def _choose_nodes(
                     leaving = nodes[node]
                     under[leaving] += ranks[above[leaving] + 1] - ranks[above[leaving]]
                     above[leaving] += 1
-                nodes[node] = _descend(
-                    runs, values, ranks, above, under, fit, basis[node], sign, slope, times, queue
-                )
-                _interpolate(x, values, shifts, nodes, above, basis, fit)
+                nodes[node] = _descend(own_points, simplex, basis[node], sign, slope, times, queue)
+                _interpolate(own_points, simplex, shifts)
 
 
 @inner_kernel
@@ -95,10 +115,10 @@ def _spread_nodes(x: Array, nodes: Array) -> bool:
 
 
 @inner_kernel
-def _interpolate(
-    x: Array, values: Array, shifts: Array, nodes: Array, above: Array, basis: Array, fit: Array
-) -> None:
+def _interpolate(points: Points, simplex: Simplex, shifts: Array) -> None:
     """Each node's Lagrange polynomial, and the fit less each run's shift."""
+    x, values = points.x, points.values
+    nodes, basis, fit, above, _, _ = simplex
     level = values[above[nodes[0]]]
     for run in range(len(x)):
         fit[run] = -shifts[run]
@@ -118,24 +138,16 @@ def _interpolate(
 
 
 @reordering_kernel
-def _steepest(
-    n_runs: int,
-    ranks: Array,
-    nodes: Array,
-    above: Array,
-    under: Array,
-    sizes: Array,
-    basis: Array,
-    tau: float,
-) -> tuple[int, float, float]:
+def _steepest(points: Points, simplex: Simplex, tau: float) -> tuple[int, float, float]:
     """The node to release (-1 at the optimum), its direction, and the loss's slope that way."""
+    nodes, basis, _, above, under, sizes = simplex
     best, steepest = (-1, 0.0, 0.0), -FLAT
     for node, own in enumerate(nodes):
         gradient = length = 0.0
-        for run in range(n_runs):
+        for run in range(len(points.x)):
             gradient += (under[run] - tau * sizes[run]) * basis[node, run]
             length += sizes[run] * abs(basis[node, run])
-        upward = gradient + (ranks[above[own] + 1] - ranks[above[own]])
+        upward = gradient + (points.ranks[above[own] + 1] - points.ranks[above[own]])
         sign, slope = (1.0, upward) if upward < -gradient else (-1.0, -gradient)
         if slope < steepest * length:
             best, steepest = (node, sign, slope + 0.5 * FLAT * length), slope / length
@@ -144,12 +156,8 @@ def _steepest(
 
 @inner_kernel
 def _descend(
-    runs: Array,
-    values: Array,
-    ranks: Array,
-    above: Array,
-    under: Array,
-    fit: Array,
+    points: Points,
+    simplex: Simplex,
     edge: Array,
     sign: float,
     slope: float,
@@ -160,7 +168,8 @@ def _descend(
 
     Returns the run of the point at which it does.
     """
-    size = 0
+    _, runs, values, ranks = points
+    fit, above, under, size = simplex.fit, simplex.above, simplex.under, 0
     for run in range(len(runs) - 1):
         speed = sign * edge[run]
         entry = above[run] - (speed < 0)

@@ -1,5 +1,7 @@
 """Launches kernels/scnorm.cu."""
 
+from types import SimpleNamespace
+
 from gpunorm.device import Array
 from gpunorm.matrix._cuda import WARPS_PER_BLOCK
 from gpunorm.models.scnorm.samples import FLAT, MOST_EXCHANGES, Samples
@@ -13,11 +15,22 @@ def choose_nodes(
     offsets = device.asarray(samples.offsets)
     fits, speeds = device.xp.empty((2, len(samples.x) * n_taus))
     for degree in range(1, n_degrees + 1):
+        search = SimpleNamespace(
+            shifts=shifts,
+            taus=taus,
+            n_samples=n_samples,
+            n_taus=n_taus,
+            degree=degree,
+            n_degrees=n_degrees,
+            most_exchanges=MOST_EXCHANGES,
+            flat=FLAT,
+            fits=fits,
+            speeds=speeds,
+        )
         device.launch(
             "scnorm.cu",
             "choose_nodes",
-            *(*samples.arrays, offsets, n_samples, shifts, taus, n_taus, degree, n_degrees),
-            *(MOST_EXCHANGES, FLAT, fits, speeds, node_x, node_y),
+            *(samples, offsets, search, node_x, node_y),
             blocks=-(-n_samples * n_taus // WARPS_PER_BLOCK),
             threads=32 * WARPS_PER_BLOCK,
         )

@@ -29,7 +29,3 @@ class Samples:
     values: Array
     #: The number of points before each value, and in all.
     ranks: Array  # int64
-
-    @property
-    def arrays(self) -> tuple[Array, Array, Array, Array]:
-        return self.x, self.runs, self.values, self.ranks

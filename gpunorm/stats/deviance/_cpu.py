@@ -5,8 +5,8 @@ import numpy as np
 from gpunorm.device import Array
 from gpunorm.device.elementary import log, log1p
 from gpunorm.device.jit import inlined, inner_kernel, kernel
-from gpunorm.matrix import Rows
 from gpunorm.matrix._cpu import for_segments
+from gpunorm.matrix.rows import RowArrays, Rows
 
 # Nearly all molecule counts are below this, and get their term from a table made for the cell.
 TABLE_LENGTH = 32
@@ -19,15 +19,7 @@ def saturated_sums(
 
 
 @kernel
-def _saturated_sums(
-    values: Array,
-    genes: Array,
-    starts: Array,
-    ends: Array,
-    totals: Array,
-    binomial: bool,
-    sums: Array,
-) -> None:
+def _saturated_sums(rows: RowArrays, totals: Array, binomial: bool, sums: Array) -> None:
     small_counts, table = np.arange(TABLE_LENGTH).astype(np.float64), np.empty(TABLE_LENGTH)
     others, found, terms = (
         np.empty(len(sums) + 1, np.uint64),
@@ -35,18 +27,18 @@ def _saturated_sums(
         np.empty(len(sums)),
     )
     flat = sums.reshape(-1)
-    for row in range(len(starts)):
+    for row in range(len(rows.starts)):
         total, n_others = totals[row], np.uint64(0)
         if total == 0:
             continue
         _terms(small_counts, total, binomial, table)
-        for entry in range(starts[row], ends[row]):
-            count = np.float64(values[entry])
-            slot = np.uint64(np.int64(values[entry]) & (TABLE_LENGTH - 1))
+        for entry in range(rows.starts[row], rows.ends[row]):
+            count = np.float64(rows.values[entry])
+            slot = np.uint64(np.int64(rows.values[entry]) & (TABLE_LENGTH - 1))
             if small_counts[slot] == count:
-                _add(flat, genes[entry], count, table[slot])
+                _add(flat, rows.genes[entry], count, table[slot])
             else:  # left for later, when their logarithms can vectorize
-                others[n_others], found[n_others] = genes[entry], count
+                others[n_others], found[n_others] = rows.genes[entry], count
                 n_others += np.uint64(1)
         _terms(found[:n_others], total, binomial, terms)
         for index in range(n_others):

@@ -5,12 +5,14 @@
 
 namespace emulator {
 
-// Mirrored by `Parameter` in structures.py.
+// A scalar or a pointer: a parameter, or a field of one. Mirrored by `Parameter` in structures.py.
 struct Parameter {
   char kind;  // as in NumPy; 0 ends the list
   char size;
   bool is_pointer;
   bool is_writable;
+  char position;
+  bool is_field;
 };
 
 template <class T>
@@ -29,15 +31,62 @@ constexpr Parameter describe(const T**) {
   return {describe((T*)nullptr).kind, sizeof(T), true, false};
 }
 
+struct Listing {
+  Parameter parameters[64];
+  int count;
+  char position;
+};
+
+template <class T>
+constexpr void list(Listing& listing, bool is_field);
+
+// Initializing a structure from these lists its fields, as the compiler sees them.
+struct AnyField {
+  Listing& listing;
+
+  template <class T>
+  constexpr operator T() const {
+    list<T>(listing, true);
+    return {};
+  }
+};
+
+// The first overload is preferred, for as long as the structure has room for another field.
+template <class T, class... Fields>
+constexpr auto list_fields(Listing& listing, int, Fields... fields)
+    -> decltype(void(T{fields..., AnyField{listing}})) {
+  list_fields<T>(listing, 0, fields..., AnyField{listing});
+}
+
+template <class T, class... Fields>
+constexpr void list_fields(Listing&, long, Fields... fields) {
+  void(T{fields...});
+}
+
+template <class T>
+constexpr void list(Listing& listing, bool is_field) {
+  if constexpr (__is_class(T)) {
+    list_fields<T>(listing, 0);
+  } else {
+    Parameter& parameter = listing.parameters[listing.count++] = describe((T*)nullptr);
+    parameter.position = listing.position;
+    parameter.is_field = is_field;
+  }
+}
+
 template <class... Types>
 const Parameter* parameters_of(void (*)(Types...)) {
-  static constexpr Parameter parameters[] = {describe((Types*)nullptr)..., {}};
-  return parameters;
+  static constexpr Listing listed = [] {
+    Listing listing = {};
+    ((list<Types>(listing, false), ++listing.position), ...);
+    return listing;
+  }();
+  return listed.parameters;
 }
 
 template <class T>
 [[gnu::no_sanitize_thread]] inline T argument(int position) {
-  return *reinterpret_cast<const T*>(kernel_arguments + position);
+  return *static_cast<const T*>(kernel_arguments[position]);
 }
 
 template <int... positions>

@@ -19,7 +19,7 @@ struct Launch {
   dim3 grid;
   int threads;
   int shared_bytes;
-  const unsigned long* arguments;
+  const void* const* arguments;
   const long* block_order;
   const long* warp_order;
   const long* lane_order;

@@ -7,7 +7,7 @@ namespace emulator {
 
 Thread* running;
 Geometry geometry;
-const unsigned long* kernel_arguments;
+const void* const* kernel_arguments;
 alignas(256) unsigned char dynamic_shared[MAX_SHARED_BYTES];
 
 namespace {

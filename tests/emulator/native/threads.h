@@ -69,7 +69,7 @@ struct Geometry {
 
 extern Thread* running;
 extern Geometry geometry;
-extern const unsigned long* kernel_arguments;  // each in the low bytes of one word
+extern const void* const* kernel_arguments;  // where each one lies
 extern unsigned char dynamic_shared[MAX_SHARED_BYTES];
 
 // Abandons the launch. `instruction` is the address in the kernel to blame, if there is one.
