@@ -1,18 +1,6 @@
 // GLM-PCA's work on a tile of cells x genes. gpunorm/models/glmpca/likelihood.py has the formulas.
 #include "common.cuh"
 
-// Fills the zeroed rows x width tile with the counts of the genes that have a column.
-template <class Value>
-__global__ void dense_counts(Rows<Value> rows, const int* __restrict__ columns, int width,
-                             float* __restrict__ tile) {
-  const long long row = warp_row();
-  if (row >= rows.n_rows) return;
-  for (const long long entry : warp_entries(rows, row)) {
-    const int column = columns[rows.genes[entry]];
-    if (column >= 0) tile[row * width + column] = rows.values[entry];
-  }
-}
-
 // A block takes this many rows, and a thread a column at a time.
 constexpr int SLAB = 16;
 constexpr float LIMIT = 50;

@@ -91,3 +91,10 @@ def columns_of(chosen: np.ndarray, n_genes: int) -> np.ndarray:
     columns = np.full(n_genes, -1, np.int32)
     columns[chosen] = np.arange(len(chosen))
     return columns
+
+
+def narrowed(array: Array) -> Array:
+    """Nearly all counts and gene numbers fit 16 bits, which halves what is held and sent."""
+    with np.errstate(invalid="ignore"):
+        narrow = array.astype(np.uint16)
+    return narrow if (narrow == array).all() else array

@@ -48,8 +48,9 @@ class Source(ABC):
     def read(self, cells: slice | np.ndarray) -> Rows:
         """The given rows, in the given order."""
 
-    @abstractmethod
-    def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any: ...
+    def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any:
+        """For `computed`: a matrix in memory like the input, with new non-zeros."""
+        raise NotImplementedError
 
     def add_up_duplicates(self) -> None:
         """From now on, deliver the entries that a row holds for one gene as their sum."""
@@ -75,12 +76,10 @@ class Source(ABC):
         for groups, members in zip(blocks, slices, strict=True):
             yield function(self.read(cells[members]), groups, *self.values_of(per_member, members))
 
-    def dense(
-        self,
-        function: RowFunction,
-        width: int,
-        per_cell: CellArrays,
-    ) -> Any:
+    def computed(self, function: RowFunction, width: int | None, per_cell: CellArrays) -> Any:
+        """`function(rows, *per_cell, out)` fills dense rows or, without a width, the non-zeros."""
+        if width is None:
+            return self.transformed(function, per_cell)
         row_bytes = width * self.float_dtype.itemsize
         needed, free = self.shape[0] * row_bytes, self.home.free_bytes()
         if needed > free:
@@ -96,7 +95,7 @@ class Source(ABC):
     def blocks(
         self, function: RowFunction, width: int | None, per_cell: CellArrays
     ) -> Iterator[Any]:
-        """`dense`, or without a width `transformed`, as consecutive blocks in host memory."""
+        """The same, as consecutive blocks in host memory."""
         raise NotImplementedError
 
     def fill(self, target: Array, function: RowFunction, rows: Rows, arrays: CellArrays) -> None:

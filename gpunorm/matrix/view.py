@@ -109,13 +109,13 @@ class View:
 
         return self.matrix.stack(self.on_rows(of_chunk), *self.per_cell)
 
+    def on_host(self, dtype: Any) -> np.ndarray:
+        return self.stack_tiles(lambda tile: tile, dtype)
+
     def compute(self) -> Matrix:
         """All values, where the input lives. If zeros stay zero, they are in its format."""
-        source, (function, width, per_cell) = self.matrix.source, self._writing()
-        if width is None:
-            return source.transformed(function, per_cell)
         with if_too_large(self.transform.remedy):
-            return source.dense(function, width, per_cell)
+            return self.matrix.source.computed(*self._writing())
 
     def blocks(self) -> Iterator[Any]:
         """The same for a streamed matrix, as consecutive blocks in host memory."""

@@ -106,13 +106,7 @@ def residual_pca(
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
-    options: dict[str, Any] = {
-        "family": family,
-        "kind": kind,
-        "theta": theta,
-        "clip": clip,
-        "rng": rng,
-    }
+    options = {"family": family, "kind": kind, "theta": theta, "clip": clip, "rng": rng}
     given = {"genes": _default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
     counts = counts_of(adata, layer, device)
     result = pca.residual_pca(
@@ -179,15 +173,8 @@ def glm_pca(
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, "covariates": covariates}
     parameters |= options | given
-    kept = [
-        "deviance",
-        "objective",
-        "converged",
-        "genes",
-        "intercepts",
-        "batch_effects",
-        "coefficients",
-    ]
+    kept = ["deviance", "objective", "converged", "genes"]
+    kept += ["intercepts", "batch_effects", "coefficients"]
     adata.obsm["X_glmpca"] = result.scores
     adata.varm["glmpca_loadings"] = _for_all_genes(result.loadings, result.genes, counts.n_genes)
     adata.uns["glmpca"] = {

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -41,8 +42,9 @@ class Moments:
         return self.variances * self.n_cells / np.maximum(self.n_cells - 1, 1)
 
 
-def group_sums(view: View, groups: Labels, weights: np.ndarray | None = None) -> np.ndarray:
+def group_sums(view: View, groups: Labels | None = None, weights: Any = None) -> np.ndarray:
     """Groups x columns, with each cell's values times its weight."""
+    groups = groups or as_batches(None, view.shape[0])
     return _sums(view, groups, weights, weighted_gene_sums, lambda tile, weights: weights @ tile)
 
 

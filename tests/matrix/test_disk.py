@@ -132,7 +132,7 @@ def test_a_dense_result_over_the_budget_goes_to_disk(stored, monkeypatch):
 
     def result(width):
         with if_too_large("Take fewer."):
-            return counts.source.dense(fill, width, (np.arange(600),))
+            return counts.source.computed(fill, width, (np.arange(600),))
 
     counts = as_counts(stored(sp.csr_matrix(X)), "cpu")
     for width, kind in (3, np.ndarray), (500, h5py.Dataset):

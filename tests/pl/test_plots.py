@@ -109,4 +109,4 @@ def test_a_page_is_made_even_if_no_method_ran(table):
 
 def test_a_pickled_table_is_plotted(table):
     panels = gn.pl.pca(pickle.loads(pickle.dumps(table)), figure=Figure()).axes
-    assert [panel.get_title() for panel in panels][0] == "none"
+    assert panels[0].get_title() == "none"

@@ -17,8 +17,7 @@ from gpunorm.matrix import Counts, Rows
 from gpunorm.matrix.sampling import map_sample
 from gpunorm.matrix.scaling.normalize import divided
 from gpunorm.matrix.view import Chunk, View
-from gpunorm.stats.deviance.null_model import null_log_likelihood
-from gpunorm.stats.deviance.sums import saturated_sums
+from gpunorm.stats.deviance.sums import null_log_likelihood, saturated_sums
 
 N_GENES = 1000
 N_COMPONENTS = 20

@@ -1,22 +1,21 @@
 """DESeq's median of ratios."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import (
     GeneOption,
-    as_gene_mask,
     require_choice,
 )
 from gpunorm.device import Array
-from gpunorm.device.summing import sum_over
-from gpunorm.factors.ratios.tiles import Tile, entries_at, for_tiles, similar_rows, tile_of
+from gpunorm.factors.ratios.tiles import Tile, entries_at, for_tiles
 from gpunorm.matrix import Counts, Rows
 from gpunorm.matrix.gene_sums import gene_totals
+from gpunorm.stats.detection import cells_per_gene
 from gpunorm.stats.fit import FactorFit, InVar
-from gpunorm.stats.sizes import cells_with_counts, centred, warn_if_depth_is_left
+from gpunorm.stats.sizes import cells_with_counts, centred, in_genes, warn_if_depth_is_left
 
 VARIANTS = ("poscounts", "plain", "nonzero")
 
@@ -43,10 +42,10 @@ def deseq_size_factors(
         A boolean mask or column numbers: the genes to use.
     """
     require_choice(variant, VARIANTS, "variant")
-    if genes is not None:
-        counts = counts.restricted_to(as_gene_mask(genes, counts.n_genes))
+    counts = in_genes(counts, genes)
     n_cells = len(cells_with_counts(counts))
-    n_detected, log_sums = _detections_and_log_sums(counts)
+    n_detected = cells_per_gene(counts, counts.totals > 0) * counts.genes
+    log_sums = counts.device.to_host(counts.sum(_sums_of_logs))
     usable = n_detected >= (n_cells if variant == "plain" else 1)
     if not usable.any():
         raise InputError(
@@ -64,31 +63,9 @@ def deseq_size_factors(
     return DeseqFactors(centred(medians), reference)
 
 
-def _detections_and_log_sums(counts: Counts) -> np.ndarray:
-    """For each gene, the number of its non-zero counts, and the sum of their logarithms."""
-    mask = counts.device.asarray(counts.genes)
-
-    def add_up(rows: Rows) -> Array:
-        def of_block(block: np.ndarray) -> Array:
-            return _gene_sums(tile_of(rows[rows.device.asarray(block)], mask), rows.n_genes)
-
-        return sum_over(rows.device, of_block, similar_rows(rows))
-
-    return counts.device.to_host(counts.sum(add_up))
-
-
-def _gene_sums(tile: Tile, n_genes: int) -> Array:
-    device, xp = tile.device, tile.device.xp
-    height, width = tile.values.shape
-    starts, genes = xp.arange(height, dtype=np.int64) * width, tile.genes.astype(np.int32).ravel()
-
-    def by_gene(terms: Array) -> Array:
-        return gene_totals(
-            Rows(device, n_genes, terms.ravel(), genes, starts, starts + tile.lengths)
-        )
-
-    is_zero = (tile.values == 0).astype(np.float64)
-    return xp.stack([by_gene(1 - is_zero), by_gene(xp.log(tile.values + is_zero))])
+def _sums_of_logs(rows: Rows) -> Array:
+    logs = rows.device.xp.log(rows.values + (rows.values == 0), dtype=np.float64)
+    return gene_totals(replace(rows, values=logs))
 
 
 def _median_ratios(tile: Tile, reference: Array) -> Array:

@@ -3,16 +3,18 @@
 import numpy as np
 
 from gpunorm.device import Array
-from gpunorm.factors.ratios.tiles import Tile, for_tiles, tile_of
-from gpunorm.matrix import Counts, Rows
-from gpunorm.matrix.scaling import _cpu, _cuda
+from gpunorm.factors.ratios.tiles import Tile, for_tiles
+from gpunorm.matrix import Counts
+from gpunorm.matrix.sampling import rows_on_host
+from gpunorm.matrix.scaling.normalize import stored
+from gpunorm.stats.group_sums import group_sums
 
 SMALLEST_QUARTILE = 1e-20
 
 
 def choose_reference(counts: Counts, cells: np.ndarray, *, by_quartile: bool) -> int:
     """The cell with the most typical upper quartile; if most of those are 0, the richest cell."""
-    n_expressed = _count_expressed_genes(counts) if by_quartile else 0
+    n_expressed = int(np.count_nonzero(group_sums(stored(counts))[0, counts.genes]))
     mask = counts.device.asarray(counts.genes)
 
     def measure(tile: Tile) -> Array:
@@ -31,22 +33,7 @@ def choose_reference(counts: Counts, cells: np.ndarray, *, by_quartile: bool) ->
 
 def counts_of_cell(counts: Counts, cell: int) -> np.ndarray:
     """One a gene, on the host."""
-    mask = counts.device.asarray(counts.genes)
-
-    def spread_out(rows: Rows, _: slice) -> np.ndarray:
-        tile, to_host = tile_of(rows, mask), rows.device.to_host
-        return np.bincount(to_host(tile.genes[0]), to_host(tile.values[0]), rows.n_genes)
-
-    only = np.array([cell]), np.array([0, 1])
-    return counts.map_groups(spread_out, *only)[0]
-
-
-def _count_expressed_genes(counts: Counts) -> int:
-    marks = counts.sum(
-        lambda rows, zeros: rows.device.kernels(_cpu, _cuda).mark_large(rows, zeros),
-        np.zeros(counts.n_cells),
-    )
-    return int(np.count_nonzero(counts.device.to_host(marks)[counts.genes]))
+    return rows_on_host(counts, np.array([cell])).toarray()[0] * counts.genes
 
 
 def _upper_quartiles(tile: Tile, n_genes: int) -> Array:

@@ -6,7 +6,6 @@ import numpy as np
 
 from gpunorm.base.options import (
     GeneOption,
-    as_gene_mask,
     require_choice,
 )
 from gpunorm.device import Array
@@ -15,7 +14,7 @@ from gpunorm.factors.ratios.tiles import Tile, for_tiles
 from gpunorm.factors.ratios.trimming import trimmed_by_average_rank, trimmed_by_position
 from gpunorm.matrix import Counts, Rows
 from gpunorm.stats.fit import FactorFit, InObs, InUns
-from gpunorm.stats.sizes import cells_with_counts, centred, warn_if_depth_is_left
+from gpunorm.stats.sizes import cells_with_counts, centred, in_genes, warn_if_depth_is_left
 
 VARIANTS = ("tmm", "tmmwsp")
 # The shares of the genes that are dropped at each end, by log-ratio (M) and by abundance (A).
@@ -58,8 +57,7 @@ def tmm_size_factors(
         A boolean mask or column numbers: the genes to use.
     """
     require_choice(variant, VARIANTS, "variant")
-    if genes is not None:
-        counts = counts.restricted_to(as_gene_mask(genes, counts.n_genes))
+    counts = in_genes(counts, genes)
     cells = cells_with_counts(counts)
     reference_cell = choose_reference(counts, cells, by_quartile=variant == "tmm")
     reference, mask = _as_reference(counts, reference_cell), counts.device.asarray(counts.genes)

@@ -11,8 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from gpunorm.base.slices import offsets_of
-from gpunorm.device import Array
-from gpunorm.matrix.rows import Rows
+from gpunorm.matrix.rows import Rows, narrowed
 from gpunorm.matrix.source import CellArrays, RowFunction, Source
 
 #: Rows in host memory, where a worker can spill them: stretches of (values, genes, row lengths).
@@ -29,7 +28,7 @@ def cut_into_pieces(
         first, last = np.searchsorted(cells, [start, start + len(rows)])
         order = first + np.argsort(bundles[first:last], kind="stable")
         picked = _on_host(rows)[cells[order] - start]
-        values, genes = _narrowed(picked.data), _narrowed(picked.indices)
+        values, genes = narrowed(picked.data), narrowed(picked.indices)
         present, sizes = np.unique(bundles[order], return_counts=True)
         bounds = offsets_of(sizes)
         for bundle, low, high in zip(present.tolist(), bounds[:-1], bounds[1:], strict=True):
@@ -70,15 +69,8 @@ def map_bundle(
 
 def piece_bytes(rows: Rows) -> np.ndarray:
     """What each row takes in a piece."""
-    entry_bytes = _narrowed(rows.values).itemsize + (2 if rows.n_genes <= 1 << 16 else 4)
+    entry_bytes = narrowed(rows.values).itemsize + (2 if rows.n_genes <= 1 << 16 else 4)
     return rows.device.to_host(rows.ends - rows.starts) * entry_bytes + 4
-
-
-def _narrowed(array: Array) -> Array:
-    """Nearly all counts and gene numbers fit 16 bits, which halves what is held and sent."""
-    with np.errstate(invalid="ignore"):
-        narrow = array.astype(np.uint16)
-    return narrow if (narrow == array).all() else array
 
 
 def _on_host(rows: Rows) -> scipy.sparse.csr_array:

@@ -119,28 +119,28 @@ class DaskSource(Source):
             ]
             yield from chain.from_iterable(cluster.compute(self._inputs | graph.tasks, results))
 
-    def transformed(self, function: RowFunction, per_cell: CellArrays) -> da.Array:
-        work = partial(tasks.transformed, self._opener, function, self.float_dtype)
-        meta = self._array._meta.astype(self.float_dtype)
-        return self._lazy(work, self.shape[1], meta, per_cell)
-
-    def dense(
-        self,
-        function: RowFunction,
-        width: int,
-        per_cell: CellArrays,
-    ) -> da.Array:
-        work = partial(tasks.dense, self._opener, function, self.float_dtype, width)
-        meta = self.home.xp.empty((0, 0), self.float_dtype)
-        return self._lazy(work, width, meta, per_cell)
+    def computed(self, function: RowFunction, width: int | None, per_cell: CellArrays) -> da.Array:
+        graph, blocks, dtype = (
+            Graph(function, self.device),
+            block_cells(self._array),
+            self.float_dtype,
+        )
+        shared = graph.share(partial(tasks.computed, self._opener, function, dtype, width))
+        name = graph.name("block")
+        for index, (key, cells) in enumerate(blocks.items()):
+            graph.call((name, index, 0), shared, TaskRef(key), self._on_host(per_cell, cells))
+        layers = HighLevelGraph.from_collections(name, graph.tasks, dependencies=[self._array])
+        chunks = (
+            tuple(cells.stop - cells.start for cells in blocks.values()),
+            (width or self.shape[1],),
+        )
+        meta = self.home.xp.empty((0, 0), dtype) if width else self._array._meta.astype(dtype)
+        return like(self._given, da.Array(layers, name, chunks, meta=meta))
 
     def blocks(
         self, function: RowFunction, width: int | None, per_cell: CellArrays
     ) -> Iterator[Any]:
-        lazy = (
-            self.dense(function, width, per_cell) if width else self.transformed(function, per_cell)
-        )
-        return computed_blocks(lazy)
+        return computed_blocks(self.computed(function, width, per_cell))
 
     def _over_runs(
         self, function: RowFunction, work: RowFunction, per_cell: CellArrays
@@ -174,15 +174,6 @@ class DaskSource(Source):
                 key = graph.name("piece"), index, bundle
                 pieces[bundle].append(graph.add(key, getitem, cut, bundle))
         return pieces
-
-    def _lazy(self, work: RowFunction, width: int, meta: Any, per_cell: CellArrays) -> da.Array:
-        graph, blocks = Graph(tasks.transformed, self.device), block_cells(self._array)
-        shared, name = graph.share(work), graph.name("block")
-        for index, (key, cells) in enumerate(blocks.items()):
-            graph.call((name, index, 0), shared, TaskRef(key), self._on_host(per_cell, cells))
-        layers = HighLevelGraph.from_collections(name, graph.tasks, dependencies=[self._array])
-        heights = tuple(cells.stop - cells.start for cells in blocks.values())
-        return like(self._given, da.Array(layers, name, (heights, (width,)), meta=meta))
 
     def _task_bytes(self) -> int | None:
         """A block, and as much again for what is made from it."""

@@ -71,23 +71,10 @@ def cut(opener: Opener, run: Any, cells: np.ndarray, bundles: np.ndarray) -> Any
     return cut_into_pieces(sources, cells, bundles)
 
 
-def transformed(
-    opener: Opener, function: RowFunction, dtype: np.dtype, block: Any, per_cell: CellArrays
+def computed(
+    opener: Opener, function: RowFunction, dtype: Any, width: Any, block: Any, per_cell: CellArrays
 ) -> Any:
     source = opener.open(block)
     source.float_dtype = dtype  # a block's type can differ from the one that its array declares
-    return source.transformed(function, per_cell)
-
-
-def dense(
-    opener: Opener,
-    function: RowFunction,
-    dtype: np.dtype,
-    width: int,
-    block: Any,
-    per_cell: CellArrays,
-) -> Any:
-    source = opener.open(block)
-    source.float_dtype = dtype
     with if_too_large("Use blocks of fewer cells."):
-        return source.dense(function, width, per_cell)
+        return source.computed(function, width, per_cell)

@@ -105,13 +105,6 @@ class DiskSource(Source):
             yield function(rows, groups, *self.values_of(per_member, members))
             del rows
 
-    def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any:
-        n_entries = self._stored.n_entries if self._is_sparse else None
-        return self._result(self.blocks(function, None, per_cell), self.shape, n_entries)
-
-    def dense(self, function: RowFunction, width: int, per_cell: CellArrays) -> Any:
-        return self._result(self.blocks(function, width, per_cell), (self.shape[0], width), None)
-
     def blocks(
         self, function: RowFunction, width: int | None, per_cell: CellArrays
     ) -> Iterator[Any]:
@@ -127,8 +120,12 @@ class DiskSource(Source):
             csr = scipy.sparse.csr_matrix(parts, (len(rows), self.shape[1]))
             yield csr if self._is_sparse else csr.toarray()
 
-    def _result(self, blocks: Iterator[Any], shape: tuple[int, int], n_entries: int | None) -> Any:
-        """`n_entries` is None for dense blocks."""
+    def computed(self, function: RowFunction, width: int | None, per_cell: CellArrays) -> Any:
+        blocks, shape = (
+            self.blocks(function, width, per_cell),
+            (self.shape[0], width or self.shape[1]),
+        )
+        n_entries = self._stored.n_entries if self._is_sparse and not width else None
         size = self.float_dtype.itemsize
         needed = math.prod(shape) * size if n_entries is None else n_entries * (size + 4)
         if needed <= self._budget.kept:

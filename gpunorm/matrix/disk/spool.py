@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpunorm.matrix.disk.scratch import scratch_folder, writing_scratch
+from gpunorm.matrix.rows import narrowed
 
 
 @dataclass(frozen=True)
@@ -85,9 +86,7 @@ class Spool:
             buffer, position = buffer[n_read:], position + n_read
 
     def _spill(self, array: np.ndarray) -> _Spilled:
-        with np.errstate(invalid="ignore"):
-            narrow = array.astype(np.uint16)  # holds nearly all counts and gene numbers
-        stored = narrow if (narrow == array).all() else np.ascontiguousarray(array)
+        stored = np.ascontiguousarray(narrowed(array))
         with self._lock, writing_scratch():
             if self._file is None:
                 self._file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115

@@ -69,5 +69,9 @@ class Stored(SparseTransform):
         return rows
 
     def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
-        ones = rows.device.xp.ones(len(rows))
-        rows.device.kernels(_cpu, _cuda).spread_rows(rows, ones, False, self.columns, out)
+        fill_as_stored(rows, self.columns, out)
+
+
+def fill_as_stored(rows: Rows, columns: Array, out: Array) -> None:
+    ones = rows.device.xp.ones(len(rows))
+    rows.device.kernels(_cpu, _cuda).spread_rows(rows, ones, False, columns, out)

@@ -22,8 +22,8 @@ from gpunorm.device import Array
 from gpunorm.factors.pooling import pooled_size_factors
 from gpunorm.factors.spike_ins import as_concentrations, as_spike_ins
 from gpunorm.matrix import Counts, as_counts
-from gpunorm.matrix.columns import dense_columns
 from gpunorm.matrix.entries import Entries
+from gpunorm.matrix.scaling.normalize import stored
 from gpunorm.matrix.transform import Entrywise
 from gpunorm.matrix.view import View
 from gpunorm.models.basics import limits
@@ -34,7 +34,7 @@ from gpunorm.models.basics.model import Model, Point, prior_centres, starting_po
 from gpunorm.models.basics.result import BasicsFit
 from gpunorm.models.basics.sampler import sample
 from gpunorm.models.basics.summaries import summarize
-from gpunorm.stats.sizes import cells_with_counts, centred
+from gpunorm.stats.sizes import cells_with_counts, centred, in_genes
 
 FEWEST_DRAWS = 20
 
@@ -82,9 +82,7 @@ def basics(
     generator = as_generator(rng)
     spikes = as_spike_ins(counts, spike_ins, "basics")
     amount = as_concentrations(spike_concentration, spikes, "basics").sum()
-    own = spikes.own
-    if genes is not None:
-        own = own.restricted_to(as_gene_mask(genes, counts.n_genes))
+    own = in_genes(spikes.own, genes)
     cells, columns = cells_with_counts(own), np.flatnonzero(own.genes)
     batches, batch_names = _resolve_batches(batch, counts.n_cells, cells)
     limits.require_enough(len(cells), len(columns))
@@ -126,7 +124,7 @@ def build_model(
     own: Counts, cells: np.ndarray, spike_totals: np.ndarray, amount: float, batches: np.ndarray
 ) -> tuple[Model, Point]:
     """The model of the given cells, and where to start the search for its mode."""
-    dense = dense_columns(own, np.flatnonzero(own.genes), np.float32)[cells]
+    dense = stored(own).taking(np.flatnonzero(own.genes)).on_host(np.float32)[cells]
     checked = as_counts(dense, own.device, check=lambda counts, _: None)
     factors = pooled_size_factors(
         checked, clusters=None, max_cluster_size=limits.CELLS_POOLED_AT_ONCE

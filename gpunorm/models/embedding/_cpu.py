@@ -23,10 +23,8 @@ class GeneTerms(NamedTuple):
     offsets: Array
 
 
-def saturated_rows(
-    rows: Rows, sizes: Array, multipliers: Array, of_genes: tuple[Array, ...], out: Array
-) -> None:
-    for_rows(_saturated_rows, rows, (sizes, multipliers, out), GeneTerms(*of_genes))
+def saturated_rows(rows: Rows, per_cell: tuple[Array, ...], terms: GeneTerms, out: Array) -> None:
+    for_rows(_saturated_rows, rows, (*per_cell, out), terms)
 
 
 @kernel

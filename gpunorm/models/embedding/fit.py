@@ -7,10 +7,11 @@ from gpunorm.base.options import CellOption, GeneOption, Seed, as_generator
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Counts, Matrix, View, as_counts
 from gpunorm.matrix.droplets import refuse_empty_droplets
-from gpunorm.matrix.gene_sums import gene_totals
+from gpunorm.matrix.scaling.normalize import stored
 from gpunorm.models.embedding.result import Embedding, Projection, relative_sizes
 from gpunorm.models.embedding.saturation import Saturation
 from gpunorm.stats.deviance.genes import N_TOP_GENES, gene_deviance, most_deviant
+from gpunorm.stats.group_sums import group_sums
 from gpunorm.stats.pca import Axes, as_n_comps, principal_axes
 from gpunorm.stats.sizes import cell_sizes, chosen_genes, require_any_counts
 
@@ -65,8 +66,7 @@ def embed(
     sizes = relative_sizes(counts, sizes, median_size)
 
     chosen = _deviant_genes(counts) if genes is None else chosen_genes(counts, genes)
-    totals = counts.device.to_host(counts.sum(gene_totals))
-    means = totals[chosen] / sizes.sum(dtype=np.float64)
+    means = group_sums(stored(counts).taking(chosen))[0] / sizes.sum(dtype=np.float64)
     # The most abundant first, which makes the products cheap; and none without counts.
     order = np.argsort(-means, kind="stable")[: np.count_nonzero(means)]
     n_comps = as_n_comps(n_comps, n_cells, len(order), N_COMPS)

@@ -10,7 +10,6 @@ relative to the median cell, and levels and ceilings are in counts of that cell.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -54,8 +53,8 @@ class Saturation(Transform):
         return len(self.ceilings)
 
     @property
-    def arrays(self) -> tuple[Any, ...]:
-        return self.columns, self.ceilings, self.weights, self.offsets
+    def arrays(self) -> _cpu.GeneTerms:
+        return _cpu.GeneTerms(self.columns, self.ceilings, self.weights, self.offsets)
 
     def on(self, device: Device) -> "Saturation":
         return Saturation(*map(device.asarray, self.arrays))
@@ -66,4 +65,4 @@ class Saturation(Transform):
 
     def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
         """The cells have sizes, and multipliers of their values. `out` is in float32."""
-        rows.device.kernels(_cpu, _cuda).saturated_rows(rows, *per_cell, self.arrays, out)
+        rows.device.kernels(_cpu, _cuda).saturated_rows(rows, per_cell, self.arrays, out)

@@ -8,7 +8,6 @@ import numpy as np
 from gpunorm.device import Array, Device
 from gpunorm.device.elementary import add_in_any_order, exp, log1p
 from gpunorm.device.jit import inlined, kernel, reordering_kernel
-from gpunorm.matrix.rows import RowArrays, Rows
 
 # As float32 they widen nothing that they are combined with.
 ZERO, ONE, LIMIT, SHIFT = np.float32(0), np.float32(1), np.float32(50), np.float32(3 / 8)
@@ -16,10 +15,6 @@ ZERO, ONE, LIMIT, SHIFT = np.float32(0), np.float32(1), np.float32(50), np.float
 TABLE_LENGTH = 4
 # Losses are added up in float32 for this long, and then in float64.
 ROWS_PER_SUM, COLUMNS_PER_SUM = 8, 1024
-
-
-def dense_counts(rows: Rows, columns: Array, tile: Array) -> None:
-    _scatter(rows.numba_arrays, columns.view(np.uint32), tile)
 
 
 def likelihood_terms(
@@ -53,20 +48,6 @@ def constant_terms(device: Device, counts: Array, thetas: Array) -> Array:
 def solve_systems(device: Device, matrices: Array, vectors: Array, smallest_pivot: float) -> None:
     """Cholesky, in place. Entry (i, j <= i) of system s is `matrices[i * (i + 1) // 2 + j, s]`."""
     _solve_systems(matrices, vectors, matrices.dtype.type(smallest_pivot))
-
-
-@kernel
-def _scatter(rows: RowArrays, columns: Array, tile: Array) -> None:
-    width = np.uint32(tile.shape[1])
-    line = np.zeros(width + 1, np.float32)
-    for row in range(len(rows.starts)):
-        for entry in range(
-            rows.starts[row], rows.ends[row]
-        ):  # other genes land in the spare last slot
-            line[min(columns[rows.genes[entry]], width)] = rows.values[entry]
-        target = tile[row]
-        for column in range(len(target)):
-            target[column], line[column] = line[column], 0
 
 
 @reordering_kernel

@@ -4,16 +4,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from gpunorm.device import Array, Device
-from gpunorm.matrix import Rows
-from gpunorm.matrix._cuda import for_rows
 
 FILE = "glmpca.cu"
 SLAB = 16
-
-
-def dense_counts(rows: Rows, columns: Array, tile: Array) -> None:
-    tile.fill(0)
-    for_rows(FILE, "dense_counts", rows, columns, tile.shape[1], tile)
 
 
 def likelihood_terms(

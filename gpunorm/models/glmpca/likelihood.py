@@ -19,6 +19,7 @@ from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.device.summing import sum_over
 from gpunorm.matrix import Counts, Rows
+from gpunorm.matrix.scaling.normalize import fill_as_stored
 from gpunorm.models.glmpca import _cpu, _cuda
 from gpunorm.stats.batches import by_batch
 
@@ -127,7 +128,6 @@ def sum_over_tiles(
 ) -> Any:
     """Add up a function's results over the tiles of a chunk."""
     device, width = rows.device, len(genes)
-    dense_counts = device.kernels(_cpu, _cuda).dense_counts
     n_pairs = (genes.parameters.shape[1] - genes.n_batches + 2) ** 2 // 2
     most = max(device.tile_bytes() // (BYTES_PER_ENTRY * (width + n_pairs)), FEWEST_ROWS)
     order, runs = by_batch(device, batches)
@@ -141,7 +141,7 @@ def sum_over_tiles(
         batch, places = task
         # In one piece, which malloc keeps for the next tile; three it would return to the system.
         block = device.xp.empty((3, len(places), width), np.float32)
-        dense_counts(rows[places], genes.columns, block[0])
+        fill_as_stored(rows[places], genes.columns, block[0])
         side = side_of(batch)
         return function(Tile(device, batch, places, block[0], side, genes.thetas, block[1:]))
 

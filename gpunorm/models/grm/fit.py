@@ -14,7 +14,7 @@ from gpunorm.base.options import (
 )
 from gpunorm.factors.spike_ins import as_concentrations, as_spike_ins
 from gpunorm.matrix import Counts, View
-from gpunorm.matrix.columns import dense_columns
+from gpunorm.matrix.scaling.normalize import stored
 from gpunorm.models.grm.curves import Curves, amounts_of, fit_curves
 from gpunorm.models.grm.regression import Family, IdentityLink, LogLink, in_powers_of_the_original
 from gpunorm.stats.fit import InObs, InUns, ValueFit
@@ -84,7 +84,7 @@ def grm(
     usable = _usable(amounts, degrees[0])
     log_amounts = np.log(amounts[usable])
     cells = spikes.cells_with_counts(get_factors=False)
-    spike_counts = dense_columns(counts, spikes.columns[usable], np.float64)[cells]
+    spike_counts = stored(counts).taking(spikes.columns[usable]).on_host(np.float64)[cells]
 
     supported = _highest_degree(spike_counts, cells, degrees[0])
     candidates = {

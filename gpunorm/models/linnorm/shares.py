@@ -1,7 +1,7 @@
 """Passes over the shares that some genes have of each cell's total."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -10,9 +10,11 @@ import numpy as np
 from gpunorm.device import Array
 from gpunorm.device.summing import sum_over
 from gpunorm.matrix import Counts, Rows
-from gpunorm.matrix.entries import entries_of, tiles_of
-from gpunorm.matrix.gene_sums import weighted_gene_sums
+from gpunorm.matrix.entries import tiles_of
 from gpunorm.matrix.rows import columns_of
+from gpunorm.matrix.scaling.normalize import fill_as_stored, stored
+from gpunorm.stats.detection import cells_per_gene
+from gpunorm.stats.group_sums import group_sums
 
 #: Takes the array namespace and a dense block of shares, cells x chosen genes.
 BlockFunction: TypeAlias = Callable[[Any, Array], Array]
@@ -43,9 +45,9 @@ class Shares:
         self.n_cells = int(np.count_nonzero(totals))
         #: Turn counts into shares. 0 for empty cells.
         self.multipliers = np.divide(1, totals, out=np.zeros(len(totals)), where=totals > 0)
-        sums = counts.sum(_gene_sums, self.multipliers)
         #: Each gene's number of non-zeros, and its sum of shares. 0 for genes that do not count.
-        self.detections, self.sums = counts.device.to_host(sums) * counts.genes
+        self.detections = cells_per_gene(counts, totals > 0) * counts.genes
+        self.sums = group_sums(stored(counts), weights=self.multipliers)[0] * counts.genes
 
     def log_moments(self, genes: np.ndarray) -> Moments:
         """Of log(share)."""
@@ -95,28 +97,14 @@ def _log1p(scale: float, xp: Any, shares: Array) -> Array:
     return xp.log1p(scale * shares)
 
 
-def _gene_sums(rows: Rows, multipliers: Array) -> Array:
-    xp, whole = rows.device.xp, np.array([0, len(rows)])
-    detected = replace(rows, values=(rows.values > 0).astype(np.int32))
-    has_counts = (multipliers > 0).astype(np.float64)
-    sums = (
-        weighted_gene_sums(detected, has_counts, whole),
-        weighted_gene_sums(rows, multipliers, whole),
-    )
-    return xp.concatenate(sums)
-
-
 def on_blocks(
     rows: Rows, multipliers: Array, genes: np.ndarray, function: BlockFunction
 ) -> tuple[Callable[[slice], Array], list[slice]]:
     """The function as one of a tile, and the tiles."""
-    xp = rows.device.xp
-    columns = rows.device.asarray(columns_of(genes, rows.n_genes) + 1)
+    xp, columns = rows.device.xp, rows.device.asarray(columns_of(genes, rows.n_genes))
 
     def of_tile(tile: slice) -> Array:
-        entries = entries_of(rows[tile])
-        block = xp.zeros((tile.stop - tile.start, len(genes) + 1))  # column 0 takes all others
-        block[entries.rows, columns[entries.genes]] = entries.values
-        return function(xp, block[:, 1:] * multipliers[tile, None])
+        fill_as_stored(rows[tile], columns, block := xp.empty((tile.stop - tile.start, len(genes))))
+        return function(xp, block * multipliers[tile, None])
 
     return of_tile, tiles_of(rows, len(genes), N_BLOCKS_PER_TILE)

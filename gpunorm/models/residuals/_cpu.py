@@ -25,12 +25,10 @@ class GeneModel(NamedTuple):
 
 
 def residual_rows(
-    rows: Rows, of_cells: tuple[Array, ...], of_genes: tuple[Any, ...], precision: type, out: Array
+    rows: Rows, of_cells: tuple[Array, ...], model: GeneModel, precision: type, out: Array
 ) -> None:
     sizes, thetas, batches = of_cells
-    for_rows(
-        _residual_rows, rows, (sizes, thetas.astype(precision), batches, out), GeneModel(*of_genes)
-    )
+    for_rows(_residual_rows, rows, (sizes, thetas.astype(precision), batches, out), model)
 
 
 @kernel

@@ -1,7 +1,5 @@
 """Launches kernels/residuals.cu."""
 
-from typing import Any
-
 from gpunorm.device import Array
 from gpunorm.matrix import Rows
 from gpunorm.matrix._cuda import for_dense_rows
@@ -9,7 +7,7 @@ from gpunorm.models.residuals._cpu import GeneModel
 
 
 def residual_rows(
-    rows: Rows, of_cells: tuple[Array, ...], of_genes: tuple[Any, ...], precision: type, out: Array
+    rows: Rows, of_cells: tuple[Array, ...], model: GeneModel, precision: type, out: Array
 ) -> None:
     """The arithmetic is float64, whatever `precision` allows: only the non-zeros need much."""
-    for_dense_rows("residuals.cu", "residual_rows", rows, *of_cells, GeneModel(*of_genes), out=out)
+    for_dense_rows("residuals.cu", "residual_rows", rows, *of_cells, model, out=out)

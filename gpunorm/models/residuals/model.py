@@ -69,11 +69,10 @@ class NullModel(Transform):
     ) -> None:
         xp, binomial, (sizes, batches) = rows.device.xp, self.family == "binomial", per_cell
         thetas = -xp.maximum(sizes, 1e-300) if binomial else xp.full(len(rows), self.theta)
-        arrays = self.columns, self.shares, self.zero_factors
-        options = self.width - self.n_split, self.separable, self.pearson, self.clip
-        rows.device.kernels(_cpu, _cuda).residual_rows(
-            rows, (sizes, thetas, batches), (*arrays, *options), precision, out
-        )
+        arrays, n_whole = (self.columns, self.shares, self.zero_factors), self.width - self.n_split
+        model = _cpu.GeneModel(*arrays, n_whole, self.separable, self.pearson, self.clip)
+        residual_rows = rows.device.kernels(_cpu, _cuda).residual_rows
+        residual_rows(rows, (sizes, thetas, batches), model, precision, out)
 
     def tile(self, rows: Rows, per_cell: CellArrays, dtype: Any = np.float32) -> Array:
         out = rows.device.xp.empty((len(rows), self.width), dtype)

@@ -8,8 +8,7 @@ from gpunorm.base.options import require_choice
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Matrix, as_counts
 from gpunorm.stats.batches import as_batches
-from gpunorm.stats.deviance.null_model import null_log_likelihood
-from gpunorm.stats.deviance.sums import batch_sums
+from gpunorm.stats.deviance.sums import batch_sums, null_log_likelihood
 
 N_TOP_GENES = 2000
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+from scipy.special import xlog1py, xlogy
 
 from gpunorm.base.options import Labels
 from gpunorm.device import Array
@@ -31,3 +32,12 @@ def batch_sums(
 
     for sums in sums_in_passes(stored(counts), batches, add_up, counts.totals):
         yield sums[:-1], sums[-1]
+
+
+def null_log_likelihood(gene_totals: np.ndarray, total: float, binomial: bool) -> np.ndarray:
+    """That of a constant share, up to the constant that the saturated one leaves out too."""
+    if total == 0:
+        return np.zeros(len(gene_totals))
+    shares = np.minimum(gene_totals / total, 1)
+    seen = xlogy(gene_totals, shares)
+    return seen + xlog1py(total * (1 - shares), -shares) if binomial else seen
