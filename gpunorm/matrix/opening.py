@@ -1,6 +1,7 @@
 """Finds the source for a matrix, and checks that it holds counts."""
 
 import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from gpunorm.base.errors import InputError
 from gpunorm.device import Device, DeviceLike, device_holding, resolve_device
 from gpunorm.matrix import _cpu, _cuda
 from gpunorm.matrix.counts import Counts
-from gpunorm.matrix.dense import DenseSource
+from gpunorm.matrix.dense import DenseSource, FullSource
 from gpunorm.matrix.disk import DiskSource, is_on_disk
 from gpunorm.matrix.row_matrix import Matrix
 from gpunorm.matrix.rows import Rows
@@ -41,21 +42,24 @@ def may_have_duplicates(source: Source) -> bool:
     return survey.may_have_duplicates
 
 
-def as_source(X: Matrix, device: Device) -> Source:
+def as_source(X: Matrix, device: Device, keep_zeros: bool = False) -> Source:
+    """`keep_zeros` is for dense values, which may have few."""
     if isinstance(X, getattr(sys.modules.get("dask.array"), "Array", ())):
         from gpunorm.matrix.dask import DaskSource, checked_with_known_shape
 
         X = checked_with_known_shape(X)
         _check_shape_and_type(X)
-        return DaskSource(X, device, as_source)
+        return DaskSource(X, device, partial(as_source, keep_zeros=keep_zeros))
     home = device_holding(X, device)
     is_sparse, on_disk = home.sparse.issparse(X), is_on_disk(X)
     if not (is_sparse or on_disk) and home.kind == "cpu":
         X = _as_host_array(X)
     _check_shape_and_type(X)
     if on_disk:
-        return DiskSource(X, home, device)
-    return (SparseSource if is_sparse else DenseSource)(X, home, device)
+        return DiskSource(X, home, device, keep_zeros)
+    return (SparseSource if is_sparse else FullSource if keep_zeros else DenseSource)(
+        X, home, device
+    )
 
 
 def _check_shape_and_type(X: Matrix) -> None:

@@ -100,3 +100,18 @@ class StoredArray:
         if is_next and part.stop <= self._most_remembered:
             self._spool.append(values)
         return values
+
+
+class Flattened:
+    """A dense matrix's entries, row after row."""
+
+    def __init__(self, matrix: Any, dtype: Any) -> None:
+        self._matrix, self._dtype = matrix, dtype
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        width = self._matrix.shape[1]
+        first, skipped = divmod(part.start, width)
+        with reading():
+            block = self._matrix[first : -(-part.stop // width)]
+        flat = np.ascontiguousarray(block, self._dtype).ravel()
+        return flat[skipped : skipped + part.stop - part.start]

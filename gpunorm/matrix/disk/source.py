@@ -24,11 +24,11 @@ from gpunorm.matrix.source import CellArrays, RowFunction, Source, members_of
 class DiskSource(Source):
     is_streamed = True
 
-    def __init__(self, matrix: Any, home: Device, device: Device) -> None:
+    def __init__(self, matrix: Any, home: Device, device: Device, keep_zeros: bool) -> None:
         super().__init__(matrix, home, device)
         self._is_sparse = is_sparse_on_disk(matrix)
         self._budget = Budget.current()
-        self._use(stored_rows(matrix, self._budget))
+        self._use(stored_rows(matrix, self._budget, keep_zeros))
 
     def _use(self, stored: StoredRows) -> None:
         self._stored, self._whole = stored, None

@@ -14,6 +14,7 @@ from gpunorm.device.transfers import ahead
 from gpunorm.matrix.dense import BYTES_PER_ENTRY
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.disk.elements import (
+    Flattened,
     StoredArray,
     flat_array,
     is_sparse_on_disk,
@@ -31,8 +32,8 @@ Chunk: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class StoredRows:
-    values: StoredArray | Spool
-    genes: StoredArray | Spool
+    values: StoredArray | Spool | Flattened
+    genes: StoredArray | Spool | Flattened
     #: int64, in memory.
     offsets: np.ndarray
     dtype: np.dtype
@@ -79,9 +80,15 @@ class StoredRows:
         return _spooled(chunks, (len(self.offsets) - 1, self.n_genes), self.dtype, budget)
 
 
-def stored_rows(matrix: Any, budget: Budget) -> StoredRows:
-    """CSR is read where it lies. Dense and CSC matrices are rewritten, once."""
-    dtype = value_dtype(matrix.dtype)
+def stored_rows(matrix: Any, budget: Budget, keep_zeros: bool) -> StoredRows:
+    """CSR is read where it lies, and so is a dense matrix with its zeros. Others are rewritten."""
+    dtype, (n_cells, n_genes) = value_dtype(matrix.dtype), matrix.shape
+    if keep_zeros and not is_sparse_on_disk(matrix):
+        genes = np.broadcast_to(np.arange(n_genes, dtype=np.int32), matrix.shape)
+        offsets = np.arange(n_cells + 1, dtype=np.int64) * n_genes
+        return StoredRows(
+            Flattened(matrix, dtype), Flattened(genes, np.int32), offsets, dtype, n_genes
+        )
     if not is_sparse_on_disk(matrix):
         return _spooled(_dense_chunks(matrix, budget), matrix.shape, dtype, budget)
     if matrix.format == "csr":

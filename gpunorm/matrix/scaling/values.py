@@ -10,9 +10,9 @@ import numpy as np
 from gpunorm.base.errors import InputError
 from gpunorm.device import Array, Device, DeviceLike, device_holding, resolve_device
 from gpunorm.matrix import Matrix, RowMatrix, Rows, View
-from gpunorm.matrix.disk import is_on_disk
+from gpunorm.matrix.any_values import as_matrix
 from gpunorm.matrix.in_place import InPlaceSource
-from gpunorm.matrix.opening import as_source, may_have_duplicates
+from gpunorm.matrix.opening import may_have_duplicates
 from gpunorm.matrix.scaling import _cpu, _cuda
 from gpunorm.matrix.scaling.normalize import Stored
 from gpunorm.matrix.source import CellArrays
@@ -34,13 +34,7 @@ def as_values(
         working_on = home if isinstance(device, str) and device == "auto" else chosen
         X = _as_floats(X, home, copy, integers_as, by_row)
         return RowMatrix(InPlaceSource(X, home, working_on, by_row))
-    source = as_source(X, chosen)
-    # Each block of a Dask array is looked at when it is computed.
-    if not is_on_disk(X) or may_have_duplicates(source):
-        source.add_up_duplicates()
-    if getattr(X, "dtype", np.dtype(float)).kind != "f":
-        source.float_dtype = np.dtype(integers_as)
-    return RowMatrix(source)
+    return as_matrix(X, chosen, integers_as)
 
 
 def row_sums(values: RowMatrix) -> np.ndarray:
