@@ -45,13 +45,8 @@ def pool_medians(
             blocks=(longest[N_CELLS], n_arcs),
             threads=min(32 * -(-rows.n_genes // 256), THREADS),
         )
-        device.launch(
-            FILE,
-            "accumulate_ratios",
-            *(layout, prefix),
-            blocks=(-(-longest[WIDTH] // THREADS), n_arcs),
-            threads=THREADS,
-        )
+        grid = -(-longest[WIDTH] // THREADS), n_arcs
+        device.launch(FILE, "accumulate_ratios", layout, prefix, blocks=grid, threads=THREADS)
         threads = 32 * min(-(-longest[WIDTH] // GENES_PER_WARP), 8)
         quads = threads * -(-min(longest[WIDTH], MOST_CACHED_GENES) // (4 * threads))
         device.launch(

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from gpunorm.device import Array, Device
 from gpunorm.matrix._cuda import WARPS_PER_BLOCK
 
+FILE = "basics.cu"
 THREADS = 32 * WARPS_PER_BLOCK
 # Enough to fill the largest GPUs.
 BLOCKS_WANTED = 2048
@@ -13,13 +14,8 @@ FEWEST_GENES_PER_SEGMENT = 16
 
 def gene_log_sums(device: Device, counts: Array, cell_scales: Array, gene_scales: Array) -> Array:
     sums = device.xp.empty((2, len(counts)))
-    device.launch(
-        "basics.cu",
-        "gene_log_sums",
-        *(_genes(counts, gene_scales), cell_scales, sums),
-        blocks=-(-len(counts) // WARPS_PER_BLOCK),
-        threads=THREADS,
-    )
+    genes, blocks = _genes(counts, gene_scales), -(-len(counts) // WARPS_PER_BLOCK)
+    device.launch(FILE, "gene_log_sums", genes, cell_scales, sums, blocks=blocks, threads=THREADS)
     return sums
 
 
@@ -30,13 +26,9 @@ def cell_log_changes(
     n_columns = -(-n_cells // THREADS)
     n_segments = max(min(BLOCKS_WANTED // n_columns, n_genes // FEWEST_GENES_PER_SEGMENT), 1)
     changes = device.xp.empty((n_segments, n_cells))
-    device.launch(
-        "basics.cu",
-        "cell_log_changes",
-        *(_genes(counts, gene_scales), before, after, shapes, changes),
-        blocks=(n_columns, n_segments),
-        threads=THREADS,
-    )
+    grid = n_columns, n_segments
+    arguments = _genes(counts, gene_scales), before, after, shapes, changes
+    device.launch(FILE, "cell_log_changes", *arguments, blocks=grid, threads=THREADS)
     return changes.sum(axis=0)
 
 
