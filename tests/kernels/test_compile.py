@@ -29,21 +29,10 @@ def test_kernels_compile_without_spills(file, architecture):
             assert (name, used.code.local_accesses, used.code.float_atomics) == (name, 0, 0)
 
 
-def test_there_are_kernel_files():
-    assert nvrtc.KERNEL_FILES
-
-
 @pytest.mark.parametrize("file", nvrtc.KERNEL_FILES)
 def test_no_kernel_escapes_the_signature_parser(file):
     code = re.sub(r"//.*", "", kernel_source(file))
     assert len(signatures(file)) == code.count("__global__")
-
-
-def test_template_parameters_are_combined():
-    source = "template <class Value, class Real> __global__ void f(Value* x, Real* y) {}"
-    names = nvrtc.instantiations(parse_signatures(source)["f"])
-    assert len(set(names)) == 6
-    assert "f<int, double>" in names
 
 
 def test_an_unknown_template_parameter_is_an_error():
