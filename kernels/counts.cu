@@ -55,6 +55,7 @@ __global__ void row_totals(Rows<Value> rows, const double* __restrict__ gene_wei
   const long long row = warp_row();
   if (row >= rows.n_rows) return;
   double total = 0;
+#pragma unroll 16  // left to itself, the compiler takes too many registers for full occupancy
   for (const long long entry : warp_entries(rows, row))
     total += rows.values[entry] * gene_weights[rows.genes[entry]];
   total = warp_reduce(total, Sum());
