@@ -100,7 +100,7 @@ def test_several_matrices_are_listed(tmp_path, names):
     [
         ({"barcodes.tsv": None}, "no file of barcodes"),
         ({"matrix.mtx": None}, r"no \.mtx file"),
-        ({"barcodes.tsv": "x\nAAAC-1\nAAAG-1\n"}, r"barcodes\.tsv has 3\. Remove any header"),
+        ({"barcodes.tsv": "Day 2\nAAAC-1\nAAAG-1\n"}, r"barcodes\.tsv has 3\. Remove any header"),
         ({"matrix.mtx": "Counts\n" + MATRIX}, "must start with"),
         ({"matrix.mtx": MATRIX.removesuffix("3 2 7\n")}, "truncated"),
         ({"matrix.mtx": MATRIX + "1 2 3\n"}, "damaged"),

@@ -184,7 +184,10 @@ def test_a_genome_has_all_features_with_its_prefix(tmp_path):
 
 
 @pytest.mark.parametrize("genome", [None, "all", "ctrl"])
-@pytest.mark.parametrize("samples", [("ctrl", "stim"), ("mm10_ctrl", "mm10_stim")])
+@pytest.mark.parametrize(
+    "samples",
+    [("ctrl", "stim"), ("mm10_ctrl", "mm10_stim"), ("mm10_WT", "mm10_KO"), ("dm1", "dm2")],
+)
 def test_folders_of_samples_are_no_genomes(tmp_path, samples, genome):
     for sample in samples:
         write(tmp_path / sample, {"matrix.mtx": COUNTS, "barcodes.tsv": CELLS, "genes.tsv": IDS})
@@ -205,3 +208,32 @@ def test_folders_of_samples_are_no_genomes(tmp_path, samples, genome):
 def test_banners(tmp_path, banner, body, expected):
     write(tmp_path, triple("") | {"matrix.mtx": [f"%%MatrixMarket matrix {banner}", body]})
     np.testing.assert_array_equal(gn.read(tmp_path).X.toarray(), expected)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"a/GSM2_filtered_feature_bc_matrix.h5": COUNTS},
+        {"a/GSM2_counts.mtx": COUNTS},
+        triple("b/outs/filtered_feature_bc_matrix/"),
+    ],
+)
+def test_no_sample_is_passed_over_for_its_format_or_depth(tmp_path, other):
+    with pytest.raises(gn.InputError, match="several matrices"):
+        gn.read(write(tmp_path, triple("a/GSM1_") | other))
+
+
+def test_the_folders_above_the_given_one_mean_nothing(tmp_path):
+    folder = write(tmp_path / "raw_feature_bc_matrices", LAYOUTS["Cell Ranger"])
+    np.testing.assert_array_equal(gn.read(folder).X.toarray(), COUNTS)
+
+
+def test_samples_that_share_the_genes_of_their_series(tmp_path):
+    files = triple("GSM1_")
+    files["GSE9_features.tsv"] = files.pop("GSM1_features.tsv")
+    assert list(gn.read(write(tmp_path, files)).var_names) == SYMBOLS
+
+
+def test_genomes_without_ensembl_ids(tmp_path):
+    write(tmp_path, triple("") | {"features.tsv": ["hg19_ACTB", "hg19_CD4", "mm10_Actb"]})
+    assert list(gn.read(tmp_path, genome="mm10").var_names) == ["mm10_Actb"]

@@ -34,7 +34,18 @@ def with_first(table, **columns):
 
 @pytest.mark.parametrize(
     "heading",
-    ["effective_length", "Transcript.Length", "start_position", "txEnd", "GC", "gc_content", "chr"],
+    [
+        "effective_length",
+        "Transcript.Length",
+        "start_position",
+        "txEnd",
+        "GC",
+        "gc_content",
+        "chr",
+        "Length (bp)",
+        "Gene % GC content",
+        "length_kb",
+    ],
 )
 def test_what_describes_a_gene_is_no_cell(read, heading):
     adata = read(with_first(TABLE, **{heading: LENGTHS}))
@@ -42,11 +53,26 @@ def test_what_describes_a_gene_is_no_cell(read, heading):
     np.testing.assert_array_equal(adata.var[heading], LENGTHS)
 
 
-@pytest.mark.parametrize("heading", ["fov", "volume", "center_x", "nCount_RNA", "Area"])
+@pytest.mark.parametrize(
+    "heading",
+    [
+        "fov",
+        "volume",
+        "center_x",
+        "nCount_RNA",
+        "Area",
+        "fov_number",
+        "cell_num",
+        "x_um",
+        "Width",
+        "seurat_clusters",
+        "sample",
+    ],
+)
 def test_what_describes_a_cell_is_no_gene(read, heading):
     adata = read(with_first(TABLE.T.rename_axis("cell"), **{heading: range(5)}))
     assert_is_the_table(adata)
-    np.testing.assert_array_equal(adata.obs[heading], range(5))
+    np.testing.assert_array_equal(adata.obs[heading].astype(int), range(5))
 
 
 @pytest.mark.parametrize("values", [LENGTHS, LENGTHS / 5000, 1 + LENGTHS % 2])
@@ -68,7 +94,9 @@ def test_genes_and_cells_with_names_like_annotation(read):
     assert list(read(TABLE.set_axis(cells[::-1], axis=1)).obs_names) == cells[::-1]
 
 
-@pytest.mark.parametrize("corner", ["cell", "Cell_Index", "barcode", "cell id", "CellID"])
+@pytest.mark.parametrize(
+    "corner", ["cell", "Cell_Index", "barcode", "cell id", "CellID", "cell_bc", "Well", "cell/gene"]
+)
 def test_a_corner_says_that_the_rows_are_cells(read, corner):
     assert_is_the_table(read(TABLE.T.rename_axis(corner)))
 
@@ -104,7 +132,7 @@ def test_cosmx(read):
     }
 
 
-@pytest.mark.parametrize("corner", ["", "gene_id", "entrez"])
+@pytest.mark.parametrize("corner", ["", "gene_id", "entrez", "ID_REF", "NCBI_gene_id"])
 @pytest.mark.parametrize("second", ["biotype", "description"])
 def test_numeric_gene_ids_stay_the_names(read, corner, second):
     adata = read(f"{corner},{second},c1,c2\n7105,coding,1,2\n64102,other,2,2\n")
@@ -149,3 +177,71 @@ def test_doubtful_long_tables(read):
         assert read("gene,cell,count\ndl,a,1\nDl,a,2\n").n_vars == 2
     with pytest.raises(gn.InputError, match="no header"):
         read(LONG.to_csv(index=False, header=False))
+
+
+def test_columns_that_r_has_named(read):
+    table = TABLE.set_axis([f"V{n}" for n in range(1, 6)], axis=1)
+    assert list(read(table.to_csv(sep=" ", index_label=False)).obs_names) == list(table)
+    assert_is_the_table(read(with_first(TABLE, Length=LENGTHS).to_csv(index_label=False)))
+    with pytest.raises(gn.InputError, match="repeat the names in the column 'V1'"):
+        read(table, index=False)
+
+
+@pytest.mark.parametrize("heading", ["LN_GC", "day_end", "TPM"])
+def test_counts_under_a_heading_like_annotation_are_not_lost(read, heading):
+    table = TABLE.rename(columns={"c0": heading})
+    with pytest.raises(gn.InputError, match=f"'{heading}'.*annotation="):
+        read(table)
+    assert read(table, annotation=[]).n_obs == 5
+
+
+def test_lengths_beside_deep_cells_or_with_a_zero(read):
+    for table in with_first(TABLE + 20, bp=3 * LENGTHS), with_first(TABLE, bp=LENGTHS - 500):
+        with pytest.raises(gn.InputError, match=r"'bp'.*may hold counts"):
+            read(table)
+
+
+def test_a_worm_gene_is_no_percentage(read):
+    assert "pct-1" in read(TABLE.rename(index={"g7": "pct-1"})).var_names
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        TABLE.rename_axis("X").reset_index().set_axis(range(1, 81, 2)),
+        TABLE.reset_index().reset_index(names="Unnamed: 0"),
+        TABLE.reset_index().rename_axis("No."),
+        with_first(TABLE.reset_index(), start=LENGTHS).set_axis(["1"] * 40).rename_axis("chr"),
+    ],
+    ids=["filtered", "saved twice", "Excel", "positions first"],
+)
+def test_what_stands_before_the_names(read, table):
+    assert_is_the_table(read(table))
+
+
+def test_row_numbers_before_names_that_repeat(read):
+    table = TABLE.rename(index={"g1": "g0"}).rename_axis("Name").reset_index()
+    assert list(read(table).var_names[:3]) == ["g0", "g0-1", "g2"]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        LONG.assign(cell=LONG["cell"].str[1:]).set_axis(["Var1", "Var2", "Freq"], axis=1),
+        LONG.rename(columns={"count": "umi_count"}).assign(read_count=9),
+        LONG.rename(columns={"count": "raw"}).assign(scaled=LONG["count"] / 2),
+    ],
+    ids=["numbered cells", "two counts", "two values"],
+)
+def test_a_long_table_is_never_read_as_wide(read, table):
+    with pytest.raises(gn.InputError, match=r"one gene of one cell.*a whole gene.*annotation="):
+        read(table, index=False)
+
+
+def test_long_tables_as_r_writes_them(read):
+    assert_is_the_table(read(LONG.rename(columns={"count": "nUMI"}).to_csv(index_label=False)))
+    assert_is_the_table(read(LONG.set_axis(["gene", "b", "c"], axis=1).set_axis(2 * LONG.index)))
+
+
+def test_one_cell_with_bars_in_the_names(read):
+    assert read(",c\nA|10,1\nB|20,2\n").to_df().to_dict("index") == {"c": {"A|10": 1, "B|20": 2}}

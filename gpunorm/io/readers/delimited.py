@@ -11,7 +11,7 @@ import pandas as pd
 from gpunorm.base.errors import InputError
 
 #: In order of preference.
-SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 #: Stands as a field of its own after each line.
 LINE_END = "\x1e"
 

@@ -10,6 +10,8 @@ from gpunorm.io.readers.compression import plain_name
 MOST_LEVELS = 5
 #: The files of Cell Ranger, Space Ranger and Xenium, and the table of BD Rhapsody.
 OTHER_MATRICES = re.compile(r".*((bc|cell_feature)_matri(x|ces_h5)\.h5|rsec_molspercell\.csv)")
+#: What STARsolo, velocyto and kb-python put beside the main matrix.
+VARIANT = re.compile(r"uniqueandmult|umidedup|spliced|ambiguous|cells_x_genes(?!\.total)")
 #: Where a pipeline's paths to the cells, and to all barcodes, part.
 FILTERED = re.compile(r"(per_sample_outs/.*)?filtered_(feature|gene)_bc_|(dge|counts)_filtered")
 UNFILTERED = re.compile(
@@ -18,21 +20,28 @@ UNFILTERED = re.compile(
 
 
 def find_matrices(folder: Path) -> list[Path]:
-    """The nearest below the folder, without those that also have a filtered form."""
-    levels, folders = [], [folder]
-    for _ in range(MOST_LEVELS):
-        levels.append([matrix for each in folders for matrix in _matrices_in(each)])
-        if not all(_run_of(matrix, UNFILTERED) for matrix in levels[-1]):
-            break
-        folders = [child for each in folders for child in _visible(each) if child.is_dir()]
-    filtered = {_run_of(matrix, FILTERED) for level in levels for matrix in level} - {None}
-    for level in levels:
-        if found := [matrix for matrix in level if _run_of(matrix, UNFILTERED) not in filtered]:
-            return found
-    raise InputError(
-        f"The folder {folder} is no zarr store, and holds no .mtx file or Cell Ranger matrix. Give "
-        "the file of counts."
-    )
+    """The nearest on each path below the folder, without those that also have a filtered form."""
+
+    def run_of(matrix: Path, kind: re.Pattern[str]) -> str | None:
+        """The start of the path, which the filtered and the unfiltered matrix of a run share."""
+        found = kind.search(matrix.relative_to(folder).as_posix().lower())
+        return found.string[: found.start()] if found else None
+
+    def nearest(parent: Path, levels: int) -> list[Path]:
+        own = _matrices_in(parent)
+        if levels == 1 or any(run_of(matrix, UNFILTERED) is None for matrix in own):
+            return own
+        children = filter(Path.is_dir, _visible(parent))
+        below = [matrix for child in children for matrix in nearest(child, levels - 1)]
+        return own + [matrix for matrix in below if not own or run_of(matrix, FILTERED) is not None]
+
+    if not (matrices := nearest(folder, MOST_LEVELS)):
+        raise InputError(
+            f"The folder {folder} is no zarr store, and holds no .mtx file or Cell Ranger matrix. "
+            "Give the file of counts."
+        )
+    filtered = {run_of(matrix, FILTERED) for matrix in matrices} - {None}
+    return [matrix for matrix in matrices if run_of(matrix, UNFILTERED) not in filtered]
 
 
 def only_matrix(matrices: list[Path]) -> Path:
@@ -50,19 +59,11 @@ def files_in(folder: Path) -> dict[str, Path]:
     return files
 
 
-def _run_of(matrix: Path, kind: re.Pattern[str]) -> str | None:
-    """The start of the path, which the filtered and the unfiltered matrix of a run share."""
-    path = matrix.absolute().as_posix().lower()
-    return path[: found.start()] if (found := kind.search(path)) else None
-
-
 def _matrices_in(folder: Path) -> list[Path]:
     files = files_in(folder)
-    matrices = {name: path for name, path in files.items() if name.endswith(".mtx")}
-    # Beside the main matrix, STARsolo puts its variants and kb-python the parts of its total.
-    main = [path for name, path in matrices.items() if re.search(r"matrix|\.total\.mtx", name)]
-    others = [path for name, path in files.items() if OTHER_MATRICES.fullmatch(name)]
-    return main or list(matrices.values()) or others
+    names = [name for name in files if name.endswith(".mtx") or OTHER_MATRICES.fullmatch(name)]
+    has_main = any(re.search(r"matrix.*\.mtx|\.total\.mtx", name) for name in names)
+    return [files[name] for name in names if not (has_main and VARIANT.search(name))]
 
 
 def _visible(folder: Path) -> list[Path]:

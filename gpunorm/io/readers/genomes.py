@@ -8,7 +8,8 @@ import pandas as pd
 from gpunorm.io.readers.folders import files_in
 from gpunorm.io.readers.mtx_names import read_genes
 
-ASSEMBLY = re.compile(r"(hg|mm|rn|dm|ce|GRC[a-z]|Rnor_|BDGP|WBcel|danRer|galGal)\d.*")
+SPECIES = "hg|mm|rn|dm|ce|GRC[a-z]|Rnor_|BDGP|WBcel|danRer|galGal"
+ASSEMBLY = re.compile(rf"({SPECIES})\d")
 # Symbols, as in ACTB_ENSG00000075624, are shared by far fewer genes than a genome's name is.
 LEAST_GENES = 50
 
@@ -17,6 +18,7 @@ def genome_prefixes(ids: pd.Series) -> pd.Series | None:
     """With several genomes, Cell Ranger starts every id with one, as in mm10___EGFP."""
     padded = ids.str.extract(r"^(.+?_+)ENS[A-Z]*G\d")[0].value_counts()
     known = [start for start, n in padded.items() if n >= LEAST_GENES or ASSEMBLY.match(start)]
+    known = known or list(ids.str.extract(rf"^((?:{SPECIES})\d+_+)")[0].dropna().unique())
     if not known:
         return None
     # A genome without Ensembl's ids, such as a virus, is padded to the same width.
@@ -31,12 +33,16 @@ def genome_folders(matrices: list[Path]) -> dict[str, Path]:
     are_old = all("genes.tsv" in files_in(matrix.parent) for matrix in matrices)
     if not (are_siblings and are_old and len(folders) == len(matrices)):
         return {}
-    return folders if len(folders) == 1 or all(map(_is_of_a_genome, matrices)) else {}
+    return folders if len(folders) == 1 or _are_genomes(folders) else {}
 
 
-def _is_of_a_genome(matrix: Path) -> bool:
-    name, ids = matrix.parent.name, read_genes(files_in(matrix.parent)["genes.tsv"])["gene_ids"]
-    return (
-        bool(ASSEMBLY.fullmatch(name) and not re.search("[-_ ][a-z]", name))
-        or ids.str.startswith(f"{name}_").all()
+def _are_genomes(folders: dict[str, Path]) -> bool:
+    """Samples are also called mm10_WT and mm10_KO, or dm1 and dm2, but share a species."""
+    species = {found[1] for name in folders if (found := ASSEMBLY.match(name))}
+    if len(species) == len(folders) and not re.search("[-_ ][A-Za-z]", "".join(folders)):
+        return True
+    files = {name: files_in(matrix.parent)["genes.tsv"] for name, matrix in folders.items()}
+    return all(
+        read_genes(file)["gene_ids"].str.startswith(f"{name}_").all()
+        for name, file in files.items()
     )

@@ -56,6 +56,10 @@ def companions(matrix: Path) -> tuple[Convention, Path, Path]:
             cells, genes = (
                 _alike(rests, tables, role) for role in (convention.cells, convention.genes)
             )
+            # On GEO, the samples of a series may share one list of genes.
+            shared = [name for name in tables if re.match(rf"gse\d+_({convention.genes})$", name)]
+            if genes is None and len(shared) == 1:
+                genes = tables[shared[0]]
             if cells and genes:
                 return convention, cells, genes
             lacking = "features" if cells else "barcodes"

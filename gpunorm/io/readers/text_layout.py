@@ -10,7 +10,17 @@ from statistics import median_high
 
 from gpunorm.base.errors import InputError, listed
 from gpunorm.io.readers.delimited import SEPARATORS, Line, fields_of
-from gpunorm.io.readers.headings import CELL, COUNT, EITHER, GENE, axis_of_heading
+from gpunorm.io.readers.headings import (
+    CELL,
+    CELL_FACT,
+    COUNT,
+    EITHER,
+    GENE,
+    GENE_FACT,
+    axis_of_heading,
+    heads_names,
+    is_numbering,
+)
 
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 MISSING = re.compile(r"|-|#?n/?a|nan|null|none", re.IGNORECASE)
@@ -84,7 +94,9 @@ def _is_title(rows: list[list[str]], width: int) -> bool:
 
 def _headings(header: list[str], line: int, body: list[tuple[str, ...]]) -> list[str]:
     has_corner = _is_corner(header[0])
-    if len(header) == len(body) - 1 and not (has_corner and _is_number(body[1][0])):
+    # R leaves out the corner, and calls columns without names V1, V2 and so on.
+    is_whole = header[0] != "V1" and heads_names(header[0])
+    if len(header) == len(body) - 1 and not (is_whole and _is_number(body[1][0])):
         header, has_corner = ["", *header], True
     if len(header) != len(body):
         raise InputError(
@@ -127,8 +139,16 @@ def _labels(
     def is_label(place: int) -> bool:
         name, values = columns[place], body[place]
         # GC is also a gene, and so describes the rows only where they may be genes.
-        is_fact = (axis := axis_of_heading(name)) and axis_of_heading(columns[0]) in (None, axis)
-        is_known = is_fact or GENE.fullmatch(name) or CELL.fullmatch(name)
+        axis = axis_of_heading(columns[0])
+        # Lengths and positions are seldom zero, unlike the counts of a cell called LN_GC.
+        may_be_cell = 3 * sum(not value.strip("0.") for value in values if value) > len(values)
+        is_known = (
+            (GENE_FACT.fullmatch(name) and axis != "cells" and not may_be_cell)
+            or (CELL_FACT.fullmatch(name) and axis != "genes")
+            or (EITHER.fullmatch(name) and len(values) > 3 and is_numbering(values))
+            or GENE.fullmatch(name)
+            or CELL.fullmatch(name)
+        )
         if place == 0 or place in given or (annotation is None and is_known):
             return True
         if all(map(MISSING.fullmatch, values)):

@@ -6,7 +6,7 @@ import scipy.sparse as sp
 
 from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.io.readers.assembly import Parts
-from gpunorm.io.readers.headings import CELL, GENE, has_cells_in_rows, is_numbering
+from gpunorm.io.readers.headings import CELL, EITHER, GENE, are_numbers, has_cells_in_rows
 
 
 def is_long(labels: pd.DataFrame, headings: list[str]) -> bool:
@@ -58,5 +58,7 @@ def _named(labels: pd.DataFrame) -> list[list[int]]:
 
 
 def _first_two(labels: pd.DataFrame) -> list[pd.Series]:
-    start = int(labels.shape[1] > 2 and is_numbering(labels.iloc[:, 0].to_numpy()))
+    first = labels.iloc[:, 0]
+    is_numbered = EITHER.fullmatch(first.name) and first.is_unique and are_numbers(first)
+    start = int(labels.shape[1] > 2 and bool(is_numbered))
     return [labels.iloc[:, place] for place in (start, start + 1)]
