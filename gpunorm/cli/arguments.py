@@ -1,7 +1,6 @@
 """The commands and their arguments. Each command is the module of the same name."""
 
 import argparse
-from pathlib import Path
 
 from gpunorm.base.version import __version__
 from gpunorm.cli import values
@@ -43,7 +42,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_comparison_options(compare)
 
     demo = command("demo", "normalize simulated counts, and plot the estimates against the truth")
-    demo.add_argument("-o", "--output", type=Path, help="the plot (default: gpunorm-demo.png)")
+    demo.add_argument(
+        "-o", "--output", type=values.path, help="the plot (default: gpunorm-demo.png)"
+    )
     _add_overwrite(demo)
     demo.add_argument("--seed", type=values.not_negative, default=0, help="of the simulation")
 
@@ -60,11 +61,13 @@ def _add_files(parser: argparse.ArgumentParser) -> None:
 def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
     parser.add_argument(
         "input",
-        type=Path,
+        type=values.path,
         metavar="IN",
         help="raw counts: h5ad, zarr, Cell Ranger h5, an mtx folder, loom or delimited text",
     )
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help=output)
+    parser.add_argument(
+        "-o", "--output", type=values.path, required=True, metavar="OUT", help=output
+    )
     _add_overwrite(parser)
     counts = parser.add_mutually_exclusive_group()
     counts.add_argument("--layer", help="the layer that holds the counts (default: X)")
@@ -114,7 +117,10 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
         "--gpu-memory", type=values.size, metavar="SIZE", help="(default: all that is free)"
     )
     large.add_argument(
-        "--scratch", type=Path, metavar="FOLDER", help="for temporary files (default: the output's)"
+        "--scratch",
+        type=values.path,
+        metavar="FOLDER",
+        help="for temporary files (default: the output's)",
     )
 
 
@@ -159,7 +165,11 @@ def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--no-log", action="store_true", help="store the values without log1p")
     group.add_argument(
-        "--key-added", default="normalized", metavar="NAME", help="the layer to write"
+        "--key-added",
+        type=values.key,
+        default="normalized",
+        metavar="NAME",
+        help="the layer to write",
     )
 
 
@@ -171,7 +181,7 @@ def _add_spike_ins(group: argparse._ArgumentGroup) -> None:
     )
     group.add_argument(
         "--spike-table",
-        type=Path,
+        type=values.path,
         metavar="FILE",
         help="the maker's table of concentrations (default: the column spike_concentration)",
     )
@@ -189,7 +199,9 @@ def _add_comparison_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAMES",
         help=f"separated by commas (default: {', '.join(COMPARED)})",
     )
-    group.add_argument("--tsv", type=Path, metavar="FILE", help="also write the table of scores")
+    group.add_argument(
+        "--tsv", type=values.path, metavar="FILE", help="also write the table of scores"
+    )
     group.add_argument("--labels", metavar="COLUMN", help="the column of obs with known groups")
     group.add_argument(
         "--groups",

@@ -28,7 +28,7 @@ def with_settings(arguments: argparse.Namespace) -> AbstractContextManager[None]
     # The output's disk is the one that is known to be meant for data of this size.
     scratch = arguments.scratch or settings.scratch or arguments.output.resolve().parent
     given = {name: value for name, value in options.items() if value is not None}
-    return settings.override(scratch=scratch, **given)
+    return settings.override(scratch=Path(scratch).absolute(), **given)
 
 
 @contextmanager

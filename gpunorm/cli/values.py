@@ -2,10 +2,33 @@
 
 import argparse
 import ast
+import errno
+import os
+from pathlib import Path
 from typing import Any
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.settings import as_bytes
+
+
+def path(text: str) -> Path:
+    """A shell leaves the ~ of --output=~/out.h5ad as it is."""
+    if not text:  # as from a variable that is not set; it would stand for the current folder
+        raise argparse.ArgumentTypeError("the name is empty")
+    found = Path(os.path.expanduser(text))  # noqa: PTH111  (Path's raises for an unknown user)
+    try:
+        found.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise argparse.ArgumentTypeError(f"{text!r} is a loop of symbolic links") from None
+    return found
+
+
+def key(text: str) -> str:
+    """HDF5 and zarr have their own use for some names."""
+    if text.startswith(".") or text == "zarr.json" or "\\" in text or not text.isprintable():
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be the name of a layer in a file")
+    return text
 
 
 def names(text: str) -> list[str]:
@@ -34,6 +57,8 @@ def size(text: str) -> int:
 def not_negative(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    if int(text) >= 2**128:  # beyond NumPy's own seeds
+        raise argparse.ArgumentTypeError("the number is too large")
     return int(text)
 
 

@@ -71,7 +71,7 @@ def _of_types(types: pd.Series, wanted: FeatureTypes) -> np.ndarray:
     if wanted == [ALL]:
         return np.ones(len(types), bool)
     present = list(types.unique())
-    if missing := [kind for kind in wanted if kind not in present]:
+    if (missing := [kind for kind in wanted if kind not in present]) or not wanted:
         raise InputError(
             f"There are no features of the type {listed(missing)}, only of {listed(present)}. "
             f"Choose among those, or {ALL!r}, with feature_types= (--feature-types on the command "

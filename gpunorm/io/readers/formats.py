@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError
+from gpunorm.io.readers.arguments import as_names, as_path
 from gpunorm.io.readers.assembly import Reading
 from gpunorm.io.readers.cellranger import is_cellranger, read_cellranger
 from gpunorm.io.readers.compression import plain_name
@@ -71,11 +73,17 @@ def read(
     -------
     For h5ad and zarr, what was saved. For the others, `X` is CSR and names are unique.
     """
-    options = {"genome": genome, "feature_types": feature_types, "cells_in_rows": cells_in_rows}
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"`path` must name one file or folder, not be a {type(path).__name__}.")
-    columns = [annotation] if isinstance(annotation, str) else annotation
-    return read_with_notes(Path(path).expanduser(), annotation=columns, **options).adata
+    if not isinstance(genome, str | None):
+        raise InputError(f"`genome` must be one name or 'all', not {genome!r}.")
+    if not isinstance(cells_in_rows, bool | np.bool_ | None):
+        raise InputError(f"`cells_in_rows` must be True, False or None, not {cells_in_rows!r}.")
+    return read_with_notes(
+        as_path(path),
+        genome=genome,
+        feature_types=as_names(feature_types, "feature_types"),
+        cells_in_rows=None if cells_in_rows is None else bool(cells_in_rows),
+        annotation=as_names(annotation, "annotation"),
+    ).adata
 
 
 def read_with_notes(path: Path, **options: Any) -> Reading:
@@ -94,8 +102,14 @@ def read_with_notes(path: Path, **options: Any) -> Reading:
 
 def format_of(path: Path) -> str:
     """A key of `READERS`."""
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
+    try:
+        path.stat()
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist.") from None
+    except PermissionError:
+        raise
+    except OSError as error:
+        raise InputError(f"{path} cannot be opened: {error.strerror}.") from None
     if path.is_dir():
         return "zarr" if is_zarr_store(path) else "mtx"
     path.open("rb").close()  # so that a lack of permission is reported as such

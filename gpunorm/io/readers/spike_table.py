@@ -3,10 +3,11 @@
 import csv
 import math
 import re
+from numbers import Integral
 from os import PathLike
-from pathlib import Path
 
 from gpunorm.base.errors import InputError
+from gpunorm.io.readers.arguments import as_path
 
 NAME_HEADING = re.compile(r"ercc[\W_]*id", re.IGNORECASE)
 # A mark that cannot be one of thousands.
@@ -24,14 +25,16 @@ def read_spike_table(path: str | PathLike[str], *, mix: int = 1) -> dict[str, fl
     mix
         The mix whose column is read: 1 or 2.
     """
-    if mix not in (1, 2):
+    if not isinstance(mix, Integral) or isinstance(mix, bool) or mix not in (1, 2):
         raise InputError(f"`mix` must be 1 or 2, not {mix!r}.")
     try:
-        lines = Path(path).read_text("utf-8-sig").splitlines()
+        lines = as_path(path).read_text("utf-8-sig").splitlines()
     except OSError as error:
         raise InputError(f"The spike-in table {path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"The spike-in table {path} is not UTF-8 text. Save it as such.") from None
+    if any(len(line) > csv.field_size_limit() for line in lines):
+        raise InputError(f"{path} is no spike-in table: its lines are far too long.")
     start, separator, columns = _find_header(lines, mix, path)
     entries = []
     rows = csv.reader(lines[start:], delimiter=separator, skipinitialspace=separator != "\t")
