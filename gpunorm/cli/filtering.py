@@ -2,26 +2,31 @@
 
 import argparse
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from anndata import AnnData
+from anndata.io import read_elem
 
-from gpunorm.base.errors import InputError
+from gpunorm.base.errors import InputError, warn
 from gpunorm.cli.input import announce, opened, raw_as_counts
 from gpunorm.device import Device
 from gpunorm.io.opening import Input, opened_anndata
 from gpunorm.io.writers.subsetting import Subset, write_subset
 from gpunorm.matrix import Counts
+from gpunorm.matrix.disk.elements import reading
 from gpunorm.matrix.disk.scratch import scratch_folder, writing_scratch
 from gpunorm.pp.reading import counts_of
 from gpunorm.pp.recording import record
 from gpunorm.stats.detection import cells_per_gene, genes_per_cell
 
 LIMITS = ("min_counts", "min_genes", "min_cells")
+#: The arrays in `uns["glmpca"]` that follow its `genes`, and the axis along which they do.
+GLMPCA_AXES = {"intercepts": 0, "batch_effects": 1, "coefficients": 0, "theta": 0}
 
 
 @contextmanager
@@ -81,12 +86,33 @@ def _only(subset: Subset, source: Input) -> Iterator[Input]:
         adata = source.adata[subset.cells, subset.genes].to_memory(copy=True)
         if subset.raw_genes is not None:
             adata.raw = adata.raw[:, subset.raw_genes].to_adata()
+        adata.uns.update(_renumbered(adata.uns.get("glmpca"), subset.genes))
         yield replace(source, adata=adata)
         return
     kind = "zarr" if hasattr(source.root, "store") else "h5ad"
+    with reading():
+        fit = read_elem(source.root["uns/glmpca"]) if "uns/glmpca" in source.root else None
+    replaced = {f"uns/{key}": value for key, value in _renumbered(fit, subset.genes).items()}
     with tempfile.TemporaryDirectory(prefix=".gpunorm-", dir=scratch_folder()) as folder:
         path = Path(folder, f"filtered.{kind}")
         with writing_scratch():
-            write_subset(source.root, subset, path)
+            write_subset(source.root, subset, path, replaced)
         with opened_anndata(path, kind) as filtered:
             yield filtered
+
+
+def _renumbered(fit: Any, kept: np.ndarray) -> dict[str, Any]:
+    """The change to `uns`, where a GLM-PCA names its genes by their column numbers."""
+    genes = np.asarray(fit.get("genes") if isinstance(fit, Mapping) else None)
+    if kept.all() or genes.dtype.kind not in "iu":
+        return {}
+    if (genes >= len(kept)).any():
+        warn('uns["glmpca"] was fitted to other genes than the input has, and is left as it is.')
+        return {}
+    stays = kept[genes]
+    arrays = {
+        name: np.compress(stays, fit[name], axis)
+        for name, axis in GLMPCA_AXES.items()
+        if name in fit
+    }
+    return {"glmpca": {**fit, **arrays, "genes": (np.cumsum(kept) - 1)[genes[stays]]}}

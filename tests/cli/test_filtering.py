@@ -1,5 +1,6 @@
 """`--min-counts`, `--min-genes` and `--min-cells` give what filtering beforehand gives."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -96,3 +97,28 @@ def test_a_limit_that_leaves_nothing(run, flag):
     status, _, err = run("normalize", "in.h5ad", "-o", "out.h5ad", flag, 99_999)
     assert (status, Path("out.h5ad").exists()) == (1, False)
     assert f"reaches {flag} 99999. The most is" in err
+
+
+@pytest.mark.parametrize("kind", ["h5ad", "zarr", "old h5ad"])
+def test_an_earlier_glm_pca_still_names_its_genes(run, kind):
+    adata = anndata.AnnData(sp.csr_matrix(X[CELLS]))
+    used = np.flatnonzero(adata.X.getnnz(axis=0))[::2]
+    options = {"batch": np.arange(adata.n_obs) % 2, "covariates": np.arange(adata.n_obs)[:, None]}
+    with warnings.catch_warnings(action="ignore", category=gn.GpunormWarning):
+        gn.pp.glm_pca(adata, 2, genes=used, family="negative_binomial", max_iter=2, **options)
+    suffix = kind.removeprefix("old ")
+    getattr(adata, f"write_{suffix}")(f"in.{suffix}")
+    if kind == "old h5ad":
+        with pytest.importorskip("h5py").File("in.h5ad", "r+") as file:
+            file["obs"].attrs["encoding-version"] = "0.1.0"
+    options = ("--min-cells", 25, "--method", "library")
+    assert run("normalize", f"in.{suffix}", "-o", "out.h5ad", *options)[0] == 0
+
+    written, stays = gn.read("out.h5ad"), GENES[used]
+    before, after = adata.uns["glmpca"], written.uns["glmpca"]
+    assert 0 < stays.sum() < len(used)
+    assert list(written.var_names[after["genes"]]) == list(adata.var_names[used[stays]])
+    for name in "intercepts", "coefficients", "theta":
+        np.testing.assert_array_equal(after[name], before[name][stays])
+    np.testing.assert_array_equal(after["batch_effects"], before["batch_effects"][:, stays])
+    assert after["params"]["family"] == "negative_binomial"

@@ -31,10 +31,13 @@ class Subset:
     raw_genes: np.ndarray | None
 
 
-def write_subset(root: Any, subset: Subset, path: Path) -> None:
+def write_subset(root: Any, subset: Subset, path: Path, replaced: dict[str, Any]) -> None:
+    """`replaced` has new values for elements, by their paths."""
     aligned = dict(_aligned_elements(root, subset))
     with writing(path) as writer:
-        copy_element(writer, "", root, {}, leave_out=aligned)
+        copy_element(writer, "", root, {}, leave_out={*aligned, *replaced})
+        for name, value in replaced.items():
+            writer.start(write_in_place, name, value, {})
         for name, masks in aligned.items():
             _write_part(writer, name, root[name], masks)
 
