@@ -76,9 +76,12 @@ def test_filters_of_hdf5plugin(tmp_path, name):
     import hdf5plugin
 
     path = tmp_path / "in.h5ad"
-    anndata.AnnData(sp.csr_matrix(np.tile(X, (9, 9)))).write_h5ad(
-        path, compression=hdf5plugin.FILTERS[name]
-    )
+    anndata.AnnData(sp.csr_matrix(np.tile(X, (9, 9)))).write_h5ad(path)
+    with h5py.File(path, "r+") as file:  # only numbers: writing text through Blosc kills Python
+        for part in "X/data", "X/indices":
+            values = file[part][()]
+            del file[part]
+            file.create_dataset(part, data=values, compression=hdf5plugin.FILTERS[name])
     assert gn.read(path).shape == (270, 180)
     if name == "zstd":  # in a process that has not imported the plugin
         command = [sys.executable, "-m", "gpunorm", "normalize", path, "-o", tmp_path / "out.h5ad"]

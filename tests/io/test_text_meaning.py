@@ -24,7 +24,7 @@ def read(tmp_path):
 
 
 def assert_is_the_table(adata):
-    found = adata.to_df().T
+    found = pd.DataFrame(adata.X.T.toarray(), adata.var_names, adata.obs_names)
     pd.testing.assert_frame_equal(found, TABLE.astype(np.float32), check_names=False)
 
 
