@@ -9,7 +9,11 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 // An input array in a structure, where `__restrict__` would not bring the read-only cache.
 template <class T> struct ReadOnly {
   const T* first;
+#ifdef __CUDACC_RTC__
   __device__ T operator[](long long index) const { return __ldg(first + index); }
+#else  // a host compiler that stands in for the GPU
+  __device__ T operator[](long long index) const { return first[index]; }
+#endif
 };
 
 // Row r is the entries from starts[r] up to ends[r], and holds no gene twice.

@@ -14,6 +14,10 @@ class NotCountsError(InputError):
     """The matrix holds something other than raw counts."""
 
 
+class NotFiniteError(InputError):
+    """The matrix holds NaN or infinity."""
+
+
 class TooLargeError(InputError):
     """A result does not fit in memory, or on the scratch disk."""
 

@@ -139,6 +139,12 @@ def as_number(value: Any, option: str, *, zero: bool = True, infinity: bool = Fa
     return float(value)
 
 
+def as_switch(value: Any, option: str) -> bool:
+    if not isinstance(value, bool | np.bool_ | Integral):
+        raise InputError(f"`{option}` must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def as_generator(rng: Seed) -> np.random.Generator:
     try:
         return np.random.default_rng(rng)

@@ -108,7 +108,9 @@ def _as_switch(value: Any) -> bool:
 
 
 def _as_folder(name: Any) -> Path:
-    folder = Path(name).expanduser().resolve()
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"`scratch` must be the name of a folder, not {name!r}.")
+    folder = Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (Path's would raise)
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise InputError(f"The scratch folder {name} does not exist, or cannot be written to.")
     return folder

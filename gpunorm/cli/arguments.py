@@ -235,7 +235,7 @@ def _add_embedding_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--embedding",
-        choices=["default", "residual-pca", "glm-pca"],
+        choices=["default", "log-pca", "residual-pca", "glm-pca"],
         default="default",
         help="the default is a PCA that does not follow the cells' depth",
     )
@@ -243,5 +243,5 @@ def _add_embedding_options(parser: argparse.ArgumentParser) -> None:
         "--n-comps",
         type=values.at_least_one,
         metavar="N",
-        help="(default: 30, or 50 for residual-pca; fewer for small data)",
+        help="(default: 30, or 50 for log-pca and residual-pca; fewer for small data)",
     )

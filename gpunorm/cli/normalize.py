@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 def check_options(arguments: argparse.Namespace) -> None:
     """Before the input is read, which can take minutes."""
     method = method_named(arguments.method)
-    method.with_defaults(_method_options(arguments))
+    method.with_defaults(method_options(arguments))
     check_target_sum(arguments.target_sum, method)
 
 
@@ -48,7 +48,7 @@ def add_normalized_layer(
         layer=layer,
         key_added=arguments.key_added,
         device=device,
-        **_method_options(arguments),
+        **method_options(arguments),
     )
     notes = adata.uns["gpunorm"]
     method = notes["normalize"]["params"]["method"]
@@ -75,7 +75,7 @@ def _describe_factors(adata: AnnData) -> None:
         print(f'  obs["size_factor_se"]: median {adata.obs["size_factor_se"].median():.3g}')
 
 
-def _method_options(arguments: argparse.Namespace) -> dict[str, Any]:
+def method_options(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {
         "clusters": arguments.clusters,
         "batch": arguments.batch,

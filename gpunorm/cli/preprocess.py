@@ -1,12 +1,13 @@
 """`gpunorm preprocess`."""
 
 import argparse
+from typing import Any
 
 from anndata import AnnData
 
 from gpunorm import pp
 from gpunorm.base.errors import InputError
-from gpunorm.cli.normalize import add_normalized_layer, check_options
+from gpunorm.cli.normalize import add_normalized_layer, check_options, method_options
 from gpunorm.cli.rewriting import rewriting
 from gpunorm.cli.timing import stage
 from gpunorm.device import Device, resolve_device
@@ -16,6 +17,7 @@ from gpunorm.pp.reading import Layer
 #: By the value of --embedding: the function of `pp`, and its name in a sentence.
 FUNCTIONS = {
     "default": ("embed", "depth-free PCA"),
+    "log-pca": ("log_pca", "PCA of the log values"),
     "residual-pca": ("residual_pca", "residual PCA"),
     "glm-pca": ("glm_pca", "GLM-PCA"),
 }
@@ -31,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     with rewriting(arguments, device) as (adata, layer):
         add_normalized_layer(adata, layer, device, for_factors)
         _mark_genes(adata, layer, device, arguments)
-        _embed(adata, layer, device, arguments)
+        _embed(adata, layer, device, arguments, for_factors)
     return 0
 
 
@@ -49,7 +51,20 @@ def _mark_genes(
     print(f'  var["highly_variable"]: {adata.var["highly_variable"].sum():,} genes')
 
 
-def _embed(adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace) -> None:
+def _of_the_layer(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The options by which `log_pca` takes the log values of the method that ran."""
+    if method_named(arguments.method).divides:
+        return {"size_factors": "size_factors", "target_sum": arguments.target_sum}
+    return {"method": arguments.method, **method_options(arguments)}
+
+
+def _embed(
+    adata: AnnData,
+    layer: Layer,
+    device: Device,
+    arguments: argparse.Namespace,
+    for_factors: argparse.Namespace,
+) -> None:
     function, name = FUNCTIONS[arguments.embedding]
     if min(adata.n_obs, adata.var["highly_variable"].sum()) < 2:
         raise InputError(
@@ -58,7 +73,9 @@ def _embed(adata: AnnData, layer: Layer, device: Device, arguments: argparse.Nam
         )
     # A model for each batch also removes real differences in the batches' mix of cell types.
     options = {} if function == "embed" else {"batch": arguments.batch}
+    if function == "log_pca":
+        options = _of_the_layer(for_factors)
     with stage(f"Embedded the cells by {name}"):
         getattr(pp, function)(adata, arguments.n_comps, layer=layer, device=device, **options)
-    key = EMBEDDINGS[function]
+    key = EMBEDDINGS.get(function, "X_pca")
     print(f'  obsm["{key}"]: {adata.obsm[key].shape[1]} components')

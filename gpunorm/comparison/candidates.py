@@ -25,7 +25,7 @@ from gpunorm.pp.columns import cell_option
 from gpunorm.pp.reading import OpenedLayer, counts_of
 from gpunorm.pp.scaling import check_target_sum, normalized
 from gpunorm.stats.fit import Fit
-from gpunorm.stats.pca import principal_axes, project
+from gpunorm.stats.pca import components_of
 
 #: Each method is run six times, for which a chain would take many minutes.
 QUICK_OPTIONS: dict[str, dict[str, Any]] = {"basics": {"estimate": "mode"}}
@@ -73,9 +73,8 @@ class Candidate:
         seconds = time.perf_counter() - started
         if not np.isfinite(values.data).all():
             raise InputError(f"The method {self.method!r} gave values that are not finite.")
-        chosen = view.taking(np.flatnonzero(embedded))
-        axes = principal_axes(chosen, n_comps, np.random.default_rng(0))
-        components, notes = project(chosen, axes.loadings, axes.mean), fit.notes()
+        genes, rng, notes = np.flatnonzero(embedded), np.random.default_rng(0), fit.notes()
+        components = components_of(view.taking(genes), genes, n_comps, rng).scores
         choice = f"{fit.chosen_options()['method']}: {notes['reason']}" if notes else None
         return Outcome(
             components, seconds, values, fit.factor_columns().get("size_factors"), choice

@@ -21,7 +21,7 @@ INSTALL_HINT = (
 def resolve_device(device: DeviceLike) -> Device:
     if isinstance(device, Device):
         return device
-    if device not in ("auto", "cpu", "cuda"):
+    if not isinstance(device, str) or device not in ("auto", "cpu", "cuda"):
         raise InputError(f'device must be "auto", "cpu" or "cuda", not {device!r}.')
     gpu = None if device == "cpu" else find_gpu()
     if isinstance(gpu, CudaDevice):

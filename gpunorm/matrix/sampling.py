@@ -10,7 +10,7 @@ from gpunorm.matrix.entries import entries_of
 from gpunorm.matrix.row_matrix import RowMatrix
 from gpunorm.matrix.rows import Rows
 
-CELLS_PER_READ = 64
+CELLS_PER_READ, N_SPREAD_READS = 64, 4
 
 
 def map_sample(
@@ -23,6 +23,16 @@ def map_sample(
         np.append(np.arange(0, len(cells), CELLS_PER_READ), len(cells)),
         *(each[cells] for each in per_cell),
     )
+
+
+def spread_cells(n_cells: int) -> np.ndarray:
+    """A few runs of consecutive cells, for which little of a file is read."""
+    starts = np.arange(N_SPREAD_READS) * n_cells // N_SPREAD_READS
+    return np.unique(np.minimum(starts[:, None] + np.arange(CELLS_PER_READ), n_cells - 1))
+
+
+def spread_sample(matrix: RowMatrix) -> scipy.sparse.csr_matrix:
+    return rows_on_host(matrix, spread_cells(matrix.n_cells))
 
 
 def rows_on_host(counts: RowMatrix, cells: np.ndarray) -> scipy.sparse.csr_matrix:

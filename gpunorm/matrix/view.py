@@ -83,16 +83,18 @@ class View:
         """The sum of `function(chunk, *per_cell)` over the chunks."""
         return self.matrix.sum(self.on_rows(function), *self.per_cell, *per_cell)
 
-    def sum_tiles(self, function: Callable[..., Array], *per_cell: Array) -> Array:
-        """The sum of `function(tile, *per_cell)` over float32 tiles, in float64."""
+    def sum_tiles(
+        self, function: Callable[..., Array], *per_cell: Array, dtype: Any = np.float32
+    ) -> Array:
+        """The sum of `function(tile, *per_cell)` over tiles of that type, in float64."""
 
         @wraps(function)
         def add_up(chunk: Chunk, *arrays: Array) -> Array:
             def term(part: slice) -> Array:
                 own = (each[part] for each in arrays)
-                return function(chunk[part].tile(), *own).astype(np.float64)
+                return function(chunk[part].tile(dtype), *own).astype(np.float64)
 
-            return sum_over(chunk.rows.device, term, chunk.parts())
+            return sum_over(chunk.rows.device, term, chunk.parts(dtype))
 
         return self.sum(add_up, *per_cell)
 

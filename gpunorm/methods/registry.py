@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from gpunorm.base.errors import InputError, listed
-from gpunorm.base.options import require_choice
+from gpunorm.base.options import as_switch, require_choice
 
 METHODS = {
     "auto": "gpunorm.factors.automatic:automatic_size_factors",
@@ -54,8 +54,8 @@ class Method:
                 f"{', '.join(defaults)}."
             )
         for name, value in options.items():
-            if isinstance(defaults[name], bool) and isinstance(value, str):  # "no" would be true
-                raise InputError(f"`{name}` must be True or False, not {value!r}.")
+            if isinstance(defaults[name], bool) and value is not None:  # "no" would be true
+                as_switch(value, name)
         return defaults | options
 
 

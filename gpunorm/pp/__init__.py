@@ -7,8 +7,12 @@ from gpunorm.pp.dropins import (
     normalize_pearson_residuals,
     normalize_pearson_residuals_pca,
     normalize_total,
+    pca,
+    regress_out,
+    scale,
 )
 from gpunorm.pp.embeddings import embed, glm_pca, residual_pca
+from gpunorm.pp.log_components import log_pca
 from gpunorm.pp.scaling import normalize, size_factors
 
 __all__ = [
@@ -17,10 +21,14 @@ __all__ = [
     "highly_deviant_genes",
     "highly_variable_genes",
     "log1p",
+    "log_pca",
     "normalize",
     "normalize_pearson_residuals",
     "normalize_pearson_residuals_pca",
     "normalize_total",
+    "pca",
+    "regress_out",
     "residual_pca",
+    "scale",
     "size_factors",
 ]

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.base.errors import InputError
-from gpunorm.base.options import Seed, as_labels
+from gpunorm.base.options import Seed
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.models import embedding, glmpca
 from gpunorm.models.residuals import pca
-from gpunorm.pp.columns import aligned, cell_option
+from gpunorm.pp.columns import aligned
+from gpunorm.pp.components import check_embedding_key, default_genes, for_all_genes, write_pca
+from gpunorm.pp.covariates import covariate_table
 from gpunorm.pp.lookup import looked_up
 from gpunorm.pp.reading import Layer, counts_of
-from gpunorm.pp.recording import check_key, record, storable
+from gpunorm.pp.recording import record, storable
 
 
 @on_gpu_of_data
@@ -55,16 +55,13 @@ def embed(
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
-    if key_added is not None:
-        check_key(key_added)
-    if key_added == "gpunorm":
-        raise InputError('uns["gpunorm"] holds the record of all steps. Change `key_added`.')
+    check_embedding_key(key_added)
     counts = counts_of(adata, layer, device)
-    given = {"genes": _default_genes(adata, genes), "size_factors": size_factors}
+    given = {"genes": default_genes(adata, genes), "size_factors": size_factors}
     result = embedding.embed(counts, n_comps, rng=rng, **looked_up(adata, embedding.embed, given))
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, "rng": rng, **given}
-    _write_pca(adata, result, parameters, key_added)
+    write_pca(adata, result, parameters, key_added)
     record(adata, "embed", parameters | {"key_added": key_added})
 
 
@@ -106,15 +103,15 @@ def residual_pca(
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
-    options = {"family": family, "kind": kind, "theta": theta, "clip": clip, "rng": rng}
-    given = {"genes": _default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
     counts = counts_of(adata, layer, device)
+    options = {"family": family, "kind": kind, "theta": theta, "clip": clip, "rng": rng}
+    given = {"genes": default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
     result = pca.residual_pca(
         counts, n_comps, **looked_up(adata, pca.residual_pca, options | given)
     )
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, **options, **given}
-    _write_pca(adata, result, parameters)
+    write_pca(adata, result, parameters)
     record(adata, "residual_pca", parameters)
 
 
@@ -162,12 +159,12 @@ def glm_pca(
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
+    counts = counts_of(adata, layer, device)
     options: dict[str, Any] = {"family": family, "penalty": penalty}
     options |= {"theta": aligned(theta, adata.var_names)}
     options |= {"max_iter": max_iter, "tol": tol, "rng": rng}
-    counts = counts_of(adata, layer, device)
-    given = {"genes": _default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
-    table = _covariate_table(adata, covariates)
+    given = {"genes": default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
+    table = covariate_table(adata, covariates)
     found = looked_up(adata, glmpca.glm_pca, given)
     result = glmpca.glm_pca(counts, n_comps, covariates=table, **options, **found)
 
@@ -176,7 +173,7 @@ def glm_pca(
     kept = ["deviance", "objective", "converged", "genes"]
     kept += ["intercepts", "batch_effects", "coefficients"]
     adata.obsm["X_glmpca"] = result.scores
-    adata.varm["glmpca_loadings"] = _for_all_genes(result.loadings, result.genes, counts.n_genes)
+    adata.varm["glmpca_loadings"] = for_all_genes(result.loadings, result.genes, counts.n_genes)
     adata.uns["glmpca"] = {
         "params": storable(parameters),
         "batches": [str(name) for name in result.batches],
@@ -187,55 +184,3 @@ def glm_pca(
         ),
     }
     record(adata, "glm_pca", parameters)
-
-
-def _write_pca(
-    adata: AnnData,
-    result: embedding.Embedding | pca.ResidualPCA,
-    parameters: dict[str, Any],
-    key: str | None = None,
-) -> None:
-    by_column = isinstance(parameters["genes"], str) and parameters["genes"] == "highly_variable"
-    for_scanpy: dict[str, Any] = {"zero_center": True, "use_highly_variable": by_column}
-    for_scanpy |= {"mask_var": "highly_variable" if by_column else None}
-    adata.obsm[key or "X_pca"] = result.scores
-    adata.varm[key or "PCs"] = _for_all_genes(result.loadings, result.genes, adata.n_vars)
-    adata.uns[key or "pca"] = {
-        "params": storable(parameters) | for_scanpy,
-        "variance": result.variance,
-        "variance_ratio": result.variance_ratio,
-    }
-
-
-def _covariate_table(adata: AnnData, covariates: Any) -> Any:
-    if isinstance(covariates, pd.Series):
-        covariates = covariates.to_frame()
-    if isinstance(covariates, pd.DataFrame):
-        named = dict(covariates.items())
-    else:
-        names = [covariates] if isinstance(covariates, str) else covariates
-        if not isinstance(names, list | tuple | pd.Index) or not all(
-            isinstance(name, str) for name in names
-        ):
-            return covariates
-        named = {name: name for name in names}
-    columns = {}
-    for name, source in named.items():
-        column = cell_option(adata, source, "covariates")
-        if pd.api.types.is_numeric_dtype(column):
-            columns[name] = column.to_numpy(float, na_value=np.nan)
-        else:
-            labels = as_labels(column, adata.n_obs, str(name))
-            for code in np.unique(labels.codes)[1:]:
-                columns[f"{name}={labels.names[code]}"] = labels.codes == code
-    return pd.DataFrame(columns) if columns else None
-
-
-def _default_genes(adata: AnnData, genes: Any) -> Any:
-    return "highly_variable" if genes is None and "highly_variable" in adata.var else genes
-
-
-def _for_all_genes(values: np.ndarray, genes: np.ndarray, n_genes: int) -> np.ndarray:
-    result = np.zeros((n_genes, *values.shape[1:]))
-    result[genes] = values
-    return result

@@ -33,4 +33,6 @@ def _storable(name: str, value: Any) -> Any:
         value = value.item()
     if isinstance(value, str | bool | float) or (isinstance(value, int) and abs(value) < 2**63):
         return value
+    if name == "regress_out":
+        return np.array(value, object)
     return np.atleast_1d(value) if name == "pool_sizes" else "given"

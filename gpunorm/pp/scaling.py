@@ -8,6 +8,7 @@ from anndata import AnnData
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import as_gene_mask, as_number
 from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.factors.given import given_size_factors
 from gpunorm.matrix import Counts, View
 from gpunorm.matrix.scaling.normalize import divided
 from gpunorm.methods.registry import Method, dividing_methods, method_named, size_factor_method
@@ -67,6 +68,7 @@ def normalize(
     adata: AnnData,
     *,
     method: str = "auto",
+    size_factors: Any = None,
     log: bool = True,
     target_sum: float | None = None,
     layer: Layer = None,
@@ -86,6 +88,9 @@ def normalize(
     method
         One of `gpunorm.pp.size_factors`, by whose factors the counts are divided; or one that
         computes the values itself: `"samstrt"`, `"grm"`, `"linnorm"`, `"scnorm"` or `"basics"`.
+    size_factors
+        Your own in place of a method's: a column of `obs`, or one number a cell, such as its area.
+        They are scaled to average 1, so their unit does not matter.
     log
         Store log(1 + normalized value), with the natural logarithm. For `"linnorm"` this also
         chooses its transformation, rather than its normalization.
@@ -108,16 +113,29 @@ def normalize(
         raise InputError(
             f"Writing to the layer {name!r} would overwrite the counts. Change `key_added`."
         )
-    chosen = method_named(method)
-    options = chosen.with_defaults(options)
+    chosen, options = method_or_factors(method, size_factors, options)
     check_target_sum(target_sum, chosen)
     counts = counts_of(adata, layer, device)
     fit, values = normalized(adata, counts, chosen, options, log=log, target_sum=target_sum)
     is_deferred = isinstance(layer, OpenedLayer) and layer.defers_results
     adata.layers[key_added] = values if is_deferred else values.compute()
-    parameters = store_fit(adata, fit, {"method": method, "layer": layer, **options}, key_added)
+    parameters = store_fit(
+        adata, fit, {"method": chosen.name, "layer": layer, **options}, key_added
+    )
     output = {"log": log, "target_sum": target_sum, "key_added": key_added}
     record(adata, "normalize", parameters | output)
+
+
+def method_or_factors(
+    method: str, size_factors: Any, options: dict[str, Any]
+) -> tuple[Method, dict[str, Any]]:
+    """With all of its options."""
+    if size_factors is None:
+        return (chosen := method_named(method)), chosen.with_defaults(options)
+    if method != "auto" or options:
+        other = next(iter(options), "method")
+        raise InputError(f"With your own `size_factors`, no method runs. Leave out `{other}`.")
+    return Method("given", given_size_factors), {"size_factors": size_factors}
 
 
 def normalized(

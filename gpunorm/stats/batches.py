@@ -8,11 +8,11 @@ from gpunorm.base.options import Labels, as_labels
 from gpunorm.device import Array, Device
 
 
-def as_batches(batch: Any, n_cells: int) -> Labels:
+def as_batches(batch: Any, n_cells: int, option: str = "batch") -> Labels:
     """Labels with int32 codes and no unused name. Without `batch`, all cells are in one."""
     if batch is None:
         return Labels(np.zeros(n_cells, np.int32), np.zeros(1, int))
-    labels = as_labels(batch, n_cells, "batch")
+    labels = as_labels(batch, n_cells, option)
     used = np.bincount(labels.codes, minlength=len(labels.names)) > 0
     return Labels((np.cumsum(used, dtype=np.int32) - 1)[labels.codes], labels.names[used])
 

@@ -1,25 +1,31 @@
 """Each gene's sums over groups of cells, and the moments that follow from them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from gpunorm.base.errors import NotFiniteError
 from gpunorm.base.options import Labels
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array
 from gpunorm.matrix import Rows, View
 from gpunorm.matrix.disk.budget import Budget, require_for_groups
 from gpunorm.matrix.gene_sums import weighted_gene_sums
+from gpunorm.matrix.segments import sums_by_group
 from gpunorm.matrix.transform import SparseTransform
 from gpunorm.matrix.view import Chunk
+from gpunorm.stats import _cpu_columns, _cuda_columns
 from gpunorm.stats.batches import as_batches, by_batch, in_batch_order
 
 # A table of groups x genes exists in about this many bytes an entry, with its copies.
 BYTES_PER_ENTRY = 64
 TILES_PER_TASK = 16
+# A variance below this share of the mean square is what rounding leaves of a constant.
+ROUNDING = 1e-11
+NOT_FINITE = "The matrix has NaN or infinite values. Correct them, or drop their cells or genes."
 
 #: `(rows, weights, offsets)` gives sums for the groups of rows from each offset to the next.
 OfRows = Callable[[Rows, Array, np.ndarray], Array]
@@ -54,13 +60,15 @@ def gene_moments(view: View, groups: Labels | None = None, most_in_tile: float =
     n_cells = np.bincount(groups.codes, minlength=len(groups.names))[:, None]
     sums = _sums(view, groups, None, _powers_of_rows, _powers_of_tile, most_in_tile)
     means, squares = np.moveaxis(sums, 2, 0) / np.maximum(n_cells, 1)
-    return Moments(n_cells, means, np.maximum(squares - means**2, 0))
+    if not np.isfinite(squares).all():
+        raise NotFiniteError(NOT_FINITE)
+    variances = squares - means**2
+    return Moments(n_cells, means, np.where(variances > ROUNDING * squares, variances, 0))
 
 
 def _powers_of_rows(rows: Rows, ones: Array, offsets: np.ndarray) -> Array:
-    xp = rows.device.xp
-    squared = replace(rows, values=xp.square(rows.values, dtype=np.float64))
-    return xp.stack([weighted_gene_sums(each, ones, offsets) for each in (rows, squared)], axis=2)
+    add_up = partial(rows.device.kernels(_cpu_columns, _cuda_columns).power_sums, rows, ones)
+    return sums_by_group(rows.device, offsets, (rows.n_genes, 2), add_up)
 
 
 def _powers_of_tile(tile: Array, ones: Array) -> Array:

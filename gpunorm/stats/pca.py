@@ -8,10 +8,12 @@ from gpunorm.base.errors import InputError
 from gpunorm.base.options import as_count
 from gpunorm.device import Array
 from gpunorm.matrix import View
-from gpunorm.matrix.transform import Split
 from gpunorm.stats.covariance import scatter_matrix
 from gpunorm.stats.eigen import leading_by_passes, leading_of_matrix
+from gpunorm.stats.group_sums import NOT_FINITE
+from gpunorm.stats.splitting import with_split
 
+N_COMPS = 50
 #: Beyond this, the genes x genes covariance takes too much memory.
 MOST_GENES_FOR_COVARIANCE = 5000
 
@@ -31,14 +33,48 @@ class Axes:
         return self.variance / (self.total_variance if self.total_variance > 0 else np.inf)
 
 
+@dataclass(frozen=True)
+class Components:
+    """With the fields of `ResidualPCA`."""
+
+    scores: np.ndarray
+    loadings: np.ndarray
+    variance: np.ndarray
+    variance_ratio: np.ndarray
+    genes: np.ndarray
+
+
+def components_of(
+    view: View,
+    genes: np.ndarray,
+    n_comps: int | None,
+    rng: np.random.Generator,
+    centre: bool = True,
+) -> Components:
+    """Plain PCA of a view, whose columns are those `genes`."""
+    axes = principal_axes(view, as_n_comps(n_comps, *view.shape, N_COMPS), rng, centre=centre)
+    scores = project(view, axes.loadings, axes.mean if centre else None)
+    return Components(scores, axes.loadings, axes.variance, axes.variance_ratio, genes)
+
+
 def principal_axes(
-    view: View, n_comps: int, rng: np.random.Generator, weights: np.ndarray | None = None
+    view: View,
+    n_comps: int,
+    rng: np.random.Generator,
+    weights: np.ndarray | None = None,
+    *,
+    centre: bool = True,
 ) -> Axes:
-    """With weights for the cells, variances are weighted means rather than sample variances."""
-    divisor = view.shape[0] - 1 if weights is None else float(weights.sum())
+    """With weights for the cells, variances are weighted means rather than sample variances.
+
+    Without `centre`, the axes are those of a truncated SVD, and no cell is taken off the divisor.
+    """
+    divisor = view.shape[0] - centre if weights is None else float(weights.sum())
     weights = np.ones(view.shape[0]) if weights is None else weights
     leading = _by_covariance if view.shape[1] <= MOST_GENES_FOR_COVARIANCE else _by_passes
-    mean, total, values, vectors = leading(view, weights, n_comps, rng)
+    mean, total, values, vectors = leading(view, weights, n_comps, rng, centre)
+    if not centre:
+        values = values - weights.sum() * (mean @ vectors) ** 2
     return Axes(mean, with_fixed_signs(vectors), np.maximum(values, 0) / divisor, total / divisor)
 
 
@@ -50,19 +86,22 @@ def project(view: View, axes: np.ndarray, mean: np.ndarray | None = None) -> np.
 
 
 def _by_covariance(
-    view: View, weights: np.ndarray, n_comps: int, rng: np.random.Generator
+    view: View, weights: np.ndarray, n_comps: int, rng: np.random.Generator, centre: bool
 ) -> tuple[np.ndarray, float, np.ndarray, np.ndarray]:
     """The mean; and the trace and the leading eigenpairs of the scatter matrix."""
-    device, whole = view.device, Split(view.transform, np.arange(view.shape[1]))
-    split = view.transform.split(device, view.per_cell) or whole
+    device, (view, split) = view.device, with_split(view)
     mean, scatter = scatter_matrix(view, split, weights)
+    if not np.isfinite(trace := float(scatter.trace())):
+        raise InputError(NOT_FINITE)
+    if not centre:
+        scatter += float(weights.sum()) * mean[:, None] * mean
     values, vectors = leading_of_matrix(device, scatter, n_comps, rng)
     back = np.argsort(split.order)  # far cheaper on these than on the matrix
-    return device.to_host(mean)[back], float(scatter.trace()), values, vectors[back]
+    return device.to_host(mean)[back], trace, values, vectors[back]
 
 
 def _by_passes(
-    view: View, weights: np.ndarray, n_comps: int, rng: np.random.Generator
+    view: View, weights: np.ndarray, n_comps: int, rng: np.random.Generator, centre: bool
 ) -> tuple[np.ndarray, float, np.ndarray, np.ndarray]:
     """The same, without forming that matrix."""
     device, total, column = view.device, weights.sum(), weights.astype(np.float32)[:, None]
@@ -72,13 +111,15 @@ def _by_passes(
         return device.xp.stack([each.sum(axis=0, dtype=np.float64) for each in powers])
 
     mean, squares = view.sum_tiles(moments, column) / float(total)
+    if not np.isfinite(trace := float((squares - mean**2).sum()) * total):
+        raise InputError(NOT_FINITE)
 
     def scatter_times(vectors: Array) -> Array:
-        narrow, origin = vectors.astype(np.float32), (mean @ vectors).astype(np.float32)
+        narrow, origin = vectors.astype(np.float32), (mean @ vectors * centre).astype(np.float32)
         return view.sum_tiles(lambda tile, w: tile.T @ (w * (tile @ narrow - origin)), column)
 
     eigenpairs = leading_by_passes(device, scatter_times, view.shape[1], n_comps, rng)
-    return device.to_host(mean), float((squares - mean**2).sum()) * total, *eigenpairs
+    return device.to_host(mean), trace, *eigenpairs
 
 
 def as_n_comps(n_comps: int | None, n_cells: int, n_genes: int, default: int) -> int:

@@ -16,6 +16,7 @@ from gpunorm.base.options import (
     as_count,
     as_labels,
     as_number,
+    as_switch,
     require_positive,
 )
 from gpunorm.factors.clustering import rough_clusters
@@ -79,7 +80,7 @@ def resolve_design(counts: Counts, options: Options) -> Design:
         pool_sizes=sizes,
         min_mean=min_mean,
         max_size=max_size,
-        positive=options.positive,
+        positive=as_switch(options.positive, "positive"),
         clusters=labels.codes,
         reported_clusters=reported,
         batches=batches,
@@ -89,7 +90,9 @@ def resolve_design(counts: Counts, options: Options) -> Design:
 
 
 def _as_pool_sizes(pool_sizes: Sequence[int]) -> np.ndarray:
-    sizes = sorted(as_count(size, "pool_sizes") for size in np.ravel(pool_sizes).tolist())
+    sizes = sorted(
+        as_count(size, "pool_sizes") for size in np.ravel(np.array(pool_sizes, object)).tolist()
+    )
     if not sizes or len(set(sizes)) < len(sizes):
         raise InputError("`pool_sizes` must be one or more distinct sizes.")
     return np.array(sizes, np.int64)

@@ -96,7 +96,7 @@ def _as_floats(X: Matrix, home: Device, copy: bool, integers_as: Any, by_row: bo
     if X.dtype.kind == "f":
         dtype = np.float64 if X.dtype.itemsize >= 8 else np.float32
     if not home.sparse.issparse(X):
-        as_is = X.dtype == dtype and not copy and _is_writable(X)
+        as_is = X.dtype == dtype and not copy and is_writable(X)
         return X if as_is else X.astype(dtype, order="K")
     check_sparse(X, home, column_indices=by_row)
     if X.format != "csr" and (by_row or X.format != "csc"):
@@ -108,7 +108,7 @@ def _as_floats(X: Matrix, home: Device, copy: bool, integers_as: Any, by_row: bo
         if copy or X.dtype != dtype:
             return summed
         X.__dict__ = summed.__dict__
-    if copy or X.dtype != dtype or not _is_writable(X.data):
+    if copy or X.dtype != dtype or not is_writable(X.data):
         # Shared index arrays would let an in-place operation on the result scramble the input.
         copies = home.map(call, [lambda: X.data.astype(dtype), X.indices.copy, X.indptr.copy])
         return type(X)(tuple(copies), shape=X.shape)
@@ -121,5 +121,5 @@ def _repeats_entries(X: Matrix, home: Device) -> bool:
     return 0 not in shape and may_have_duplicates(SparseSource(runs, home, home))
 
 
-def _is_writable(array: Array) -> bool:
+def is_writable(array: Array) -> bool:
     return getattr(array.flags, "writeable", True)  # CuPy's always are

@@ -17,7 +17,7 @@ from gpunorm.device import Array, Device
 from gpunorm.matrix import Rows
 from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.source import CellArrays
-from gpunorm.matrix.transform import Transform
+from gpunorm.matrix.transform import Split, Transform
 from gpunorm.models.embedding import _cpu, _cuda
 
 # A gene's ceiling is its mean, this many counts, and this many Poisson standard deviations. Higher
@@ -62,6 +62,10 @@ class Saturation(Transform):
     def less(self, offsets: np.ndarray) -> "Saturation":
         """The transform with these offsets. Both are on the host."""
         return replace(self, offsets=offsets.astype(np.float32))
+
+    def split(self, device: Device, per_cell: CellArrays) -> Split:
+        """Its genes come in order of abundance, and only the abundant ones have offsets."""
+        return Split(self, np.arange(self.width))
 
     def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
         """The cells have sizes, and multipliers of their values. `out` is in float32."""

@@ -13,10 +13,8 @@ from gpunorm.base.options import (
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Counts, Matrix, View, as_counts
 from gpunorm.models.residuals.model import NullModel, fit_null_model
-from gpunorm.stats.pca import as_n_comps, principal_axes, project
+from gpunorm.stats.pca import N_COMPS, as_n_comps, components_of
 from gpunorm.stats.sizes import chosen_genes, require_any_counts
-
-N_COMPS = 50
 
 
 @dataclass(frozen=True)
@@ -83,6 +81,6 @@ def principal_components(
     # Genes without counts, often half of all, would only add zeros.
     seen = np.flatnonzero(counts.device.to_host(residuals.transform.shares).any(axis=0))
     residuals = residuals.taking(seen := seen if n_comps <= len(seen) else np.arange(len(genes)))
-    axes, loadings = principal_axes(residuals, n_comps, rng), np.zeros((len(genes), n_comps))
-    loadings[seen], scores = axes.loadings, project(residuals, axes.loadings, axes.mean)
-    return ResidualPCA(scores, loadings, axes.variance, axes.variance_ratio, genes)
+    found, loadings = components_of(residuals, genes, n_comps, rng), np.zeros((len(genes), n_comps))
+    loadings[seen] = found.loadings
+    return ResidualPCA(**vars(found) | {"loadings": loadings})

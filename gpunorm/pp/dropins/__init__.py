@@ -1,10 +1,12 @@
 """Functions with scanpy 1.12's arguments, keys and in-place behaviour."""
 
+from gpunorm.pp.dropins.components import pca
 from gpunorm.pp.dropins.residuals import (
     normalize_pearson_residuals,
     normalize_pearson_residuals_pca,
 )
 from gpunorm.pp.dropins.scaling import log1p, normalize_total
+from gpunorm.pp.dropins.standardizing import regress_out, scale
 from gpunorm.pp.dropins.variable_genes import highly_variable_genes
 
 __all__ = [
@@ -13,4 +15,7 @@ __all__ = [
     "normalize_pearson_residuals",
     "normalize_pearson_residuals_pca",
     "normalize_total",
+    "pca",
+    "regress_out",
+    "scale",
 ]

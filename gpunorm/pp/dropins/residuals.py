@@ -1,6 +1,5 @@
 """scanpy's `normalize_pearson_residuals` and `normalize_pearson_residuals_pca`."""
 
-import warnings
 from collections.abc import Mapping
 from types import EllipsisType, MappingProxyType
 from typing import Any
@@ -13,10 +12,12 @@ from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import Seed, as_gene_mask
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix.scaling.values import is_in_memory
-from gpunorm.models.residuals.pca import N_COMPS, principal_components
+from gpunorm.models.residuals.pca import principal_components
 from gpunorm.pp.columns import gene_option
+from gpunorm.pp.dropins.components import chosen_mask
 from gpunorm.pp.dropins.pearson import fit_pearson, pearson_counts
 from gpunorm.pp.dropins.slots import Slot, to_change
+from gpunorm.stats.pca import N_COMPS
 
 KEY = "pearson_residuals_normalization"
 
@@ -112,6 +113,8 @@ def normalize_pearson_residuals_pca(
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
+    if not isinstance(kwargs_pca, Mapping):
+        raise InputError(f"`kwargs_pca` must be a dictionary, not {kwargs_pca!r}.")
     if unsupported := [item[0] for item in kwargs_pca.items() if item != ("zero_center", True)]:
         raise InputError(
             f"`kwargs_pca` has {listed(unsupported)}, which gpunorm does not support. Leave that "
@@ -119,7 +122,9 @@ def normalize_pearson_residuals_pca(
         )
     adata = to_change(adata, inplace=inplace)
     X = Slot().get(adata)
-    mask = _chosen_genes(adata, mask_var, use_highly_variable)
+    mask_var, mask = chosen_mask(adata, mask_var, use_highly_variable), np.ones(adata.n_vars, bool)
+    if mask_var is not None:
+        mask = as_gene_mask(gene_option(adata, mask_var, "mask_var"), adata.n_vars, "mask_var")
     counts = pearson_counts(X, check_values, device).restricted_to(mask)
     fit = fit_pearson(counts, theta, clip, counts.n_cells)
     pca = principal_components(counts, fit, np.flatnonzero(mask), n_comps, random_state)
@@ -145,17 +150,3 @@ def normalize_pearson_residuals_pca(
     }
     target.uns[KEY] = settings
     return None if inplace else target
-
-
-def _chosen_genes(adata: AnnData, mask_var: Any, use_highly_variable: bool | None) -> np.ndarray:
-    if use_highly_variable is not None:
-        if mask_var is not ...:
-            raise InputError("Give `mask_var` or `use_highly_variable`, not both.")
-        message = "`use_highly_variable` is deprecated. Use `mask_var`."
-        warnings.warn(message, FutureWarning, stacklevel=3)
-        mask_var = "highly_variable" if use_highly_variable else None
-    elif mask_var is ...:
-        mask_var = "highly_variable" if "highly_variable" in adata.var else None
-    if mask_var is None:
-        return np.ones(adata.n_vars, bool)
-    return as_gene_mask(gene_option(adata, mask_var, "mask_var"), adata.n_vars, "mask_var")

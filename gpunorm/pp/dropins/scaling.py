@@ -13,6 +13,7 @@ from gpunorm.matrix import Matrix
 from gpunorm.matrix.scaling.dominant import totals_without_dominant_genes
 from gpunorm.matrix.scaling.values import as_values, logged, rescaled, row_sums
 from gpunorm.pp.dropins.slots import Slot, to_change
+from gpunorm.pp.recording import check_key
 
 DEFAULT_CHUNK_SIZE = 6000
 
@@ -56,6 +57,8 @@ def normalize_total(
         target_sum = as_number(target_sum, "target_sum", zero=False)
     if as_number(max_fraction, "max_fraction") > 1:
         raise InputError(f"`max_fraction` must be from 0 to 1, not {max_fraction}.")
+    if key_added is not None:
+        check_key(key_added)
     slot, adata = Slot(layer, obsm), to_change(adata, inplace=inplace, copy=copy)
     X = slot.get(adata)
     values = as_values(X, device, copy=not inplace or slot.is_shared(adata), integers_as=np.float32)

@@ -50,7 +50,7 @@ FORMS = [
 
 
 def theirs(name):
-    return getattr(sc.pp if name in (TOTAL, LOG) else sc.experimental.pp, name)
+    return getattr(sc.experimental.pp if name in (RESIDUALS, PCA, GENES) else sc.pp, name)
 
 
 def add_the_notes_of_1_12(name, options, result):
@@ -75,7 +75,7 @@ def compare(name, adata, device="cpu", **options):
 
 @needs_1_12
 @before_1_13
-@pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.parametrize("name", [TOTAL, LOG, RESIDUALS, PCA, "scale", "regress_out", "pca"])
 def test_signature(name):
     def described(function):
         parameters = inspect.signature(function).parameters.values()

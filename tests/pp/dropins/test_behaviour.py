@@ -186,7 +186,7 @@ def test_warnings():
         (pp.normalize_pearson_residuals_pca, {"mask_var": "absent"}, "no such column"),
         (pp.normalize_pearson_residuals_pca, {}, "n_comps"),
         (pp.highly_variable_genes, {}, "n_top_genes"),
-        (pp.highly_variable_genes, {"n_top_genes": 5, "flavor": "seurat"}, "flavor"),
+        (pp.highly_variable_genes, {"n_top_genes": 5, "flavor": "vst"}, "flavor"),
     ],
 )
 def test_a_refused_call_changes_nothing(function, options, message):
@@ -213,12 +213,3 @@ def test_results_over_the_memory_budget_stay_on_disk(tmp_path):
         twice = pp.log1p(adata, layer="other", copy=True)
     assert_same(adata.X.to_memory(), expected.X)
     assert_same(twice.X.to_memory(), expected.X)
-
-
-def test_variable_genes_of_log_values_are_left_to_scanpy():
-    adata = annotated()
-    gn.pp.normalize_total(adata)
-    gn.pp.log1p(adata)
-    with pytest.raises(gn.InputError, match=r"call scanpy\.pp\.highly_variable_genes"):
-        gn.pp.highly_variable_genes(adata, n_top_genes=10)
-    assert "highly_variable" not in adata.var

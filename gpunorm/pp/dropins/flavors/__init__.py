@@ -1,0 +1,1 @@
+"""The measures of `highly_variable_genes`. Each gives a table with a row a gene."""
