@@ -88,7 +88,7 @@ def compare(
         raise InputError(f"`compare` takes an AnnData, not {type(adata).__name__}.")
     known = _known_of_cells(adata, labels, true_factors)
     counts = counts_of(adata, layer, device)
-    refuse_empty_droplets(counts.totals)
+    refuse_empty_droplets(counts)
     chosen = choose_cells(counts, max_cells, rng)
     with warnings.catch_warnings():
         # Every copy of the tables would repeat it.

@@ -10,6 +10,7 @@ from gpunorm.factors.pooling.batches import least_stable_size
 from gpunorm.factors.pooling.design import Options, resolve_design
 from gpunorm.factors.pooling.factors import POOLED
 from gpunorm.factors.pooling.fitting import Estimator, PooledFactors, as_result
+from gpunorm.factors.pooling.noise import FADING_NOISE
 from gpunorm.factors.pooling.rescaling import LEAST_GENES, average_profiles, group_levels
 from gpunorm.factors.pooling.within import WithinGroups, pool_within_groups
 from gpunorm.factors.refined.factors import REFINED
@@ -44,7 +45,7 @@ class ChosenFactors(PooledFactors):
 def automatic_size_factors(counts: Counts, **options: Any) -> ChosenFactors:
     """All three methods start from the same pools, so choosing costs next to nothing."""
     given = Options(**options)
-    refuse_empty_droplets(counts.totals)
+    refuse_empty_droplets(counts)
     within = pool_within_groups(resolve_design(counts, given))
     estimator, reason = _choose(within)
     result = as_result(within, given, estimator)
@@ -61,27 +62,48 @@ def _choose(within: WithinGroups) -> tuple[Estimator, str]:
     stable = (sizes >= least_stable_size(within.design.pool_sizes)).all()
     if 2 * sizes[sizes >= largest_pool].sum() < n_cells:
         # Without the large pools, the noise is up to twice what is foreseen.
-        if stable and 2 * noise <= HARMLESS_NOISE:
+        if stable and 2 * (typical := np.median(within.errors)) <= HARMLESS_NOISE:
+            # A few failed cells are the lesser harm where pooling corrects the rest by far more.
+            if noise > HARMLESS_NOISE and _correction(within) < 2 * LEAST_GAIN * noise:
+                return REFINED, "the clusters are small, and some cells too shallow to be pooled"
             return (
                 POOLED,
-                f"the clusters are small, but so deep that pooling adds {noise:.1%} noise",
+                f"the clusters are small, but so deep that pooling adds {typical:.1%} noise",
             )
         if n_cells < largest_pool:  # also too few for the gene weights of the refined method
             return LIBRARY, f"too few cells ({n_cells}) to tell their composition from noise"
         return REFINED, f"most cells are in clusters of under {largest_pool}, the largest pool size"
     if within.ill_posed.any():
         return REFINED, f"pooling is unstable in a cluster of {sizes[within.ill_posed].min()} cells"
+    if n_shallow := _too_shallow(within):
+        return REFINED, f"{n_shallow:,} cells are too shallow to be pooled with their clusters"
     if noise > MOST_NOISE:
         return REFINED, f"with so few counts or genes, pooling would add about {noise:.0%} noise"
     if (shift := _dependence_on_genes(within)) > MOST_NOISE:
         return REFINED, f"pooled clusters would shift by {shift:.0%} with the choice of genes"
 
-    ratios = POOLED.factors(within) / LIBRARY.factors(within)
-    correction = np.log(ratios[ratios > 0]).std()
+    correction = _correction(within)
     balance = f"pooling corrects the totals by about {correction:.1%}, and adds {noise:.1%} noise"
     if noise > HARMLESS_NOISE and correction < LEAST_GAIN * noise:
         return REFINED, f"{balance}, which is too little gain"
     return POOLED, balance
+
+
+def _too_shallow(within: WithinGroups) -> int:
+    """The cells that pooling fails although it suits most, if they alone add harmful noise."""
+    errors = np.minimum(within.errors, 1)
+    failed = errors[errors > FADING_NOISE[1]]
+    harmful = (failed**2).sum() > HARMLESS_NOISE**2 * len(errors)
+    return len(failed) if harmful and np.median(errors) <= MOST_NOISE else 0
+
+
+def _correction(within: WithinGroups) -> float:
+    """How far pooling moves the totals beyond its own error, judged by the cells it knows best."""
+    ratios = POOLED.factors(within) / LIBRARY.factors(within)
+    changes, errors = np.log(ratios[ratios > 0]), np.minimum(within.errors[ratios > 0], 1)
+    weights = 1 / np.maximum(errors, MOST_NOISE) ** 2
+    changes -= np.average(changes, weights=weights)
+    return float(np.sqrt(max(np.average(changes**2 - errors**2, weights=weights), 0)))
 
 
 def _dependence_on_genes(within: WithinGroups) -> float:

@@ -39,7 +39,7 @@ def cell_sizes(counts: Counts, size_factors: Any) -> np.ndarray:
 def cells_with_counts(counts: Counts, *, get_factors: bool = True) -> np.ndarray:
     """The cells that are normalized. Warns of the others, and of empty droplets."""
     require_any_counts(counts)
-    if description := describe_empty_droplets(counts.totals):
+    if description := describe_empty_droplets(counts):
         warn(description)
     cells = np.flatnonzero(counts.totals > 0)
     if n_empty := counts.n_cells - cells.size:

@@ -67,6 +67,29 @@ def test_shallow_cells(name, depth):
     assert excess_error(part, factors(X - part, "pooled")) <= 0.03
 
 
+@pytest.mark.parametrize(("every", "depth"), [(4, 370), (4, 1100), (10, 550), (30, 550), (50, 100)])
+@pytest.mark.parametrize("name", ["mixology_celseq2", "mixology_rnamix_celseq2"])
+def test_a_minority_of_much_shallower_cells(name, every, depth):
+    X, _ = real_counts(name)
+    shallow = np.arange(X.shape[0]) % every == 0
+    kept = np.where(shallow, depth / np.median(X.sum(axis=1).A1), 1)
+    part, truth = thinned(X, kept), factors(X, "pooled") * kept
+    ratios = factors(part) / truth
+    assert np.median(ratios[shallow]) / np.median(ratios[~shallow]) == pytest.approx(1, abs=0.15)
+    assert excess_error(part, truth) <= 0
+
+
+def test_a_shallow_minority_among_few_deep_cells():
+    X, _ = real_counts("mixology_celseq2")
+    kept = np.where(np.arange(90) % 4 == 0, 0.01, 1)
+    assert excess_error(thinned(X[:90], kept), factors(X, "pooled")[:90] * kept) <= 0.03
+
+
+def test_two_failed_wells_do_not_cost_the_rest_a_large_correction():
+    X, _ = real_counts("islam2011")
+    np.testing.assert_array_equal(factors(X), factors(X, "pooled"))
+
+
 def test_few_cells():
     X, _ = real_counts("pbmc3k")
     truth = factors(X, "pooled")

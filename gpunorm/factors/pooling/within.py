@@ -31,13 +31,14 @@ class WithinGroups:
     #: Groups x genes: the counts of a cell with the group's mean scale.
     profiles: scipy.sparse.csr_array
     mean_scales: np.ndarray
-    #: For each group, the standard error that its factors would have, as a share of them.
+    #: For each group, the root mean square of its cells' `errors`.
     noise: np.ndarray
-    #: For each of `groups.cells`: its scale; its factor in units of scale / mean scale; and
-    #: whether that comes from its own pools.
+    #: For each of `groups.cells`: its scale; its factor in units of scale / mean scale; whether
+    #: that comes from its own pools; and the error that pooling would give it, as a share of it.
     scales: np.ndarray
     ratios: np.ndarray
     estimated: np.ndarray
+    errors: np.ndarray
 
     @property
     def n_genes(self) -> int:
@@ -69,16 +70,18 @@ def pool_within_groups(design: Design) -> WithinGroups:
     mean_scales = groups.means(scales)
     pooled = parts.pooled[groups.parts]
     pools = measure_pools(counts, groups, pooled, scales, mean_scales, sizes, design.min_mean)
-    noise = foreseen_noise(pools.profiles, design.min_mean)
-    noisy = noise > OVERWHELMING_NOISE
+    depths, pool = scales / groups.for_cells(mean_scales), int(np.median(sizes))
+    typical, errors = foreseen_noise(pools.profiles, design.min_mean, groups, depths, pool)
+    noisy = typical > OVERWHELMING_NOISE
     ratios, on_bound = deconvolve(
         counts.device, pools.excess, groups.offsets, pools.usable, noisy, sizes, design.positive
     )
     _give_bound_cells_the_median(ratios, on_bound, groups)
     estimated = groups.for_cells(pools.usable) & ~on_bound
     reference = _first_group_of(design.in_reference, groups)
-    of_groups = pools.profiles, mean_scales, noise
-    return WithinGroups(design, parts, groups, reference, *of_groups, scales, ratios, estimated)
+    of_groups = pools.profiles, mean_scales, np.sqrt(groups.means(errors**2))
+    of_cells = scales, ratios, estimated, errors
+    return WithinGroups(design, parts, groups, reference, *of_groups, *of_cells)
 
 
 def _first_group_of(chosen: np.ndarray | None, groups: Groups) -> int | None:

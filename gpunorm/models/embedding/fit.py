@@ -60,7 +60,7 @@ def embed(
     """
     counts, rng = as_counts(X, device), as_generator(rng)
     require_any_counts(counts)
-    refuse_empty_droplets(counts.totals)
+    refuse_empty_droplets(counts)
     has_counts, sizes = counts.totals > 0, cell_sizes(counts, size_factors)
     median_size, n_cells = float(np.median(sizes[has_counts])), int(has_counts.sum())
     sizes = relative_sizes(counts, sizes, median_size)
