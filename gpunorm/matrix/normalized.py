@@ -80,22 +80,11 @@ def _unit(values: np.ndarray) -> tuple[float, int]:
     return unit, repeats[0] * possible
 
 
-def logs_of_counts(sample: scipy.sparse.csr_matrix) -> str | None:
-    values = np.unique(sample.data)
-    if len(values) < FEW_REPEATS or values[-1] >= LARGEST_LOG:
-        return None
-    for base in np.e, 2, 10:
-        undone = base ** values[:100]
-        if undone[1] < 1000 and np.allclose(undone, undone.round(), rtol=1e-4):
-            return "log-transformed: its values are the logs of whole numbers"
-    return None
-
-
 def too_little_noise(sample: scipy.sparse.csr_matrix) -> str | None:
     """Logs calm the most abundant genes, and imputation calms all."""
     if sample.shape[0] < FEWEST_CELLS:
         return None
-    means, variances = _moments(sample)
+    means, variances = moments(sample)
     ratios = (variances / means)[np.argsort(-means)]
     if sample.max() < LARGEST_LOG and np.median(ratios[:N_TOP_GENES]) < LEAST_VARIANCE_OF_LOGS:
         kind, genes = "log-transformed or normalized", "most abundant genes"
@@ -108,7 +97,7 @@ def too_little_noise(sample: scipy.sparse.csr_matrix) -> str | None:
 
 def unit_variances(sample: scipy.sparse.csr_matrix) -> str | None:
     """The variance of counts grows at least as fast as their mean."""
-    means, variances = _moments(sample[:, sample.getnnz(axis=0) >= FEWEST_CELLS])
+    means, variances = moments(sample[:, sample.getnnz(axis=0) >= FEWEST_CELLS])
     if len(means) < FEWEST_GENES:
         return None
     (low, middle, high), of_means = (np.quantile(x, [0.1, 0.5, 0.9]) for x in (variances, means))
@@ -117,7 +106,7 @@ def unit_variances(sample: scipy.sparse.csr_matrix) -> str | None:
     return None
 
 
-def _moments(sample: scipy.sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
+def moments(sample: scipy.sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
     """Of the genes that have any values."""
     n_cells = sample.shape[0]
     sums, squares = (np.bincount(sample.indices, sample.data**power) for power in (1, 2))

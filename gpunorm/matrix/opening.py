@@ -12,19 +12,23 @@ from gpunorm.matrix import _cpu, _cuda
 from gpunorm.matrix.counts import Counts
 from gpunorm.matrix.dense import DenseSource, FullSource
 from gpunorm.matrix.disk import DiskSource, is_on_disk
+from gpunorm.matrix.gene_survey import survey_of_genes
 from gpunorm.matrix.row_matrix import Matrix
 from gpunorm.matrix.rows import Rows
 from gpunorm.matrix.source import Source
 from gpunorm.matrix.sparse import SparseSource
-from gpunorm.matrix.validation import Check, Survey, check_counts, check_structure
+from gpunorm.matrix.validation import Check, Survey, check_counts, check_finite, check_structure
 
 
 def as_counts(
-    X: Matrix | Counts, device: DeviceLike = "auto", check: Check = check_counts
+    X: Matrix | Counts,
+    device: DeviceLike = "auto",
+    check: Check = check_counts,
+    genes: np.ndarray | None = None,
 ) -> Counts:
-    """Check that X holds counts, and wrap it for work on the device."""
+    """Check that X holds counts, in the masked `genes` if given, and wrap it for the device."""
     if isinstance(X, Counts):
-        return X
+        return X if genes is None else X.restricted_to(genes)
     source = as_source(X, resolve_device(device))
     survey = _survey(source)
     check_structure(survey)
@@ -32,6 +36,10 @@ def as_counts(
         source.add_up_duplicates()
         survey = _survey(source)
     counts = Counts(source, np.ones(source.shape[1], bool), survey.totals)
+    if genes is not None and not genes.all():
+        check_finite(survey)  # even a weight of 0 would not keep NaN out of the sums
+        counts = counts.restricted_to(genes)
+        survey = survey_of_genes(counts, survey)
     check(counts, survey)
     return counts
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from gpunorm.base.errors import NotCountsError
 from gpunorm.base.settings import settings
-from gpunorm.matrix import normalized
+from gpunorm.matrix import lengths, logs, normalized, rounded
 from gpunorm.matrix.counts import Counts
 from gpunorm.matrix.flags import FRACTIONAL, GENE_OUT_OF_RANGE, HAS_ONE, MAYBE_DUPLICATE, NEGATIVE
-from gpunorm.matrix.sampling import rows_on_host
+from gpunorm.matrix.gene_sample import sample_of_genes
 from gpunorm.matrix.structure import refuse
 
 MOST_SAMPLED = 300
@@ -24,6 +24,8 @@ class Survey:
     #: Each row's total, and its bits.
     totals: np.ndarray
     flags: np.ndarray
+    #: Where those leave out the features that are not genes, the totals that include them.
+    full_totals: np.ndarray | None = None
 
     @cached_property
     def found(self) -> int:
@@ -56,7 +58,7 @@ def check_counts(counts: Counts, survey: Survey, *, marked_as_logs: bool = False
         )
 
 
-def check_signs(counts: Counts, survey: Survey) -> None:
+def check_finite(survey: Survey) -> None:
     not_finite = ~np.isfinite(survey.totals)
     if not_finite.any():
         kind = "NaN" if np.isnan(survey.totals[np.argmax(not_finite)]) else "infinite"
@@ -64,6 +66,10 @@ def check_signs(counts: Counts, survey: Survey) -> None:
             f"The matrix has {kind} values {_where(not_finite)}. {REMEDY}, with 0 where a gene "
             "was not seen."
         )
+
+
+def check_signs(counts: Counts, survey: Survey) -> None:
+    check_finite(survey)
     if survey.found & NEGATIVE:
         negative = (survey.flags & NEGATIVE) != 0
         raise NotCountsError(
@@ -73,24 +79,35 @@ def check_signs(counts: Counts, survey: Survey) -> None:
 
 
 def _evidence_of_normalizing(counts: Counts, survey: Survey, marked_as_logs: bool) -> str | None:
+    fractional = bool(survey.found & FRACTIONAL)
+    for totals in survey.totals, survey.full_totals:
+        if totals is not None and (found := normalized.equal_totals(totals, fractional)):
+            return found
+    found = _evidence_in_doubtful_cells(counts, survey, marked_as_logs)
+    if found or fractional or not rounded.has_even_totals(survey.totals):
+        return found
+    cells = np.flatnonzero(survey.totals > 0)
+    return rounded.scaled_and_rounded(sample_of_genes(counts, cells, MOST_SAMPLED))
+
+
+def _evidence_in_doubtful_cells(counts: Counts, survey: Survey, marked_as_logs: bool) -> str | None:
     fractional, has_counts = bool(survey.found & FRACTIONAL), survey.totals > 0
     # Whole numbers that include a 1 are counts, which spares most matrices any further look.
     doubtful = has_counts & (survey.flags & (FRACTIONAL | HAS_ONE) != HAS_ONE)
     doubtful = has_counts if marked_as_logs else doubtful
-    if found := normalized.equal_totals(survey.totals, fractional):
-        return found
     share = float(doubtful.sum() / max(int(has_counts.sum()), 1))
     if share < normalized.SHARE_WITH_MANY:
         return None
     cells = np.flatnonzero(doubtful)
-    sample = rows_on_host(counts, cells[:: -(-len(cells) // MOST_SAMPLED)])
-    found = normalized.own_units(sample, share)
+    sample = sample_of_genes(counts, cells, MOST_SAMPLED)
+    found = normalized.own_units(sample, share) or lengths.per_length(sample)
     if found or not (fractional or marked_as_logs):
         return found
     if marked_as_logs and fractional and sample.max() < normalized.LARGEST_LOG:
         return 'log-transformed: its values are small and fractional, and uns["log1p"] exists'
     return (
-        normalized.logs_of_counts(sample)
+        logs.logs_of_counts(sample)
+        or logs.logs_of_normalized(sample)
         or normalized.too_little_noise(sample)
         or normalized.unit_variances(sample)
     )

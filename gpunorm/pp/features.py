@@ -1,17 +1,23 @@
 """Tells genes from the other features of a matrix: spike-ins, antibodies, peaks and controls."""
 
+import re
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from gpunorm.pp.columns import gene_column, known_spike_ins, named_like
 
-#: CELLxGENE keeps biotypes, such as "lncRNA" and "spike-in", under the last two names.
-TYPE_COLUMNS = ("feature_types", "feature_type", "feature_biotype")
+#: CELLxGENE keeps biotypes, such as "lncRNA" and "spike-in", under the last two names. Joining
+#: samples puts each one's key after the name.
+TYPE_COLUMNS = r"(feature_types|feature_type|feature_biotype)(-.+)?"
 GENE_TYPES = r"gene[ _]expression|gex"
+#: These also occur among biotypes, beside other kinds of genes.
+RNA_TYPES = r"m?rna"
+MISSING_TYPES = ("", "nan", "na", "<na>", "none")
 OTHER_TYPES = (
     r".*(antibod|antigen|capture|codeword|control|crispr|guide|hashtag|multiplex|peak|spike).*"
-    r"|adt|atac|blank|cmo|hto|s?grna|protein([ _]expression)?"
+    r"|ab|abseq|adt|atac|blank|cmo|hto|s?grna|prot|protein([ _]expression)?"
 )
 #: As Xenium, MERSCOPE, CosMx, Cell Ranger ARC, BioLegend and BD name them.
 OTHER_NAMES = (
@@ -27,21 +33,30 @@ def own_genes(adata: AnnData) -> np.ndarray:
 
 
 def other_features(adata: AnnData) -> np.ndarray:
-    """Those that `var` marks as not genes or, without such a column, that are named so.
+    """Those that `var` marks as not genes or, where it gives them no type, that are named so.
 
     A matrix without any gene, such as one of antibodies alone, is taken as it is.
     """
-    present = [name for name in TYPE_COLUMNS if name in adata.var]
-    marks = [_not_genes(gene_column(adata, name, name)) for name in present]
-    others = np.any(marks, axis=0) if marks else named_like(adata, OTHER_NAMES)
+    typed, others = np.zeros((2, adata.n_vars), bool)
+    for name in adata.var.columns:
+        if re.fullmatch(TYPE_COLUMNS, str(name)):
+            has_type, is_other = _types(gene_column(adata, name, name))
+            typed |= has_type
+            others |= is_other
+    if not typed.all():
+        others |= ~typed & named_like(adata, OTHER_NAMES)
     return others & ~others.all()
 
 
-def _not_genes(column: pd.Series) -> np.ndarray:
+def _types(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """Which features have a type, and which have one that is not a gene's."""
     codes, kinds = pd.factorize(column)
     kinds = pd.Index(kinds).astype(str).str.strip().str.lower()
-    is_gene = kinds.str.fullmatch(GENE_TYPES)
+    given = ~kinds.isin(MISSING_TYPES)
     # Where genes are marked as such, every other type is something else.
-    is_other = ~is_gene if is_gene.any() else kinds.str.fullmatch(OTHER_TYPES)
+    if kinds.str.fullmatch(GENE_TYPES).any():
+        is_other = ~kinds.str.fullmatch(f"{GENE_TYPES}|{RNA_TYPES}")
+    else:
+        is_other = kinds.str.fullmatch(OTHER_TYPES)
     # A missing type has the code -1.
-    return np.append(is_other & ~kinds.isin(["", "nan"]), False)[codes]
+    return np.append(given, False)[codes], np.append(given & is_other, False)[codes]

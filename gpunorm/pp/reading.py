@@ -51,14 +51,14 @@ def counts_of(
     if matrix is None:
         raise NotCountsError(f"X is empty. {_other_counts(adata, layer, device)}")
     logged = layer is None and "log1p" in adata.uns
+    check = check or partial(check_counts, marked_as_logs=logged)
     try:
-        counts = as_counts(matrix, device, check or partial(check_counts, marked_as_logs=logged))
+        return as_counts(matrix, device, check, own_genes(adata))
     except NotCountsError as error:
         where = "X" if layer is None else f"Layer {layer!r}"
         raise NotCountsError(
             f"{where} does not hold counts. {error} {_other_counts(adata, layer, device)}"
         ) from None
-    return counts.restricted_to(own_genes(adata))
 
 
 def _layers(adata: AnnData) -> list[str]:
