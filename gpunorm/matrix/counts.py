@@ -20,6 +20,8 @@ class Counts(RowMatrix):
     genes: np.ndarray
     #: Each cell's total over those genes.
     totals: np.ndarray
+    #: Whether other features than those genes have negative values, as scaled antibodies do.
+    has_negatives: bool = False
 
     def restricted_to(self, mask: np.ndarray) -> "Counts":
         """The same matrix, in which only the masked ones of the present `genes` count."""

@@ -16,7 +16,7 @@ def survey_of_genes(counts: Counts, of_all: Survey) -> Survey:
     flags = of_all.flags
     if of_all.found & (NEGATIVE | FRACTIONAL) or not _ones_are_in_genes(counts, flags):
         genes = counts.device.asarray(counts.genes)
-        flags = counts.stack(lambda rows: _flags(rows, genes), description="Checking")
+        flags = counts.stack(lambda rows: _flags(rows, genes))
     return Survey(counts.totals, flags, of_all.totals)
 
 

@@ -1,6 +1,7 @@
 """Finds the source for a matrix, and checks that it holds counts."""
 
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from gpunorm.matrix import _cpu, _cuda
 from gpunorm.matrix.counts import Counts
 from gpunorm.matrix.dense import DenseSource, FullSource
 from gpunorm.matrix.disk import DiskSource, is_on_disk
+from gpunorm.matrix.flags import NEGATIVE
 from gpunorm.matrix.gene_survey import survey_of_genes
 from gpunorm.matrix.row_matrix import Matrix
 from gpunorm.matrix.rows import Rows
@@ -38,7 +40,7 @@ def as_counts(
     counts = Counts(source, np.ones(source.shape[1], bool), survey.totals)
     if genes is not None and not genes.all():
         check_finite(survey)  # even a weight of 0 would not keep NaN out of the sums
-        counts = counts.restricted_to(genes)
+        counts = replace(counts.restricted_to(genes), has_negatives=bool(survey.found & NEGATIVE))
         survey = survey_of_genes(counts, survey)
     check(counts, survey)
     return counts

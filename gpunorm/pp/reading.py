@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from anndata import AnnData
 
@@ -66,24 +66,27 @@ def _layers(adata: AnnData) -> list[str]:
 
 
 def _other_counts(adata: AnnData, tried: str | None, device: DeviceLike) -> str:
+    genes = own_genes(adata)
     layers = [
-        name for name in _layers(adata) if name != tried and _is_counts(adata.layers[name], device)
+        name
+        for name in _layers(adata)
+        if name != tried and _is_counts(adata.layers[name], device, genes)
     ]
     if layers:
         return (
             f"Layers that look like counts: {listed(layers)}; choose one with layer= (--layer on "
             "the command line)."
         )
-    if tried is not None and _is_counts(adata.X, device):
+    if tried is not None and _is_counts(adata.X, device, genes):
         return "X looks like counts; leave out the layer."
     if adata.raw is not None and _is_counts(adata.raw.X, device):
         return "raw.X looks like counts; use adata.raw.to_adata() (--raw on the command line)."
     return "No layer looks like counts."
 
 
-def _is_counts(matrix: Matrix, device: DeviceLike) -> bool:
+def _is_counts(matrix: Matrix, device: DeviceLike, genes: Any = None) -> bool:
     try:
-        as_counts(matrix, device)
+        as_counts(matrix, device, genes=genes)
     except InputError:
         return False
     return True

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 import gpunorm as gn
 from gpunorm.pp.features import other_features
 from gpunorm.pp.reading import counts_of
+from tests.matrices import dense
 
 OTHERS = [
     "Antibody Capture",
@@ -106,3 +107,11 @@ def test_negative_genes_and_missing_antibodies_are_still_refused():
         counts_of(beside(-GENES, ANTIBODIES), None, "cpu")
     with pytest.raises(gn.InputError, match="NaN"):
         counts_of(beside(GENES, CLR * np.nan), None, "cpu")
+
+
+def test_transformed_antibodies_are_copied_as_they_are(fast_device):
+    genes, both = anndata.AnnData(GENES), beside(GENES, CLR)
+    for adata in genes, both:
+        gn.pp.normalize(adata, method="library", device=fast_device)
+    expected = np.hstack([dense(genes.layers["normalized"]), CLR])
+    np.testing.assert_allclose(dense(both.layers["normalized"]), expected, 1e-6)
