@@ -16,6 +16,7 @@ SUITES = [
     "glmpca",
     "dask",
     "dropins",
+    "pipeline",
     "survey",
     "linnorm_scnorm",
     "atlas",

@@ -10,7 +10,7 @@ from gpunorm.matrix.entries import entries_of
 from gpunorm.matrix.row_matrix import RowMatrix
 from gpunorm.matrix.rows import Rows
 
-CELLS_PER_READ, N_SPREAD_READS = 64, 4
+CELLS_PER_READ, N_RUNS, RUN_LENGTH = 8, 4, 64
 
 
 def map_sample(
@@ -27,8 +27,8 @@ def map_sample(
 
 def spread_cells(n_cells: int) -> np.ndarray:
     """A few runs of consecutive cells, for which little of a file is read."""
-    starts = np.arange(N_SPREAD_READS) * n_cells // N_SPREAD_READS
-    return np.unique(np.minimum(starts[:, None] + np.arange(CELLS_PER_READ), n_cells - 1))
+    starts = np.arange(N_RUNS) * n_cells // N_RUNS
+    return np.unique(np.minimum(starts[:, None] + np.arange(RUN_LENGTH), n_cells - 1))
 
 
 def spread_sample(matrix: RowMatrix) -> scipy.sparse.csr_matrix:

@@ -11,7 +11,7 @@ from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.factors.given import given_size_factors
 from gpunorm.matrix import Counts, View
 from gpunorm.matrix.scaling.normalize import divided
-from gpunorm.matrix.scaling.sparing import sparing_negative_features
+from gpunorm.matrix.scaling.sparing import sparing
 from gpunorm.methods.registry import Method, dividing_methods, method_named, size_factor_method
 from gpunorm.pp.fits import store_fit
 from gpunorm.pp.lookup import looked_up
@@ -119,7 +119,7 @@ def normalize(
     counts = counts_of(adata, layer, device)
     fit, values = normalized(adata, counts, chosen, options, log=log, target_sum=target_sum)
     if counts.has_negatives:
-        values = sparing_negative_features(values)
+        values = sparing(values, ~counts.genes)
     is_deferred = isinstance(layer, OpenedLayer) and layer.defers_results
     adata.layers[key_added] = values if is_deferred else values.compute()
     parameters = store_fit(

@@ -7,22 +7,17 @@ import numpy as np
 from gpunorm.base.errors import InputError
 from gpunorm.device import Array
 from gpunorm.matrix import Rows, View
-from gpunorm.matrix.gene_sums import gene_totals
 from gpunorm.matrix.scaling.normalize import fill_as_stored
 from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.transform import SparseTransform
 
 
-def sparing_negative_features(view: View) -> View:
-    """For a view of all features."""
+def sparing(view: View, features: np.ndarray) -> View:
+    """For a view of all features, and the mask of those to leave."""
     if not isinstance(view.transform, SparseTransform):
         raise InputError("This method cannot take the features with negative values. Drop them.")
-    spared = view.matrix.sum(_negatives) > 0
+    spared = view.device.asarray(features)
     return View.sparse(view.matrix, _Sparing, view.transform, spared, per_cell=view.per_cell)
-
-
-def _negatives(rows: Rows) -> Array:
-    return gene_totals(replace(rows, values=(rows.values < 0).astype(np.int32)))
 
 
 @dataclass(frozen=True)

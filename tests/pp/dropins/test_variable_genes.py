@@ -15,7 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::Deprec
 
 
 def for_flavor(flavor, adata=None, base=None):
-    adata = annotated(n_cells=120, n_genes=400, depth=1) if adata is None else adata.copy()
+    # So deep that hardly any genes tie.
+    adata = annotated(n_cells=120, n_genes=400, depth=40) if adata is None else adata.copy()
     if flavor not in OF_COUNTS:
         sc.pp.normalize_total(adata)
         sc.pp.log1p(adata, base=base)
@@ -28,6 +29,8 @@ def assert_same_genes(ours, theirs, n_tied=0):
     for name in ours.columns.difference(["highly_variable", "mean_bin", "gene_name"]):
         if ours[name].dtype.kind == "f" and "rank" not in name:
             np.testing.assert_allclose(ours[name], theirs[name], 2e-4, 2e-4, err_msg=name)
+        elif "rank" in name and n_tied == 0:  # a gene with one count in a batch ties with its like
+            assert np.isclose(ours[name], theirs[name], equal_nan=True).mean() > 0.99
         elif n_tied == 0:
             np.testing.assert_array_equal(ours[name], theirs[name], err_msg=name)
 
