@@ -50,6 +50,12 @@ def survey_rows(rows: Rows) -> tuple[Array, Array]:
     return results
 
 
+def index_flags(rows: Rows) -> Array:
+    """Those of the survey that need no look at the values."""
+    for_rows(_all_index_flags, rows, (flags := np.empty(len(rows), np.int32),), rows.n_genes)
+    return flags
+
+
 def row_totals(rows: Rows, gene_weights: Array) -> Array:
     totals = np.empty(len(rows))
     for_rows(_row_totals, rows, (totals,), gene_weights.astype(np.float64))
@@ -71,6 +77,13 @@ def _survey_rows(rows: RowArrays, totals: Array, flags: Array, n_genes: int) -> 
         totals[row] = total
         flags[row] = NEGATIVE * negative + FRACTIONAL * fractional + HAS_ONE * has_one
         flags[row] |= _index_flags(row_genes, row, last_seen_in)
+
+
+@kernel
+def _all_index_flags(rows: RowArrays, flags: Array, n_genes: int) -> None:
+    last_seen_in = np.full(n_genes, -1, np.int32)
+    for row in range(len(rows.starts)):
+        flags[row] = _index_flags(rows.genes[rows.starts[row] : rows.ends[row]], row, last_seen_in)
 
 
 @kernel

@@ -58,6 +58,10 @@ def survey_rows(rows: Rows) -> tuple[Array, Array]:
     return results
 
 
+def index_flags(rows: Rows) -> Array:
+    return survey_rows(rows)[1]
+
+
 def row_totals(rows: Rows, gene_weights: Array) -> Array:
     totals = rows.device.xp.empty(len(rows))
     for_rows("counts.cu", "row_totals", rows, gene_weights.astype(np.float64), totals)

@@ -49,8 +49,6 @@ class FullSource(DenseSource):
 
     def __init__(self, matrix: Array, home: Device, device: Device) -> None:
         super().__init__(matrix, home, device)
-        #: Whether a result of the matrix's shape and type takes the place of its values.
-        self.overwrites = False
         self._genes = device.xp.empty(0, np.int32)
 
     def row_bytes(self) -> np.ndarray:

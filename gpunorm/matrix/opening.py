@@ -15,7 +15,7 @@ from gpunorm.matrix.dense import DenseSource, FullSource
 from gpunorm.matrix.disk import DiskSource, is_on_disk
 from gpunorm.matrix.flags import NEGATIVE
 from gpunorm.matrix.gene_survey import survey_of_genes
-from gpunorm.matrix.row_matrix import Matrix
+from gpunorm.matrix.row_matrix import Matrix, RowMatrix
 from gpunorm.matrix.rows import Rows
 from gpunorm.matrix.source import Source
 from gpunorm.matrix.sparse import SparseSource
@@ -48,7 +48,9 @@ def as_counts(
 
 def may_have_duplicates(source: Source) -> bool:
     """Also checks the indices."""
-    check_structure(survey := _survey(source))
+    index_flags = source.device.kernels(_cpu, _cuda).index_flags
+    flags = RowMatrix(source).stack(index_flags)
+    check_structure(survey := Survey(np.zeros(len(flags)), flags))
     return survey.may_have_duplicates
 
 

@@ -55,6 +55,12 @@ def _commonest_if_smallest(values: np.ndarray) -> float:
 
 
 def _were_scaled_down(sample: scipy.sparse.csr_matrix) -> bool:
+    # Copies of a cell say nothing of the noise.
+    sample = sample[
+        np.unique(sample @ np.sqrt(np.arange(sample.shape[1]) + 2), return_index=True)[1]
+    ]
+    if sample.shape[0] < FEWEST_CELLS:
+        return False
     n_cells, (means, variances) = sample.shape[0], moments(sample)
     moderate = (means >= MODERATE_MEANS[0]) & (means <= MODERATE_MEANS[1])
     if moderate.sum() < FEWEST_GENES or sample.max() < LEAST_TOP_VALUE:

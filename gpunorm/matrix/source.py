@@ -26,6 +26,8 @@ class Source(ABC):
     #: Whether the matrix may be larger than memory. Such a source also has `blocks`.
     is_streamed = False
     shows_progress = True
+    #: Whether a result of the matrix's form and type may take the place of its values.
+    overwrites = False
 
     def __init__(self, matrix: Any, home: Device, device: Device) -> None:
         #: Where the matrix lies, and where matrix results go.

@@ -68,10 +68,13 @@ class SparseSource(Source):
         return whole[self.device.asarray(cells)]
 
     def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any:
-        values = self.home.xp.empty(self._n_entries, self.float_dtype)
+        in_place = self.overwrites and self._csr.dtype == self.float_dtype
+        values = (
+            self._csr.data if in_place else self.home.xp.empty(self._n_entries, self.float_dtype)
+        )
         for cells, rows, arrays in self.chunks(function, per_cell):
             self.fill(values[self._entries(cells)], function, rows, arrays)
-        return self._with_values(values).asformat(self._format)
+        return (self._csr if in_place else self._with_values(values)).asformat(self._format)
 
     def add_up_duplicates(self) -> None:
         csr = self._with_values(self._csr.data.astype(self._dtype))

@@ -50,7 +50,8 @@ def _capped_entries(
         own_scales, own_limits = scales[groups[row]], limits[groups[row]]
         for entry in range(rows.starts[row], rows.ends[row]):
             gene = rows.genes[entry]
-            out[entry] = min(rows.values[entry] * own_scales[gene], own_limits[gene])
+            scaled, limit = rows.values[entry] * own_scales[gene], own_limits[gene]
+            out[entry] = limit if scaled > limit else scaled
 
 
 @kernel

@@ -38,7 +38,7 @@ class Gram:
         self._device = device
         # One thread is fastest on what it has just written; more need work to be worth waking.
         self.n_slots = min(4 * numba.get_num_threads() - 3, MOST_SLOTS)
-        self._strips = _aligned_zeros((-(-width // PANEL_WIDTH), width, PANEL_WIDTH))
+        self._strips = aligned_zeros((-(-width // PANEL_WIDTH), width, PANEL_WIDTH))
         self._tiles: dict[int, Array] = {}
         bands = self.n_slots, BANDS_PER_TILE
         # Each band's non-zeros, by column.
@@ -68,7 +68,7 @@ class Gram:
             out[first:, first : first + PANEL_WIDTH] = strip[first:, : len(out) - first]
 
 
-def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
     """Float32, from the start of a cache line, so that no vector straddles two."""
     n_bytes = 4 * math.prod(shape)
     room = np.zeros(n_bytes + CACHE_LINE, np.uint8)

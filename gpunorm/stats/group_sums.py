@@ -29,7 +29,7 @@ NOT_FINITE = "The matrix has NaN or infinite values. Correct them, or drop their
 
 #: `(rows, weights, offsets)` gives sums for the groups of rows from each offset to the next.
 OfRows = Callable[[Rows, Array, np.ndarray], Array]
-#: `(tile, weights)` gives the same for one group of dense rows, which it may overwrite.
+#: `(tile, weights)` gives the same for one group of dense rows.
 OfTile = Callable[[Array, Array], Array]
 
 
@@ -54,11 +54,19 @@ def group_sums(view: View, groups: Labels | None = None, weights: Any = None) ->
     return _sums(view, groups, weights, weighted_gene_sums, lambda tile, weights: weights @ tile)
 
 
+def power_sums(
+    view: View, groups: Labels | None = None, weights: Any = None, most_in_tile: float = np.inf
+) -> np.ndarray:
+    """Groups x columns x 2: the weighted sums of the values, and of their squares."""
+    groups = groups or as_batches(None, view.shape[0])
+    return _sums(view, groups, weights, _powers_of_rows, _powers_of_tile, most_in_tile)
+
+
 def gene_moments(view: View, groups: Labels | None = None, most_in_tile: float = np.inf) -> Moments:
     """A dense tile holds one cell's values, or more up to `most_in_tile`."""
     groups = groups or as_batches(None, view.shape[0])
     n_cells = np.bincount(groups.codes, minlength=len(groups.names))[:, None]
-    sums = _sums(view, groups, None, _powers_of_rows, _powers_of_tile, most_in_tile)
+    sums = power_sums(view, groups, None, most_in_tile)
     means, squares = np.moveaxis(sums, 2, 0) / np.maximum(n_cells, 1)
     if not np.isfinite(squares).all():
         raise NotFiniteError(NOT_FINITE)
@@ -66,15 +74,16 @@ def gene_moments(view: View, groups: Labels | None = None, most_in_tile: float =
     return Moments(n_cells, means, np.where(variances > ROUNDING * squares, variances, 0))
 
 
-def _powers_of_rows(rows: Rows, ones: Array, offsets: np.ndarray) -> Array:
-    add_up = partial(rows.device.kernels(_cpu_columns, _cuda_columns).power_sums, rows, ones)
+def _powers_of_rows(rows: Rows, weights: Array, offsets: np.ndarray) -> Array:
+    add_up = partial(rows.device.kernels(_cpu_columns, _cuda_columns).power_sums, rows, weights)
     return sums_by_group(rows.device, offsets, (rows.n_genes, 2), add_up)
 
 
-def _powers_of_tile(tile: Array, ones: Array) -> Array:
-    sums = tile.sum(axis=0, dtype=np.float64)[:, None].repeat(2, axis=1)
-    tile *= tile
-    sums[:, 1] = tile.sum(axis=0, dtype=np.float64)
+def _powers_of_tile(tile: Array, weights: Array) -> Array:
+    wide = tile.astype(np.float64)
+    sums = (weights @ wide)[:, None].repeat(2, axis=1)
+    wide *= wide
+    sums[:, 1] = weights @ wide
     return sums
 
 

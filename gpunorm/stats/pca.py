@@ -1,6 +1,8 @@
 """The principal components of any view, whose values are never held whole."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -8,9 +10,11 @@ from gpunorm.base.errors import InputError
 from gpunorm.base.options import as_count
 from gpunorm.device import Array
 from gpunorm.matrix import View
+from gpunorm.matrix.transform import SparseTransform
+from gpunorm.stats import _cpu_products, tile_products
 from gpunorm.stats.covariance import scatter_matrix
 from gpunorm.stats.eigen import leading_by_passes, leading_of_matrix
-from gpunorm.stats.group_sums import NOT_FINITE
+from gpunorm.stats.group_sums import NOT_FINITE, power_sums
 from gpunorm.stats.splitting import with_split
 
 N_COMPS = 50
@@ -81,8 +85,16 @@ def principal_axes(
 def project(view: View, axes: np.ndarray, mean: np.ndarray | None = None) -> np.ndarray:
     """Cells x components, in float32."""
     narrow = view.device.asarray(axes, np.float32)
-    origin = 0 if mean is None else view.device.asarray(mean @ axes, np.float32)
-    return view.stack_tiles(lambda tile: tile @ narrow - origin)
+    origin = view.device.asarray(
+        np.zeros(axes.shape[1]) if mean is None else mean @ axes, np.float32
+    )
+    work = view.on_rows(partial(_products(view).projected, narrow, origin))
+    return view.matrix.stack(work, *view.per_cell)
+
+
+def _products(view: View) -> Any:
+    is_sparse = isinstance(view.transform, SparseTransform)
+    return view.device.kernels(_cpu_products, tile_products) if is_sparse else tile_products
 
 
 def _by_covariance(
@@ -104,19 +116,14 @@ def _by_passes(
     view: View, weights: np.ndarray, n_comps: int, rng: np.random.Generator, centre: bool
 ) -> tuple[np.ndarray, float, np.ndarray, np.ndarray]:
     """The same, without forming that matrix."""
-    device, total, column = view.device, weights.sum(), weights.astype(np.float32)[:, None]
-
-    def moments(tile: Array, weights: Array) -> Array:
-        powers = (weights * tile, weights * tile * tile)
-        return device.xp.stack([each.sum(axis=0, dtype=np.float64) for each in powers])
-
-    mean, squares = view.sum_tiles(moments, column) / float(total)
+    device, total, narrow_weights = view.device, weights.sum(), weights.astype(np.float32)
+    mean, squares = map(device.asarray, power_sums(view, weights=weights)[0].T / total)
     if not np.isfinite(trace := float((squares - mean**2).sum()) * total):
         raise InputError(NOT_FINITE)
 
     def scatter_times(vectors: Array) -> Array:
         narrow, origin = vectors.astype(np.float32), (mean @ vectors * centre).astype(np.float32)
-        return view.sum_tiles(lambda tile, w: tile.T @ (w * (tile @ narrow - origin)), column)
+        return view.sum(partial(_products(view).scatter_times, narrow, origin), narrow_weights)
 
     eigenpairs = leading_by_passes(device, scatter_times, view.shape[1], n_comps, rng)
     return device.to_host(mean), trace, *eigenpairs

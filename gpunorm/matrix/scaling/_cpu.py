@@ -99,6 +99,7 @@ def _scale_runs(values: Array, starts: Array, ends: Array, multipliers: Array) -
 
 @kernel
 def _log_values(values: Array, multiplier: float) -> None:
+    factor = values.dtype.type(multiplier)
     for first in range(0, len(values), 256):
         run, ordinary, nonzero = values[first : first + 256], True, False
         for entry in range(len(run)):
@@ -109,7 +110,7 @@ def _log_values(values: Array, multiplier: float) -> None:
                 run[entry] = np.log1p(np.float64(run[entry])) * multiplier
         elif nonzero:
             for entry in range(len(run)):
-                run[entry] = log1p(np.float64(run[entry])) * multiplier
+                run[entry] = log1p(run[entry]) * factor
 
 
 @kernel

@@ -11,7 +11,6 @@ from gpunorm.base.options import as_number, on_host
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Matrix, View
 from gpunorm.matrix.any_values import as_matrix
-from gpunorm.matrix.dense import FullSource
 from gpunorm.matrix.scaling.normalize import stored
 from gpunorm.matrix.scaling.values import is_writable
 from gpunorm.pp.columns import cell_option
@@ -40,7 +39,7 @@ def scale(
     Parameters
     ----------
     data
-        An AnnData, or a matrix, for which the result is returned. Dense floats are overwritten.
+        An AnnData, or a matrix, for which the result is returned. Floats may be overwritten.
     zero_center
         If false, the means stay, and a sparse matrix stays sparse.
     max_value
@@ -114,8 +113,8 @@ def regress_out(
 
 def _opened(X: Matrix, device: DeviceLike, integers_as: Any, *, overwrite: bool) -> View:
     matrix = as_matrix(X, device, integers_as)
-    if isinstance(matrix.source, FullSource):
-        matrix.source.overwrites = overwrite and hasattr(X, "strides") and is_writable(X)
+    values = X.data if hasattr(X, "indptr") else X
+    matrix.source.overwrites = overwrite and hasattr(values, "strides") and is_writable(values)
     return stored(matrix)
 
 
