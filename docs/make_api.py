@@ -10,6 +10,7 @@ from typing import Any
 import gpunorm as gn
 from gpunorm.comparison.result import Details
 from gpunorm.stats.fit import Fit
+from gpunorm.stats.model import StoredFit
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
@@ -44,7 +45,8 @@ def groups() -> dict[str, dict[str, Any]]:
 def with_methods(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
     yield name, thing
     if inspect.isclass(thing):
-        for attribute, member in vars(thing).items():
+        inherited = {"save": thing.save} if issubclass(thing, StoredFit) else {}
+        for attribute, member in (dict(vars(thing)) | inherited).items():
             is_public = not attribute.startswith("_") and not hasattr(Fit, attribute)
             if inspect.isfunction(member) and is_public:
                 yield f"{name}.{attribute}", member

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gpunorm.methods.stored import load_fit
     from gpunorm.models.embedding import Embedding, embed
     from gpunorm.models.glmpca import GLMPCA, glm_pca
+    from gpunorm.models.log_pca import LogPCA
     from gpunorm.models.residuals.dense import null_residuals
     from gpunorm.models.residuals.pca import ResidualPCA, residual_pca
     from gpunorm.models.simulation import simulate
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use, since Numba, SciPy and anndata take a second to import.
 _MODULE_OF = {
+    "LogPCA": "models.log_pca",
     "PooledFactors": "factors.pooling",
     "ResidualPCA": "models.residuals.pca",
     "compare": "comparison",
@@ -53,6 +55,7 @@ __all__ = [
     "Embedding",
     "GpunormWarning",
     "InputError",
+    "LogPCA",
     "PooledFactors",
     "ResidualPCA",
     "__version__",

@@ -74,7 +74,7 @@ class Candidate:
         if not np.isfinite(values.data).all():
             raise InputError(f"The method {self.method!r} gave values that are not finite.")
         genes, rng, notes = np.flatnonzero(embedded), np.random.default_rng(0), fit.notes()
-        components = components_of(view.taking(genes), genes, n_comps, rng).scores
+        components = components_of(view.taking(genes), n_comps, rng).scores
         choice = f"{fit.chosen_options()['method']}: {notes['reason']}" if notes else None
         return Outcome(
             components, seconds, values, fit.factor_columns().get("size_factors"), choice

@@ -18,7 +18,7 @@ def on_gpu_of_data(function: Callable[Parameters, Result]) -> Callable[Parameter
     def placed(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         options: dict[str, Any] = kwargs
         device, number = resolve_device(options.get("device", "auto")), None
-        for data in (*args[:2], *map(options.get, ("X", "adata", "data"))):
+        for data in (*args[:2], *map(options.get, ("X", "adata", "data", "query"))):
             matrix = _matrix_of(data, options)
             if isinstance(home := device_holding(matrix, device), CudaDevice):
                 device, number = home, home.number_of(matrix)
@@ -36,5 +36,6 @@ def _matrix_of(data: Any, options: dict[str, Any]) -> Any:
         for mapping, name in (data.layers, options.get("layer")), (data.obsm, options.get("obsm")):
             if isinstance(name, str):
                 return _matrix_of(mapping.get(name), {})
-        data = None if data.isbacked else data.X
+        holder = data.raw if options.get("use_raw") is True else data
+        data = None if data.isbacked else getattr(holder, "X", None)
     return data._meta if hasattr(data, "dask") else data

@@ -1,11 +1,13 @@
 """Validated counts, with their genes and totals."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from gpunorm.base.errors import InputError
 from gpunorm.matrix import _cpu, _cuda
+from gpunorm.matrix.gene_sums import gene_totals
 from gpunorm.matrix.row_matrix import RowMatrix
 
 NO_GENE_LEFT = (
@@ -22,6 +24,11 @@ class Counts(RowMatrix):
     totals: np.ndarray
     #: Whether other features than those genes have negative values, as scaled antibodies do.
     has_negatives: bool = False
+
+    @cached_property
+    def gene_totals(self) -> np.ndarray:
+        """Of all columns."""
+        return self.device.to_host(self.sum(gene_totals))
 
     def restricted_to(self, mask: np.ndarray) -> "Counts":
         """The same matrix, in which only the masked ones of the present `genes` count."""

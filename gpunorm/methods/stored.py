@@ -1,19 +1,30 @@
-"""`gn.load_fit`: opens the results that gpunorm 0.2.0 pickled."""
+"""`gn.load_fit`: opens a stored fit, and the results that gpunorm 0.2.0 pickled."""
 
 import pickle
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from gpunorm.base.errors import InputError
+import numpy as np
 
+from gpunorm.base.errors import InputError, listed
+from gpunorm.stats.storing import FORMAT_VERSION, from_arrays, read_arrays
+
+#: By `StoredFit.kind`.
+FITS = {
+    "embed": "gpunorm.models.embedding:Embedding",
+    "log_pca": "gpunorm.models.log_pca:LogPCA",
+    "residual_pca": "gpunorm.models.residuals.pca:ResidualPCA",
+    "glm_pca": "gpunorm.models.glmpca:GLMPCA",
+}
 #: By the module and name in a pickle: where each class is today.
 CLASSES = {
     ("gpunorm.pooling.fitting", "PooledFactors"): "gpunorm.factors.pooling.fitting",
     ("gpunorm.residuals.pca", "ResidualPCA"): "gpunorm.models.residuals.pca",
     ("gpunorm.glmpca.result", "GLMPCA"): "gpunorm.models.glmpca.result",
-    ("gpunorm.glmpca.result", "Fitted"): "gpunorm.models.glmpca.result",
+    ("gpunorm.glmpca.result", "Fitted"): "gpunorm.models.glmpca.projection",
     ("gpunorm.glmpca.likelihood", "Genes"): "gpunorm.models.glmpca.likelihood",
     ("gpunorm.glmpca.design", "Design"): "gpunorm.models.glmpca.design",
     ("numpy", "ndarray"): "numpy",
@@ -24,26 +35,75 @@ CLASSES = {
 }
 
 
-def load_fit(path: str | PathLike[str]) -> Any:
-    """Open a result of `pooled_size_factors`, `residual_pca` or `glm_pca` that 0.2.0 pickled.
+def load_fit(source: Any, *, key: str | None = None) -> Any:
+    """Open a fitted embedding, which places new cells through `.transform` or `gpunorm.pp.project`.
 
-    Only those results and NumPy's arrays are admitted, so the file cannot run other code.
+    No file can make it run code: of pickles, it admits only gpunorm's results and NumPy's arrays.
 
     Parameters
     ----------
-    path
-        The pickle.
+    source
+        A file that `fit.save` wrote; an AnnData that gpunorm has embedded; or a pickle that version
+        0.2.0 made of a result of `pooled_size_factors`, `residual_pca` or `glm_pca`.
+    key
+        For an AnnData: the embedding's key in `obsm`. By default `"X_pca"`, or else the only one.
     """
+    if hasattr(source, "obsm"):
+        key = stored_key(source, key)
+        stored = source.uns["gpunorm"]["models"][key]
+        return _from_stored({**stored, "scores": np.asarray(source.obsm[key])}, "The AnnData")
+    if not isinstance(source, str | PathLike):
+        raise InputError(f"`load_fit` takes a path or an AnnData, not {type(source).__name__}.")
+    if Path(source).suffix.lower() in (".h5ad", ".zarr"):
+        raise InputError(f"Read {source} with anndata, and pass the AnnData.")
     try:
-        with Path(path).open("rb") as file:
+        with Path(source).open("rb") as file:
+            if file.peek(1).startswith(b"PK"):
+                return _from_stored(read_arrays(source), str(source))
             fit = _Unpickler(file).load()
     except (InputError, MemoryError):
         raise
-    except Exception as error:  # a damaged pickle can raise anything
-        raise InputError(f"Could not read {path} as a stored fit: {error}.") from error
+    except Exception as error:  # a damaged file can raise anything
+        raise InputError(f"Could not read {source} as a stored fit: {error}.") from error
     if type(fit).__name__ not in ("PooledFactors", "ResidualPCA", "GLMPCA"):
-        raise InputError(f"{path} does not hold a stored fit.")
+        raise InputError(f"{source} does not hold a stored fit.")
     return fit
+
+
+def stored_key(adata: Any, key: str | None) -> str:
+    """The key of `obsm` whose model is meant."""
+    keys = [name for name in adata.uns.get("gpunorm", {}).get("models", ()) if name in adata.obsm]
+    if not keys:
+        raise InputError(
+            "The AnnData holds no stored fit. Embed it with gpunorm.pp.embed, log_pca, "
+            "residual_pca or glm_pca, or `gpunorm preprocess`. Version 0.2.0 stored none."
+        )
+    key = (keys[0] if len(keys) == 1 else "X_pca") if key is None else key
+    if key not in keys:
+        raise InputError(f"There is no stored fit for {key!r}. Choose a `key` from {listed(keys)}.")
+    fitted = adata.uns["gpunorm"]["models"][key].get("variance")
+    present = adata.uns.get("pca" if key == "X_pca" else key, {}).get("variance", fitted)
+    if not np.array_equal(fitted, present):
+        raise InputError(
+            f"obsm[{key!r}] has been replaced since gpunorm fitted it. Embed it again."
+        )
+    return key
+
+
+def _from_stored(stored: Mapping[str, Any], place: str) -> Any:
+    if "format_version" not in stored:
+        raise InputError(f"{place} does not hold a stored fit.")
+    if int(stored["format_version"]) > FORMAT_VERSION or str(stored["kind"]) not in FITS:
+        raise InputError(
+            f"{place} holds a fit in a newer format, from gpunorm {stored.get('version')}. Upgrade "
+            "gpunorm to open it."
+        )
+    try:
+        return from_arrays(resolve_name(FITS[str(stored["kind"])]), stored)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{place} holds a damaged fit ({error}). Embed the cells again."
+        ) from error
 
 
 class _Unpickler(pickle.Unpickler):

@@ -13,6 +13,7 @@ from gpunorm.pp.dropins import (
 )
 from gpunorm.pp.embeddings import embed, glm_pca, residual_pca
 from gpunorm.pp.log_components import log_pca
+from gpunorm.pp.projecting import project
 from gpunorm.pp.scaling import normalize, size_factors
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "normalize_pearson_residuals_pca",
     "normalize_total",
     "pca",
+    "project",
     "regress_out",
     "residual_pca",
     "scale",

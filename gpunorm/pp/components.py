@@ -1,12 +1,16 @@
 """Chooses the genes of an embedding, and writes its components under scanpy's keys."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError
+from gpunorm.pp.columns import gene_column, gene_names
 from gpunorm.pp.recording import check_key, storable
+from gpunorm.stats.model import StoredFit
+from gpunorm.stats.storing import as_arrays
 
 
 def default_genes(adata: AnnData, genes: Any) -> Any:
@@ -21,7 +25,11 @@ def check_embedding_key(key_added: Any) -> None:
 
 
 def write_pca(
-    adata: AnnData, result: Any, parameters: dict[str, Any], key: str | None = None
+    adata: AnnData,
+    result: Any,
+    parameters: dict[str, Any],
+    key: str | None = None,
+    batch: Any = None,
 ) -> None:
     """The result has the fields of `gpunorm.ResidualPCA`."""
     by_column = isinstance(parameters["genes"], str) and parameters["genes"] == "highly_variable"
@@ -34,6 +42,21 @@ def write_pca(
         "variance": result.variance,
         "variance_ratio": result.variance_ratio,
     }
+    store_model(adata, result, key or "X_pca", batch)
+
+
+def store_model(adata: AnnData, result: StoredFit, key: str, batch: Any = None) -> None:
+    """To `uns["gpunorm"]["models"][key]`. The scores are in `obsm[key]`.
+
+    `batch` is kept if it names a column, under which new cells' batches are then looked for.
+    """
+    stored = as_arrays(replace(result, gene_names=gene_names(adata).to_numpy()))
+    del stored["scores"]
+    if "gene_ids" in adata.var:
+        stored["gene_ids"] = gene_column(adata, "gene_ids", "gene_ids").to_numpy(str)
+    stored |= {"batch_column": batch} if isinstance(batch, str) else {}
+    notes = adata.uns.get("gpunorm", {})
+    adata.uns["gpunorm"] = {**notes, "models": {**notes.get("models", {}), key: stored}}
 
 
 def for_all_genes(values: np.ndarray, genes: np.ndarray, n_genes: int) -> np.ndarray:

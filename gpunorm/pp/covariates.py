@@ -7,13 +7,14 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError
-from gpunorm.base.options import Labels, as_labels
+from gpunorm.base.options import as_labels
 from gpunorm.pp.columns import cell_option
 from gpunorm.stats.batches import as_batches
+from gpunorm.stats.standardizing import Regressors
 
 
-def regressors(adata: AnnData, keys: Any, option: str) -> tuple[np.ndarray, Labels]:
-    """Cells x numbers; and the column of labels with the most, whose groups get intercepts."""
+def regressors(adata: AnnData, keys: Any, option: str) -> Regressors:
+    """Of several columns of labels, that with the most makes the groups."""
     names = [keys] if isinstance(keys, str) else keys
     if not (hasattr(names, "__len__") and len(names) and all(isinstance(n, str) for n in names)):
         raise InputError(f"`{option}` must name one or more columns of obs, not {keys!r}.")
@@ -23,7 +24,7 @@ def regressors(adata: AnnData, keys: Any, option: str) -> tuple[np.ndarray, Labe
     groups = as_batches(columns.pop(grouping, None), adata.n_obs, f"obs[{grouping!r}]")
     table = covariate_table(adata, list(columns))
     if table is None:
-        return np.empty((adata.n_obs, 0)), groups
+        return Regressors(np.empty((adata.n_obs, 0)), [], groups, grouping)
     values = table.to_numpy(np.float64)
     if (lacking := ~np.isfinite(values)).any():
         column = lacking.any(axis=0).argmax()
@@ -32,7 +33,7 @@ def regressors(adata: AnnData, keys: Any, option: str) -> tuple[np.ndarray, Labe
             f"{lacking[:, column].sum():,} cells, so it cannot be regressed out. Correct it, or "
             "drop those cells."
         )
-    return values, groups
+    return Regressors(values, list(table.columns), groups, grouping)
 
 
 def covariate_table(adata: AnnData, covariates: Any) -> Any:
@@ -58,3 +59,17 @@ def covariate_table(adata: AnnData, covariates: Any) -> Any:
             for code in np.unique(labels.codes)[1:]:
                 columns[f"{name}={labels.names[code]}"] = labels.codes == code
     return pd.DataFrame(columns) if columns else None
+
+
+def covariates_named(adata: AnnData, names: list[str]) -> pd.DataFrame:
+    """The columns of `covariate_table` with these names, for other cells."""
+    columns = {}
+    for name in names:
+        source, _, label = (name, "", None) if name in adata.obs else name.partition("=")
+        if source not in adata.obs:
+            raise InputError(
+                f"The reference was fitted with obs[{source!r}], so the query needs it too."
+            )
+        column = cell_option(adata, source, "covariates")
+        columns[name] = (column if label is None else column.astype(str) == label).to_numpy()
+    return pd.DataFrame(columns, range(adata.n_obs))

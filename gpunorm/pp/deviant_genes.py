@@ -8,6 +8,7 @@ from anndata import AnnData
 from gpunorm.base.options import as_count
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.pp.columns import cell_option, gene_option
+from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.recording import record
 from gpunorm.stats.deviance.genes import N_TOP_GENES, gene_deviance, most_deviant
@@ -15,6 +16,7 @@ from gpunorm.stats.sizes import chosen_genes
 
 
 @on_gpu_of_data
+@accepts_raw
 def highly_deviant_genes(
     adata: AnnData,
     *,
@@ -23,6 +25,7 @@ def highly_deviant_genes(
     family: str = "binomial",
     batch: Any = None,
     layer: Layer = None,
+    use_raw: bool = False,
     device: DeviceLike = "auto",
 ) -> None:
     """Mark the genes of highest deviance (Townes, Hicks, Aryee and Irizarry 2019).
@@ -47,6 +50,8 @@ def highly_deviant_genes(
         A column of `obs`, or one label a cell. Differences between batches do not count.
     layer
         The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """

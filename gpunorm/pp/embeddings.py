@@ -10,14 +10,22 @@ from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.models import embedding, glmpca
 from gpunorm.models.residuals import pca
 from gpunorm.pp.columns import aligned
-from gpunorm.pp.components import check_embedding_key, default_genes, for_all_genes, write_pca
+from gpunorm.pp.components import (
+    check_embedding_key,
+    default_genes,
+    for_all_genes,
+    store_model,
+    write_pca,
+)
 from gpunorm.pp.covariates import covariate_table
 from gpunorm.pp.lookup import looked_up
+from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.recording import record, storable
 
 
 @on_gpu_of_data
+@accepts_raw
 def embed(
     adata: AnnData,
     n_comps: int | None = None,
@@ -27,6 +35,7 @@ def embed(
     key_added: str | None = None,
     rng: Seed = 0,
     layer: Layer = None,
+    use_raw: bool = False,
     device: DeviceLike = "auto",
 ) -> None:
     """Principal components in which like cells are neighbours, however deeply each was sequenced.
@@ -52,6 +61,8 @@ def embed(
         The seed of the eigensolver's start, which affects the result only by rounding.
     layer
         The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
@@ -66,6 +77,7 @@ def embed(
 
 
 @on_gpu_of_data
+@accepts_raw
 def residual_pca(
     adata: AnnData,
     n_comps: int | None = None,
@@ -77,8 +89,10 @@ def residual_pca(
     size_factors: Any = None,
     theta: float = 100.0,
     clip: float | None = None,
+    key_added: str | None = None,
     rng: Seed = 0,
     layer: Layer = None,
+    use_raw: bool = False,
     device: DeviceLike = "auto",
 ) -> None:
     """PCA of the null model's residuals (Townes, Hicks, Aryee and Irizarry 2019).
@@ -98,11 +112,16 @@ def residual_pca(
         `var["highly_variable"]` where it exists, and otherwise all genes.
     family, kind, batch, size_factors, theta, clip, rng
         As for `gpunorm.residual_pca`. `batch` and `size_factors` may name a column of `obs`.
+    key_added
+        Write to this key of `obsm`, `varm` and `uns` instead.
     layer
         The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
+    check_embedding_key(key_added)
     counts = counts_of(adata, layer, device)
     options = {"family": family, "kind": kind, "theta": theta, "clip": clip, "rng": rng}
     given = {"genes": default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
@@ -111,11 +130,12 @@ def residual_pca(
     )
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, **options, **given}
-    write_pca(adata, result, parameters)
-    record(adata, "residual_pca", parameters)
+    write_pca(adata, result, parameters, key_added, batch)
+    record(adata, "residual_pca", parameters | {"key_added": key_added})
 
 
 @on_gpu_of_data
+@accepts_raw
 def glm_pca(
     adata: AnnData,
     n_comps: int | None = None,
@@ -129,8 +149,10 @@ def glm_pca(
     penalty: float = 1.0,
     max_iter: int = 200,
     tol: float = 3e-5,
+    key_added: str | None = None,
     rng: Seed = 0,
     layer: Layer = None,
+    use_raw: bool = False,
     device: DeviceLike = "auto",
 ) -> None:
     """GLM-PCA (Townes, Hicks, Aryee and Irizarry 2019).
@@ -154,11 +176,16 @@ def glm_pca(
         indicator for each label but the first.
     family, theta, size_factors, batch, penalty, max_iter, tol, rng
         As for `gpunorm.glm_pca`. `batch` and `size_factors` may name a column of `obs`.
+    key_added
+        Write to this key of `obsm`, `varm` and `uns` instead.
     layer
         The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
+    check_embedding_key(key_added)
     counts = counts_of(adata, layer, device)
     options: dict[str, Any] = {"family": family, "penalty": penalty}
     options |= {"theta": aligned(theta, adata.var_names)}
@@ -172,9 +199,11 @@ def glm_pca(
     parameters |= options | given
     kept = ["deviance", "objective", "converged", "genes"]
     kept += ["intercepts", "batch_effects", "coefficients"]
-    adata.obsm["X_glmpca"] = result.scores
-    adata.varm["glmpca_loadings"] = for_all_genes(result.loadings, result.genes, counts.n_genes)
-    adata.uns["glmpca"] = {
+    adata.obsm[key_added or "X_glmpca"] = result.scores
+    adata.varm[key_added or "glmpca_loadings"] = for_all_genes(
+        result.loadings, result.genes, counts.n_genes
+    )
+    adata.uns[key_added or "glmpca"] = {
         "params": storable(parameters),
         "batches": [str(name) for name in result.batches],
         **{name: getattr(result, name) for name in kept},
@@ -183,4 +212,5 @@ def glm_pca(
             {"covariates": [str(name) for name in table]} if isinstance(table, pd.DataFrame) else {}
         ),
     }
-    record(adata, "glm_pca", parameters)
+    store_model(adata, result, key_added or "X_glmpca", batch)
+    record(adata, "glm_pca", parameters | {"key_added": key_added})

@@ -9,18 +9,19 @@ from gpunorm.base.errors import InputError
 from gpunorm.base.options import Seed, as_generator, as_number
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Counts, View
-from gpunorm.pp.columns import gene_option
+from gpunorm.models.log_pca import fit_log_pca
+from gpunorm.pp.columns import cell_option, gene_option
 from gpunorm.pp.components import check_embedding_key, default_genes, write_pca
 from gpunorm.pp.covariates import regressors
+from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.recording import record
 from gpunorm.pp.scaling import check_target_sum, method_or_factors, normalized
-from gpunorm.stats.pca import components_of
-from gpunorm.stats.sizes import chosen_genes
-from gpunorm.stats.standardizing import regressed, standardized
+from gpunorm.stats.sizes import cell_sizes, chosen_genes
 
 
 @on_gpu_of_data
+@accepts_raw
 def log_pca(
     adata: AnnData,
     n_comps: int | None = None,
@@ -35,6 +36,7 @@ def log_pca(
     key_added: str | None = None,
     rng: Seed = 0,
     layer: Layer = None,
+    use_raw: bool = False,
     device: DeviceLike = "auto",
     **options: Any,
 ) -> None:
@@ -72,6 +74,8 @@ def log_pca(
         The seed of the eigensolver's start, which affects the result only by rounding.
     layer
         The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     **options
@@ -91,12 +95,11 @@ def log_pca(
     chosen = chosen_genes(counts, gene_option(adata, genes := default_genes(adata, genes)))
     design = None if regress_out is None else regressors(adata, regress_out, "regress_out")
 
-    values = log_values(adata, counts, method, size_factors, target_sum, options).taking(chosen)
-    if design is not None:
-        values = regressed(values, *design)
-    if scale:
-        values = standardized(values, limit).values
-    result = components_of(values, chosen, n_comps, generator)
+    factors, logs = log_values(adata, counts, method, size_factors, target_sum, options)
+    steps: dict[str, Any] = {"regressors": design, "limit": limit if scale else None}
+    result = fit_log_pca(
+        counts, logs, chosen, n_comps, size_factors=factors, rng=generator, **steps
+    )
 
     parameters = {"n_comps": len(result.variance), "genes": genes, "size_factors": size_factors}
     parameters |= {"scale": bool(scale), "max_value": max_value, "regress_out": regress_out}
@@ -107,7 +110,7 @@ def log_pca(
         "rng": rng,
         **options,
     }
-    write_pca(adata, result, parameters, key_added)
+    write_pca(adata, result, parameters, key_added, batch=design and design.grouping)
     record(adata, "log_pca", parameters | {"key_added": key_added})
 
 
@@ -118,10 +121,14 @@ def log_values(
     size_factors: Any,
     target_sum: float | None,
     options: dict[str, Any],
-) -> View:
-    """Without a method or factors, by library size."""
-    if method is None:
-        method = "library" if size_factors is None else "auto"
-    chosen, options = method_or_factors(method, size_factors, options)
+) -> tuple[np.ndarray | None, View]:
+    """The size factors as given or estimated, and the values. Without a method or factors, the
+    totals are used, and no factors are returned."""
+    name = method or ("library" if size_factors is None else "auto")
+    chosen, all_options = method_or_factors(name, size_factors, options)
     check_target_sum(target_sum, chosen)
-    return normalized(adata, counts, chosen, options, target_sum=target_sum)[1]
+    fit, values = normalized(adata, counts, chosen, all_options, target_sum=target_sum)
+    if size_factors is not None:
+        return cell_sizes(counts, cell_option(adata, size_factors, "size_factors")), values
+    by_totals = name == "library" and not options
+    return None if by_totals else fit.factor_columns().get("size_factors"), values

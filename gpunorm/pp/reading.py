@@ -80,7 +80,7 @@ def _other_counts(adata: AnnData, tried: str | None, device: DeviceLike) -> str:
     if tried is not None and _is_counts(adata.X, device, genes):
         return "X looks like counts; leave out the layer."
     if adata.raw is not None and _is_counts(adata.raw.X, device):
-        return "raw.X looks like counts; use adata.raw.to_adata() (--raw on the command line)."
+        return "raw.X looks like counts; choose it with use_raw=True (--raw on the command line)."
     return "No layer looks like counts."
 
 

@@ -15,6 +15,7 @@ from gpunorm.matrix.scaling.sparing import sparing
 from gpunorm.methods.registry import Method, dividing_methods, method_named, size_factor_method
 from gpunorm.pp.fits import store_fit
 from gpunorm.pp.lookup import looked_up
+from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, OpenedLayer, counts_of
 from gpunorm.pp.recording import check_key, record
 from gpunorm.stats.fit import Fit
@@ -22,11 +23,13 @@ from gpunorm.stats.sizes import in_genes, require_any_counts
 
 
 @on_gpu_of_data
+@accepts_raw
 def size_factors(
     adata: AnnData,
     *,
     method: str = "auto",
     layer: Layer = None,
+    use_raw: bool = False,
     device: DeviceLike = "auto",
     **options: Any,
 ) -> None:
@@ -48,6 +51,8 @@ def size_factors(
         the parameter `method`, and why under `reason`.
     layer
         The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     **options
@@ -65,6 +70,7 @@ def size_factors(
 
 
 @on_gpu_of_data
+@accepts_raw
 def normalize(
     adata: AnnData,
     *,
@@ -74,6 +80,7 @@ def normalize(
     target_sum: float | None = None,
     layer: Layer = None,
     key_added: str = "normalized",
+    use_raw: bool = False,
     device: DeviceLike = "auto",
     **options: Any,
 ) -> None:
@@ -100,6 +107,8 @@ def normalize(
         this. With `"library"` every cell has this total, and 1e4 gives Seurat's LogNormalize.
     layer
         The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
     key_added
         The layer to write.
     device

@@ -70,6 +70,12 @@ def shifted(view: View, coefficients: np.ndarray, terms: Any = None, groups: Any
     return View(view.matrix, transform, (*view.per_cell, terms, groups))
 
 
+def scaled(view: View, scales: np.ndarray, limits: np.ndarray) -> View:
+    assert isinstance(view.transform, Affine)
+    scales, limits = (view.device.asarray(each, np.float64) for each in (scales, limits))
+    return replace(view, transform=replace(view.transform, scales=scales, limits=limits))
+
+
 @dataclass(frozen=True)
 class Capped(SparseTransform):
     """min(value * scale, limit), for limits above 0. Each cell has a group."""

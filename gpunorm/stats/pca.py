@@ -39,26 +39,23 @@ class Axes:
 
 @dataclass(frozen=True)
 class Components:
-    """With the fields of `ResidualPCA`."""
-
     scores: np.ndarray
     loadings: np.ndarray
     variance: np.ndarray
     variance_ratio: np.ndarray
-    genes: np.ndarray
+    mean: np.ndarray
 
 
 def components_of(
     view: View,
-    genes: np.ndarray,
     n_comps: int | None,
     rng: np.random.Generator,
     centre: bool = True,
 ) -> Components:
-    """Plain PCA of a view, whose columns are those `genes`."""
+    """Plain PCA."""
     axes = principal_axes(view, as_n_comps(n_comps, *view.shape, N_COMPS), rng, centre=centre)
     scores = project(view, axes.loadings, axes.mean if centre else None)
-    return Components(scores, axes.loadings, axes.variance, axes.variance_ratio, genes)
+    return Components(scores, axes.loadings, axes.variance, axes.variance_ratio, axes.mean)
 
 
 def principal_axes(

@@ -1,13 +1,14 @@
 """Scales each gene of a view to unit variance, and regresses covariates out of it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import Labels
 from gpunorm.matrix import View
-from gpunorm.stats.affine import Affine, capped, shifted
+from gpunorm.stats.affine import Affine, capped, scaled, shifted
+from gpunorm.stats.batches import as_batches
 from gpunorm.stats.group_sums import NOT_FINITE, gene_moments, group_sums
 
 # A covariate adds nothing if the others leave less than this share of it.
@@ -22,6 +23,20 @@ class Standardized:
     means: np.ndarray
     #: Standard deviations; 1 for a constant gene.
     deviations: np.ndarray
+
+
+@dataclass(frozen=True)
+class Regressors:
+    #: Cells x covariates, and their names.
+    values: np.ndarray
+    names: list[str]
+    #: Each has an intercept; and the name of their column, unless all cells are one.
+    groups: Labels
+    grouping: str | None
+
+    @classmethod
+    def none(cls, n_cells: int) -> "Regressors":
+        return cls(np.empty((n_cells, 0)), [], as_batches(None, n_cells), None)
 
 
 def standardized(
@@ -41,7 +56,7 @@ def standardized(
         return Standardized(capped(view, scales, limits[:, None], groups), means, deviations)
     n_groups, shifts = len(moments.means), np.stack([-means, np.zeros(len(means))])
     centred = shifted(view, shifts[:n_groups, None], groups=groups)
-    return Standardized(_scaled(centred, scales[:n_groups], limits[:n_groups]), means, deviations)
+    return Standardized(scaled(centred, scales[:n_groups], limits[:n_groups]), means, deviations)
 
 
 def _of_residuals(
@@ -51,13 +66,7 @@ def _of_residuals(
     taken = np.abs(view.device.to_host(regression.coefficients)).max(axis=(0, 1))
     deviations[deviations <= ROUNDING * taken] = 1
     scales = np.broadcast_to(1 / deviations, regression.scales.shape)
-    return Standardized(_scaled(view, scales, np.full(len(scales), limit)), means, deviations)
-
-
-def _scaled(view: View, scales: np.ndarray, limits: np.ndarray) -> View:
-    assert isinstance(view.transform, Affine)
-    scales, limits = (view.device.asarray(each, np.float64) for each in (scales, limits))
-    return replace(view, transform=replace(view.transform, scales=scales, limits=limits))
+    return Standardized(scaled(view, scales, np.full(len(scales), limit)), means, deviations)
 
 
 def regressed(view: View, covariates: np.ndarray, groups: Labels) -> View:

@@ -7,11 +7,10 @@ from gpunorm.base.options import CellOption, GeneOption, Seed, as_generator
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Counts, Matrix, View, as_counts
 from gpunorm.matrix.droplets import refuse_empty_droplets
-from gpunorm.matrix.scaling.normalize import stored
 from gpunorm.models.embedding.result import Embedding, Projection, relative_sizes
 from gpunorm.models.embedding.saturation import Saturation
 from gpunorm.stats.deviance.genes import N_TOP_GENES, gene_deviance, most_deviant
-from gpunorm.stats.group_sums import group_sums
+from gpunorm.stats.model import NewCells, Sizes
 from gpunorm.stats.pca import Axes, as_n_comps, principal_axes
 from gpunorm.stats.sizes import cell_sizes, chosen_genes, require_any_counts
 
@@ -61,12 +60,12 @@ def embed(
     counts, rng = as_counts(X, device), as_generator(rng)
     require_any_counts(counts)
     refuse_empty_droplets(counts)
-    has_counts, sizes = counts.totals > 0, cell_sizes(counts, size_factors)
-    median_size, n_cells = float(np.median(sizes[has_counts])), int(has_counts.sum())
-    sizes = relative_sizes(counts, sizes, median_size)
+    has_counts, given = counts.totals > 0, cell_sizes(counts, size_factors)
+    median_size, n_cells = float(np.median(given[has_counts])), int(has_counts.sum())
+    sizes = relative_sizes(counts, given, median_size)
 
     chosen = _deviant_genes(counts) if genes is None else chosen_genes(counts, genes)
-    means = group_sums(stored(counts).taking(chosen))[0] / sizes.sum(dtype=np.float64)
+    means = counts.gene_totals[chosen] / sizes.sum(dtype=np.float64)
     # The most abundant first, which makes the products cheap; and none without counts.
     order = np.argsort(-means, kind="stable")[: np.count_nonzero(means)]
     n_comps = as_n_comps(n_comps, n_cells, len(order), N_COMPS)
@@ -77,14 +76,16 @@ def embed(
     loadings = np.zeros((len(chosen), n_comps))
     loadings[order] = axes.loadings
     projection = Projection(
-        model=model.less(model.offsets + axes.mean),
-        axes=loadings[order] * np.sqrt(_signal_shares(axes, n_cells)),
+        saturation=model.less(model.offsets + axes.mean),
+        loadings=axes.loadings,
+        shrinkage=np.sqrt(_signal_shares(axes, n_cells)),
+        sizes=Sizes.of(counts, None if size_factors is None else given),
         genes_in_totals=counts.genes,
         with_size_factors=size_factors is not None,
         median_size=median_size,
         least_size=min(LEAST_TOTAL / float(np.median(counts.totals[has_counts])), LEAST_SIZE),
     )
-    scores = projection.scores(counts, sizes)
+    scores = projection.scores(NewCells(counts, given, model.columns, np.zeros(0, np.int32)))
     return Embedding(scores, loadings, axes.variance, axes.variance_ratio, chosen, projection)
 
 

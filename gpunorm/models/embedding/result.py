@@ -1,6 +1,6 @@
 """A fitted embedding, and the scores of cells under it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -8,30 +8,36 @@ import numpy as np
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Counts, Matrix, View
 from gpunorm.models.embedding.saturation import Saturation
-from gpunorm.stats.new_cells import as_new_counts, require_as_in_fit
-from gpunorm.stats.pca import project
-from gpunorm.stats.sizes import cell_sizes
+from gpunorm.stats.model import Model, NewCells, StoredFit, linear_scores
 
 
-@dataclass(frozen=True)
-class Projection:
-    """What turns a cell's counts into its scores. The arrays are on the host."""
+@dataclass(frozen=True, kw_only=True)
+class Projection(Model):
+    """What turns a cell's counts into its scores."""
 
     #: With the genes' means as its offsets.
-    model: Saturation
-    #: The model's columns x components.
-    axes: np.ndarray
-    genes_in_totals: np.ndarray
-    with_size_factors: bool
+    saturation: Saturation
+    #: Its columns x components; and the root of each component's share of signal.
+    loadings: np.ndarray
+    shrinkage: np.ndarray
     #: The median cell's total, or its size factor.
     median_size: float
     #: Cells below this relative size are drawn to the centre, since they hold little but noise.
     least_size: float
 
-    def scores(self, counts: Counts, sizes: np.ndarray) -> np.ndarray:
-        """For sizes relative to the median cell's."""
+    @property
+    def columns(self) -> np.ndarray:
+        return self.saturation.columns
+
+    def scores(self, cells: NewCells) -> np.ndarray:
+        sizes = relative_sizes(cells.counts, cells.sizes, self.median_size)
         multipliers = np.minimum(sizes / np.float32(self.least_size), 1)
-        return project(View(counts, self.model.on(counts.device), (sizes, multipliers)), self.axes)
+        saturation = replace(self.saturation, columns=cells.columns).on(cells.counts.device)
+        scores = linear_scores(
+            cells, View(cells.counts, saturation, (sizes, multipliers)), self.loadings
+        )
+        scores *= self.shrinkage.astype(np.float32)
+        return scores
 
 
 def relative_sizes(counts: Counts, sizes: np.ndarray, median_size: float) -> np.ndarray:
@@ -40,7 +46,7 @@ def relative_sizes(counts: Counts, sizes: np.ndarray, median_size: float) -> np.
 
 
 @dataclass(frozen=True)
-class Embedding:
+class Embedding(StoredFit):
     """The result of `embed`."""
 
     #: Cells x components. An empty cell has scores of 0.
@@ -53,7 +59,12 @@ class Embedding:
     variance_ratio: np.ndarray
     #: The chosen genes' column numbers.
     genes: np.ndarray
-    _projection: Projection = field(repr=False)
+    _model: Projection = field(repr=False)
+    kind = "embed"
+
+    @property
+    def model(self) -> Projection:
+        return self._model
 
     @on_gpu_of_data
     def transform(
@@ -70,8 +81,4 @@ class Embedding:
         device
             `"auto"`, `"cpu"` or `"cuda"`.
         """
-        projection = self._projection
-        counts = as_new_counts(X, projection.genes_in_totals, device)
-        require_as_in_fit(size_factors, projection.with_size_factors, "size_factors")
-        sizes = relative_sizes(counts, cell_sizes(counts, size_factors), projection.median_size)
-        return projection.scores(counts, sizes)
+        return self.model.transform(X, device, size_factors)

@@ -23,11 +23,13 @@ from gpunorm.models.glmpca.design import as_covariates, make_design
 from gpunorm.models.glmpca.dispersion import ThetaSearch, first_thetas
 from gpunorm.models.glmpca.history import History
 from gpunorm.models.glmpca.likelihood import Cells, Genes
-from gpunorm.models.glmpca.result import GLMPCA, Fitted, as_result
+from gpunorm.models.glmpca.projection import Fitted
+from gpunorm.models.glmpca.result import GLMPCA, as_result
 from gpunorm.models.glmpca.start import with_first_loadings
 from gpunorm.models.glmpca.sweeps import sweep
 from gpunorm.stats.batches import as_batches
 from gpunorm.stats.group_sums import group_sums
+from gpunorm.stats.model import Sizes
 from gpunorm.stats.pca import as_n_comps
 from gpunorm.stats.sizes import cell_sizes, chosen_genes, require_any_counts
 
@@ -142,6 +144,8 @@ def glm_pca(
         estimated_theta=search is not None,
         penalty=penalty,
         strengths=history.last.strengths,
+        sizes=Sizes.of(counts, None if size_factors is None else sizes),
+        batch_shares=np.bincount(batches.codes, counts.totals) / counts.totals.sum(),
     )
     return as_result(counts.device, history, fitted, chosen, null)
 

@@ -64,6 +64,19 @@ class NullModel(Transform):
         """Whether a zero count's residual is sqrt(size) times its gene's zero factor."""
         return self.family != "negative_binomial"
 
+    def view(
+        self, counts: Counts, columns: np.ndarray, sizes: np.ndarray, batches: np.ndarray
+    ) -> View:
+        """For a model on the host."""
+        precision = (
+            np.float32 if sizes.max() * self.shares.max() < LARGEST_FLOAT32_MEAN else np.float64
+        )
+        columns, shares, factors = map(
+            counts.device.asarray, (columns, self.shares, self.zero_factors)
+        )
+        moved = replace(self, columns=columns, shares=shares, zero_factors=factors)
+        return View(counts, replace(moved, tile_precision=precision), (sizes, batches))
+
     def fill(
         self, rows: Rows, per_cell: CellArrays, out: Array, precision: type = np.float64
     ) -> None:
@@ -127,15 +140,20 @@ def fit_null_model(
         wanted, present = (np.bincount(batches.codes, each) for each in (counts.totals, sizes))
         sizes = sizes * _divide(wanted, present)[batches.codes]
 
-    gene_totals = group_sums(stored(counts).taking(chosen), batches)
+    gene_totals = counts.gene_totals[None, chosen]
+    if batch is not None:
+        gene_totals = group_sums(stored(counts).taking(chosen), batches)
     shares = np.minimum(_divide(gene_totals, np.bincount(batches.codes, sizes)[:, None]), 1)
-    zero_factors = _zero_residuals(family, kind == "pearson", theta, shares, 1.0)
-    arrays = columns_of(chosen, counts.n_genes), shares, zero_factors
-    precision = np.float32 if sizes.max() * shares.max() < LARGEST_FLOAT32_MEAN else np.float64
-    model = NullModel(
-        family, kind == "pearson", theta, clip, precision, *map(counts.device.asarray, arrays)
-    )
-    return View(counts, model, (sizes, batches.codes))
+    model = null_model(family, kind == "pearson", theta, clip, shares)
+    return model.view(counts, columns_of(chosen, counts.n_genes), sizes, batches.codes)
+
+
+def null_model(
+    family: str, pearson: bool, theta: float, clip: float, shares: np.ndarray
+) -> NullModel:
+    """On the host, and without columns until `view` gives it some."""
+    zero_factors = _zero_residuals(family, pearson, theta, shares, 1.0)
+    return NullModel(family, pearson, theta, clip, np.float64, None, shares, zero_factors)
 
 
 def _zero_residuals(

@@ -1,9 +1,11 @@
 """Principal components of the residuals, which are never held whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from gpunorm.base.errors import InputError
 from gpunorm.base.options import (
     CellOption,
     GeneOption,
@@ -13,12 +15,14 @@ from gpunorm.base.options import (
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Counts, Matrix, View, as_counts
 from gpunorm.models.residuals.model import NullModel, fit_null_model
-from gpunorm.stats.pca import N_COMPS, as_n_comps, components_of
+from gpunorm.models.residuals.projection import ResidualProjection
+from gpunorm.stats.model import StoredFit
+from gpunorm.stats.pca import N_COMPS, Components, as_n_comps, components_of
 from gpunorm.stats.sizes import chosen_genes, require_any_counts
 
 
 @dataclass(frozen=True)
-class ResidualPCA:
+class ResidualPCA(StoredFit):
     """The result of `residual_pca`."""
 
     #: Cells x components, centred.
@@ -31,6 +35,32 @@ class ResidualPCA:
     variance_ratio: np.ndarray
     #: The chosen genes' column numbers.
     genes: np.ndarray
+    _model: ResidualProjection | None = field(default=None, repr=False)
+    kind = "residual_pca"
+
+    @property
+    def model(self) -> ResidualProjection:
+        if self._model is None:
+            raise InputError("Version 0.2.0 kept too little to place new cells. Fit it again.")
+        return self._model
+
+    @on_gpu_of_data
+    def transform(
+        self, X: Matrix, *, size_factors: Any = None, batch: Any = None, device: DeviceLike = "auto"
+    ) -> np.ndarray:
+        """The scores of new cells. Each depends on its own counts alone.
+
+        Parameters
+        ----------
+        X
+            Raw counts, with the columns of the fitted matrix.
+        size_factors, batch
+            Give each if and only if the fit had it. Size factors are on the fit's scale. A new
+            batch gets the genes' shares in all fitted cells.
+        device
+            `"auto"`, `"cpu"` or `"cuda"`.
+        """
+        return self.model.transform(X, device, size_factors, batch)
 
 
 @on_gpu_of_data
@@ -69,18 +99,22 @@ def residual_pca(
     counts = as_counts(X, device)
     options = {"size_factors": size_factors, "theta": theta, "clip": clip}
     view = fit_null_model(counts, family=family, kind=kind, genes=genes, batch=batch, **options)
-    return principal_components(counts, view, chosen_genes(counts, genes), n_comps, rng)
+    found = principal_components(counts, view, n_comps, rng)
+    model = ResidualProjection.of(counts, view, found, batch, size_factors)
+    public = found.scores, found.loadings, found.variance, found.variance_ratio
+    return ResidualPCA(*public, chosen_genes(counts, genes), model)
 
 
 def principal_components(
-    counts: Counts, residuals: View, genes: np.ndarray, n_comps: int | None, rng: Seed
-) -> ResidualPCA:
+    counts: Counts, residuals: View, n_comps: int | None, rng: Seed
+) -> Components:
     require_any_counts(counts)
     assert isinstance(residuals.transform, NullModel)
-    n_comps, rng = as_n_comps(n_comps, *residuals.shape, N_COMPS), as_generator(rng)
+    n_comps, width = as_n_comps(n_comps, *residuals.shape, N_COMPS), residuals.shape[1]
     # Genes without counts, often half of all, would only add zeros.
     seen = np.flatnonzero(counts.device.to_host(residuals.transform.shares).any(axis=0))
-    residuals = residuals.taking(seen := seen if n_comps <= len(seen) else np.arange(len(genes)))
-    found, loadings = components_of(residuals, genes, n_comps, rng), np.zeros((len(genes), n_comps))
-    loadings[seen] = found.loadings
-    return ResidualPCA(**vars(found) | {"loadings": loadings})
+    seen = seen if n_comps <= len(seen) else np.arange(width)
+    found = components_of(residuals.taking(seen), n_comps, as_generator(rng))
+    loadings, mean = np.zeros((width, n_comps)), np.zeros(width)
+    loadings[seen], mean[seen] = found.loadings, found.mean
+    return replace(found, loadings=loadings, mean=mean)

@@ -99,9 +99,7 @@ def pca(
     genes = np.flatnonzero(
         as_gene_mask(range(n_genes) if mask is None else mask, n_genes, "mask_var")
     )
-    found = components_of(
-        view.taking(genes), genes, n_comps, as_generator(random_state), zero_center
-    )
+    found = components_of(view.taking(genes), n_comps, as_generator(random_state), zero_center)
     scores = found.scores.astype(dtype, copy=False)
     if not isinstance(data, AnnData):
         more = found.loadings.T, found.variance_ratio, found.variance

@@ -127,7 +127,7 @@ def normalize_pearson_residuals_pca(
         mask = as_gene_mask(gene_option(adata, mask_var, "mask_var"), adata.n_vars, "mask_var")
     counts = pearson_counts(X, check_values, device).restricted_to(mask)
     fit = fit_pearson(counts, theta, clip, counts.n_cells)
-    pca = principal_components(counts, fit, np.flatnonzero(mask), n_comps, random_state)
+    pca = principal_components(counts, fit, n_comps, random_state)
 
     cells, genes = adata.obs_names.copy(), adata.var_names[mask]
     settings = {"theta": theta, "clip": clip, "computed_on": Slot().name}

@@ -107,7 +107,7 @@ def regress_out(
     X, design = slot.get(adata), regressors(adata, keys, "keys")
     integers_as = np.float32 if X.dtype.itemsize <= 4 else np.float64
     view = _opened(X, device, integers_as, overwrite=not slot.is_shared(adata))
-    slot.set(adata, regressed(view, *design).compute())
+    slot.set(adata, regressed(view, design.values, design.groups).compute())
     return adata if copy else None
 
 

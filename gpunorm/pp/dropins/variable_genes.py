@@ -135,7 +135,7 @@ def highly_variable_genes(
         if method is None:
             values = stored(matrix or as_matrix(X, device))
         else:
-            values = log_values(adata, counts_of(adata, layer, device), method, None, None, {})
+            values = log_values(adata, counts_of(adata, layer, device), method, None, None, {})[1]
         choice = _choice(n_top, Cutoffs(min_disp, max_disp, min_mean, max_mean))
         table = by_dispersion(
             without_log(values, base) if flavor == "seurat" else values,
