@@ -13,9 +13,11 @@ from gpunorm.matrix import as_counts
 from gpunorm.matrix.resampling import split_counts
 from gpunorm.matrix.scaling.dominant import totals_without_dominant_genes
 from gpunorm.matrix.scaling.values import as_values, logged, rescaled, row_sums
+from gpunorm.matrix.selection import columns_of_mask, selected
 from gpunorm.methods.registry import method_named
 from gpunorm.models.basics.likelihood import Likelihood
 from gpunorm.models.simulation import draw
+from gpunorm.stats.tallies import Request, tally
 
 # For results that are rounded to float32, and for those of many float32 steps.
 FLOAT32, ITERATED_FLOAT32 = 1e-6, 1e-4
@@ -57,6 +59,8 @@ def _for_each_type(X: Any) -> Iterator[Routine]:
     embedding = _call(gn.embed, X[:, :300], 2, part="scores")
     yield Routine(f"default embedding, {dtype}", embedding, ITERATED_FLOAT32)
     yield Routine(f"scanpy drop-ins, {dtype}", partial(_scaled_and_logged, X), FLOAT32)
+    yield Routine(f"quality control, {dtype}", partial(_tallies, X))
+    yield Routine(f"selecting genes, {dtype}", partial(_selected_entries, X))
 
 
 def _pooling(X: Any) -> Iterator[Routine]:
@@ -129,6 +133,19 @@ def _scaled_and_logged(X: Any, device: Device) -> np.ndarray:
     totals = row_sums(values) + totals_without_dominant_genes(X, values, 0.01, device)
     scaled = rescaled(values, 1e3 / totals)
     return logged(as_values(scaled, device, copy=False, integers_as=np.float32), 1.0).data
+
+
+def _tallies(X: Any, device: Device) -> np.ndarray:
+    sets = np.arange(X.shape[1])[None] % 7 == 0
+    found = tally(X, Request.everything(np.array([500, 50, 3]), sets), device)
+    return np.concatenate([part.ravel() for part in vars(found).values()])
+
+
+def _selected_entries(X: Any, device: Device) -> np.ndarray:
+    genes = np.arange(X.shape[1]) % 3 > 0
+    columns, width = columns_of_mask(device, genes), int(genes.sum())
+    parts = as_counts(X, device).map(lambda rows: selected(rows, columns, width))
+    return np.concatenate([device.to_host(part.values * (part.genes + 1)) for part in parts])
 
 
 def _normalized(method: str, X: Any, options: Any, device: Device) -> np.ndarray:

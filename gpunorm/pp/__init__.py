@@ -1,7 +1,11 @@
 """Functions on AnnData: each reads the counts from `X` or a layer, and writes its results."""
 
+from gpunorm.pp.aggregation import pseudobulk
 from gpunorm.pp.deviant_genes import highly_deviant_genes
 from gpunorm.pp.dropins import (
+    calculate_qc_metrics,
+    filter_cells,
+    filter_genes,
     highly_variable_genes,
     log1p,
     normalize_pearson_residuals,
@@ -17,7 +21,10 @@ from gpunorm.pp.projecting import project
 from gpunorm.pp.scaling import normalize, size_factors
 
 __all__ = [
+    "calculate_qc_metrics",
     "embed",
+    "filter_cells",
+    "filter_genes",
     "glm_pca",
     "highly_deviant_genes",
     "highly_variable_genes",
@@ -29,6 +36,7 @@ __all__ = [
     "normalize_total",
     "pca",
     "project",
+    "pseudobulk",
     "regress_out",
     "residual_pca",
     "scale",

@@ -24,8 +24,12 @@ from gpunorm.matrix.source import CellArrays, RowFunction, Source, members_of
 class DiskSource(Source):
     is_streamed = True
 
-    def __init__(self, matrix: Any, home: Device, device: Device, keep_zeros: bool) -> None:
+    def __init__(
+        self, matrix: Any, home: Device, device: Device, keep_zeros: bool, once: bool = False
+    ) -> None:
+        """With `once`, nothing is kept for a later pass."""
         super().__init__(matrix, home, device)
+        self._once = once
         self._is_sparse = is_sparse_on_disk(matrix)
         self._budget = Budget.current()
         self._use(stored_rows(matrix, self._budget, keep_zeros))
@@ -34,6 +38,8 @@ class DiskSource(Source):
         self._stored, self._whole = stored, None
         row_bytes = stored.row_bytes()
         self._budget.require(int(row_bytes.max()), "the largest cell")
+        if self._once:
+            return
         on_host = self.device.kind == self.home.kind
         if row_bytes.sum() > (self._budget.kept if on_host else self.device.free_bytes() // 2):
             stored.remember(self._budget)

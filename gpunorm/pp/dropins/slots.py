@@ -11,6 +11,7 @@ from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.device import CpuDevice, device_holding
 from gpunorm.matrix import Matrix
 from gpunorm.matrix.disk import is_on_disk
+from gpunorm.pp.tables import is_lazy_table
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Slot:
             present = [name for name in mapping if name is not None]
             raise InputError(f"There is no {self.name!r} in {where}, only: {listed(present)}.")
         matrix = mapping[self.name]
+        matrix = matrix.to_memory() if is_lazy_table(matrix) else matrix
         return matrix.to_numpy(copy=True) if isinstance(matrix, pd.DataFrame) else matrix
 
     def is_shared(self, adata: AnnData) -> bool:
@@ -52,12 +54,14 @@ class Slot:
         if self.layer is not None:
             adata.layers[self.layer] = matrix
         elif self.obsm is not None:
-            if isinstance(table := adata.obsm[self.obsm], pd.DataFrame):
+            if is_lazy_table(table := adata.obsm[self.obsm]):
+                table = table.to_memory().set_axis(adata.obs_names)
+            if isinstance(table, pd.DataFrame):
                 matrix = pd.DataFrame(matrix, table.index, table.columns)
             adata.obsm[self.obsm] = matrix
         elif adata.isbacked:
             # Assigning X would overwrite the counts in the file.
-            AnnData.__init__(adata, **_parts(adata) | {"X": matrix})
+            AnnData.__init__(adata, **parts_of(adata) | {"X": matrix})
         elif matrix is not adata.X:
             adata.X = matrix
 
@@ -74,7 +78,7 @@ def to_change(adata: AnnData, *, inplace: bool = True, copy: bool = False) -> An
         )
     if copy:
         on_disk = any(map(is_on_disk, [adata.X, *adata.layers.values()]))
-        return AnnData(**_copied(_parts(adata))) if on_disk else adata.copy()
+        return AnnData(**_copied(parts_of(adata))) if on_disk else adata.copy()
     if adata.is_view:
         warn("The AnnData was a view, and is now a copy.")
         adata.uns = deepcopy(dict(adata.uns))  # setting an attribute detaches a view
@@ -94,7 +98,7 @@ def _overlap(first: Any, second: Any) -> bool:
     return in_memory and bool(home.xp.may_share_memory(*values))
 
 
-def _parts(adata: AnnData) -> dict[str, Any]:
+def parts_of(adata: AnnData) -> dict[str, Any]:
     parts = {name: getattr(adata, name) for name in ("X", "obs", "var", "uns")}
     for name in "layers", "obsm", "varm", "obsp", "varp":
         parts[name] = {key: each for key, each in getattr(adata, name).items() if key is not None}

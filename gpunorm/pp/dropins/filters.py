@@ -1,0 +1,138 @@
+"""scanpy's `filter_cells` and `filter_genes`."""
+
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+from anndata import AnnData
+
+from gpunorm.base.errors import InputError, listed
+from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.matrix import Matrix
+from gpunorm.pp.dropins.quality import dtype_of_sums
+from gpunorm.pp.dropins.slots import Slot, to_change
+from gpunorm.pp.dropins.subsets import keep_cells, keep_genes
+from gpunorm.stats.tallies import Request, tally
+
+Filtered: TypeAlias = AnnData | tuple[np.ndarray, np.ndarray] | None
+
+
+@on_gpu_of_data
+def filter_cells(
+    data: AnnData | Matrix,
+    *,
+    min_counts: int | None = None,
+    min_genes: int | None = None,
+    max_counts: int | None = None,
+    max_genes: int | None = None,
+    inplace: bool = True,
+    copy: bool = False,
+    device: DeviceLike = "auto",
+) -> Filtered:
+    """Drop cells by their total or their number of genes, as `scanpy.pp.filter_cells` does.
+
+    Takes one bound a call, and writes `obs["n_counts"]` or `obs["n_genes"]`. A file is never
+    changed: what is kept of a matrix on disk goes to memory if it fits the budget, and otherwise to
+    a scratch file. A Dask array stays lazy.
+
+    Parameters
+    ----------
+    data
+        An AnnData, or a matrix, which is not changed.
+    min_counts, max_counts
+        The least or the largest total of a cell that is kept.
+    min_genes, max_genes
+        The same for its number of values above zero.
+    inplace
+        If false, change nothing.
+    copy
+        Change and return a copy.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Returns
+    -------
+    For a matrix, or without `inplace`: a mask of the cells to keep, and each cell's number.
+    """
+    bounds = {"min_counts": min_counts, "min_genes": min_genes}
+    bounds |= {"max_counts": max_counts, "max_genes": max_genes}
+    return _filter(data, "cells", bounds, inplace, copy, device)
+
+
+@on_gpu_of_data
+def filter_genes(
+    data: AnnData | Matrix,
+    *,
+    min_counts: int | None = None,
+    min_cells: int | None = None,
+    max_counts: int | None = None,
+    max_cells: int | None = None,
+    inplace: bool = True,
+    copy: bool = False,
+    device: DeviceLike = "auto",
+) -> Filtered:
+    """Drop genes by their total or their number of cells, as `scanpy.pp.filter_genes` does.
+
+    Takes one bound a call, and writes `var["n_counts"]` or `var["n_cells"]`. A file is never
+    changed: what is kept of a matrix on disk goes to memory if it fits the budget, and otherwise to
+    a scratch file. A Dask array stays lazy.
+
+    Parameters
+    ----------
+    data
+        An AnnData, or a matrix, which is not changed.
+    min_counts, max_counts
+        The least or the largest total of a gene that is kept.
+    min_cells, max_cells
+        The same for its number of values above zero.
+    inplace
+        If false, change nothing.
+    copy
+        Change and return a copy.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Returns
+    -------
+    For a matrix, or without `inplace`: a mask of the genes to keep, and each gene's number.
+    """
+    bounds = {"min_counts": min_counts, "min_cells": min_cells}
+    bounds |= {"max_counts": max_counts, "max_cells": max_cells}
+    return _filter(data, "genes", bounds, inplace, copy, device)
+
+
+def _filter(
+    data: Any, axis: str, bounds: dict[str, Any], inplace: bool, copy: bool, device: DeviceLike
+) -> Filtered:
+    option, bound = _the_bound(bounds)
+    side, unit = option.split("_")
+    is_annotated = isinstance(data, AnnData)
+    if is_annotated and inplace:
+        data = to_change(data, copy=copy)
+    numbers = _numbers(Slot().get(data) if is_annotated else data, axis, unit == "counts", device)
+    kept = numbers >= bound if side == "min" else numbers <= bound
+    if not (is_annotated and inplace):
+        return kept, numbers
+    (keep_cells if axis == "cells" else keep_genes)(data, kept, device)
+    (data.obs if axis == "cells" else data.var)[f"n_{unit}"] = numbers[kept]
+    return data if copy else None
+
+
+def _the_bound(bounds: dict[str, Any]) -> tuple[str, Any]:
+    given = {option: bound for option, bound in bounds.items() if bound is not None}
+    if len(given) != 1:
+        raise InputError(f"Give exactly one of {listed(bounds)} a call; not {listed(given)}.")
+    ((option, bound),) = given.items()
+    if not isinstance(bound, Real) or bound != bound:
+        raise InputError(f"`{option}` must be a number, not {bound!r}.")
+    return option, bound
+
+
+def _numbers(X: Matrix, axis: str, totals: bool, device: DeviceLike) -> np.ndarray:
+    if axis == "cells":
+        found = tally(X, Request(cell_totals=totals, cell_detections=not totals), device)
+        numbers = found.cell_totals if totals else found.cell_detections
+    else:
+        found = tally(X, Request(gene_totals=totals, gene_detections=not totals), device)
+        numbers = found.gene_totals if totals else found.gene_detections
+    return numbers.astype(dtype_of_sums(X) if totals else np.int64)
