@@ -17,6 +17,7 @@ SUITES = [
     "dask",
     "dropins",
     "pipeline",
+    "pipeline_atlas",
     "survey",
     "linnorm_scnorm",
     "atlas",

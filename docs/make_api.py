@@ -61,7 +61,9 @@ def sections(thing: Any) -> dict[str, str]:
 def described(thing: Any) -> list[tuple[list[str], str]]:
     """Parameters or attributes, with their meanings. A dataclass has them in `#:` comments."""
     if dataclasses.is_dataclass(thing):
-        found = re.findall(r"((?:^    #:.*\n)+)    (\w+):", inspect.getsource(thing), re.MULTILINE)
+        classes = [thing, StoredFit] if issubclass(thing, StoredFit) else [thing]
+        source = "".join(map(inspect.getsource, classes))
+        found = re.findall(r"((?:^    #:.*\n)+)    (\w+): (?!ClassVar)", source, re.MULTILINE)
         rows = [(name, comment.replace("#:", "")) for comment, name in found]
     else:
         text = sections(thing).get("Parameters") or sections(thing).get("Attributes", "")

@@ -19,6 +19,7 @@ import scipy.io
 import gpunorm as gn
 from gpunorm.cli import main
 from gpunorm.methods import registry as methods
+from tests.annotated import assert_exact_components, in_storage
 from tests.matrices import SHARED
 
 ROOT = Path(__file__).parents[1]
@@ -178,6 +179,15 @@ def test_the_method_that_the_architecture_adds_works_everywhere(monkeypatch, fas
     found = gn.size_factors(counts, method=name, n_left_out=5, device=fast_device)
     assert found == pytest.approx(totals / totals.mean())
     assert found == pytest.approx(adata.obs["size_factors"].to_numpy())
+
+    gn.pp.normalize(adata, method=name)
+    gn.pp.highly_variable_genes(adata, layer="normalized", n_top_genes=30)
+    values = adata.layers["normalized"][:, adata.var["highly_variable"]].toarray()
+    for storage in "csr", "backed", "dask":
+        with in_storage(gn.read("counts.h5ad"), storage, Path()) as other:
+            gn.pp.highly_variable_genes(other, method=name, n_top_genes=30, device=fast_device)
+            gn.pp.log_pca(other, 3, method=name, device=fast_device)
+        assert_exact_components(other, values, adata.var["highly_variable"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

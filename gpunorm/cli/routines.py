@@ -10,13 +10,18 @@ import numpy as np
 import gpunorm as gn
 from gpunorm.device import Device
 from gpunorm.matrix import as_counts
+from gpunorm.matrix.any_values import as_matrix
 from gpunorm.matrix.resampling import split_counts
 from gpunorm.matrix.scaling.dominant import totals_without_dominant_genes
+from gpunorm.matrix.scaling.normalize import stored
 from gpunorm.matrix.scaling.values import as_values, logged, rescaled, row_sums
 from gpunorm.matrix.selection import columns_of_mask, selected
 from gpunorm.methods.registry import method_named
 from gpunorm.models.basics.likelihood import Likelihood
 from gpunorm.models.simulation import draw
+from gpunorm.stats.batches import as_batches
+from gpunorm.stats.pca import principal_axes
+from gpunorm.stats.standardizing import regressed, standardized
 from gpunorm.stats.tallies import Request, tally
 
 # For results that are rounded to float32, and for those of many float32 steps.
@@ -58,6 +63,9 @@ def _for_each_type(X: Any) -> Iterator[Routine]:
     yield Routine(f"residuals, {dtype}", _call(gn.null_residuals, X, batch=batch), FLOAT32)
     embedding = _call(gn.embed, X[:, :300], 2, part="scores")
     yield Routine(f"default embedding, {dtype}", embedding, ITERATED_FLOAT32)
+    yield Routine(
+        f"regression and scaling, {dtype}", partial(_standardized, X[:, :300]), ITERATED_FLOAT32
+    )
     yield Routine(f"scanpy drop-ins, {dtype}", partial(_scaled_and_logged, X), FLOAT32)
     yield Routine(f"quality control, {dtype}", partial(_tallies, X))
     yield Routine(f"selecting genes, {dtype}", partial(_selected_entries, X))
@@ -146,6 +154,16 @@ def _selected_entries(X: Any, device: Device) -> np.ndarray:
     columns, width = columns_of_mask(device, genes), int(genes.sum())
     parts = as_counts(X, device).map(lambda rows: selected(rows, columns, width))
     return np.concatenate([device.to_host(part.values * (part.genes + 1)) for part in parts])
+
+
+def _standardized(X: Any, device: Device) -> np.ndarray:
+    values, n_cells = stored(as_matrix(X, device)), X.shape[0]
+    groups = as_batches(np.arange(n_cells) % 2, n_cells)
+    residuals = standardized(
+        regressed(values, np.linspace(0, 1, n_cells)[:, None], groups), 3
+    ).values
+    axes = principal_axes(residuals, 2, np.random.default_rng(0))
+    return np.append(standardized(values, 3, centre=False).values.compute().data, axes.variance)
 
 
 def _normalized(method: str, X: Any, options: Any, device: Device) -> np.ndarray:

@@ -7,6 +7,7 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed
+from gpunorm.pp.tables import names_of
 
 #: R turns the dash into a point, and Cell Ranger can put a genome's name in front.
 ERCC_NAME = r"ERCC-|(?:.+_)?ERCC[-._]\d{5}"
@@ -29,19 +30,14 @@ def named_like(adata: AnnData, pattern: str) -> np.ndarray:
 
 
 def gene_names(adata: AnnData) -> pd.Index:
-    return _names(adata.var)
-
-
-def _names(table: Any) -> pd.Index:
-    """A lazy AnnData whose index is not loaded has numbers as its `var_names` and `obs_names`."""
-    return table.index if isinstance(table, pd.DataFrame) else table.true_index
+    return names_of(adata.var)
 
 
 def cell_option(adata: AnnData, value: Any, option: str) -> Any:
     """The column of `obs` that a string names, or else the value in the order of the cells."""
     if isinstance(value, str):
         return _column(adata.obs, "obs", value, option)
-    return aligned(value, _names(adata.obs))
+    return aligned(value, names_of(adata.obs))
 
 
 def gene_option(adata: AnnData, genes: Any, option: str = "genes") -> Any:

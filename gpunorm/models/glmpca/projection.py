@@ -74,9 +74,12 @@ class Fitted(Model):
         intercepts = genes.parameters[:, :n_batches].astype(np.float64)
         # On the scale of the means, since a batch without a gene has a log mean of next to -inf.
         shift = intercepts.max(axis=1, keepdims=True)
-        average = np.log(np.average(np.exp(intercepts - shift), 1, self.batch_shares)) + shift[:, 0]
+        shares = (
+            np.full(n_batches, 1 / n_batches) if self.batch_shares is None else self.batch_shares
+        )
+        average = np.log(np.exp(intercepts - shift) @ shares) + shift[:, 0]
         parameters = np.insert(genes.parameters, n_batches, average, axis=1)
-        means = np.vstack([design.means, np.average(design.means, 0, self.batch_shares)])
+        means = np.vstack([design.means, shares @ design.means])
         return replace(genes, parameters=parameters, n_batches=n_batches + 1), replace(
             design, means=means
         )

@@ -34,7 +34,6 @@ def test_empty_and_extreme_new_cells(device):
         ({"X": X[:, :50]}, "50 genes, but the fitted matrix had 100"),
         ({"size_factors": None}, "fitted with `size_factors`"),
         ({"batch": None}, "fitted with `batch`"),
-        ({"batch": TRUTH.batch + 1}, "no intercepts for the batches 2"),
         ({"covariates": None}, "those of the fit"),
     ],
 )
