@@ -182,7 +182,7 @@ def test_the_method_that_the_architecture_adds_works_everywhere(monkeypatch, fas
 
     gn.pp.normalize(adata, method=name)
     gn.pp.highly_variable_genes(adata, layer="normalized", n_top_genes=30)
-    values = adata.layers["normalized"][:, adata.var["highly_variable"]].toarray()
+    values = adata.layers["normalized"].toarray()[:, adata.var["highly_variable"]]
     for storage in "csr", "backed", "dask":
         with in_storage(gn.read("counts.h5ad"), storage, Path()) as other:
             gn.pp.highly_variable_genes(other, method=name, n_top_genes=30, device=fast_device)

@@ -1,14 +1,12 @@
 """Copies a random sample of the cells into memory, from wherever the counts lie."""
 
-from typing import Any
-
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError
 from gpunorm.matrix import Counts
 from gpunorm.matrix.sampling import rows_on_host
+from gpunorm.pp.tables import in_memory
 
 FEWEST_CELLS = 10
 
@@ -27,9 +25,5 @@ def choose_cells(counts: Counts, max_cells: int, rng: np.random.Generator) -> np
 def copy_of_cells(adata: AnnData, counts: Counts, cells: np.ndarray) -> AnnData:
     """Their counts as CSR, with the tables, whose columns the methods' options may name."""
     X = rows_on_host(counts, cells).astype(counts.source.float_dtype)
-    obs, var = _in_memory(adata.obs).iloc[cells].copy(), _in_memory(adata.var).copy()
+    obs, var = in_memory(adata.obs).iloc[cells].copy(), in_memory(adata.var).copy()
     return AnnData(X, obs=obs, var=var)
-
-
-def _in_memory(table: Any) -> pd.DataFrame:
-    return table if isinstance(table, pd.DataFrame) else table.to_memory()

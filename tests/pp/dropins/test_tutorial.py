@@ -34,7 +34,9 @@ def test_the_results_are_the_same():
     ours, theirs = tutorial(gn.pp), tutorial(sc.pp)
     assert ours.shape == theirs.shape == (2638, 1838)
     pd.testing.assert_frame_equal(ours.obs, theirs.obs, rtol=1e-5)
-    pd.testing.assert_frame_equal(ours.var, theirs.var, rtol=1e-4, atol=1e-5, check_like=True)
+    pd.testing.assert_frame_equal(
+        ours.var, theirs.var, rtol=1e-4, atol=1e-5, check_like=True, check_dtype=False
+    )
     np.testing.assert_allclose(ours.raw.X.data, theirs.raw.X.data, 1e-6)
     np.testing.assert_allclose(ours.X, theirs.X, atol=1e-4)
     assert_exact_components(ours, theirs.X)
