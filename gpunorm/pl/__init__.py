@@ -1,7 +1,17 @@
-"""Plots of the table that `gpunorm.compare` returns. They show the methods that are left in it."""
+"""Plots of the chosen genes, and of the methods that are left in a table of `gpunorm.compare`."""
 
 from gpunorm.pl.cells import pca, size_factors, tsne
+from gpunorm.pl.genes import gene_deviance, gene_variance
 from gpunorm.pl.page import report
 from gpunorm.pl.summaries import de_overlap, scores
 
-__all__ = ["de_overlap", "pca", "report", "scores", "size_factors", "tsne"]
+__all__ = [
+    "de_overlap",
+    "gene_deviance",
+    "gene_variance",
+    "pca",
+    "report",
+    "scores",
+    "size_factors",
+    "tsne",
+]

@@ -16,6 +16,7 @@ from gpunorm.pp.dropins import (
     scale,
 )
 from gpunorm.pp.embeddings import embed, glm_pca, residual_pca
+from gpunorm.pp.gene_variance import model_gene_variance
 from gpunorm.pp.log_components import log_pca
 from gpunorm.pp.projecting import project
 from gpunorm.pp.scaling import normalize, size_factors
@@ -30,6 +31,7 @@ __all__ = [
     "highly_variable_genes",
     "log1p",
     "log_pca",
+    "model_gene_variance",
     "normalize",
     "normalize_pearson_residuals",
     "normalize_pearson_residuals_pca",

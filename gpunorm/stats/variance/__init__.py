@@ -1,0 +1,1 @@
+"""The genes' variances against a trend on their means, as in scran."""
