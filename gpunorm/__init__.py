@@ -10,6 +10,7 @@ from gpunorm.base.version import __version__
 if TYPE_CHECKING:
     from gpunorm import pl, pp
     from gpunorm.comparison import compare
+    from gpunorm.factors.between_batches import rescale_batches
     from gpunorm.factors.pooling import PooledFactors, pooled_size_factors
     from gpunorm.factors.refined import refined_size_factors
     from gpunorm.io.readers import read
@@ -44,6 +45,7 @@ _MODULE_OF = {
     "read": "io.readers",
     "read_spike_table": "io.readers.spike_table",
     "refined_size_factors": "factors.refined",
+    "rescale_batches": "factors.between_batches",
     "simulate": "models.simulation",
     "size_factors": "methods.factors",
 }
@@ -72,6 +74,7 @@ __all__ = [
     "read",
     "read_spike_table",
     "refined_size_factors",
+    "rescale_batches",
     "residual_pca",
     "settings",
     "simulate",
