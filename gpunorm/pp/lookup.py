@@ -20,6 +20,9 @@ def looked_up(
             found[name] = spike_ins = spike_in_option(adata, value)
         elif axis == "concentrations":  # which are declared after the spike-ins
             found[name] = concentration_option(adata, value, spike_ins)
+        elif name == "clusters" and isinstance(value, str) and value == "ranks":
+            # The paper's clustering, unless a column has that name.
+            found[name] = cell_option(adata, value, name) if value in adata.obs else value
         # A default, such as clusters="auto", is no column's name.
         elif name in options and not (isinstance(value, str) and value == declared[name].default):
             found[name] = (cell_option if axis == "cells" else gene_option)(adata, value, name)

@@ -19,7 +19,7 @@ from gpunorm.base.options import (
     as_switch,
     require_positive,
 )
-from gpunorm.factors.clustering import rough_clusters
+from gpunorm.factors.clustering import rank_clusters, rough_clusters
 from gpunorm.factors.pooling.batches import combined
 from gpunorm.matrix import Counts
 from gpunorm.stats.sizes import cells_with_counts, in_genes
@@ -72,7 +72,7 @@ def resolve_design(counts: Counts, options: Options) -> Design:
     counts = in_genes(counts, options.genes)
     scales = _resolve_scales(options.scaling, counts)
     batches = _resolve_batches(options.batch, counts)
-    labels = _resolve_clusters(options.clusters, counts, batches, options.rng)
+    labels = _resolve_clusters(options.clusters, counts, batches, min_mean, options.rng)
     cells = cells_with_counts(counts)
     reported = _reported_clusters(options.clusters, labels, batches, cells)
     return Design(
@@ -121,17 +121,19 @@ def _resolve_batches(batch: Any, counts: Counts) -> np.ndarray | None:
 
 
 def _resolve_clusters(
-    clusters: Any, counts: Counts, batches: np.ndarray | None, rng: Seed
+    clusters: Any, counts: Counts, batches: np.ndarray | None, min_mean: float, rng: Seed
 ) -> Labels:
     if not (clusters is None or isinstance(clusters, str)):
         return as_labels(clusters, counts.n_cells, "clusters")
-    if clusters not in (None, "auto"):
+    if clusters not in (None, "auto", "ranks"):
         raise InputError(
-            f'`clusters` must be "auto", None or one label a cell, not {clusters!r}. Column names '
-            "work in gpunorm.pp."
+            f'`clusters` must be "auto", "ranks", None or one label a cell, not {clusters!r}. '
+            "Column names work in gpunorm.pp."
         )
     if clusters is None:
         numbers = np.where(counts.totals > 0, 0, -1)
+    elif clusters == "ranks":
+        numbers = rank_clusters(counts, min_mean, rng)
     else:
         numbers = rough_clusters(counts, rng, 1 if batches is None else batches.max() + 1)
     return Labels(numbers + 1, np.arange(-1, numbers.max() + 1))

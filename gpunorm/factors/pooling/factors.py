@@ -25,7 +25,8 @@ def pooled_size_factors(X: Matrix, *, device: DeviceLike = "auto", **options: An
     X
         Raw counts, cells x genes.
     clusters
-        `"auto"` clusters the cells; `None` treats them as one cluster; or one label a cell.
+        `"auto"` clusters the cells; `"ranks"` does so as the paper did, by rank correlation;
+        `None` treats them as one cluster; or one label a cell.
     batch
         One label a cell. Clusters are divided by batch, so that no pool mixes batches. The factors
         of all batches are on one scale.
