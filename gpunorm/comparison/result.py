@@ -57,6 +57,16 @@ SCORES = {
         "Factor error",
         "The standard deviation of log2(size factor / true factor). Lower is better.",
     ),
+    "offset_misfit": Score(
+        "Offset misfit",
+        "Within the largest label, the share of genes whose counts still follow the library size "
+        "when the size factors are the offsets of a count model. Lower is better.",
+    ),
+    "offset_gain": Score(
+        "Offset gain",
+        "How much larger that share is when the two swap roles. Above 0, the factors describe "
+        "these cells better than their library sizes do.",
+    ),
     "de_up": Score(
         "Genes up",
         "Genes that are higher in the first of two labels, by Welch's t-test on the log values at "

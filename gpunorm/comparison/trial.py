@@ -16,6 +16,7 @@ from gpunorm.comparison import scores
 from gpunorm.comparison.candidates import Candidate, Counted, Outcome
 from gpunorm.comparison.expression import Contrast
 from gpunorm.comparison.halves import GeneHalves, gene_halves
+from gpunorm.comparison.offsets import OneType, largest_type
 from gpunorm.comparison.sample import copy_of_cells
 from gpunorm.comparison.thinning import TwoDepths, two_depths
 from gpunorm.device import Device
@@ -97,6 +98,8 @@ class Trial:
         if "true_factor" in self.cells:
             truth = self.cells["true_factor"].to_numpy()
             found.row["factor_error"] = scores.log_ratio_spread(factors, truth)
+        if "label" in self.cells:
+            found.row |= self.one_type.scores(factors)
         with _optional(found, "factor noise"):
             halves = (candidate.size_factors(half, self.device) for half in self.count_halves)
             found.row["factor_noise"] = scores.log_ratio_spread(*halves)
@@ -108,6 +111,10 @@ class Trial:
     @cached_property
     def two_depths(self) -> TwoDepths:
         return two_depths(self.whole, self.own, np.random.default_rng(self.seed))
+
+    @cached_property
+    def one_type(self) -> OneType:
+        return largest_type(self.whole.adata.X, self.own, self.cells, self.seed)
 
     @cached_property
     def count_halves(self) -> list[AnnData]:

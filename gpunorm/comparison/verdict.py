@@ -12,6 +12,8 @@ from gpunorm.comparison.result import Details
 GOOD_MIXING, POOR_MIXING = 0.85, 0.6
 # Methods that are this near the best are as good.
 MIXING_MARGIN, KAPPA_MARGIN, OVERLAP_RATIO, ERROR_RATIO = 0.05, 0.05, 0.8, 1.25
+# Sound methods come within a few percent of the genes of one another.
+CLEAR_OFFSET_GAIN = 0.1
 
 
 def verdict(table: pd.DataFrame, details: Details) -> list[str]:
@@ -87,6 +89,16 @@ def _on_size_factors(table: pd.DataFrame, details: Details) -> list[str]:
             f"The size factors nearest to the truth are those of {_joined(best.index)} "
             f"({_span(best)})."
         )
+    gains = _scores(table, "offset_gain").sort_values(ascending=False)
+    for clear, word in (
+        (gains >= CLEAR_OFFSET_GAIN, "better"),
+        (gains <= -CLEAR_OFFSET_GAIN, "worse"),
+    ):
+        if clear.any():
+            sentences.append(
+                f"Within the largest label, the size factors of {_joined(gains[clear].index)} fit "
+                f"the counts {word} than library sizes do ({_span(gains[clear])})."
+            )
     for name, choice in (details.choices or {}).items():
         if name in table.index:
             sentences.append(
