@@ -7,6 +7,8 @@ import numpy as np
 
 import gpunorm as gn
 from bench.gpu.plain import count_models, embedding, glmpca, pooling, scaling
+from gpunorm.matrix import as_counts
+from gpunorm.stats.variance.genes import gene_variance
 
 #: Counts on the GPU; counts in host memory; plain CuPy, with the counts on the GPU; the CPU path.
 ON_DEVICE, FROM_HOST, PLAIN, CPU = WAYS = "on device", "from host", "plain CuPy", "CPU"
@@ -90,6 +92,16 @@ STEPS = [
         tolerance=1e-8,
         plain_tolerance=1e-8,
         bars={ON_DEVICE: 0.05},
+    ),
+    Step(
+        "gene variance",
+        lambda X, given, device: (
+            gene_variance(as_counts(X, device), size_factors=given.factors).total
+        ),
+        # Without the trend and the distance to the median, so it has less to do.
+        lambda X, given, device: scaling.log_variances(device.xp, X, given.factors),
+        tolerance=1e-8,
+        plain_tolerance=1e-6,
     ),
     Step(
         "embedding",

@@ -23,6 +23,7 @@ from gpunorm.stats.batches import as_batches
 from gpunorm.stats.pca import principal_axes
 from gpunorm.stats.standardizing import regressed, standardized
 from gpunorm.stats.tallies import Request, tally
+from gpunorm.stats.variance.genes import gene_variance
 
 # For results that are rounded to float32, and for those of many float32 steps.
 FLOAT32, ITERATED_FLOAT32 = 1e-6, 1e-4
@@ -42,6 +43,10 @@ def routines() -> Iterator[Routine]:
     counts = draw("moderate", n_cells=390, n_genes=1500, depth=0.5).counts
     yield from _for_each_type(counts.astype(np.float32))
     yield from _embeddings(counts[:, :300])
+    yield Routine(
+        "clustering by ranks",
+        _call(gn.pooled_size_factors, counts[:, :300], clusters="ranks", part="clusters"),
+    )
     yield from _other_methods(draw("moderate", n_cells=200, n_genes=1000, depth=20).counts)
     yield from _pooling(counts.astype(np.float32))
     for dtype in "int32", "float64":
@@ -60,6 +65,7 @@ def _for_each_type(X: Any) -> Iterator[Routine]:
         f"log-normalization, {dtype}", _call(gn.log_normalize, X, sizes, part="data"), FLOAT32
     )
     yield Routine(f"gene deviance, {dtype}", _call(gn.gene_deviance, X, batch=batch))
+    yield Routine(f"gene variance, {dtype}", partial(_gene_variances, X, batch))
     yield Routine(f"residuals, {dtype}", _call(gn.null_residuals, X, batch=batch), FLOAT32)
     embedding = _call(gn.embed, X[:, :300], 2, part="scores")
     yield Routine(f"default embedding, {dtype}", embedding, ITERATED_FLOAT32)
@@ -82,6 +88,9 @@ def _pooling(X: Any) -> Iterator[Routine]:
     yield Routine("pooling 30,000 genes", _call(gn.size_factors, deep, method="pooled"))
     yield Routine("automatic size factors", _call(gn.size_factors, X))
     yield Routine("refined size factors", _call(gn.size_factors, X, method="refined"))
+    yield Routine(
+        "rescaling batches", _call(gn.rescale_batches, X, None, np.arange(X.shape[0]) % 3)
+    )
     yield Routine("sparse counts in device memory", partial(_from_device_memory, X, False), FLOAT32)
     yield Routine("dense counts in device memory", partial(_from_device_memory, X, True), FLOAT32)
 
@@ -130,6 +139,12 @@ def _from_device_memory(X: Any, dense: bool, device: Device) -> np.ndarray:
         X, gn.size_factors(X, method="pooled", clusters=None, device=device), device=device
     )
     return device.to_host(result if dense else result.data)
+
+
+def _gene_variances(X: Any, batch: np.ndarray, device: Device) -> np.ndarray:
+    """The trend is fitted on the host, from these."""
+    found = gene_variance(as_counts(X, device), batch=batch)
+    return np.concatenate([found.mean, found.total])
 
 
 def _totals_of_a_half(X: Any, device: Device) -> np.ndarray:

@@ -54,7 +54,7 @@ def test_the_whole_command(command, tmp_path):
     memcheck = report["sanitizer"]["tools"]["memcheck"]
     assert (memcheck["kernels_not_launched"], memcheck["errors"]) == ([], 0)
     runs = report["timings"]["runs"]
-    assert len(runs) == 32
+    assert len(runs) == 36
     assert {run["way"] for run in runs if "seconds" in run} == {"CPU"}
     assert {run["way"] for run in runs if "difference" not in run} == {"on device"}
     assert out.startswith("EMULATED")

@@ -1,4 +1,4 @@
-"""Library sizes and log-normalization."""
+"""Library sizes, log-normalization and the variances of its values."""
 
 import numpy as np
 
@@ -14,3 +14,10 @@ def log_normalize(xp, X, factors):
     result = X.copy()
     result.data = xp.log1p(X.data / xp.asarray(factors, np.float32)[rows_of_entries(xp, X)])
     return result
+
+
+def log_variances(xp, X, factors):
+    scales = xp.asarray(factors.mean() / factors)[rows_of_entries(xp, X)]
+    logs, n_cells = xp.log2(1 + X.data * scales), X.shape[0]
+    sums, squares = (xp.bincount(X.indices, each, X.shape[1]) for each in (logs, logs**2))
+    return (squares - sums**2 / n_cells) / (n_cells - 1)
