@@ -14,6 +14,7 @@ from PIL import Image
 import gpunorm as gn
 from bench.grown import DATA
 from gpunorm.cli.demo import plot_against_truth
+from gpunorm.comparison.offsets import LEAST_MEAN, rejected_share, testable
 from gpunorm.methods.registry import dividing_methods
 from gpunorm.models.simulation import SCENARIOS, draw, estimation_error
 
@@ -58,6 +59,37 @@ def lun():
     return errors / N_SEEDS, figure
 
 
+def brain():
+    """Genes that need one method's factors as a covariate, when another's are the offsets."""
+    adata = anndata.read_h5ad(DATA / "zeisel_subset.h5ad")
+    X = adata.X[:, ~adata.var["spike_in"].to_numpy()]
+    X = X[:, X.mean(axis=0).A1 >= LEAST_MEAN]
+    pooled = gn.size_factors(X, method="pooled", clusters="ranks")
+    rivals = {
+        method: gn.size_factors(X, method=method, **LUN_METHODS[method])
+        for method in ("deseq", "tmm", "library", "refined")
+    }
+    types, tables = adata.obs["label"].value_counts().index, {}
+    figure, rows = Figure(figsize=(9, 2.9), layout="constrained"), np.arange(len(rivals))
+    for name, panel in zip(types, figure.subplots(1, len(types), sharey=True), strict=True):
+        cells = (adata.obs["label"] == name).to_numpy()
+        counts = X[cells][:, testable(X[cells])].toarray().astype(float)
+        pairs = [(pooled[cells], factors[cells]) for factors in rivals.values()]
+        shares = {
+            "pooled as offsets": [rejected_share(counts, ours, other) for ours, other in pairs],
+            "the other as offsets": [rejected_share(counts, other, ours) for ours, other in pairs],
+        }
+        table = (pd.DataFrame(shares, list(rivals)) * counts.shape[1]).round().astype(int)
+        tables[name, *counts.shape] = table
+        for role, shift, colour in zip(table, (-0.2, 0.2), ("#0072b2", "#d55e00"), strict=True):
+            panel.bar_label(panel.barh(rows + shift, table[role], 0.4, color=colour), padding=2)
+        panel.set(title=name, xlim=(0, 1.1 * counts.shape[1]), ylim=(len(rows) - 0.5, -0.5))
+        panel.set_yticks(rows, list(rivals))
+    figure.legend(panel.containers, list(table), loc="outside upper center", ncols=2, frameon=False)
+    figure.supxlabel("genes that need the covariate", fontsize=10)
+    return pd.concat(tables, names=["type", "cells", "genes", "other"]), figure
+
+
 def survey():
     """Kappa, by method."""
     figure, tables = Figure(figsize=(8, 3), layout="constrained"), {}
@@ -98,13 +130,29 @@ def townes():
     return correlations, figure
 
 
+def genes():
+    """The two plots of docs/gene-variance.md, and how far their choices of genes agree."""
+    adata = anndata.read_h5ad(DATA / "pbmc3k.h5ad")
+    gn.pp.highly_deviant_genes(adata)
+    gn.pp.model_gene_variance(adata)
+    figure = Figure(figsize=(11, 3.75))
+    panels = figure.subplots(
+        1, 2, gridspec_kw={"left": 0, "right": 1, "top": 1, "bottom": 0, "wspace": 0}
+    )
+    for plot, panel in zip((gn.pl.gene_variance, gn.pl.gene_deviance), panels, strict=True):
+        plot(adata, figure=Figure()).savefig(png := BytesIO(), format="png", dpi=170)
+        panel.imshow(Image.open(png))
+        panel.set_axis_off()
+    return pd.crosstab(adata.var["highly_variable"], adata.var["highly_deviant"]), figure
+
+
 def save_small(figure, path):
     png = BytesIO()
     figure.savefig(png, format="png", dpi=85)
     Image.open(png).convert("RGB").quantize(32, Image.Quantize.FASTOCTREE).save(path, optimize=True)
 
 
-PAPERS = {paper.__name__: paper for paper in (lun, survey, townes)}
+PAPERS = {paper.__name__: paper for paper in (lun, brain, survey, townes, genes)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
