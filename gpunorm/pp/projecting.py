@@ -106,7 +106,7 @@ def project(
     query.uns["gpunorm"] = {**notes, "models": models} if "models" in notes else notes
     if known is not None:
         voted, confidence = neighbour_vote(
-            np.asarray(reference.obsm[key]), known.codes, scores, n_neighbors
+            np.asarray(reference.obsm[key]), known.codes, scores, n_neighbors, model.metric
         )
         voted[counts.totals == 0], confidence[counts.totals == 0] = -1, 0
         query.obs[f"predicted_{labels}"] = pd.Categorical.from_codes(voted, dtype=known.dtype)

@@ -13,7 +13,13 @@ def density_mode(values: np.ndarray, margin: float) -> float:
     low, high = values.min(), values.max()
     if low == high:
         return float(low)
-    bandwidth = _bandwidth(values)
+    points, heights = density(values, margin)
+    return float(points[np.argmax(heights)])
+
+
+def density(values: np.ndarray, margin: float) -> tuple[np.ndarray, np.ndarray]:
+    """Those points, and the estimate at them up to a constant. The values must differ."""
+    low, high, bandwidth = values.min(), values.max(), _bandwidth(values)
     points = np.linspace(low - margin * bandwidth, high + margin * bandwidth, N_POINTS)
     first, last = points[0] - NODE_MARGIN * bandwidth, points[-1] + NODE_MARGIN * bandwidth
 
@@ -26,7 +32,7 @@ def density_mode(values: np.ndarray, margin: float) -> float:
     spacing = 2 * (last - first) / (2 * N_POINTS - 1)
     kernel = np.exp(-0.5 * (np.arange(1 - N_POINTS, N_POINTS) * spacing / bandwidth) ** 2)
     heights = np.convolve(kernel, masses, "valid")
-    return float(points[np.argmax(np.interp(points, np.linspace(first, last, N_POINTS), heights))])
+    return points, np.interp(points, np.linspace(first, last, N_POINTS), heights)
 
 
 def _bandwidth(values: np.ndarray) -> float:

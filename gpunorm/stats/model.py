@@ -94,6 +94,8 @@ class Model(ABC):
     with_size_factors: bool
     #: None in a pickle of version 0.2.0.
     sizes: Sizes | None = None
+    #: The distance by which like cells are nearest.
+    metric = "euclidean"
 
     @property
     @abstractmethod

@@ -138,12 +138,12 @@ def test_mistakes():
         placed(query, reference)
 
 
-def lineage_accuracies(function, **options):
+def lineage_accuracies(function, seed=0, **options):
     """Each lineage of the held-out cells is projected alone, whole and thinned to a quarter."""
     adata = real_adata("pbmc_facs")
     lineages = adata.obs["label"].astype(str)
     adata.obs["lineage"] = lineages.where(lineages.str.contains("CD14|CD19|CD34|CD56"), "T")
-    fitted = np.random.default_rng(0).random(adata.n_obs) < 0.7
+    fitted = np.random.default_rng(seed).random(adata.n_obs) < 0.7
     reference = adata[fitted].copy()
     gn.pp.highly_deviant_genes(reference)
     function(reference, **options)

@@ -28,6 +28,7 @@ class ResidualProjection(Model):
     batches: np.ndarray | None
     mean: np.ndarray
     loadings: np.ndarray
+    metric = "cosine"  # since residuals grow with depth
 
     @classmethod
     def of(
