@@ -8,6 +8,7 @@ from anndata import AnnData
 from gpunorm.base.options import as_count
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.pp.columns import cell_option
+from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.recording import record
 from gpunorm.stats.deviance.genes import N_TOP_GENES
@@ -15,6 +16,7 @@ from gpunorm.stats.variance.genes import gene_variance
 
 
 @on_gpu_of_data
+@accepts_raw
 def model_gene_variance(
     adata: AnnData,
     *,
@@ -22,6 +24,7 @@ def model_gene_variance(
     batch: Any = None,
     n_top_genes: int = N_TOP_GENES,
     layer: Layer = None,
+    use_raw: bool = False,
     device: DeviceLike = "auto",
 ) -> None:
     """Mark the genes that vary more than others of their mean (Lun, McCarthy and Marioni 2016).
@@ -47,6 +50,8 @@ def model_gene_variance(
         The most genes to mark, by falling `variance_bio`. Only those above the trend are marked.
     layer
         The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
