@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.errors import InputError, listed
-from gpunorm.stats.storing import FORMAT_VERSION, from_arrays, read_arrays
+from gpunorm.stats.storing import FORMAT_VERSION, from_arrays, read_arrays, score_checksums
 
+#: Of the cells in `obsm`, this share must have a fitted cell's scores. Others may be projected.
+LEAST_FITTED = 0.02
 #: By `StoredFit.kind`.
 FITS = {
     "embed": "gpunorm.models.embedding:Embedding",
@@ -81,12 +83,14 @@ def stored_key(adata: Any, key: str | None) -> str:
     key = (keys[0] if len(keys) == 1 else "X_pca") if key is None else key
     if key not in keys:
         raise InputError(f"There is no stored fit for {key!r}. Choose a `key` from {listed(keys)}.")
-    fitted = adata.uns["gpunorm"]["models"][key].get("variance")
-    present = adata.uns.get("pca" if key == "X_pca" else key, {}).get("variance", fitted)
-    if not np.array_equal(fitted, present):
-        raise InputError(
-            f"obsm[{key!r}] has been replaced since gpunorm fitted it. Embed it again."
-        )
+    fitted = adata.uns["gpunorm"]["models"][key].get("score_checksums")
+    if fitted is not None:
+        is_fitted = np.isin(score_checksums(adata.obsm[key]), np.asarray(fitted))
+        if is_fitted.sum() < LEAST_FITTED * len(is_fitted):
+            raise InputError(
+                f"obsm[{key!r}] has been replaced since gpunorm fitted it. Embed it again, and "
+                "keep corrected or shortened scores under another key."
+            )
     return key
 
 
@@ -99,11 +103,25 @@ def _from_stored(stored: Mapping[str, Any], place: str) -> Any:
             "gpunorm to open it."
         )
     try:
-        return from_arrays(resolve_name(FITS[str(stored["kind"])]), stored)
+        fit = from_arrays(resolve_name(FITS[str(stored["kind"])]), stored)
+        _check_gene_arrays(fit)
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{place} holds a damaged fit ({error}). Embed the cells again."
         ) from error
+    return fit
+
+
+def _check_gene_arrays(fit: Any) -> None:
+    """One that was cut, as to match a subset of the genes, would pair genes wrongly."""
+    try:
+        model = fit.model
+    except InputError:  # it places no new cells
+        return
+    arrays = [fit.gene_names, fit.gene_ids, model.columns, model.genes_in_totals]
+    arrays.append(model.sizes and model.sizes.gene_shares)
+    if len({len(each) for each in arrays if each is not None}) > 1:
+        raise ValueError("its arrays differ in their numbers of genes")
 
 
 class _Unpickler(pickle.Unpickler):

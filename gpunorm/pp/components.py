@@ -10,7 +10,7 @@ from gpunorm.base.errors import InputError
 from gpunorm.pp.columns import gene_column, gene_names
 from gpunorm.pp.recording import check_key, storable
 from gpunorm.stats.model import StoredFit
-from gpunorm.stats.storing import as_arrays
+from gpunorm.stats.storing import as_arrays, score_checksums
 
 
 def default_genes(adata: AnnData, genes: Any) -> Any:
@@ -50,11 +50,12 @@ def store_model(adata: AnnData, result: StoredFit, key: str, batch: Any = None) 
 
     `batch` is kept if it names a column, under which new cells' batches are then looked for.
     """
-    stored = as_arrays(replace(result, gene_names=gene_names(adata).to_numpy()))
-    del stored["scores"]
+    names: dict[str, Any] = {"gene_names": gene_names(adata).to_numpy(object)}
     if "gene_ids" in adata.var:
-        stored["gene_ids"] = gene_column(adata, "gene_ids", "gene_ids").to_numpy(str)
-    stored |= {"batch_column": batch} if isinstance(batch, str) else {}
+        names["gene_ids"] = gene_column(adata, "gene_ids", "gene_ids").to_numpy(object)
+    column = batch if isinstance(batch, str) else None
+    stored = as_arrays(replace(result, batch_column=column, **names))
+    stored["score_checksums"] = score_checksums(stored.pop("scores"))
     notes = adata.uns.get("gpunorm", {})
     adata.uns["gpunorm"] = {**notes, "models": {**notes.get("models", {}), key: stored}}
 

@@ -10,6 +10,7 @@ from gpunorm.base.errors import InputError
 from gpunorm.base.options import as_labels
 from gpunorm.pp.columns import cell_option
 from gpunorm.stats.batches import as_batches
+from gpunorm.stats.model import label_text
 from gpunorm.stats.standardizing import Regressors
 
 
@@ -71,5 +72,12 @@ def covariates_named(adata: AnnData, names: list[str]) -> pd.DataFrame:
                 f"The reference was fitted with obs[{source!r}], so the query needs it too."
             )
         column = cell_option(adata, source, "covariates")
-        columns[name] = (column if label is None else column.astype(str) == label).to_numpy()
+        if label is not None:
+            labels = as_labels(column, adata.n_obs, f"obs[{source!r}]")
+            is_label = [label in (str(each), label_text(each)) for each in labels.names]
+            columns[name] = np.array(is_label)[labels.codes]
+        elif pd.api.types.is_numeric_dtype(column):
+            columns[name] = column.to_numpy(float, na_value=np.nan)
+        else:
+            raise InputError(f"obs[{source!r}] must hold numbers, as it did in the reference.")
     return pd.DataFrame(columns, range(adata.n_obs))

@@ -20,11 +20,13 @@ from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.recording import record
 from gpunorm.stats.model import Model, NewCells, StoredFit
 from gpunorm.stats.sizes import cell_sizes
+from gpunorm.stats.storing import score_checksums
 from gpunorm.stats.voting import neighbour_vote
 
 LEAST_SHARED = 0.5
 #: Where a table may keep other names of its genes: ours and scanpy's, and CELLxGENE's.
 OTHER_NAMES = ("gene_ids", "gene_symbols", "feature_name")
+MISSING_NAMES = ("", "nan", "None", "<NA>", "NA")
 
 
 @on_gpu_of_data
@@ -86,24 +88,22 @@ def project(
         raise InputError("The reference was fitted without `size_factors`, so leave them out.")
     counts = counts_of(query, layer, device)
     refuse_empty_droplets(counts)
-    fitted_genes = _matched(query, counts, fit, stored.get("gene_ids"))
+    fitted_genes = _matched(query, counts, fit)
     counts = counts.restricted_to(fitted_genes >= 0)
 
     assert model.sizes is not None
     sizes = model.sizes.estimated(counts, fitted_genes)
     if size_factors is not None:
         sizes = cell_sizes(counts, cell_option(query, size_factors, "size_factors"))
-    if batch is None and stored.get("batch_column", "") in query.obs:
-        batch = stored["batch_column"]
+    if batch is None and fit.batch_column is not None and fit.batch_column in query.obs:
+        batch = fit.batch_column
     codes = model.batch_codes(cell_option(query, batch, "batch"), query.n_obs)
     columns = _columns(model, fitted_genes)
     covariates = covariates_named(query, names) if (names := model.covariates) else None
     scores = model.scores(NewCells(counts, sizes, columns, codes, covariates))
 
     query.obsm[key_added or key] = scores
-    notes = query.uns.get("gpunorm", {})
-    models = {n: m for n, m in notes.get("models", {}).items() if n != (key_added or key)}
-    query.uns["gpunorm"] = {**notes, "models": models} if "models" in notes else notes
+    _outdate_model(query, key_added or key, stored)
     if known is not None:
         voted, confidence = neighbour_vote(
             np.asarray(reference.obsm[key]), known.codes, scores, n_neighbors, model.metric
@@ -133,6 +133,15 @@ def _fit_of(reference: Any, key: str | None) -> tuple[StoredFit, str, dict[str, 
     return reference, key or ("X_glmpca" if reference.kind == "glm_pca" else "X_pca"), {}
 
 
+def _outdate_model(query: AnnData, key: str, used: dict[str, Any]) -> None:
+    """The query's own fit goes with its scores, unless it is the one that gave the new ones."""
+    notes = query.uns.get("gpunorm", {})
+    if key in (models := dict(notes.get("models", {}))):
+        if models.pop(key) is used:
+            models[key] = {**used, "score_checksums": score_checksums(query.obsm[key])}
+        query.uns["gpunorm"] = {**notes, "models": models}
+
+
 def _labels_of(reference: Any, labels: Any) -> pd.Categorical:
     if not isinstance(reference, AnnData) or not isinstance(labels, str):
         raise InputError("`labels` must name a column of obs, in a reference that is an AnnData.")
@@ -142,16 +151,16 @@ def _labels_of(reference: Any, labels: Any) -> pd.Categorical:
     return known
 
 
-def _matched(query: AnnData, counts: Counts, fit: StoredFit, gene_ids: Any) -> np.ndarray:
+def _matched(query: AnnData, counts: Counts, fit: StoredFit) -> np.ndarray:
     """For each of the query's genes, its column in the fitted matrix; -1 if either leaves it out.
 
     Of the names and ids that both sides have, those that match the most used genes are taken.
     """
     ours = [gene_column(query, name, name) for name in OTHER_NAMES if name in query.var]
     used, found = fit.model.columns >= 0, []
-    for theirs in [each for each in (gene_ids, fit.gene_names) if each is not None]:
+    for theirs in [each for each in (fit.gene_ids, fit.gene_names) if each is not None]:
         for own in *ours, gene_names(query):
-            places = _numbered(theirs).get_indexer(_numbered(own))
+            places = _places(own, among=theirs)
             found.append(np.where(counts.genes & fit.model.genes_in_totals[places], places, -1))
     places = max(found, key=lambda places: used[places[places >= 0]].sum())
     if (n_shared := used[places[places >= 0]].sum()) < LEAST_SHARED * used.sum():
@@ -164,10 +173,18 @@ def _matched(query: AnnData, counts: Counts, fit: StoredFit, gene_ids: Any) -> n
     return places
 
 
+def _places(names: Any, among: Any) -> np.ndarray:
+    """-1 for a name that is not there, or is missing."""
+    own = _numbered(names)
+    is_missing = own.get_level_values(0).isin(MISSING_NAMES)
+    return np.where(is_missing, -1, _numbered(among).get_indexer(own))
+
+
 def _numbered(names: Any) -> pd.MultiIndex:
-    """A name that repeats is matched in the order of its repeats."""
-    names = pd.Series(np.asarray(names).astype(str))
-    return pd.MultiIndex.from_arrays([names, names.groupby(names).cumcount()])
+    """A repeated name is matched in order, and only to as many repeats: else any could be meant."""
+    names = pd.Series(np.asarray(names, object).astype(str))
+    alike = names.groupby(names)
+    return pd.MultiIndex.from_arrays([names, alike.cumcount(), alike.transform("size")])
 
 
 def _columns(model: Model, fitted_genes: np.ndarray) -> np.ndarray:

@@ -117,13 +117,12 @@ class Model(ABC):
 
     def batch_codes(self, batch: Any, n_cells: int) -> np.ndarray:
         """As `NewCells.batches`. Labels are matched as text, which they become in a file."""
-        names = [] if self.batch_names is None else [str(name) for name in self.batch_names]
+        names = [] if self.batch_names is None else [label_text(n) for n in self.batch_names]
         if batch is None or not names:
             return np.full(n_cells, len(names), np.int32)
         labels, known = as_labels(batch, n_cells, "batch"), {n: i for i, n in enumerate(names)}
-        return np.array([known.get(str(n), len(names)) for n in labels.names], np.int32)[
-            labels.codes
-        ]
+        places = [known.get(label_text(name), len(names)) for name in labels.names]
+        return np.array(places, np.int32)[labels.codes]
 
     def transform(
         self,
@@ -146,6 +145,12 @@ class Model(ABC):
         _require_as_in_fit(batch, self.batch_names is not None, "batch")
         sizes, codes = cell_sizes(counts, size_factors), self.batch_codes(batch, counts.n_cells)
         return self.scores(NewCells(counts, sizes, self.columns, codes, covariates))
+
+
+def label_text(label: Any) -> str:
+    """The same for 1 and 1.0, since pandas turns the one into the other in a join."""
+    is_whole = isinstance(label, float | np.floating) and float(label).is_integer()
+    return str(int(label) if is_whole else label)
 
 
 def _require_as_in_fit(value: Any, was_given: bool, option: str) -> None:
@@ -174,6 +179,10 @@ class StoredFit(ABC):
     kind: ClassVar[str]
     #: Those of the fitted matrix's columns, if it was an AnnData's.
     gene_names: np.ndarray | None = field(default=None, kw_only=True, repr=False)
+    #: Their `var["gene_ids"]`, if it had those.
+    gene_ids: np.ndarray | None = field(default=None, kw_only=True, repr=False)
+    #: The column of `obs` that held the batches.
+    batch_column: str | None = field(default=None, kw_only=True, repr=False)
 
     @property
     @abstractmethod

@@ -36,11 +36,13 @@ def _plain(value: Any) -> Any:
 def from_arrays(kind: Any, arrays: Any) -> Any:
     """`kind` is a dataclass, or the type of one of its fields."""
     if get_origin(kind) is list:
-        return [str(each) for each in arrays]
+        return [str(each) for each in np.asarray(arrays)]  # which loads a lazy one
     kind = next(iter(get_args(kind)), kind)  # as in `float | None`
     if not is_dataclass(kind):
         array = np.asarray(arrays)
-        return array.astype(str) if array.dtype == object else array if array.ndim else array.item()
+        if array.dtype.kind in "OT":  # text from h5ad or zarr
+            array = array.astype(object).astype(str)
+        return array if array.ndim else array.item()
     hints, values = get_type_hints(kind), {}
     for name in (each.name for each in fields(kind)):
         if (key := name.lstrip("_")) in arrays:
@@ -48,6 +50,12 @@ def from_arrays(kind: Any, arrays: Any) -> Any:
         elif type(None) in get_args(hints[name]):
             values[name] = None
     return kind(**values)  # type: ignore[operator]
+
+
+def score_checksums(scores: Any) -> np.ndarray:
+    """One a cell, so that fitted scores are still known after cells are dropped or reordered."""
+    bits = np.asarray(scores)[:, [0, -1]].astype(np.float32, order="C").view(np.uint32)
+    return bits[:, 0] * np.uint32(0x9E3779B1) + bits[:, 1]
 
 
 def write_arrays(arrays: Mapping[str, Any], path: str | os.PathLike[str]) -> None:

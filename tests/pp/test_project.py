@@ -159,3 +159,61 @@ def test_each_sorted_lineage_is_labelled_rightly():
     found = list(lineage_accuracies(gn.pp.embed))
     assert len(found) == 10
     assert [each for each in found if each[2] < 0.93] == []
+
+
+@pytest.mark.parametrize("name", ["embed", "glm"])
+def test_changed_scores_are_noticed_and_dropped_cells_are_not(name):
+    reference = embedded(name)
+    scores = reference.obsm["X_fit"]
+    placed(simulated(), reference[::-20, :9].copy(), labels="label")
+    for changed in scores + 0.1, scores[:, :1]:
+        reference.obsm["X_fit"] = changed
+        with pytest.raises(gn.InputError, match="has been replaced"):
+            placed(simulated(), reference, labels="label")
+
+
+def test_a_reference_that_is_projected_onto_itself_keeps_its_fit():
+    reference = embedded("log")
+    gn.pp.project(reference, reference)
+    np.testing.assert_allclose(placed(simulated(), reference), reference.obsm["X_fit"], atol=1e-4)
+
+
+def test_a_saved_fit_knows_its_ids_and_its_column_of_batches(tmp_path):
+    reference, query = simulated(), simulated()
+    reference.var["gene_ids"] = query.var_names = [f"ENSG{number}" for number in range(120)]
+    reference.obs["plate"] = np.arange(150) % 3
+    query.obs["plate"] = np.arange(150) % 3.0
+    gn.load_fit(embedded("residual, all", reference)).save(tmp_path / "fit.npz")
+    scores = placed(query, gn.load_fit(tmp_path / "fit.npz"), key="X_fit")
+    np.testing.assert_allclose(scores, reference.obsm["X_fit"], atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Variable names are not unique")
+def test_missing_and_ambiguous_names_match_nothing():
+    reference, query = simulated(), simulated()[:, ::-1].copy()
+    reference.var["gene_ids"] = query.var["gene_ids"] = np.nan
+    reference = embedded("log", reference)
+    np.testing.assert_allclose(placed(query, reference), reference.obsm["X_fit"], atol=1e-4)
+    query.var_names = [query.var_names[1], *query.var_names[1:]]
+    np.testing.assert_allclose(placed(query, reference), placed(query[:, 2:], reference), atol=1e-4)
+
+
+def test_unusable_covariates_and_cut_fits():
+    reference = embedded("log, all")
+    for name, value, message in ("age", "old", "must hold numbers"), ("side", None, "missing"):
+        query = simulated()
+        query.obs[name] = value
+        with pytest.raises(gn.InputError, match=message):
+            placed(query, reference)
+    stored = reference.uns["gpunorm"]["models"]["X_fit"]
+    stored["gene_names"] = stored["gene_names"][1:]
+    with pytest.raises(gn.InputError, match="damaged fit"):
+        gn.load_fit(reference)
+
+
+def test_a_lazy_reference(tmp_path):
+    pytest.importorskip("xarray")
+    (reference := embedded("log, all")).write_zarr(tmp_path / "reference.zarr")
+    lazy = anndata.experimental.read_lazy(tmp_path / "reference.zarr")
+    scores = placed(simulated(), lazy, labels="label")
+    np.testing.assert_allclose(scores, reference.obsm["X_fit"], atol=1e-3)
