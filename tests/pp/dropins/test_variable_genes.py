@@ -23,6 +23,15 @@ def for_flavor(flavor, adata=None, base=None):
     return adata
 
 
+def with_exact_means(adata, by, func):
+    """scanpy 1.12's running means of batches differ in the last bit between genes of equal sums,
+    and that moves the knots of its loess."""
+    result = sc.get.aggregate(adata, by, func)
+    sizes = adata.obs[by].value_counts(sort=False).to_numpy()
+    result.layers["mean"] = sc.get.aggregate(adata, by, "sum").layers["sum"] / sizes[:, None]
+    return result
+
+
 def assert_same_genes(ours, theirs, n_tied=0):
     assert set(ours.columns) == set(theirs.columns)
     assert (ours["highly_variable"] != theirs["highly_variable"]).sum() <= n_tied
@@ -82,11 +91,14 @@ def test_every_storage(storage, flavor, tmp_path):
 
 @pytest.mark.parametrize("flavor", OF_LOGS + OF_COUNTS)
 @pytest.mark.parametrize("batch_key", [None, "half"])
-def test_real_cells(flavor, batch_key):
+def test_real_cells(flavor, batch_key, monkeypatch):
     ours = real_adata("pbmc3k")
     sc.pp.filter_genes(ours, min_cells=3)
     ours.obs["half"] = pd.Categorical(np.arange(ours.n_obs) % 2)
     ours, options = for_flavor(flavor, ours), {"n_top_genes": 2000, "batch_key": batch_key}
+    monkeypatch.setattr(
+        "scanpy.preprocessing._highly_variable_genes.aggregate", with_exact_means, raising=False
+    )
     theirs = sc.pp.highly_variable_genes(ours, flavor=flavor, inplace=False, **options)
     table = gn.pp.highly_variable_genes(ours, flavor=flavor, inplace=False, device="cpu", **options)
     assert_same_genes(table, theirs.loc[table.index], n_tied=4)
