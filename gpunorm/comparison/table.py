@@ -9,7 +9,15 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError
-from gpunorm.base.options import Seed, as_cell_values, as_count, as_generator, as_labels, on_host
+from gpunorm.base.options import (
+    Seed,
+    as_cell_values,
+    as_count,
+    as_generator,
+    as_labels,
+    as_switch,
+    on_host,
+)
 from gpunorm.base.progress import progress
 from gpunorm.comparison.candidates import Counted, as_candidates
 from gpunorm.comparison.expression import choose_contrast, overlaps
@@ -22,6 +30,7 @@ from gpunorm.matrix import Counts
 from gpunorm.matrix.droplets import refuse_empty_droplets
 from gpunorm.matrix.validation import check_signs
 from gpunorm.pp.columns import cell_option
+from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import counts_of
 from gpunorm.stats.deviance.genes import gene_deviance, most_deviant
 
@@ -42,6 +51,7 @@ def compare(
     n_comps: int = 20,
     rng: Seed = 0,
     layer: str | None = None,
+    use_raw: bool = False,
     device: DeviceLike = "auto",
 ) -> Comparison:
     """Run the methods on a copy of the counts, and score each.
@@ -70,6 +80,8 @@ def compare(
         The seed of the sample and the splits.
     layer
         The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`. All of raw's genes are compared, and options refer to those.
     device
         `"auto"`, `"cpu"` or `"cuda"`, for the methods. Scores are computed on the host.
 
@@ -86,6 +98,8 @@ def compare(
         raise InputError("`groups` names two of the `labels`, which were not given.")
     if not isinstance(adata, AnnData):
         raise InputError(f"`compare` takes an AnnData, not {type(adata).__name__}.")
+    if as_switch(use_raw, "use_raw"):
+        adata = raw_counts(adata, layer)
     known = _known_of_cells(adata, labels, true_factors)
     counts = counts_of(adata, layer, device)
     refuse_empty_droplets(counts)

@@ -8,10 +8,11 @@ from anndata import AnnData
 from anndata.utils import make_index_unique
 
 from gpunorm.base.errors import InputError, listed
-from gpunorm.base.options import Labels, as_labels
+from gpunorm.base.options import Labels, as_labels, as_switch
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix.scaling.normalize import stored
 from gpunorm.pp.columns import cell_option
+from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.recording import record
 from gpunorm.pp.tables import in_memory
@@ -20,7 +21,12 @@ from gpunorm.stats.group_sums import group_sums
 
 @on_gpu_of_data
 def pseudobulk(
-    adata: AnnData, by: str | Sequence[str], *, layer: Layer = None, device: DeviceLike = "auto"
+    adata: AnnData,
+    by: str | Sequence[str],
+    *,
+    layer: Layer = None,
+    use_raw: bool = False,
+    device: DeviceLike = "auto",
 ) -> AnnData:
     """Sum the raw counts of each group of cells, as for a test of differences between samples.
 
@@ -33,6 +39,8 @@ def pseudobulk(
         occurs is a group.
     layer
         The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`. The result then has raw's genes.
     device
         `"auto"`, `"cpu"` or `"cuda"`.
 
@@ -45,6 +53,8 @@ def pseudobulk(
     """
     if not isinstance(adata, AnnData):
         raise InputError(f"This function takes an AnnData, not {type(adata).__name__}.")
+    if as_switch(use_raw, "use_raw"):
+        adata = raw_counts(adata, layer)
     names = _names(by)
     codes, firsts = _groups(adata, names)
     counts = counts_of(adata, layer, device)
@@ -52,7 +62,7 @@ def pseudobulk(
     X = sums.astype(np.int64) if (sums == np.floor(sums)).all() else sums
     obs = _described(in_memory(adata.obs), names, codes, firsts)
     result = AnnData(np.ascontiguousarray(X), obs, in_memory(adata.var).copy())
-    record(result, "pseudobulk", {"layer": layer})
+    record(result, "pseudobulk", {"layer": layer, "use_raw": use_raw or None})
     result.uns["gpunorm"]["pseudobulk"]["params"]["by"] = names
     return result
 

@@ -34,7 +34,7 @@ def store_fit(
         in_use = "key_added" in fits[name] or (name == has_factors and not factors)
         if name == method or not in_use:
             for path in fits.pop(name).get("keys", ()):
-                _remove(adata, path)
+                remove_key(adata, path)
 
     summary = fit.stored_in("uns") | {"keys": _write_arrays(adata, method, fit)}
     fits[method] = _storable(summary | {"key_added": key_added})
@@ -42,11 +42,17 @@ def store_fit(
     if factors:
         for name in FACTOR_COLUMNS:
             if factors.get(name) is None:
-                _remove(adata, f"obs/{name}")
+                remove_key(adata, f"obs/{name}")
             else:
                 adata.obs[name] = _as_column(factors[name])
         record(adata, "size_factors", parameters, **fit.notes())
     return parameters
+
+
+def fit_keys(adata: AnnData) -> set[str]:
+    """Of all fits, such as "var/deseq_reference"."""
+    fits = adata.uns.get("gpunorm", {}).get("fits", {})
+    return {str(path) for fit in fits.values() for path in fit.get("keys", ())}
 
 
 def _write_arrays(adata: AnnData, method: str, fit: Fit) -> list[str] | None:
@@ -63,7 +69,7 @@ def _as_column(values: np.ndarray) -> Any:
     return pd.Categorical(values) if values.ndim == 1 and values.dtype.kind in "OU" else values
 
 
-def _remove(adata: AnnData, path: str) -> None:
+def remove_key(adata: AnnData, path: str) -> None:
     place, key = path.split("/", 1)
     table = getattr(adata, place)
     if key in table:

@@ -7,11 +7,12 @@ from anndata import AnnData
 
 from gpunorm.base.options import as_count
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.pp.columns import cell_option
+from gpunorm.pp.columns import cell_option, gene_option
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.recording import record
 from gpunorm.stats.deviance.genes import N_TOP_GENES
+from gpunorm.stats.sizes import chosen_genes
 from gpunorm.stats.variance.genes import gene_variance
 
 
@@ -23,6 +24,7 @@ def model_gene_variance(
     size_factors: Any = None,
     batch: Any = None,
     n_top_genes: int = N_TOP_GENES,
+    genes: Any = None,
     layer: Layer = None,
     use_raw: bool = False,
     device: DeviceLike = "auto",
@@ -48,6 +50,9 @@ def model_gene_variance(
         are averaged with equal weights, so differences between batches do not count.
     n_top_genes
         The most genes to mark, by falling `variance_bio`. Only those above the trend are marked.
+    genes
+        The genes to choose from: a boolean column of `var`, gene names, a mask or column numbers.
+        The others still count in the totals and the trend.
     layer
         The layer with the counts. By default they are in `X`.
     use_raw
@@ -59,12 +64,14 @@ def model_gene_variance(
     counts = counts_of(adata, layer, device)
     if size_factors is None and "size_factors" in adata.obs:
         size_factors = "size_factors"
+    eligible = chosen_genes(counts, gene_option(adata, genes))
     found = gene_variance(
         counts,
         size_factors=cell_option(adata, size_factors, "size_factors"),
         batch=cell_option(adata, batch, "batch"),
     )
-    top, ranks = found.top(n_top_genes), np.full(counts.n_genes, np.nan, np.float32)
+    top, ranks = found.top(counts.n_genes), np.full(counts.n_genes, np.nan, np.float32)
+    top = top[np.isin(top, eligible)][:n_top_genes]
     ranks[top] = np.arange(len(top))
 
     for name in "mean", "total", "tech", "bio", "p", "fdr":
@@ -73,4 +80,4 @@ def model_gene_variance(
     adata.var["highly_variable"] = ~np.isnan(ranks)
     adata.var["highly_variable_rank"] = ranks
     parameters = {"size_factors": size_factors, "batch": batch, "n_top_genes": n_top_genes}
-    record(adata, "model_gene_variance", parameters | {"layer": layer})
+    record(adata, "model_gene_variance", parameters | {"layer": layer, "genes": genes})

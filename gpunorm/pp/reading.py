@@ -40,11 +40,7 @@ def counts_of(
         )
     if isinstance(layer, OpenedLayer):
         return layer.counts
-    if adata.is_view and adata.isbacked:
-        raise InputError(
-            "A view of a backed AnnData cannot hold results. Load it with `.to_memory()`, or save "
-            'it with `.copy("subset.h5ad")`.'
-        )
+    refuse_backed_view(adata)
     if layer is not None and layer not in _layers(adata):
         raise InputError(f"There is no layer {layer!r}. The layers are: {listed(_layers(adata))}.")
     matrix = adata.X if layer is None else adata.layers[layer]
@@ -59,6 +55,14 @@ def counts_of(
         raise NotCountsError(
             f"{where} does not hold counts. {error} {_other_counts(adata, layer, device)}"
         ) from None
+
+
+def refuse_backed_view(adata: AnnData) -> None:
+    if adata.is_view and adata.isbacked:
+        raise InputError(
+            "A view of a backed AnnData cannot hold results. Load it with `.to_memory()`, or save "
+            'it with `.copy("subset.h5ad")`.'
+        )
 
 
 def _layers(adata: AnnData) -> list[str]:

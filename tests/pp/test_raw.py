@@ -6,7 +6,7 @@ import pytest
 import gpunorm as gn
 from tests.matrices import dense
 
-pytest.importorskip("anndata")
+anndata = pytest.importorskip("anndata")
 KEPT = np.arange(199, 0, -2)
 
 
@@ -49,3 +49,65 @@ def test_mistakes(pair):
     adata.var_names = ["other", *adata.var_names[1:]]
     with pytest.raises(gn.InputError, match="raw lacks genes of X: 'other'"):
         gn.pp.embed(adata, use_raw=True)
+
+
+@pytest.mark.parametrize("storage", ["view", "backed", "lazy"])
+def test_every_storage(pair, storage, tmp_path):
+    counts, adata = pair
+    adata.write_h5ad(tmp_path / "a.h5ad")
+    if storage == "view":
+        parent, adata = adata, adata[:]
+    elif storage == "backed":
+        adata = anndata.read_h5ad(tmp_path / "a.h5ad", backed="r")
+        with pytest.raises(gn.InputError, match="view of a backed AnnData"):
+            gn.pp.embed(adata[:9], use_raw=True)
+    else:
+        pytest.importorskip("xarray")
+        adata.write_zarr(tmp_path / "a.zarr")
+        adata = anndata.experimental.read_lazy(tmp_path / "a.zarr")
+    for each, options in (counts, {}), (adata, {"use_raw": True}):
+        gn.pp.normalize(each, method="deseq", **options)
+        gn.pp.log_pca(each, 3, **options)
+    np.testing.assert_allclose(adata.obs["size_factors"], counts.obs["size_factors"])
+    np.testing.assert_allclose(adata.obsm["X_pca"], counts.obsm["X_pca"], atol=1e-4)
+    sums = gn.pp.pseudobulk(adata, "label", use_raw=True)
+    np.testing.assert_array_equal(sums.X, gn.pp.pseudobulk(counts, "label").X)
+    assert list(sums.var_names) == list(counts.var_names)
+    if storage == "view":
+        assert "gpunorm" not in parent.uns
+        assert "size_factors" not in parent.obs
+
+
+def test_compare(pair):
+    counts, adata = pair
+    options = {"methods": ["library"], "labels": "label", "n_comps": 3}
+    ours, expected = gn.compare(adata, use_raw=True, **options), gn.compare(counts, **options)
+    assert ours.details.shape == counts.shape
+    assert ours.details.size_factors.equals(expected.details.size_factors)
+
+
+def test_what_var_says_of_genes_holds_in_raw(pair):
+    counts, adata = pair
+    adata.var["feature_types"] = ["Antibody Capture"] * 10 + ["Gene Expression"] * 90
+    gn.pp.size_factors(adata, method="library", use_raw=True)
+    totals = np.delete(dense(counts.X), KEPT[:10], axis=1).sum(axis=1)
+    np.testing.assert_allclose(adata.obs["size_factors"], totals / totals.mean())
+
+    del adata.var["feature_types"]
+    gn.pp.size_factors(adata, method="spike_in", spike_ins=np.arange(30), use_raw=True)
+    gn.pp.size_factors(counts, method="spike_in", spike_ins=KEPT[:30])
+    np.testing.assert_allclose(adata.obs["size_factors"], counts.obs["size_factors"])
+
+
+def test_an_outdated_fit_is_removed(pair):
+    _, adata = pair
+    gn.pp.size_factors(adata, method="deseq", use_raw=True)
+    assert "deseq_reference" in adata.var
+    gn.pp.size_factors(adata, method="library", use_raw=True)
+    assert "deseq_reference" not in adata.var
+
+
+def test_as_many_genes_of_var_are_marked_as_were_asked_for(pair):
+    _, adata = pair
+    gn.pp.model_gene_variance(adata, n_top_genes=12, use_raw=True)
+    assert sorted(adata.var["highly_variable_rank"].dropna()) == list(range(12))
