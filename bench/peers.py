@@ -21,6 +21,7 @@ SUITES = [
     "survey",
     "linnorm_scnorm",
     "atlas",
+    "study",
     "glmpca_atlas",
     "spike_models",
     "compare",

@@ -56,14 +56,22 @@ def _add_files(parser: argparse.ArgumentParser) -> None:
     _add_input_and_output(parser, "a name in .h5ad or .zarr")
     parser.add_argument("--compression", choices=["gzip", "lzf"], help="smaller, slower h5ad")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask cluster")
+    parser.add_argument(
+        "--results-only",
+        action="store_true",
+        help="write the per-cell and per-gene results and the embedding, without the counts",
+    )
+    parser.set_defaults(log_in_x=False, report=None)  # for a command that does not normalize
 
 
 def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
     parser.add_argument(
-        "input",
+        "inputs",
+        nargs="+",
         type=values.path,
         metavar="IN",
-        help="raw counts: h5ad, zarr, Cell Ranger h5, an mtx folder, loom or delimited text",
+        help="raw counts: h5ad, zarr, Cell Ranger h5, an mtx folder, loom or delimited text; or "
+        "several of these, a folder of samples or a sample sheet",
     )
     parser.add_argument(
         "-o", "--output", type=values.path, required=True, metavar="OUT", help=output
@@ -140,7 +148,9 @@ def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--clusters", metavar="COLUMN", help="a column of obs, auto (default) or none"
     )
-    group.add_argument("--batch", metavar="COLUMN", help="the column of obs with the batches")
+    group.add_argument(
+        "--batch", metavar="COLUMN", help="of obs, or none (default: the samples, if several)"
+    )
     group.add_argument(
         "--min-mean", type=float, help="pooling leaves out genes with a lower average count"
     )
@@ -170,6 +180,14 @@ def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
         default="normalized",
         metavar="NAME",
         help="the layer to write",
+    )
+    group.add_argument(
+        "--log-in-x",
+        action="store_true",
+        help='put the log values in X and the counts in layers["counts"], as scanpy expects',
+    )
+    group.add_argument(
+        "--report", type=values.path, metavar="FILE", help="also draw the run, as a page in .html"
     )
 
 

@@ -20,8 +20,8 @@ LEAST_BLOCKS = 16
 
 
 @contextmanager
-def joined(address: str, path: Path) -> Iterator[None]:
-    """Makes the cluster Dask's current scheduler. `path` is the input."""
+def joined(address: str, paths: list[Path]) -> Iterator[None]:
+    """Makes the cluster Dask's current scheduler. `paths` are the inputs."""
     if find_spec("distributed") is None:
         raise InputError('--scheduler needs Dask. Install gpunorm with `pip install ".[dask]"`.')
     from distributed import Client
@@ -40,10 +40,11 @@ def joined(address: str, path: Path) -> Iterator[None]:
             print(f"Waiting for a worker to join {address}", flush=True)
             client.wait_for_workers(1)
         _require_of_workers(client, "has no gpunorm. Install it there", find_spec, "gpunorm")
-        if path.exists() and path.suffix.lower() in (".h5ad", ".zarr"):
+        path = paths[0]
+        if len(paths) == 1 and path.exists() and path.suffix.lower() in (".h5ad", ".zarr"):
             lack = f"cannot see {path.absolute()}. Put the input on a disk that all workers share"
             _require_of_workers(client, lack, os.path.exists, str(path.absolute()))
-        if path.suffix.lower() != ".zarr":  # for the filters of compressed HDF5
+        if len(paths) > 1 or path.suffix.lower() != ".zarr":  # for the filters of compressed HDF5
             client.run(lambda: bool(import_module("hdf5plugin")))
         print(f"Joined {address}, with {len(client.nthreads())} workers")
         yield
@@ -68,6 +69,14 @@ def counts_as_dask(source: Input, layer: str | None) -> Iterator[None]:
             "Dask cannot read this old layout of h5ad. Save the file anew with anndata, or leave "
             "out --scheduler."
         )
+    if source.n_samples:
+        from distributed import get_client
+
+        file = str(
+            source.root.store.root if hasattr(source.root, "store") else source.root.filename
+        )
+        lack = "cannot see the joined samples. Give --scratch a folder that all workers share"
+        _require_of_workers(get_client(), lack, os.path.exists, file)
     _place(adata, layer, _as_dask(matrix))
     try:
         yield

@@ -1,6 +1,7 @@
 """`gpunorm compare`."""
 
 import argparse
+from pathlib import Path
 
 import numba
 from anndata import AnnData
@@ -10,7 +11,7 @@ from gpunorm import pl
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import as_gene_mask
 from gpunorm.cli.filtering import opened_and_filtered
-from gpunorm.cli.input import raw_as_counts, with_settings
+from gpunorm.cli.input import counts_in, inputs_in_words, raw_as_counts, with_settings
 from gpunorm.cli.normalize import concentrations
 from gpunorm.cli.timing import stage
 from gpunorm.comparison import Comparison, compare
@@ -21,7 +22,7 @@ from gpunorm.device import resolve_device
 from gpunorm.io.writers.output import check_output, replacing
 from gpunorm.pp.spike_ins import concentration_option, spike_in_option
 
-PASSED_ON = ("methods", "labels", "groups", "true_factors", "max_cells", "rng", "layer")
+PASSED_ON = ("methods", "labels", "groups", "true_factors", "max_cells", "rng")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.tsv is not None:
         if arguments.tsv.suffix.lower() not in (".tsv", ".txt"):
             raise InputError(f"The table's name, {arguments.tsv}, must end in .tsv or .txt.")
-        if arguments.tsv.resolve() == arguments.input.resolve():
+        if arguments.tsv.resolve() in map(Path.resolve, arguments.inputs):
             raise InputError("The table would replace the input. Choose another name.")
         check_output(arguments.tsv, arguments.force)
     as_candidates(arguments.methods)  # before the input is read, which can take minutes
@@ -40,13 +41,14 @@ def run(arguments: argparse.Namespace) -> int:
     options = {name: value for name in PASSED_ON if (value := getattr(arguments, name)) is not None}
     with threadpool_limits(numba.get_num_threads()):  # holds scikit-learn to --threads
         with with_settings(arguments), opened_and_filtered(arguments, device) as source:
-            adata = raw_as_counts(source.adata) if arguments.raw else source.adata
+            layer, in_raw = counts_in(source, arguments)
+            adata = raw_as_counts(source.adata) if in_raw else source.adata
             _mark_spike_ins(adata, arguments.spike_ins, amounts)
             with stage(f"Compared the methods on {device.describe()}"):
-                table = compare(adata, device=device, **options)
+                table = compare(adata, layer=layer, device=device, **options)
         _print(table)
         with stage(f"Wrote {output}"), replacing(output, arguments.force) as partial:
-            page = pl.report(table, title=f"Normalization methods on {arguments.input.name}")
+            page = pl.report(table, title=f"Normalization methods on {inputs_in_words(arguments)}")
             partial.write_text(page, encoding="utf-8", errors="replace")
             if arguments.tsv is not None:
                 with (

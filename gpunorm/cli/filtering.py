@@ -13,13 +13,16 @@ from anndata import AnnData
 from anndata.io import read_elem
 
 from gpunorm.base.errors import InputError, warn
-from gpunorm.cli.input import announce, opened, raw_as_counts
+from gpunorm.cli.input import announce, counts_in, opened, raw_as_counts
+from gpunorm.cli.study import study_budget
 from gpunorm.device import Device
-from gpunorm.io.opening import Input, opened_anndata
+from gpunorm.io.opening import Dropped, Input, opened_anndata
 from gpunorm.io.writers.subsetting import Subset, write_subset
 from gpunorm.matrix import Counts
 from gpunorm.matrix.disk.elements import reading
 from gpunorm.matrix.disk.scratch import scratch_folder, writing_scratch
+from gpunorm.pp.columns import known_spike_ins
+from gpunorm.pp.features import other_features
 from gpunorm.pp.reading import counts_of
 from gpunorm.pp.recording import record
 from gpunorm.stats.detection import cells_per_gene, genes_per_cell
@@ -34,26 +37,30 @@ def opened_and_filtered(arguments: argparse.Namespace, device: Device) -> Iterat
     """Says what was read and kept. A streamed input is filtered into a temporary file."""
     limits = {name: getattr(arguments, name) for name in LIMITS}
     with opened(arguments) as source:
-        announce(source, arguments.input)
+        announce(source, arguments.inputs)
         if not any(limits.values()):
             yield source
             return
-        with _only(_subset(source.adata, arguments, device), source) as filtered:
+        subset, dropped = _subset(source, arguments, device)
+        with _only(subset, source) as filtered:
             record(filtered.adata, "filter", limits)
-            yield filtered
+            yield replace(filtered, notes=source.notes, n_samples=source.n_samples, dropped=dropped)
 
 
-def _subset(adata: AnnData, arguments: argparse.Namespace, device: Device) -> Subset:
-    counted = raw_as_counts(adata) if arguments.raw else adata
-    counts = counts_of(counted, arguments.layer, device)
+def _subset(source: Input, arguments: argparse.Namespace, device: Device) -> tuple[Subset, Dropped]:
+    adata, (layer, in_raw) = source.adata, counts_in(source, arguments)
+    counted = raw_as_counts(adata) if in_raw else adata
+    with study_budget(source):
+        counts = counts_of(counted, layer, device)
     cells = _good_cells(counts, arguments.min_counts, arguments.min_genes)
-    genes = _good_genes(counts, cells, arguments.min_cells)
+    genes = _good_genes(counted, counts, cells, arguments.min_cells)
     print(
         f"  kept {cells.sum():,} of {len(cells):,} cells, and {genes.sum():,} of {len(genes):,} "
         "genes"
     )
     in_x = genes if counted.var_names.equals(adata.var_names) else np.ones(adata.n_vars, bool)
-    return Subset(cells, in_x, genes if arguments.raw else None)
+    dropped = Dropped(adata.obs[~cells], counts.totals[~cells], int((~genes).sum()))
+    return Subset(cells, in_x, genes if in_raw else None), dropped
 
 
 def _good_cells(counts: Counts, min_counts: int | None, min_genes: int | None) -> np.ndarray:
@@ -70,14 +77,16 @@ def _good_cells(counts: Counts, min_counts: int | None, min_genes: int | None) -
     return cells
 
 
-def _good_genes(counts: Counts, cells: np.ndarray, min_cells: int | None) -> np.ndarray:
+def _good_genes(
+    adata: AnnData, counts: Counts, cells: np.ndarray, min_cells: int | None
+) -> np.ndarray:
     """Spike-ins and other features that are not genes always stay."""
     if not min_cells:
         return np.ones(counts.n_genes, bool)
     n_cells = cells_per_gene(counts, cells)
     if (most := n_cells[counts.genes].max()) < min_cells:
         raise InputError(f"No gene reaches --min-cells {min_cells}. The most is {most:,.0f}.")
-    return (n_cells >= min_cells) | ~counts.genes
+    return (n_cells >= min_cells) | known_spike_ins(adata) | other_features(adata)
 
 
 @contextmanager
@@ -98,7 +107,7 @@ def _only(subset: Subset, source: Input) -> Iterator[Input]:
         with writing_scratch():
             write_subset(source.root, subset, path, replaced)
         with opened_anndata(path, kind) as filtered:
-            yield filtered
+            yield replace(filtered, is_temporary=True)
 
 
 def _renumbered(fit: Any, kept: np.ndarray) -> dict[str, Any]:

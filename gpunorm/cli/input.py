@@ -10,15 +10,27 @@ import anndata
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.settings import settings
+from gpunorm.cli.study import opened_study
 from gpunorm.io.opening import Input, opened_anndata
 from gpunorm.io.readers import format_of, read_with_notes
+from gpunorm.io.study.finding import study_of
 from gpunorm.matrix.disk.structure import check_all_stored
 
 READING_OPTIONS = ("genome", "feature_types", "cells_in_rows", "annotation")
 
 
-def announce(source: Input, path: Path) -> None:
-    print(f"Read {source.adata.n_obs:,} cells x {source.adata.n_vars:,} genes from {path}")
+def inputs_in_words(arguments: argparse.Namespace) -> str:
+    first, *others = arguments.inputs
+    return (first.name or str(first)) + f" and {len(others):,} more" * bool(others)
+
+
+def announce(source: Input, paths: list[Path]) -> None:
+    origin = (
+        f"{source.n_samples:,} sample{'s' * (source.n_samples > 1)}"
+        if source.n_samples
+        else paths[0]
+    )
+    print(f"Read {source.adata.n_obs:,} cells x {source.adata.n_vars:,} genes from {origin}")
     for note in source.notes:
         print(f"  {note}")
 
@@ -33,8 +45,12 @@ def with_settings(arguments: argparse.Namespace) -> AbstractContextManager[None]
 
 @contextmanager
 def opened(arguments: argparse.Namespace) -> Iterator[Input]:
-    path, kind = arguments.input, format_of(arguments.input)
     options = {name: getattr(arguments, name) for name in READING_OPTIONS}
+    if (study := study_of(arguments.inputs, arguments.output)) is not None:
+        with opened_study(study, arguments, options) as found:
+            yield found
+        return
+    kind = format_of(path := arguments.inputs[0])
     # With an option, the reader says that it does not apply.
     if kind not in ("h5ad", "zarr") or any(
         value not in (None, False) for value in options.values()
@@ -46,6 +62,11 @@ def opened(arguments: argparse.Namespace) -> Iterator[Input]:
         counts = f"layers/{arguments.layer}" if arguments.layer else "X"
         check_all_stored(found.root, read_later=["raw/X" if arguments.raw else counts])
         yield found
+
+
+def counts_in(source: Input, arguments: argparse.Namespace) -> tuple[str | None, bool]:
+    """The layer with the counts, and whether they are in raw.X. Joining has put them in X."""
+    return (None, False) if source.n_samples else (arguments.layer, arguments.raw)
 
 
 def raw_of(adata: anndata.AnnData) -> Any:

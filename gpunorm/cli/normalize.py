@@ -8,7 +8,9 @@ from anndata import AnnData
 
 from gpunorm import pp
 from gpunorm.base.errors import InputError
+from gpunorm.cli.results import LOG_LAYER
 from gpunorm.cli.rewriting import rewriting
+from gpunorm.cli.study import batch_column
 from gpunorm.cli.timing import announce
 from gpunorm.device import Device, resolve_device
 from gpunorm.io.readers.spike_table import read_spike_table
@@ -24,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = resolve_device(arguments.device)
     check_options(arguments)
     with rewriting(arguments, device) as (adata, layer):
-        add_normalized_layer(adata, layer, device, arguments)
+        add_normalized_layer(adata, layer, device, with_batch(arguments, adata))
     return 0
 
 
@@ -33,6 +35,24 @@ def check_options(arguments: argparse.Namespace) -> None:
     method = method_named(arguments.method)
     method.with_defaults(method_options(arguments))
     check_target_sum(arguments.target_sum, method)
+    others = {
+        "--no-log": arguments.no_log,
+        "--key-added": arguments.key_added != "normalized",
+        "--results-only": arguments.results_only,
+    }
+    for flag in filter(others.get, others) if arguments.log_in_x else ():
+        raise InputError(f"--log-in-x writes the log values to X, which {flag} rules out.")
+
+
+def takes_batch(arguments: argparse.Namespace) -> bool:
+    return "batch" in method_named(arguments.method).with_defaults({})
+
+
+def with_batch(arguments: argparse.Namespace, adata: AnnData) -> argparse.Namespace:
+    """For the size factors, whose method may have no use for the default batch."""
+    is_wanted = takes_batch(arguments) and "batch" not in dict(arguments.option)
+    batch = batch_column(arguments, adata) if is_wanted else None
+    return argparse.Namespace(**vars(arguments) | {"batch": batch})
 
 
 def add_normalized_layer(
@@ -40,13 +60,15 @@ def add_normalized_layer(
 ) -> None:
     divides = method_named(arguments.method).divides
     started = time.perf_counter()
+    if arguments.log_in_x and LOG_LAYER in adata.layers:
+        raise InputError(f"--log-in-x needs the name {LOG_LAYER!r}, which a layer has. Rename it.")
     pp.normalize(
         adata,
         method=arguments.method,
         log=not arguments.no_log,
         target_sum=arguments.target_sum,
         layer=layer,
-        key_added=arguments.key_added,
+        key_added=LOG_LAYER if arguments.log_in_x else arguments.key_added,
         device=device,
         **method_options(arguments),
     )
@@ -62,7 +84,9 @@ def add_normalized_layer(
     values = "count / factor" if divides else "normalized value"
     values = values if arguments.no_log else f"log(1 + {values})"
     target = f", for a mean total of {arguments.target_sum:g}" if arguments.target_sum else ""
-    print(f'  layers["{arguments.key_added}"]: {values}{target}')
+    if not arguments.results_only:
+        place = "X" if arguments.log_in_x else f'layers["{arguments.key_added}"]'
+        print(f"  {place}: {values}{target}")
 
 
 def _describe_factors(adata: AnnData) -> None:
@@ -78,7 +102,7 @@ def _describe_factors(adata: AnnData) -> None:
 def method_options(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {
         "clusters": arguments.clusters,
-        "batch": arguments.batch,
+        "batch": arguments.batch if takes_batch(arguments) or arguments.batch != "none" else None,
         "min_mean": arguments.min_mean,
         "standard_errors": arguments.standard_errors or None,
         "rng": arguments.seed,

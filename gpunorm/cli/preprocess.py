@@ -7,8 +7,15 @@ from anndata import AnnData
 
 from gpunorm import pp
 from gpunorm.base.errors import InputError
-from gpunorm.cli.normalize import add_normalized_layer, check_options, method_options
+from gpunorm.cli.normalize import (
+    add_normalized_layer,
+    check_options,
+    method_options,
+    takes_batch,
+    with_batch,
+)
 from gpunorm.cli.rewriting import rewriting
+from gpunorm.cli.study import batch_column
 from gpunorm.cli.timing import stage
 from gpunorm.device import Device, resolve_device
 from gpunorm.methods.registry import EMBEDDINGS, method_named
@@ -27,10 +34,12 @@ def run(arguments: argparse.Namespace) -> int:
     device = resolve_device(arguments.device)
     # The later stages have a use for batches even where the size factors have none.
     for_factors = argparse.Namespace(**vars(arguments))
-    if "batch" not in method_named(arguments.method).with_defaults({}):
+    if not takes_batch(arguments):
         for_factors.batch = None
     check_options(for_factors)
     with rewriting(arguments, device) as (adata, layer):
+        for_factors = with_batch(arguments, adata)
+        arguments.batch = batch_column(arguments, adata)
         add_normalized_layer(adata, layer, device, for_factors)
         _mark_genes(adata, layer, device, arguments)
         _embed(adata, layer, device, arguments, for_factors)

@@ -9,12 +9,23 @@ from typing import Any
 
 import anndata
 import h5py
+import numpy as np
+import pandas as pd
 import zarr
 from anndata.io import read_elem, sparse_dataset
 
 from gpunorm.base.errors import InputError
 from gpunorm.io.readers.native import read_zarr, with_names
 from gpunorm.matrix.disk.structure import check_all_stored
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """What a command's filters have left out."""
+
+    obs: pd.DataFrame
+    totals: np.ndarray
+    n_genes: int
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,11 @@ class Input:
     is_partial: bool = False
     #: How another format was understood, and what was left out.
     notes: Sequence[str] = ()
+    #: How many were joined, with their counts in X. 0 for a single input.
+    n_samples: int = 0
+    #: Whether `root` is the command's own file, which may become the output.
+    is_temporary: bool = False
+    dropped: Dropped | None = None
 
 
 @contextmanager

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.pp.columns import gene_column, known_spike_ins, named_like
+from gpunorm.io.study.tables import MEASURED
+from gpunorm.pp.columns import gene_column, gene_option, known_spike_ins, named_like
 
 #: CELLxGENE keeps biotypes, such as "lncRNA" and "spike-in", under the last two names. Joining
 #: samples puts each one's key after the name.
@@ -29,7 +30,14 @@ OTHER_NAMES = (
 
 def own_genes(adata: AnnData) -> np.ndarray:
     """The mask of the features that count as the cells' own genes."""
-    return ~(known_spike_ins(adata) | other_features(adata))
+    return ~(known_spike_ins(adata) | other_features(adata) | unshared_genes(adata))
+
+
+def unshared_genes(adata: AnnData) -> np.ndarray:
+    """Those that some of the joined samples did not measure, so that their zeros are no counts."""
+    if MEASURED not in adata.var:
+        return np.zeros(adata.n_vars, bool)
+    return ~gene_option(adata, MEASURED)
 
 
 def other_features(adata: AnnData) -> np.ndarray:

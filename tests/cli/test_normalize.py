@@ -77,7 +77,7 @@ def test_an_existing_file_is_replaced_only_when_told(run, adata):
     [
         ("missing.h5ad -o out.h5ad", "does not exist"),
         ("text.h5ad -o out.h5ad", "not an HDF5 file"),
-        (". -o out.h5ad", "holds no .mtx file"),
+        (". -o out.h5ad", "taken as samples. Could not read cut.h5ad"),
         ("cut.h5ad -o out.h5ad", "damaged"),
         ("logged.h5ad -o out.h5ad", "log-transformed"),
         ("in.h5ad -o nowhere/out.h5ad", "does not exist"),

@@ -27,15 +27,20 @@ def is_cellranger(file: h5py.File) -> bool:
 
 
 def read_cellranger(
-    path: Path, *, genome: str | None = None, feature_types: FeatureTypes = GENE_EXPRESSION
+    path: Path,
+    *,
+    genome: str | None = None,
+    feature_types: FeatureTypes = GENE_EXPRESSION,
+    names_only: bool = False,
 ) -> Reading:
+    """With `names_only`, the matrix is left empty."""
     with h5py.File(path, "r") as file:
         names = _matrix_groups(file)
         notes = ["Cell Ranger h5"]
         if "features" not in file[names[0]] and len(names) > 1:
             names = choose_genomes(names, genome)
             notes += [f"genome {names[0]}"] * (len(names) == 1)
-        X, obs, var = join_genomes([_read_group(file[name]) for name in names])
+        X, obs, var = join_genomes([_read_group(file[name], names_only) for name in names])
     return assemble_chosen(X, obs, var, notes, genome, feature_types)
 
 
@@ -44,7 +49,9 @@ def _matrix_groups(file: h5py.File) -> list[str]:
     return [name for name, group in groups.items() if group.keys() >= MATRIX_PARTS]
 
 
-def _read_group(group: h5py.Group) -> tuple[sp.csr_matrix, pd.DataFrame, pd.DataFrame]:
+def _read_group(
+    group: h5py.Group, names_only: bool
+) -> tuple[sp.csr_matrix, pd.DataFrame, pd.DataFrame]:
     obs, var = pd.DataFrame(index=hdf5_values(group["barcodes"])), _features(group)
     n_genes, n_cells = map(int, group["shape"][()])
     if (n_cells, n_genes) != (len(obs), len(var)):
@@ -52,6 +59,10 @@ def _read_group(group: h5py.Group) -> tuple[sp.csr_matrix, pd.DataFrame, pd.Data
             f"{group.file.filename} is damaged: its matrix has {n_cells:,} cells and {n_genes:,} "
             f"features, but it names {len(obs):,} and {len(var):,}."
         )
+    if names_only:
+        check_lengths(group["data"], group["indices"])
+        check_offsets(group["indptr"][()], n_cells, len(group["data"]), "cell")
+        return sp.csr_matrix((n_cells, n_genes)), obs, var
     # Genes x cells in CSC is cells x genes in CSR.
     arrays = compact(group["data"][()]), group["indices"][()], group["indptr"][()]
     check_lengths(*arrays[:2])

@@ -31,7 +31,7 @@ def find_matrices(folder: Path) -> list[Path]:
         own = _matrices_in(parent)
         if levels == 1 or any(run_of(matrix, UNFILTERED) is None for matrix in own):
             return own
-        children = filter(Path.is_dir, _visible(parent))
+        children = filter(Path.is_dir, visible(parent))
         below = [matrix for child in children for matrix in nearest(child, levels - 1)]
         return own + [matrix for matrix in below if not own or run_of(matrix, FILTERED) is not None]
 
@@ -53,7 +53,7 @@ def only_matrix(matrices: list[Path]) -> Path:
 def files_in(folder: Path) -> dict[str, Path]:
     """By plain name in lower case. A file stands in for its compressed copy."""
     files: dict[str, Path] = {}
-    for path in _visible(folder):
+    for path in visible(folder):
         if path.is_file():
             files.setdefault(plain_name(path).lower(), path)
     return files
@@ -66,5 +66,5 @@ def _matrices_in(folder: Path) -> list[Path]:
     return [files[name] for name in names if not (has_main and VARIANT.search(name))]
 
 
-def _visible(folder: Path) -> list[Path]:
+def visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))

@@ -18,7 +18,7 @@ from gpunorm.io.readers.features import (
 from gpunorm.io.readers.folders import files_in, find_matrices, only_matrix
 from gpunorm.io.readers.genomes import genome_folders, genome_prefixes
 from gpunorm.io.readers.mtx_files import companions
-from gpunorm.io.readers.mtx_matrix import read_matrix
+from gpunorm.io.readers.mtx_matrix import empty_like, read_matrix
 from gpunorm.io.readers.mtx_names import read_cells, read_genes, read_names
 
 
@@ -28,24 +28,27 @@ def read_mtx(
     genome: str | None = None,
     feature_types: FeatureTypes = GENE_EXPRESSION,
     cells_in_rows: bool | None = None,
+    names_only: bool = False,
 ) -> Reading:
+    """With `names_only`, the matrix is left empty."""
     matrices = find_matrices(path) if path.is_dir() else [path]
     folders = genome_folders(matrices)
     if len(folders) > 1 or genome in folders:
         matrices = [folders[name] for name in choose_genomes(folders, genome)]
-        parts = [_read_files(matrix, cells_in_rows) for matrix in matrices]
+        parts = [_read_files(matrix, cells_in_rows, names_only) for matrix in matrices]
         for matrix, (_, _, var, _) in zip(matrices, parts, strict=True):
             var["genome"] = matrix.parent.name
     else:
-        parts = [_read_files(only_matrix(matrices), cells_in_rows)]
+        parts = [_read_files(only_matrix(matrices), cells_in_rows, names_only)]
     X, obs, var = join_genomes([part[:3] for part in parts])
     notes = [note for part in parts for note in part[3]]
     return assemble_chosen(X, obs, var, notes, genome, feature_types)
 
 
-def _read_files(matrix: Path, cells_in_rows: bool | None) -> Parts:
+def _read_files(matrix: Path, cells_in_rows: bool | None, names_only: bool) -> Parts:
     convention, cell_file, gene_file = companions(matrix)
-    obs, var, X = read_cells(cell_file), _genes(gene_file), read_matrix(matrix)
+    obs, var = read_cells(cell_file), _genes(gene_file)
+    X = empty_like(matrix) if names_only else read_matrix(matrix)
     notes = [f"{convention.name}, {matrix}"]
     if convention.name == "alevin-fry" and _splits_by_splicing(var.index):
         n_genes = len(var) // 3

@@ -27,6 +27,12 @@ def read_matrix(path: Path) -> sp.coo_matrix:
     return X
 
 
+def empty_like(path: Path) -> sp.coo_matrix:
+    with open_bytes(path) as file:
+        size = _head(file, path).splitlines()[1].split()
+    return sp.coo_matrix((int(size[0]), int(size[1])))
+
+
 def _head(file: IO[bytes], path: Path) -> bytes:
     """The banner, the size and the first entry."""
     banner = file.readline(1000).removeprefix(codecs.BOM_UTF8)

@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import zarr
 
 from gpunorm.base.errors import warn
 from gpunorm.io.opening import Input
+from gpunorm.io.writers.arrangement import Arrangement, Blocks
 from gpunorm.io.writers.changes import MAPPINGS, TABLES, Snapshot, entries
 from gpunorm.io.writers.copying import copy_element, write_in_place
 from gpunorm.matrix import View
@@ -22,26 +23,50 @@ from gpunorm.matrix.disk.elements import is_on_disk
 from gpunorm.matrix.disk.writer import Writer, hdf5_writer, zarr_writer
 
 
-def save(source: Input, before: Snapshot, path: Path, compression: str | None) -> None:
+def save(
+    source: Input, before: Snapshot, layout: Arrangement, path: Path, compression: str | None
+) -> None:
     options = {"compression": compression} if compression else {}
     to_zarr = path.suffix.lower() == ".zarr"
     if not source.is_partial:
         with writing(path) as writer:
-            _write_whole(writer, source, options)
+            _write_whole(writer, source, layout, options)
         return
-    changed, removed = before.changed(source.adata), before.removed(source.adata)
+    changed, removed = before.changed(source.adata) | layout.added, before.removed(source.adata)
     as_it_is = isinstance(source.root, zarr.Group) == to_zarr and not compression
     as_it_is = as_it_is and (to_zarr or _is_self_contained(source.root))
     if as_it_is:
-        _copy_files(source.root, path)
+        _copy_files(source.root, path, _link if source.is_temporary else shutil.copyfile)
     with writing(path) as writer:
         if not as_it_is:
-            copy_element(writer, "", source.root, options, leave_out={*changed, *removed})
+            replaced = {*changed, *removed} - layout.moved.keys()
+            copy_element(writer, "", source.root, options, leave_out=replaced)
+        for old, new in layout.moved.items():
+            writer.start(_move, old, new)
         for name in *removed, *changed:
             writer.start(_make_room, name)
         for name, value in changed.items():
-            _write(writer, name, value, options)
+            write_element(writer, name, value, options)
         writer.start(_list_columns, source.adata)
+
+
+def save_results(
+    adata: anndata.AnnData, before: Snapshot, path: Path, compression: str | None
+) -> None:
+    """The tables of cells and genes, and what is new, without any matrix of cells x genes."""
+    options = {"compression": compression} if compression else {}
+    new = before.changed(adata).items()
+    elements: dict[str, Any] = {
+        table: _without_slashes(getattr(adata, table), table) for table in TABLES
+    }
+    elements |= {mapping: {} for mapping in MAPPINGS}
+    elements |= {
+        name: value for name, value in new if not name.startswith(("obs/", "var/", "layers/"))
+    }
+    with writing(path) as writer:
+        for name, value in elements.items():
+            write_element(writer, name, value, options)
+        writer.start(mark_as_anndata)
 
 
 @contextmanager
@@ -74,23 +99,42 @@ def _is_self_contained(file: h5py.File) -> bool:
     return not file.visititems_links(leads_outside)
 
 
-def _copy_files(root: Any, target: Path) -> None:
+def _copy_files(root: Any, target: Path, copy: Callable[[Path, Path], object]) -> None:
     """Without their permissions, since the input may be read-only."""
     if isinstance(root, h5py.File):
-        shutil.copyfile(root.filename, target)
+        copy(Path(root.filename), target)
     else:
-        _copy_folder(Path(root.store.root), target)
+        _copy_folder(Path(root.store.root), target, copy)
 
 
-def _copy_folder(source: Path, target: Path) -> None:
+def _copy_folder(source: Path, target: Path, copy: Callable[[Path, Path], object]) -> None:
     target.mkdir()
     for entry in source.iterdir():
-        (_copy_folder if entry.is_dir() else shutil.copyfile)(entry, target / entry.name)
+        if entry.is_dir():
+            _copy_folder(entry, target / entry.name, copy)
+        else:
+            copy(entry, target / entry.name)
+
+
+def _link(source: Path, target: Path) -> None:
+    """Spares a copy of the counts. They are still read under the old name, and never rewritten."""
+    try:
+        target.hardlink_to(source)
+    except OSError:  # on another disk, or on one without links
+        shutil.copyfile(source, target)
+
+
+def _move(root: Any, old: str, new: str) -> None:
+    _make_room(root, new)
+    if isinstance(root, h5py.Group):
+        root.move(old, new)
+    else:
+        Path(root.store.root, old).rename(Path(root.store.root, new))
 
 
 def _make_room(root: Any, path: str) -> None:
-    parent = path.partition("/")[0]
-    if parent not in root:
+    parent = path.rpartition("/")[0] and path.partition("/")[0]
+    if parent and parent not in root:
         write_in_place(root, parent, {}, {})
     elif path in root:
         del root[path]
@@ -103,20 +147,25 @@ def _list_columns(root: Any, adata: anndata.AnnData) -> None:
             attributes["column-order"] = columns
 
 
-def _write_whole(writer: Writer, source: Input, options: dict[str, Any]) -> None:
+def _write_whole(
+    writer: Writer, source: Input, layout: Arrangement, options: dict[str, Any]
+) -> None:
     adata = source.adata
     elements = {"X": adata.X, "obs": adata.obs, "var": adata.var}
     elements |= {mapping: {} for mapping in MAPPINGS} | entries(adata)
     if (raw := adata.raw) is not None:
         elements |= {"raw": {}, "raw/X": raw.X, "raw/var": raw.var, "raw/varm": dict(raw.varm)}
+    for old, new in layout.moved.items():
+        elements[new] = elements.pop(old)
+    elements |= layout.added
     for name, value in elements.items():
         if value is not None:
             value = _without_slashes(value, name) if isinstance(value, pd.DataFrame) else value
-            _write(writer, name, value, options)
+            write_element(writer, name, value, options)
     for name in source.root or ():
         if name not in elements and name.partition(".")[0] != "raw":
             copy_element(writer, name, source.root[name], options)
-    writer.start(_mark_as_anndata)
+    writer.start(mark_as_anndata)
 
 
 def _without_slashes(table: pd.DataFrame, path: str) -> pd.DataFrame:
@@ -132,7 +181,7 @@ def _without_slashes(table: pd.DataFrame, path: str) -> pd.DataFrame:
     return table.set_axis(names, axis=1)
 
 
-def _mark_as_anndata(root: Any) -> None:
+def mark_as_anndata(root: Any) -> None:
     root.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
     if "raw" in root:
         root["raw"].attrs.update({"encoding-type": "raw", "encoding-version": "0.1.0"})
@@ -143,8 +192,8 @@ def _mark_as_matrix(root: Any, path: str, matrix: Any) -> None:
     root[path].attrs.update(encoding_of(getattr(matrix, "format", None), matrix.shape))
 
 
-def _write(writer: Writer, path: str, value: Any, options: dict[str, Any]) -> None:
-    if isinstance(value, View):
+def write_element(writer: Writer, path: str, value: Any, options: dict[str, Any]) -> None:
+    if isinstance(value, View | Blocks):
         write_blocks(writer, path, value.blocks(), value.shape, options)
     elif is_on_disk(value):
         copy_element(writer, path, getattr(value, "group", value), options)

@@ -1,0 +1,1 @@
+"""Many samples as one matrix: finding them, matching their genes, and joining them."""
