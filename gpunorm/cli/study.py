@@ -5,12 +5,13 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from anndata import AnnData
 
-from gpunorm.base.errors import InputError, NotCountsError
+from gpunorm.base.errors import InputError, NotCountsError, warn
 from gpunorm.base.settings import settings
 from gpunorm.io.opening import Input, opened_anndata
 from gpunorm.io.study.joining import Study
@@ -19,9 +20,10 @@ from gpunorm.io.study.samples import SAMPLE, Found
 from gpunorm.io.study.storing import write_study
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.disk.scratch import scratch_folder, writing_scratch
+from gpunorm.matrix.droplets import describe_empty_droplets
 from gpunorm.pp.reading import counts_of
 
-MOST_BYTES = 1_200_000_000
+MOST_BYTES = 10**9
 
 
 @contextmanager
@@ -49,22 +51,27 @@ def _join(
     element = RAW if arguments.raw else f"layers/{arguments.layer}" if arguments.layer else "X"
     study = Study(found, options, element)
     with writing_scratch():
-        write_study(study, path, _require_counts)
+        is_filtered = bool(arguments.min_counts or arguments.min_genes)
+        write_study(study, path, partial(_check, is_filtered))
     notes = [f"genes matched by {study.uns['gpunorm']['study']['matched_by']}", study.difference]
     if study.others:
         notes.append(f"left in the samples' own files: {', '.join(study.others)}")
     return list(filter(None, [*notes, *study.notes]))
 
 
-def _require_counts(adata: AnnData, element: str, matrix: Any) -> None:
-    """Among the joined cells, one normalized sample could pass unnoticed."""
+def _check(is_filtered: bool, path: Path, adata: AnnData, element: str, matrix: Any) -> None:
+    """Among the joined cells, one normalized or unfiltered sample could pass unnoticed."""
     logged: dict[str, Any] = {"log1p": {}} if element == "X" and "log1p" in adata.uns else {}
     try:
-        counts_of(AnnData(matrix, var=matrix_of(adata, element)[1], uns=logged), None, "cpu")
+        counts = counts_of(
+            AnnData(matrix, var=matrix_of(adata, element)[1], uns=logged), None, "cpu"
+        )
     except NotCountsError:
         if element != RAW:  # the whole file can say where the counts are
             counts_of(adata, None if element == "X" else element.removeprefix("layers/"), "cpu")
         raise
+    if not is_filtered and (description := describe_empty_droplets(counts)):
+        warn(f"In {path}: {description}")
 
 
 def study_budget(source: Input) -> AbstractContextManager[Any]:

@@ -17,8 +17,8 @@ def files():
 @pytest.mark.parametrize(
     ("output", "options"),
     [
-        ("out.h5ad", ""),
-        ("out.zarr", "--embedding residual-pca --min-counts 300"),
+        ("out.zarr", ""),
+        ("out.h5ad", "--embedding residual-pca --min-counts 300"),
         ("out.h5ad", "--method library --compression lzf"),
     ],
 )

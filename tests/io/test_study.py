@@ -19,9 +19,10 @@ def test_any_mix_of_formats_and_any_order(tmp_path):
     expected = joined(study, "outer")
     paths = write_all({n: shuffled(a, int(n[1])) for n, a in study.items()}, tmp_path)
     for given in paths[::-1], tmp_path, dict(zip(study, paths, strict=True)):
-        with pytest.warns(UserWarning, match="76 to 76 genes, 80 are in any, and 60 are in all"):
+        with pytest.warns(UserWarning, match="have 76 genes, 80 are in any, and 60 are in all"):
             adata = gn.read(given)
-        assert adata.to_df().equals(expected.to_df().astype(np.float32))
+        assert (adata.X != expected.X).nnz == 0
+        assert [*adata.obs_names, *adata.var_names] == [*expected.obs_names, *expected.var_names]
         assert list(adata.obs["sample"]) == list(expected.obs["sample"])
         assert list(adata.var["measured_in_all"]) == [False] * 20 + [True] * 60
         assert list(np.flatnonzero(~adata.varm["measured"][:, 1])) == [4, 5, 6, 7]
@@ -134,13 +135,15 @@ def test_single_inputs_stay_single(tmp_path):
     table.insert(0, "file", "one/copy.h5ad")
     table.to_csv(tmp_path / "table.csv")
     assert gn.read(tmp_path / "table.csv").shape == adata.shape
+    (tmp_path / "table.csv").write_text("gene,pathway path,c,d\nA,x,1,2\nB,y,3,4\n")
+    assert gn.read(tmp_path / "table.csv").shape == (2, 2)
 
 
 @pytest.mark.parametrize(
     "sheet",
     [
-        "sample,path,donor,age\nb,s0.h5ad,007,31\na,s1.h5,8,\n",
-        '\ufeffMy study;;;\r\n\r\n"Sample";"File";donor;age\r\n a ;s1.h5;8;NA\r\nb;s0.h5ad;007;31',
+        "sample,path,donor,age\nb,s0.h5ad,007,3.1E+01\na,s1.h5,8,\n",
+        '\ufeffStudy;;;\r\n\r\n"Sample";"File";donor;age\r\n a ;s1.h5;8;NA\r\nb;s0.h5ad;007;31,0',
         "\tdata\tsample_id\tdonor\tage\n0\ts0.h5ad\tb\t007\t31\n# not yet\n1\ts1.h5\ta\t8\t\n",
     ],
 )

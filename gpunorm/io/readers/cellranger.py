@@ -1,8 +1,10 @@
 """Cell Ranger's h5 files: a group for each genome up to version 2, and one matrix since."""
 
+from functools import lru_cache
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
@@ -81,8 +83,20 @@ def _features(group: h5py.Group) -> pd.DataFrame:
         return pd.DataFrame(columns, index=hdf5_values(group["gene_names"]))
     features = group["features"]
     columns = {
-        RENAMED.get(name, name): hdf5_values(dataset)
+        RENAMED.get(name, name): _of_genes(dataset)
         for name, dataset in features.items()
         if getattr(dataset, "shape", None) == features["name"].shape and name != "_all_tag_keys"
     }
     return pd.DataFrame({"feature_types": GENE_EXPRESSION} | columns).set_index("name")
+
+
+def _of_genes(dataset: h5py.Dataset) -> np.ndarray:
+    if dataset.dtype.kind != "S":
+        return hdf5_values(dataset)
+    return _decoded(dataset[()].tobytes(), dataset.dtype.itemsize).copy()
+
+
+@lru_cache(maxsize=8)
+def _decoded(texts: bytes, width: int) -> np.ndarray:
+    """The samples of a study mostly have the same genes."""
+    return np.array([text.decode() for text in np.frombuffer(texts, f"S{width}").tolist()], object)

@@ -144,7 +144,7 @@ def _require_overlap(
         if n_shared < LEAST_SHARE * min(len(each), len(own[usual])):
             first, second = (listed(lists[n].labels, 3) for n in (number, usual))
             raise InputError(
-                f"{paths[number]} shares only {n_shared:,} of its {len(each):,} genes with "
+                f"{paths[number]} shares {n_shared:,} of its {len(each):,} genes with "
                 f"{paths[usual]}, so it is of another species, or names its genes in another way: "
-                f"{first} against {second}."
+                f"{first} against {second}"
             )

@@ -12,17 +12,17 @@ import numpy as np
 import scipy.sparse as sp
 from anndata import AnnData
 
-from gpunorm.base.errors import InputError
+from gpunorm.base.errors import InputError, listed
 from gpunorm.base.progress import progress
 from gpunorm.base.version import __version__
 from gpunorm.io.renumbering import renumbered
 from gpunorm.io.study.genes import GeneList, gene_list, match
-from gpunorm.io.study.loading import Outline, SampleFile, in_memory, matrix_of
+from gpunorm.io.study.loading import Outline, SampleFile, in_memory, matrix_of, sharing_text
 from gpunorm.io.study.samples import Found
 from gpunorm.io.study.tables import MEASURED, joined_obs, joined_var, measured_genes
 
-#: Takes a sample, the path of one of its matrices, and that matrix in memory.
-Check: TypeAlias = Callable[[AnnData, str, sp.csr_matrix], None]
+#: Takes a sample's file, its AnnData, the place of one of its matrices, and that matrix in memory.
+Check: TypeAlias = Callable[[Path, AnnData, str, sp.csr_matrix], None]
 
 
 class Study:
@@ -43,17 +43,17 @@ class Study:
     def _outlines(self) -> tuple[list[Outline], list[GeneList]]:
         outlines: list[Outline] = []
         lists: list[GeneList] = []
+        last = None
         with progress("Checking", len(self._files), "samples") as advance:
             for file in self._files:
                 outline = file.outline(self.element)
                 if not (len(outline.obs) and len(outline.var)):
                     raise InputError(f"{file.path} holds no cells, or no genes.")
-                if outlines and outline.var.equals(outlines[-1].var):
-                    outline = replace(outline, var=outlines[-1].var)
-                    lists.append(lists[-1])
-                else:
-                    lists.append(gene_list(outline.var))
-                outlines.append(outline)
+                if not outline.var.equals(last):
+                    last, var = outline.var, sharing_text(outline.var)
+                    genes = gene_list(var)
+                outlines.append(replace(outline, var=var))
+                lists.append(genes)
                 advance(1)
         return outlines, lists
 
@@ -88,18 +88,18 @@ class Study:
         if n_shared == 0:
             raise InputError(f"No gene is in all samples. Leave some out, first {worst.path}.")
         if n_shared < len(measured):
+            lengths = " to ".join(f"{n:,}" for n in sorted({n_genes.min(), n_genes.max()}))
             self.difference = (
-                f"The gene lists differ: the samples have {n_genes.min():,} to {n_genes.max():,} "
-                f"genes, {len(measured):,} are in any, and {n_shared:,} are in all"
+                f"The gene lists differ: the samples have {lengths} genes, "
+                f"{len(measured):,} are in any, and {n_shared:,} are in all"
                 + f" ({costs.max():,} more without {worst.name})" * bool(costs.max())
                 + f'. Only those, marked in var["{MEASURED}"], enter estimates.'
             )
-        for sample, columns in zip(self.samples, self._matching.columns, strict=True):
-            if n_repeated := len(columns) - len(np.unique(columns)):
-                self.notes.append(
-                    f"{sample.name} repeats {n_repeated:,} genes that no id tells apart, whose "
-                    "counts were added up"
-                )
+        pairs = zip(self.samples, self._matching.columns, strict=True)
+        if names := [sample.name for sample, at in pairs if np.bincount(at).max() > 1]:
+            self.notes.append(
+                f"added up the counts of genes that no id tells apart, in {listed(names, 5)}"
+            )
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -136,7 +136,7 @@ class Study:
             if matrix.shape != (self._lengths[number], len(columns)):
                 raise InputError("The matrix does not have a row for each cell and gene it names.")
             if check is not None:
-                check(adata, place, matrix)
+                check(file.path, adata, place, matrix)
         return renumbered(matrix, columns, self.shape[1])
 
     @contextmanager

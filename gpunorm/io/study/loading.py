@@ -66,7 +66,7 @@ class SampleFile:
             others += [f"{place}/{name}" for place, names in holder.items() for name in names]
             others.remove(self.place_of(element))
             arrays = {name: array for name, array in obsm.items() if array is not None}
-            return Outline(adata.obs, _sharing_text(var), arrays, others, notes)
+            return Outline(adata.obs, var, arrays, others, notes)
 
     def place_of(self, element: str) -> str:
         """A format without layers or `raw` has its counts in X."""
@@ -135,7 +135,7 @@ def _array(element: Any) -> np.ndarray | None:
     return element if isinstance(element, np.ndarray) else read_elem(element)
 
 
-def _sharing_text(var: pd.DataFrame) -> pd.DataFrame:
+def sharing_text(var: pd.DataFrame) -> pd.DataFrame:
     """Hundreds of samples list the same genes, whose names should be in memory once."""
 
     def shared(values: Any) -> np.ndarray:

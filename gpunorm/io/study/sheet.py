@@ -10,18 +10,20 @@ from gpunorm.base.errors import InputError
 from gpunorm.io.readers.arguments import as_path
 from gpunorm.io.readers.compression import open_text
 from gpunorm.io.readers.delimited import Line, filled_lines, table_of
-from gpunorm.io.readers.headings import is_numbering
+from gpunorm.io.readers.headings import CELL, GENE, is_numbering
 from gpunorm.io.study.samples import SAMPLE, SUFFIXES, Sample, names_for
 
-PATH = re.compile(r"(?i)(\w+[-_. ])?(file[-_. ]?(name|path)?|path|folder|dir(ectory)?|location)s?")
+PATH = re.compile(r"(?i)(\w+[-_. ])?(file[-_. ]?(name|path)?|path|folder|dir(ectory)?)s?")
 #: The headings of the samples' names, best first.
 NAMES = [r"samples?", r"sample[-_. ]?(name|id)", r"name", r"library([-_. ]?id)?", r"id"]
 FILE_NAME = re.compile(rf"(?i).+{SUFFIXES}(\.gz|\.bz2|\.xz)?/?")
-NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,14})(\.\d+)?|\.\d+)")
+NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,14})(\.\d+)?|\.\d+)([eE][-+]\d+)?", re.ASCII)
+GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+MISSING = ("", "na", "n/a", "#n/a", "nan")
 #: The characters in which a sheet shows itself, and the lines among them that are looked at.
 HEAD, HEAD_LINES = 100_000, 40
-#: A table with more numbers in a line holds counts, unless the files that it names exist.
-MOST_NUMBERS = 10
+#: A table with more numbers in a line holds counts: if the files that it names exist, and if not.
+MOST_NUMBERS = {True: 50, False: 10}
 
 
 def is_sheet(path: Path) -> bool:
@@ -55,7 +57,9 @@ def _layout(lines: list[Line], folder: Path) -> tuple[str, int, int] | None:
         for place in range(min(table.shape[1], 100)):
             header, n_there, n_alike = _evidence(list(table[:, place]), folder)
             is_headed = header >= 0 and bool(PATH.fullmatch(table[header, place]))
-            if n_there or (max(numbers) <= MOST_NUMBERS and (n_alike or is_headed)):
+            of_counts = header >= 0 and any(k.fullmatch(table[header, 0]) for k in (GENE, CELL))
+            is_likely = n_there or (not of_counts and (n_alike or is_headed))
+            if is_likely and max(numbers) <= MOST_NUMBERS[n_there > 0]:
                 rank = n_there > 0, is_headed, n_there, n_alike, widths[-1]
                 found.append((rank, separator, header, place))
     return max(found, key=lambda each: each[0])[1:] if found else None
@@ -73,13 +77,9 @@ def _evidence(column: list[str], folder: Path) -> tuple[int, int, int]:
     # In a table of counts, such a column says which of a few files each cell came from.
     repeats = len(below) > 10 and 2 * len(set(below)) < len(below)
     is_rare = not headed and 2 * max(n_there, n_alike) < len(below)
-    if repeats or is_rare or not below or (not n_there and all(map(NUMBER.fullmatch, below))):
-        return -1, 0, 0
-    return (
-        (header, n_there, n_alike)
-        if headed or not all(map(NUMBER.fullmatch, below))
-        else (-1, 0, 0)
-    )
+    # Folders may be named by numbers, but counts must not pass for them.
+    are_counts = all(map(NUMBER.fullmatch, below)) and not (headed and n_there)
+    return (-1, 0, 0) if repeats or is_rare or are_counts else (header, n_there, n_alike)
 
 
 def _exists(field: str, folder: Path) -> bool:
@@ -108,7 +108,7 @@ def _samples(lines: list[Line], folder: Path) -> list[Sample]:
     paths = [folder / as_path(text) for text in table[place]]
     facts = _facts(table.drop(columns=place), headings)
     names = _names(facts) or names_for(paths)
-    typed = {name: _typed(column) for name, column in facts.items() if name != SAMPLE}
+    typed = {name: _typed(column, separator) for name, column in facts.items() if name != SAMPLE}
     return [
         Sample(name, path, {heading: values[row] for heading, values in typed.items()})
         for row, (name, path) in enumerate(zip(names, paths, strict=True))
@@ -141,12 +141,14 @@ def _names(facts: dict[str, pd.Series]) -> list[str] | None:
     return list(facts[heading])
 
 
-def _typed(column: pd.Series) -> list[object]:
-    """Numbers where all are plain ones, so that 007 stays as it is; None for a missing value."""
-    given = [text for text in column if text not in ("", "NA")]
-    if not all(map(NUMBER.fullmatch, given)):
-        return [text or None for text in column]
-    kind = float if "." in "".join(given) else int
-    if len(set(map(kind, given))) < len(set(given)):  # 1.1 and 1.10 are labels
-        return [text or None for text in column]
-    return [kind(text) if text in given else None for text in column]
+def _typed(column: pd.Series, separator: str) -> list[object]:
+    """Numbers where all clearly are, so that 007 stays as it is; None for a missing value."""
+    given = {text: text for text in column if text.lower() not in MISSING}
+    if separator == ";":  # which goes with decimal commas, and with points for thousands
+        given = {text: "" if GROUPED.fullmatch(text) else text.replace(",", ".") for text in given}
+    if given and all(map(NUMBER.fullmatch, given.values())):
+        kind = float if re.search("[.eE]", "".join(given.values())) else int
+        numbers = {text: kind(plain) for text, plain in given.items()}
+        if len(set(numbers.values())) == len(numbers):  # 1.1 and 1.10 are labels
+            return [numbers.get(text) for text in column]
+    return [text or None for text in column]

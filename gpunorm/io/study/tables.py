@@ -29,7 +29,7 @@ def joined_obs(
         ours[heading] = facts.take(codes).reset_index(drop=True)
     cells = pd.Index(np.concatenate([table.index.astype(str) for table in tables]), object)
     if not cells.is_unique:
-        ours.setdefault("original_name", pd.Series(pd.Categorical(cells)))
+        ours.setdefault("original_name", pd.Series(cells, dtype=object))
         renamed = [f"{cell}_{names[code]}" for cell, code in zip(cells, codes, strict=True)]
         cells = make_index_unique(pd.Index(renamed, object))
         notes.append("some cells have the same name, so every cell's name got its sample's")
