@@ -13,7 +13,7 @@ from matplotlib.ticker import LogFormatter, MaxNLocator
 from gpunorm.pl import markup, samples
 from gpunorm.pl.panels import label_colours, sized
 
-MOST_CELLS, N_NAMED_GENES = 6000, 40
+MOST_CELLS, N_NAMED_GENES, MOST_ROWS_ON_TOP = 6000, 40, 12
 BLUE, GREY = "#0072b2", "#b8b8b8"
 
 
@@ -38,6 +38,8 @@ def run_report(run: Run, title: str) -> str:
     if run.embedding is not None:
         scores = np.asarray(run.adata.obsm[run.embedding])
         parts += [_genes(run.adata.var), _variance(run, scores), _embedding(cells, scores)]
+    if cells["sample"].nunique() > MOST_ROWS_ON_TOP:  # a long table would bury the pictures
+        parts.append(parts.pop(1))
     return markup.page(title, parts, samples.STYLE)
 
 

@@ -83,6 +83,10 @@ def test_logs_in_x_replace_nothing(run, expected, logged):
     same(found.layers["original_X"], logged.X)
     same(found.layers["original_counts"], logged.layers["counts"])
     assert "use_raw=False" in out
+    options = "--layer", "counts", "--assume-counts", "--log-in-x", "--compression", "lzf"
+    assert run("normalize", "in.h5ad", "-o", "layer.h5ad", "--method", "library", *options)[0] == 0
+    same(gn.read("layer.h5ad").layers["counts"], logged.layers["counts"])
+    same(gn.read("layer.h5ad").layers["original_X"], logged.X)
     assert "rules out" in run("normalize", "in.h5ad", "-o", "o.h5ad", "--log-in-x", "--no-log")[2]
 
 
