@@ -22,6 +22,7 @@ SUITES = [
     "linnorm_scnorm",
     "atlas",
     "study",
+    "sctransform",
     "glmpca_atlas",
     "spike_models",
     "compare",

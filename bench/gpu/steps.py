@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import gpunorm as gn
-from bench.gpu.plain import count_models, embedding, glmpca, pooling, scaling
+from bench.gpu.plain import count_models, embedding, glmpca, pooling, scaling, sctransform
 from gpunorm.matrix import as_counts
+from gpunorm.models.sctransform.fit import N_CELLS, N_GENES, fit_samples, random_draws
+from gpunorm.models.sctransform.ranking import variable_genes
+from gpunorm.stats.batches import as_batches
+from gpunorm.stats.pca import components_of
 from gpunorm.stats.variance.genes import gene_variance
 
 #: Counts on the GPU; counts in host memory; plain CuPy, with the counts on the GPU; the CPU path.
@@ -49,6 +53,15 @@ def _glm_pca(X, given, device):
     fit = gn.glm_pca(X, given.n_comps(30), genes=given.genes, device=device)
     assert fit.converged
     return fit.deviance[-1:]
+
+
+def _sctransform(X, given, device):
+    """As `gn.pp.sctransform`, since the GPU's machine may lack anndata."""
+    counts, samples = as_counts(X, device), as_batches(None, X.shape[0])
+    models = fit_samples(counts, samples, random_draws(N_CELLS, N_GENES, 0))
+    genes = variable_genes(models.residual_variance, len(given.genes), np.arange(X.shape[1]))
+    residuals = models.residuals(counts, samples.codes).taking(genes)
+    return components_of(residuals, genes, given.n_comps(50), np.random.default_rng(0)).variance
 
 
 STEPS = [
@@ -124,6 +137,16 @@ STEPS = [
         tolerance=1e-4,
         plain_tolerance=1e-4,
         bars={ON_DEVICE: 1},
+    ),
+    Step(
+        "sctransform",
+        _sctransform,
+        lambda X, given, device: sctransform.variances(
+            device, X, len(given.genes), given.n_comps(50)
+        ),
+        tolerance=1e-4,
+        # The plain fit bisects, and may find another maximum of a flat likelihood.
+        plain_tolerance=1e-2,
     ),
     Step(
         "GLM-PCA",

@@ -18,6 +18,7 @@ from gpunorm.matrix.scaling.values import as_values, logged, rescaled, row_sums
 from gpunorm.matrix.selection import columns_of_mask, selected
 from gpunorm.methods.registry import method_named
 from gpunorm.models.basics.likelihood import Likelihood
+from gpunorm.models.sctransform import sctransform
 from gpunorm.models.simulation import draw
 from gpunorm.stats.batches import as_batches
 from gpunorm.stats.pca import principal_axes
@@ -72,6 +73,7 @@ def _for_each_type(X: Any) -> Iterator[Routine]:
     yield Routine(
         f"regression and scaling, {dtype}", partial(_standardized, X[:, :300]), ITERATED_FLOAT32
     )
+    yield Routine(f"sctransform, {dtype}", partial(_sctransform, X[:120, :100]), FLOAT32)
     yield Routine(f"scanpy drop-ins, {dtype}", partial(_scaled_and_logged, X), FLOAT32)
     yield Routine(f"quality control, {dtype}", partial(_tallies, X))
     yield Routine(f"selecting genes, {dtype}", partial(_selected_entries, X))
@@ -183,6 +185,11 @@ def _standardized(X: Any, device: Device) -> np.ndarray:
 
 def _normalized(method: str, X: Any, options: Any, device: Device) -> np.ndarray:
     return method_named(method).function(as_counts(X, device), **options).normalized.compute().data
+
+
+def _sctransform(X: Any, device: Device) -> np.ndarray:
+    fit = sctransform(as_counts(X, device), batch=np.arange(X.shape[0]) % 2)
+    return np.vstack([fit.normalized.compute(), np.nan_to_num(fit.residual_variance)])
 
 
 def _basics_likelihood(counts: np.ndarray, device: Device) -> np.ndarray:

@@ -26,6 +26,7 @@ METHODS = {
     "scnorm": "gpunorm.models.scnorm:scnorm",
     "grm": "gpunorm.models.grm:grm",
     "basics": "gpunorm.models.basics:basics",
+    "sctransform": "gpunorm.models.sctransform:sctransform",
 }
 
 #: `compare` also runs log(1 + count), and these functions of `pp`, by their keys in `obsm`.

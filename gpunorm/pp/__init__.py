@@ -20,6 +20,7 @@ from gpunorm.pp.gene_variance import model_gene_variance
 from gpunorm.pp.log_components import log_pca
 from gpunorm.pp.projecting import project
 from gpunorm.pp.scaling import normalize, size_factors
+from gpunorm.pp.stabilizing import sctransform
 
 __all__ = [
     "calculate_qc_metrics",
@@ -42,5 +43,6 @@ __all__ = [
     "regress_out",
     "residual_pca",
     "scale",
+    "sctransform",
     "size_factors",
 ]

@@ -1,0 +1,33 @@
+"""Launches kernels/sctransform.cu."""
+
+import numpy as np
+
+from gpunorm.device import Array, Device
+from gpunorm.matrix._cuda import for_dense_rows, for_segments
+from gpunorm.matrix.rows import Rows
+from gpunorm.models.sctransform._cpu import Layout, Parameters
+
+FILE, THREADS = "sctransform.cu", 64
+
+
+def survey_sums(rows: Rows, weights: Array, offsets: np.ndarray, sums: Array) -> None:
+    for_segments(FILE, "survey_sums", rows, weights, offsets, sums)
+
+
+def residual_sums(
+    rows: Rows, cells: Array, model: Parameters, tight: float, offsets: np.ndarray, sums: Array
+) -> None:
+    for_segments(FILE, "residual_sums", rows, cells, offsets, model, tight, sums)
+
+
+def zero_sums(
+    device: Device, sizes: Array, weights: Array, model: Parameters, tight: float, out: Array
+) -> None:
+    arguments = sizes, weights, len(sizes), model, tight, len(out), out
+    device.launch(FILE, "zero_sums", *arguments, blocks=-(-len(out) // THREADS), threads=THREADS)
+
+
+def pearson_rows(
+    rows: Rows, of_cells: tuple[Array, ...], model: Parameters, layout: Layout, out: Array
+) -> None:
+    for_dense_rows(FILE, "pearson_rows", rows, *of_cells, model, layout, out=out)
