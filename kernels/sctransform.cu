@@ -97,7 +97,7 @@ __global__ void zero_sums(const double* __restrict__ sizes, const double* __rest
 // out[row, column] = the clipped residual, less the column's centre and the form of a zero count's
 // residual that the row's group names; 0 for an empty cell. A block takes a row.
 template <class Value, class Real>
-__global__ void __launch_bounds__(256)
+__global__ void __launch_bounds__(256, 4)
     pearson_rows(Rows<Value> rows, const double* __restrict__ sizes,
                  const int* __restrict__ samples, const int* __restrict__ groups, Parameters model,
                  Layout layout, int width, Real* __restrict__ out) {
