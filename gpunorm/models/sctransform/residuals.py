@@ -27,7 +27,7 @@ INTERPOLATION_ERROR = 1e-7
 # Above this mean count a gene has few zeros, and the two parts of a split would cancel in float32.
 LARGEST_SPLIT_MEAN = 2.0
 # Each band of each sample costs as much as some hundreds of cells, and a megabyte or two.
-CELLS_PER_BAND, MOST_BANDS, MOST_GROUPS = 2000, 8, 48
+CELLS_PER_BAND, MOST_BANDS, MOST_GROUPS = 3000, 24, 48
 
 
 def parameters_of(
