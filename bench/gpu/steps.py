@@ -9,9 +9,9 @@ import gpunorm as gn
 from bench.gpu.plain import count_models, embedding, glmpca, pooling, scaling, sctransform
 from gpunorm.matrix import as_counts
 from gpunorm.models.sctransform.fit import N_CELLS, N_GENES, fit_samples, random_draws
+from gpunorm.models.sctransform.pca import fit_pca
 from gpunorm.models.sctransform.ranking import variable_genes
 from gpunorm.stats.batches import as_batches
-from gpunorm.stats.pca import components_of
 from gpunorm.stats.variance.genes import gene_variance
 
 #: Counts on the GPU; counts in host memory; plain CuPy, with the counts on the GPU; the CPU path.
@@ -60,8 +60,8 @@ def _sctransform(X, given, device):
     counts, samples = as_counts(X, device), as_batches(None, X.shape[0])
     models = fit_samples(counts, samples, random_draws(N_CELLS, N_GENES, 0))
     genes = variable_genes(models.residual_variance, len(given.genes), np.arange(X.shape[1]))
-    residuals = models.residuals(counts, samples.codes).taking(genes)
-    return components_of(residuals, genes, given.n_comps(50), np.random.default_rng(0)).variance
+    n_comps, rng = given.n_comps(50), np.random.default_rng(0)
+    return fit_pca(counts, samples, models, genes, n_comps, None, rng).variance
 
 
 STEPS = [

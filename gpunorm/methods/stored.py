@@ -20,6 +20,7 @@ FITS = {
     "log_pca": "gpunorm.models.log_pca:LogPCA",
     "residual_pca": "gpunorm.models.residuals.pca:ResidualPCA",
     "glm_pca": "gpunorm.models.glmpca:GLMPCA",
+    "sctransform": "gpunorm.models.sctransform.pca:SctransformPCA",
 }
 #: By the module and name in a pickle: where each class is today.
 CLASSES = {
@@ -78,7 +79,8 @@ def stored_key(adata: Any, key: str | None) -> str:
     if not keys:
         raise InputError(
             "The AnnData holds no stored fit. Embed it with gpunorm.pp.embed, log_pca, "
-            "residual_pca or glm_pca, or `gpunorm preprocess`. Version 0.2.0 stored none."
+            "residual_pca, glm_pca or sctransform, or `gpunorm preprocess`. Version 0.2.0 stored "
+            "none."
         )
     key = (keys[0] if len(keys) == 1 else "X_pca") if key is None else key
     if key not in keys:

@@ -3,30 +3,28 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError
-from gpunorm.base.options import Labels, Seed, as_count, as_generator, as_switch
+from gpunorm.base.options import Seed, as_count, as_generator, as_switch
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.matrix import View
 from gpunorm.models.sctransform.corrected import as_sparse
 from gpunorm.models.sctransform.fit import N_CELLS, N_GENES, SampleModels, fit_samples, random_draws
+from gpunorm.models.sctransform.pca import fit_pca
 from gpunorm.models.sctransform.ranking import median_of_samples, variable_genes
 from gpunorm.pp.columns import cell_option, gene_names
 from gpunorm.pp.components import check_embedding_key, write_pca
 from gpunorm.pp.covariates import regressors
+from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.recording import record
 from gpunorm.stats.batches import as_batches
-from gpunorm.stats.pca import components_of
-from gpunorm.stats.regressing_apart import regressed_apart
-from gpunorm.stats.standardizing import regressed
 
 CORRECTED = "sct_counts"
 
 
 @on_gpu_of_data
+@accepts_raw
 def sctransform(
     adata: AnnData,
     *,
@@ -40,6 +38,7 @@ def sctransform(
     key_added: str | None = None,
     rng: Seed = 0,
     layer: Layer = None,
+    use_raw: bool = False,
     device: DeviceLike = "auto",
 ) -> None:
     """Seurat's `SCTransform` (v2) and `RunPCA`, without holding the residuals whole.
@@ -48,7 +47,8 @@ def sctransform(
     `var["sct_intercept"]` and `var["sct_residual_variance"]`, which are NaN for genes that under 5
     cells detect and for features that are not genes; `var["highly_variable"]` and
     `var["highly_variable_rank"]` (from 0); `obsm["X_pca"]`, `varm["PCs"]` and `uns["pca"]`; and the
-    parameters to `uns["gpunorm"]["sctransform"]`. The counts stay as they are.
+    parameters to `uns["gpunorm"]["sctransform"]`. The counts stay as they are. The model is
+    stored, for `gpunorm.pp.project`.
 
     Parameters
     ----------
@@ -77,6 +77,8 @@ def sctransform(
         The seed of those draws.
     layer
         The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
     device
         `"auto"`, `"cpu"` or `"cuda"`.
     """
@@ -93,49 +95,28 @@ def sctransform(
 
     models = fit_samples(counts, samples, draws)
     top = variable_genes(models.residual_variance, n_top_genes, np.asarray(gene_names(adata), str))
-    genes = _in_every_sample(models, top)
-    values = models.residuals(counts, samples.codes).taking(genes)
-    if design is not None:
-        values = _regressed(values, *design, samples)
-    result = components_of(values, genes, n_comps, generator)
+    result = fit_pca(counts, samples, models, top, n_comps, design, generator)
     if corrected_counts:
         adata.layers[CORRECTED] = as_sparse(models.corrected(counts, samples.codes))
 
-    _write_genes(adata, models, top, None if batch is None else samples.names)
+    _write_genes(adata, models, top, batch is not None)
     parameters = {"n_comps": len(result.variance), "n_top_genes": n_top_genes, "batch": batch}
     parameters |= {"regress_out": regress_out, "n_cells": n_cells, "n_genes": n_genes}
     parameters |= {"layer": layer, "rng": rng}
-    write_pca(adata, result, parameters | {"genes": "highly_variable"}, key_added)
+    grouping = batch if len(samples.names) > 1 else design and design.grouping
+    write_pca(adata, result, parameters | {"genes": "highly_variable"}, key_added, grouping)
     output = {"corrected_counts": corrected_counts, "key_added": key_added, "clip": models.clip}
     record(adata, "sctransform", parameters | output)
+    if batch is not None:
+        adata.uns["gpunorm"]["sctransform"]["samples"] = samples.names.astype(str).astype(object)
 
 
-def _in_every_sample(models: SampleModels, top: np.ndarray) -> np.ndarray:
-    genes = np.sort(top[~np.isnan(models.theta[:, top]).any(axis=0)])
-    if not len(genes):
-        raise InputError(
-            f"None of the {len(top):,} variable genes is detected in 5 cells of every sample of "
-            "`batch`. Drop the smallest samples, or raise `n_top_genes`."
-        )
-    return genes
-
-
-def _regressed(values: View, covariates: np.ndarray, groups: Labels, samples: Labels) -> View:
-    if len(samples.names) == 1:
-        return regressed(values, covariates, groups)
-    indicators = groups.codes[:, None] == np.arange(1, len(groups.names))
-    return regressed_apart(values, np.column_stack([covariates, indicators]), samples)
-
-
-def _write_genes(
-    adata: AnnData, models: SampleModels, top: np.ndarray, samples: np.ndarray | None
-) -> None:
+def _write_genes(adata: AnnData, models: SampleModels, top: np.ndarray, by_sample: bool) -> None:
     for field in "theta", "intercept", "residual_variance":
         key, table = f"sct_{field}", getattr(models, field)
         adata.var[key] = median_of_samples(table)
-        if samples is not None:
-            columns = [str(name).replace("/", "_") for name in samples]  # or it makes a group
-            adata.varm[key] = pd.DataFrame(table.T, adata.var_names, columns)
+        if by_sample:
+            adata.varm[key] = table.T.copy()
         elif key in adata.varm:
             del adata.varm[key]
     ranks = np.full(adata.n_vars, np.nan, np.float32)

@@ -54,11 +54,11 @@ def test_the_whole_command(command, tmp_path):
     memcheck = report["sanitizer"]["tools"]["memcheck"]
     assert (memcheck["kernels_not_launched"], memcheck["errors"]) == ([], 0)
     runs = report["timings"]["runs"]
-    assert len(runs) == 36
+    assert len(runs) == 40
     assert {run["way"] for run in runs if "seconds" in run} == {"CPU"}
     assert {run["way"] for run in runs if "difference" not in run} == {"on device"}
     assert out.startswith("EMULATED")
-    assert out.count("emulated ") == 24
+    assert out.count("emulated ") == 27
     assert len(list(tmp_path.glob("*.log"))) == 4
 
 

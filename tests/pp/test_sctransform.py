@@ -43,7 +43,32 @@ def test_components_are_those_of_each_samples_residuals(fast_device, batch, regr
             design = np.column_stack([alone.obs["age"] - 1e4, sides])
         values[cells] = own - design @ np.linalg.lstsq(design, own, rcond=None)[0]
     assert_exact_components(adata, values[:, used], used)
-    adata.write_h5ad(tmp_path / "result.h5ad")
+
+    adata.write_h5ad(tmp_path / "reference.h5ad")
+    query, scores = simulated()[::7, ::-1].copy(), adata.obsm["X_pca"]
+    gn.pp.project(query, anndata.read_h5ad(tmp_path / "reference.h5ad"), device=fast_device)
+    np.testing.assert_allclose(query.obsm["X_pca"], scores[::7], atol=1e-4 * np.abs(scores).max())
+
+
+def test_a_saved_fit_places_a_new_sample_and_cells_that_lack_genes(tmp_path):
+    reference = run(batch="plate", regress_out="age")
+    gn.load_fit(reference).save(tmp_path / "fit.npz")
+    fit, scores, obs = gn.load_fit(tmp_path / "fit.npz"), reference.obsm["X_pca"], reference.obs
+    again = fit.transform(reference.X, batch=obs["plate"], covariates=obs["age"], device="cpu")
+    np.testing.assert_allclose(again, scores, atol=1e-4 * np.abs(scores).max())
+    with pytest.raises(gn.InputError, match="age"):
+        fit.transform(reference.X, batch=obs["plate"], device="cpu")
+    query = simulated()[:, np.arange(120) % 10 > 0].copy()
+    gn.pp.project(query, fit, batch=["new"] * 150, device="cpu")
+    assert np.corrcoef(query.obsm["X_pca"][:, 0], scores[:, 0])[0, 1] > 0.95
+
+
+def test_raw_counts_with_more_genes():
+    expected, adata = run(batch="plate"), simulated()
+    adata.raw = adata
+    adata = run(adata[:, :100].copy(), batch="plate", use_raw=True)
+    np.testing.assert_array_equal(adata.varm["sct_theta"], expected.varm["sct_theta"][:100])
+    np.testing.assert_array_equal(adata.obsm["X_pca"], expected.obsm["X_pca"])
 
 
 @pytest.mark.parametrize("storage", ["dense", "backed", "dask"])
@@ -89,7 +114,7 @@ def test_a_gene_that_a_sample_lacks_is_left_out_of_the_components():
     adata.X[::2, gene] = 0
     run(adata, batch="plate", n_top_genes=120)
     assert adata.var["highly_variable"].iloc[gene]
-    assert adata.varm["sct_theta"].iloc[gene].isna().tolist() == [True, False]
+    assert np.isnan(adata.varm["sct_theta"][gene]).tolist() == [True, False]
     assert not adata.varm["PCs"][gene].any()
     assert "sct_theta" not in run(adata).varm
 

@@ -39,6 +39,8 @@ class SampleModels:
     #: Each sample's least variance.
     floors: np.ndarray
     clip: float
+    #: Each column's share of all counts that are in the totals.
+    gene_shares: np.ndarray
 
     def residuals(self, counts: Counts, samples: np.ndarray) -> View:
         """Clipped, and centred in each sample: Seurat's `scale.data`, for all columns."""
@@ -119,7 +121,8 @@ def fit_samples(counts: Counts, samples: Labels, draws: RandomDraws) -> SampleMo
     moments = residual_moments(counts, samples, members, model, clip)
     variances = np.where(dropped, np.nan, moments.variances)
     centres = np.where(dropped, 0, moments.centres)
-    return SampleModels(theta, intercept, variances, centres, floors, clip)
+    shares = n_cells @ [survey.means for survey in surveys] * counts.genes / counts.totals.sum()
+    return SampleModels(theta, intercept, variances, centres, floors, clip, shares)
 
 
 def _fit_sample(
