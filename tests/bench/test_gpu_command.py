@@ -58,7 +58,7 @@ def test_the_whole_command(command, tmp_path):
     assert {run["way"] for run in runs if "seconds" in run} == {"CPU"}
     assert {run["way"] for run in runs if "difference" not in run} == {"on device"}
     assert out.startswith("EMULATED")
-    assert out.count("emulated ") == 27
+    assert out.count("emulated ") == 30
     assert len(list(tmp_path.glob("*.log"))) == 4
 
 
