@@ -27,15 +27,21 @@ MOST_CENTRES = 40
 SMALLEST_SAMPLE, LARGEST_SAMPLE = 3000, 20_000
 
 
-def rough_clusters(counts: Counts, rng: Seed, n_batches: int = 1) -> np.ndarray:
-    """Each cell's cluster, numbered by falling size; -1 for a cell without counts."""
+def rough_clusters(
+    counts: Counts, rng: Seed, n_batches: int = 1, cells: np.ndarray | None = None
+) -> np.ndarray:
+    """Each cell's cluster, numbered by falling size; -1 for a cell without counts.
+
+    `cells` are those with counts, in the order that the random draws refer to.
+    """
     labels = np.where(counts.totals > 0, 0, -1)
-    cells = np.flatnonzero(counts.totals > 0)
+    cells = np.flatnonzero(counts.totals > 0) if cells is None else cells
     if len(cells) < 2 * MIN_SIZE:
         return labels
     device, rng = counts.device, as_generator(rng)
     n_sampled = min(int(np.clip(len(cells) // 10, SMALLEST_SAMPLE, LARGEST_SAMPLE)), len(cells))
-    sample = np.sort(rng.choice(cells, n_sampled, replace=False))
+    drawn = cells[np.sort(rng.choice(len(cells), n_sampled, replace=False))]
+    sample = np.sort(drawn)
 
     factors = counts.totals / np.median(counts.totals[sample])
     features = divided(counts, factors, log=True).taking(_most_deviant(counts, sample))
@@ -47,7 +53,7 @@ def rough_clusters(counts: Counts, rng: Seed, n_batches: int = 1) -> np.ndarray:
         del tiles
         # More centres than the data is likely to need: merging takes back those without use.
         n_centres = min(int(np.sqrt(len(cells) / 20)), MOST_CENTRES)
-        sample_scores = np.concatenate(points)
+        sample_scores = np.concatenate(points)[np.searchsorted(sample, drawn)]
         centres = fit_centres(sample_scores, n_centres, rng)
         device_centres = device.asarray(centres)
 

@@ -55,6 +55,8 @@ class Design:
     min_mean: float
     max_size: int
     positive: bool
+    #: Those with counts, by the name of their batch, so that the order of samples does not matter.
+    cells: np.ndarray
     #: Each cell's cluster as a number, and as the user is told it.
     clusters: np.ndarray
     reported_clusters: np.ndarray
@@ -71,9 +73,8 @@ def resolve_design(counts: Counts, options: Options) -> Design:
     max_size = as_count(max_size, "max_cluster_size")
     counts = in_genes(counts, options.genes)
     scales = _resolve_scales(options.scaling, counts)
-    batches = _resolve_batches(options.batch, counts)
-    labels = _resolve_clusters(options.clusters, counts, batches, min_mean, options.rng)
-    cells = cells_with_counts(counts)
+    batches, cells = _resolve_batches(options.batch, counts)
+    labels = _resolve_clusters(options, counts, cells, batches, min_mean)
     reported = _reported_clusters(options.clusters, labels, batches, cells)
     return Design(
         counts=counts,
@@ -81,6 +82,7 @@ def resolve_design(counts: Counts, options: Options) -> Design:
         min_mean=min_mean,
         max_size=max_size,
         positive=as_switch(options.positive, "positive"),
+        cells=cells,
         clusters=labels.codes,
         reported_clusters=reported,
         batches=batches,
@@ -112,17 +114,24 @@ def _resolve_scales(scaling: Any, counts: Counts) -> np.ndarray | None:
     return scales
 
 
-def _resolve_batches(batch: Any, counts: Counts) -> np.ndarray | None:
-    """Each cell's batch as a number from 0; or None, unless there are several."""
+def _resolve_batches(batch: Any, counts: Counts) -> tuple[np.ndarray | None, np.ndarray]:
+    """Each cell's batch as a number from 0, or None unless there are several; and the cells."""
+    cells = cells_with_counts(counts)
     if batch is None:
-        return None
-    present, codes = np.unique(as_labels(batch, counts.n_cells, "batch").codes, return_inverse=True)
-    return codes if len(present) > 1 else None
+        return None, cells
+    labels = as_labels(batch, counts.n_cells, "batch")
+    present, codes = np.unique(labels.codes, return_inverse=True)
+    if len(present) < 2:
+        return None, cells
+    names = labels.names[present]
+    codes = np.argsort(np.argsort(names.astype(str) if names.dtype == object else names))[codes]
+    return codes, cells[np.argsort(codes[cells], kind="stable")]
 
 
 def _resolve_clusters(
-    clusters: Any, counts: Counts, batches: np.ndarray | None, min_mean: float, rng: Seed
+    options: Options, counts: Counts, cells: np.ndarray, batches: np.ndarray | None, min_mean: float
 ) -> Labels:
+    clusters, rng = options.clusters, options.rng
     if not (clusters is None or isinstance(clusters, str)):
         return as_labels(clusters, counts.n_cells, "clusters")
     if clusters not in (None, "auto", "ranks"):
@@ -133,9 +142,9 @@ def _resolve_clusters(
     if clusters is None:
         numbers = np.where(counts.totals > 0, 0, -1)
     elif clusters == "ranks":
-        numbers = rank_clusters(counts, min_mean, rng)
+        numbers = rank_clusters(counts, min_mean, rng, cells)
     else:
-        numbers = rough_clusters(counts, rng, 1 if batches is None else batches.max() + 1)
+        numbers = rough_clusters(counts, rng, 1 if batches is None else batches.max() + 1, cells)
     return Labels(numbers + 1, np.arange(-1, numbers.max() + 1))
 
 

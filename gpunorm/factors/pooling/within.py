@@ -58,8 +58,7 @@ class WithinGroups:
 
 
 def pool_within_groups(design: Design) -> WithinGroups:
-    counts, sizes = design.counts, design.pool_sizes
-    cells = np.flatnonzero(counts.totals > 0)
+    counts, sizes, cells = design.counts, design.pool_sizes, design.cells
     scales = counts.totals if design.scaling is None else design.scaling
     if design.batches is None:
         parts = whole_clusters(design.clusters[cells])

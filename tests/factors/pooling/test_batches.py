@@ -4,6 +4,7 @@ from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 
@@ -120,3 +121,17 @@ def test_batch_may_name_a_column():
     expected = gn.size_factors(adata.X, method="pooled", batch=np.arange(300) % 2)
     np.testing.assert_array_equal(adata.obs["size_factors"], expected)
     assert adata.uns["gpunorm"]["size_factors"]["params"]["batch"] == "donor"
+
+
+@pytest.mark.parametrize("method", ["pooled", "refined"])
+@pytest.mark.parametrize("clusters", ["auto", None])
+def test_the_order_of_the_samples_does_not_matter(method, clusters):
+    X = gn.simulate("strong", n_cells=4500, n_genes=400).X
+    batch = np.array(["a", "b", "c"])[np.arange(4500) % 3]
+    found = []
+    for names in "abc", "cab":
+        order = np.concatenate([np.flatnonzero(batch == name) for name in names])
+        labels = pd.Categorical(batch[order], categories=list(names))
+        factors = gn.size_factors(X[order], method=method, batch=labels, clusters=clusters)
+        found.append(factors[np.argsort(order)])
+    np.testing.assert_allclose(*found, rtol=1e-9)

@@ -14,15 +14,20 @@ from gpunorm.matrix import Counts, View
 LARGEST_TREE = 4000
 
 
-def rank_clusters(counts: Counts, min_mean: float, rng: Seed) -> np.ndarray:
-    """Each cell's cluster, numbered by falling size; -1 for a cell without counts."""
+def rank_clusters(
+    counts: Counts, min_mean: float, rng: Seed, cells: np.ndarray | None = None
+) -> np.ndarray:
+    """Each cell's cluster, numbered by falling size; -1 for a cell without counts.
+
+    `cells` are those with counts, in the order that the random draw refers to.
+    """
     labels = np.where(counts.totals > 0, 0, -1)
-    cells, rng = np.flatnonzero(counts.totals > 0), as_generator(rng)
+    cells = np.flatnonzero(counts.totals > 0) if cells is None else cells
     if len(cells) < 2 * MIN_SIZE:
         return labels
     sample = cells
     if len(cells) > LARGEST_TREE:
-        sample = np.sort(rng.choice(cells, LARGEST_TREE, replace=False))
+        sample = np.sort(as_generator(rng).choice(cells, LARGEST_TREE, replace=False))
     ranks = ranked(counts, min_mean)
     sample_ranks = ranks_on_host(ranks, sample)
     # A cell whose ranks are all tied has no correlation with any other.
