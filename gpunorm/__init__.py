@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gpunorm.models.log_pca import LogPCA
     from gpunorm.models.residuals.dense import null_residuals
     from gpunorm.models.residuals.pca import ResidualPCA, residual_pca
+    from gpunorm.models.sctransform.pca import SctransformPCA
     from gpunorm.models.simulation import simulate
     from gpunorm.stats.deviance.genes import gene_deviance
 
@@ -31,6 +32,7 @@ _MODULE_OF = {
     "LogPCA": "models.log_pca",
     "PooledFactors": "factors.pooling",
     "ResidualPCA": "models.residuals.pca",
+    "SctransformPCA": "models.sctransform.pca",
     "compare": "comparison",
     "Embedding": "models.embedding",
     "embed": "models.embedding",
@@ -60,6 +62,7 @@ __all__ = [
     "LogPCA",
     "PooledFactors",
     "ResidualPCA",
+    "SctransformPCA",
     "__version__",
     "compare",
     "embed",

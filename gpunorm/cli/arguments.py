@@ -37,6 +37,10 @@ def build_parser() -> argparse.ArgumentParser:
     _add_size_factor_options(preprocess)
     _add_embedding_options(preprocess)
 
+    project = command("project", "place new cells in a reference's embedding, and label them")
+    _add_files(project)
+    _add_reference_options(project)
+
     compare = command("compare", "score the methods on a file of counts, and write a report")
     _add_input_and_output(compare, "the report, a name in .html")
     _add_comparison_options(compare)
@@ -146,7 +150,7 @@ def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(METHODS)} (default: auto, scran's pooling where it is reliable)",
     )
     group.add_argument(
-        "--clusters", metavar="COLUMN", help="a column of obs, auto (default) or none"
+        "--clusters", metavar="COLUMN", help="a column of obs, auto (default), ranks or none"
     )
     group.add_argument(
         "--batch", metavar="COLUMN", help="of obs, or none (default: the samples, if several)"
@@ -249,11 +253,14 @@ def _add_comparison_options(parser: argparse.ArgumentParser) -> None:
 def _add_embedding_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("genes and embedding")
     group.add_argument(
-        "--n-top-genes", type=values.at_least_one, default=2000, metavar="N", help="(default: 2000)"
+        "--n-top-genes",
+        type=values.at_least_one,
+        metavar="N",
+        help="(default: 2000, or 3000 for sctransform)",
     )
     group.add_argument(
         "--embedding",
-        choices=["default", "log-pca", "residual-pca", "glm-pca"],
+        choices=["default", "log-pca", "residual-pca", "glm-pca", "sctransform"],
         default="default",
         help="the default is a PCA that does not follow the cells' depth",
     )
@@ -261,5 +268,33 @@ def _add_embedding_options(parser: argparse.ArgumentParser) -> None:
         "--n-comps",
         type=values.at_least_one,
         metavar="N",
-        help="(default: 30, or 50 for log-pca and residual-pca; fewer for small data)",
+        help="(default: 30 for default and glm-pca, and else 50; fewer for small data)",
+    )
+
+
+def _add_reference_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reference")
+    group.add_argument(
+        "--reference",
+        type=values.path,
+        required=True,
+        metavar="FILE",
+        help="an h5ad file or zarr store that gpunorm has embedded, or a saved fit",
+    )
+    group.add_argument(
+        "--key", metavar="NAME", help="its embedding in obsm (default: X_pca, or the only one)"
+    )
+    group.add_argument("--labels", metavar="COLUMN", help="of its obs, to carry over")
+    group.add_argument(
+        "--n-neighbors",
+        type=values.at_least_one,
+        default=15,
+        metavar="N",
+        help="of its cells, which vote on a label (default: 15)",
+    )
+    group.add_argument(
+        "--batch", metavar="COLUMN", help="of the new cells' obs (default: as in the reference)"
+    )
+    group.add_argument(
+        "--key-added", type=values.key, metavar="NAME", help="in obsm (default: the reference's)"
     )

@@ -41,8 +41,11 @@ def run(arguments: argparse.Namespace) -> int:
         for_factors = with_batch(arguments, adata)
         arguments.batch = batch_column(arguments, adata)
         add_normalized_layer(adata, layer, device, for_factors)
-        _mark_genes(adata, layer, device, arguments)
-        _embed(adata, layer, device, arguments, for_factors)
+        if arguments.embedding == "sctransform":
+            _sctransform(adata, layer, device, arguments)
+        else:
+            _mark_genes(adata, layer, device, arguments)
+            _embed(adata, layer, device, arguments, for_factors)
     return 0
 
 
@@ -52,12 +55,24 @@ def _mark_genes(
     with stage("Ranked the genes by deviance"):
         pp.highly_deviant_genes(
             adata,
-            n_top_genes=arguments.n_top_genes,
+            n_top_genes=arguments.n_top_genes or 2000,
             batch=arguments.batch,
             layer=layer,
             device=device,
         )
     print(f'  var["highly_variable"]: {adata.var["highly_variable"].sum():,} genes')
+
+
+def _sctransform(
+    adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace
+) -> None:
+    """It chooses its own genes."""
+    options = {name: getattr(arguments, name) for name in ("n_top_genes", "n_comps", "batch")}
+    given = {name: value for name, value in options.items() if value is not None}
+    with stage("Chose the genes and embedded the cells by sctransform"):
+        pp.sctransform(adata, rng=arguments.seed or 0, layer=layer, device=device, **given)
+    print(f'  var["highly_variable"]: {adata.var["highly_variable"].sum():,} genes')
+    print(f'  obsm["X_pca"]: {adata.obsm["X_pca"].shape[1]} components')
 
 
 def _of_the_layer(arguments: argparse.Namespace) -> dict[str, Any]:

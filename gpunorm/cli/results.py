@@ -51,13 +51,14 @@ def say_what_is_next(
 ) -> None:
     """`written` are the paths of the results, and `counts` that of the counts."""
     values = next((path for path in written if path.startswith("layers/") and path != COUNTS), None)
-    embedding = next((path for path in written if path.startswith("obsm/X_")), None)
+    # A method's own results can be in obsm too, but `project` writes nothing else there.
+    prefix = "obsm/" if arguments.command == "project" else "obsm/X_"
+    embedding = next((path for path in written if path.startswith(prefix)), None)
     places = {
         "the counts": None if arguments.results_only else COUNTS if arguments.log_in_x else counts,
         "the normalized values": "X" if arguments.log_in_x else values,
         "the size factors": "obs/size_factors" * ("size_factors" in adata.obs),
-        "the chosen genes": "var/highly_variable"
-        * bool(embedding and "highly_variable" in adata.var),
+        "the chosen genes": "var/highly_variable" * (arguments.command == "preprocess"),
         "the embedding": embedding,
     }
     print(f"{arguments.output} holds")

@@ -53,12 +53,27 @@ def opened_anndata(path: Path, kind: str) -> Iterator[Input]:
         yield found
 
 
-def _open_anndata(path: Path, kind: str, files: ExitStack) -> Input:
+def read_embeddings(path: Path, kind: str) -> anndata.AnnData:
+    """The cells' table, and the embeddings that have a stored fit. The counts are not read."""
+    with ExitStack() as files, _reading(path):
+        root = _open_root(path, kind, files)
+        if "uns/gpunorm/models" not in root:
+            return anndata.AnnData()
+        models = read_elem(root["uns/gpunorm/models"])
+        scores = {key: read_elem(root["obsm"][key]) for key in models if f"obsm/{key}" in root}
+        obs = read_elem(root["obs"]).reset_index(drop=True).rename(index=str)  # names may repeat
+        return anndata.AnnData(obs=obs, obsm=scores, uns={"gpunorm": {"models": models}})
+
+
+def _open_root(path: Path, kind: str, files: ExitStack) -> Any:
     # By absolute path, which Dask's workers open again from their own folders.
     if kind == "zarr":
-        root = zarr.open_group(path.absolute(), mode="r", use_consolidated=False)
-    else:
-        root = files.enter_context(h5py.File(path.absolute()))
+        return zarr.open_group(path.absolute(), mode="r", use_consolidated=False)
+    return files.enter_context(h5py.File(path.absolute()))
+
+
+def _open_anndata(path: Path, kind: str, files: ExitStack) -> Input:
+    root = _open_root(path, kind, files)
     if root["obs"].attrs.get("encoding-version") == "0.2.0":
         return Input(_needed_part(root), root, is_partial=True)
     # Older layouts are left to anndata, and the output is in today's.

@@ -117,6 +117,13 @@ def project(
     record(query, "project", parameters | shared, kind=fit.kind)
 
 
+def check_reference(reference: Any, key: str | None, labels: str | None) -> None:
+    """Raises what `project` would, for a caller that has yet to read the query."""
+    _fit_of(reference, key)
+    if labels is not None:
+        _labels_of(reference, labels)
+
+
 def _fit_of(reference: Any, key: str | None) -> tuple[StoredFit, str, dict[str, Any]]:
     """The fit, its key in `obsm`, and all that the AnnData has stored of it."""
     if isinstance(reference, AnnData):

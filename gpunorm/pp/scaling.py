@@ -95,7 +95,8 @@ def normalize(
         Holds raw counts.
     method
         One of `gpunorm.pp.size_factors`, by whose factors the counts are divided; or one that
-        computes the values itself: `"samstrt"`, `"grm"`, `"linnorm"`, `"scnorm"` or `"basics"`.
+        computes the values itself: `"samstrt"`, `"grm"`, `"linnorm"`, `"scnorm"`, `"basics"` or
+        `"sctransform"`.
     size_factors
         Your own in place of a method's: a column of `obs`, or one number a cell, such as its area.
         They are scaled to average 1, so their unit does not matter.

@@ -47,7 +47,8 @@ def test_compressed_output_is_smaller_and_the_same(run, adata, compression):
 
 
 def test_a_real_file_gives_scrans_answer(run):
-    run("normalize", shared_path("data/pbmc_facs.h5ad"), "-o", "o.h5ad", "--clusters", "none")
+    path = shared_path("data/pbmc_facs.h5ad")
+    run("normalize", path, "-o", "o.h5ad", "--method", "pooled", "--clusters", "none")
     expected = np.load(shared_path("reference/scran/pbmc_facs.npz"))["no_clusters_raw"]
     np.testing.assert_allclose(anndata.read_h5ad("o.h5ad").obs["size_factors"], expected, rtol=1e-6)
 

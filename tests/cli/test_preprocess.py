@@ -52,6 +52,21 @@ def test_it_gives_what_the_functions_give_in_memory(run, adata, embedding, memor
     assert (set(written.uns), set(written.varm)) == (set(adata.uns), set(adata.varm))
 
 
+@pytest.mark.parametrize("embedding", ["log-pca", "sctransform"])
+def test_the_embeddings_of_normalized_values(run, adata, embedding):
+    options = f"--embedding {embedding} --n-top-genes 80 --n-comps 2 --batch donor --report r.html"
+    assert run("preprocess", "in.h5ad", "-o", "out.h5ad", *options.split())[::2] == (0, "")
+    if embedding == "sctransform":
+        gn.pp.sctransform(adata, n_top_genes=80, n_comps=2, batch="donor")
+    else:
+        gn.pp.normalize(adata, batch="donor")
+        gn.pp.highly_deviant_genes(adata, n_top_genes=80, batch="donor")
+        gn.pp.log_pca(adata, 2, size_factors="size_factors")
+    written, scores = anndata.read_h5ad("out.h5ad"), adata.obsm["X_pca"]
+    assert written.var["highly_variable"].equals(adata.var["highly_variable"])
+    np.testing.assert_allclose(written.obsm["X_pca"], scores, atol=1e-4 * np.abs(scores).max())
+
+
 def test_the_counts_are_checked_once(run, adata, monkeypatch):
     checks = []
     monkeypatch.setattr(opening, "check_structure", checks.append)

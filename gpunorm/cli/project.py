@@ -1,0 +1,56 @@
+"""`gpunorm project`."""
+
+import argparse
+from typing import Any
+
+from anndata import AnnData
+
+from gpunorm import pp
+from gpunorm.base.errors import InputError
+from gpunorm.cli.rewriting import rewriting
+from gpunorm.cli.timing import stage
+from gpunorm.device import resolve_device
+from gpunorm.io.opening import read_embeddings
+from gpunorm.io.readers import format_of
+from gpunorm.methods.stored import load_fit
+from gpunorm.pp.projecting import check_reference
+
+UNSURE = 0.5
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = resolve_device(arguments.device)
+    reference = _read_reference(arguments)
+    names = "key", "labels", "n_neighbors", "batch", "key_added"
+    options = {name: getattr(arguments, name) for name in names}
+    with rewriting(arguments, device) as (adata, layer):
+        with stage(f"Placed the cells in {arguments.reference}"):
+            pp.project(adata, reference, layer=layer, device=device, **options)
+        _describe(adata, arguments.labels)
+    return 0
+
+
+def _read_reference(arguments: argparse.Namespace) -> Any:
+    """Before the query, which can take minutes to read."""
+    path, output = arguments.reference, arguments.output.resolve()
+    if output in (path.resolve(), *path.resolve().parents) or path.resolve() in output.parents:
+        raise InputError(f"{arguments.output} would change the reference. Choose another name.")
+    if path.suffix.lower() in (".h5ad", ".zarr") or path.is_dir():
+        if (kind := format_of(path)) not in ("h5ad", "zarr"):
+            raise InputError(f"The reference, {path}, is neither an h5ad file nor a zarr store.")
+        reference = read_embeddings(path, kind)
+    else:
+        reference = load_fit(path)
+    check_reference(reference, arguments.key, arguments.labels)
+    return reference
+
+
+def _describe(adata: AnnData, labels: str | None) -> None:
+    used = adata.uns["gpunorm"]["project"]["params"]
+    print(f"  by {used['n_shared']:,} of the {used['n_genes']:,} genes of its embedding")
+    if labels is not None:
+        found = adata.obs[column := f"predicted_{labels}"].value_counts().loc[lambda n: n > 0]
+        commonest = ", ".join(f"{n:,} {name}" for name, n in found.head(5).items())
+        print(f'  obs["{column}"]: {commonest}{", ..." * (len(found) > 5)}')
+        n_unsure = (adata.obs[f"{column}_confidence"] <= UNSURE).sum()
+        print(f'  obs["{column}_confidence"]: {UNSURE} or less in {n_unsure:,} cells')
