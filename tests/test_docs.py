@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -115,7 +116,7 @@ def _readers_folder(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("_readers_folder")
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if examples(page) and page.stem not in ("architecture", "tutorial")],
+    [page for page in PAGES if examples(page) and not re.match("architecture|tutorial", page.stem)],
     ids=lambda page: page.name,
 )
 def test_examples_run(page):
@@ -158,6 +159,28 @@ def test_the_tutorial_finds_the_cell_types():
         markers = re.findall(r"^\| ([A-Z][A-Z\d-]+), ([A-Z\d-]+)", text_of(page), re.MULTILINE)
         assert len(markers) == 8
         assert [pair for pair in markers if not any(set(pair) <= genes for genes in top)] == []
+
+
+@pytest.mark.usefixtures("_readers_folder")
+def test_the_study_tutorial_joins_the_samples_and_maps_one():
+    if (study := SHARED / "data" / "pbmc_study").exists():
+        shutil.copytree(study, "samples")
+    else:
+        Path("samples").mkdir()
+        cells = gn.simulate("strong", n_cells=900, n_genes=1500)
+        for k, name in enumerate(["five_prime", "three_prime_v2", "three_prime_v3"]):
+            cells[k::3, 20 * k :].copy().write_h5ad(f"samples/{name}.h5ad")
+    found = run_page(ROOT / "docs" / "tutorial-study.md")
+
+    cells = found.adata.obs
+    shares = pd.crosstab(cells["leiden"], cells["sample"], normalize="index")
+    assert cells["leiden"].isin(shares.index[shares.max(axis=1) < 0.8]).mean() > 0.9
+    assert found.bulk.X.sum() == found.shared.layers["counts"].astype(float).sum()
+    own = cells["leiden"][cells["sample"] == "three_prime_v3"]
+    predicted = found.query.obs["predicted_leiden"]
+    kept = found.query.X.getnnz(axis=1) >= 200 if len(own) < len(predicted) else slice(None)
+    assert (predicted[kept].to_numpy(str) == own.to_numpy(str)).mean() > 0.9
+    assert gn.read("mapped.h5ad").obs["predicted_leiden"].equals(predicted)
 
 
 @pytest.mark.usefixtures("_readers_folder")
