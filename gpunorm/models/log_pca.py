@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunorm.base.errors import InputError, listed
-from gpunorm.base.options import on_host
+from gpunorm.base.errors import InputError
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Counts, Matrix, View
 from gpunorm.matrix.rows import columns_of
@@ -56,26 +55,14 @@ class LogProjection(Model):
         columns = counts.device.asarray(cells.columns)
         logs = replace(logs, transform=Scaled(genes, columns, log=True))
 
-        terms = np.column_stack([self._covariates(cells), np.ones(counts.n_cells)])
+        covariates = cells.regressed(self.covariate_names) - self.covariate_means
+        terms = np.column_stack([covariates, np.ones(counts.n_cells)])
         coefficients = np.array([np.vstack([self.slopes, each]) for each in self.intercepts])
         values = shifted(logs, coefficients, terms, cells.batches)
         values = scaled(
             values, np.tile(self.scales, (n_batches, 1)), np.full(n_batches, self.limit)
         )
         return linear_scores(cells, values, self.loadings, self.mean)
-
-    def _covariates(self, cells: NewCells) -> np.ndarray:
-        given, shape = cells.covariates, (cells.counts.n_cells, len(self.covariate_names))
-        if hasattr(given, "columns") and set(self.covariate_names) <= set(given.columns):
-            given = given[self.covariate_names]
-        values = np.empty((shape[0], 0)) if given is None else on_host(given)
-        values = values[:, None] if values.ndim == 1 else values
-        if values.shape != shape or not np.isfinite(values := values.astype(float)).all():
-            raise InputError(
-                "`covariates` must have a finite number for each cell, of those that were "
-                f"regressed out: {listed(self.covariate_names)}."
-            )
-        return values - self.covariate_means
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gpunorm.base.errors import InputError
-from gpunorm.base.options import as_labels
+from gpunorm.base.errors import InputError, listed
+from gpunorm.base.options import as_labels, on_host
 from gpunorm.device import DeviceLike
 from gpunorm.matrix import Counts, Matrix, View, as_counts
 from gpunorm.stats.pca import project
@@ -37,6 +37,20 @@ class NewCells:
     def has_columns(self, width: int) -> np.ndarray:
         """The mask of the model's columns that were measured in them."""
         return np.isin(np.arange(width), self.columns)
+
+    def regressed(self, names: list[str]) -> np.ndarray:
+        """Their values of the covariates that the fit regressed out, cells x names."""
+        given, shape = self.covariates, (self.counts.n_cells, len(names))
+        if hasattr(given, "columns") and set(names) <= set(given.columns):
+            given = given[names]
+        values = np.empty((shape[0], 0)) if given is None else on_host(given)
+        values = values[:, None] if values.ndim == 1 else values
+        if values.shape != shape or not np.isfinite(values := values.astype(float)).all():
+            raise InputError(
+                "`covariates` must have a finite number for each cell, of those that were "
+                f"regressed out: {listed(names)}."
+            )
+        return values
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,8 @@ class WithinGroups:
 
 
 def pool_within_groups(design: Design) -> WithinGroups:
-    counts, sizes, cells = design.counts, design.pool_sizes, design.cells
+    counts, sizes = design.counts, design.pool_sizes
+    cells = design.cells[counts.totals[design.cells] > 0]  # a random half can leave a cell empty
     scales = counts.totals if design.scaling is None else design.scaling
     if design.batches is None:
         parts = whole_clusters(design.clusters[cells])

@@ -1,12 +1,9 @@
 """Places new cells by a fitted sctransform."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from gpunorm.base.errors import InputError, listed
-from gpunorm.base.options import on_host
 from gpunorm.matrix import View
 from gpunorm.models.sctransform.residuals import Residuals, parameters_of
 from gpunorm.stats.affine import shifted
@@ -54,20 +51,7 @@ class SctProjection(Model):
         residuals = Residuals.of(device, model, self.centres)
         layout = residuals.layout._replace(columns=device.asarray(cells.columns, np.int32))
         values = View(cells.counts, replace(residuals, layout=layout), (cells.sizes, cells.batches))
-        covariates = self._covariates(cells.covariates, cells.counts.n_cells)
+        covariates = cells.regressed(self.covariate_names) - self.covariate_means
         terms = np.column_stack([covariates, np.ones(len(covariates))])
         values = shifted(values, self.shifts, terms, cells.batches)
         return linear_scores(cells, values, self.loadings, self.mean)
-
-    def _covariates(self, given: Any, n_cells: int) -> np.ndarray:
-        names = self.covariate_names
-        if hasattr(given, "columns") and set(names) <= set(given.columns):
-            given = given[names]
-        values = np.empty((n_cells, 0)) if given is None else on_host(given)
-        values = values[:, None] if values.ndim == 1 else values
-        if values.shape != (n_cells, len(names)) or not np.isfinite(values.astype(float)).all():
-            raise InputError(
-                "`covariates` must have a finite number for each cell, of those that were "
-                f"regressed out: {listed(names)}."
-            )
-        return values.astype(float) - self.covariate_means

@@ -56,8 +56,9 @@ def test_intervals_cover_the_truth_and_phi_mixes():
 def test_devices_run_the_same_chain(gpu):
     data = simulate(30, 20)
     expected, found = fit(data, **SHORT), fit(data, gpu, **SHORT)
-    for name in "mu_interval", "delta", "phi", "s", "theta", "normalized":
+    for name in "mu_interval", "delta", "phi", "s", "theta":
         assert_allclose(getattr(found, name), getattr(expected, name), rtol=1e-4)
+    assert_allclose(found.normalized.compute(), expected.normalized.compute(), rtol=1e-4)
     assert not np.allclose(fit(data, rng=1, **SHORT).phi, expected.phi, rtol=1e-4)
 
 

@@ -92,7 +92,7 @@ def test_scaling_between_conditions(fast_device):
     counts = as_counts(adata.X.astype(np.float64), fast_device)
     columns = read_columns(counts, np.arange(adata.n_obs))
     rescaling = between_conditions(columns, codes, group, factors)
-    normalized = divided(counts, codes, group, factors, rescaling, log=False).toarray()
+    normalized = divided(counts, codes, group, factors, rescaling, log=False).compute().toarray()
     np.testing.assert_allclose(normalized[:, results["gene_subset"]], results["normalized"], 1e-12)
     np.testing.assert_allclose(normalized.sum(axis=1), results["normalized_cell_total"], 1e-8)
 
