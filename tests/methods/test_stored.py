@@ -57,3 +57,11 @@ def test_no_other_pickle_is_opened(tmp_path):
         with pytest.raises(gn.InputError, match=cause):
             gn.load_fit(path)
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("kind", ["embed", "log_pca", "residual_pca", "glm_pca", "sctransform"])
+def test_a_fit_in_format_1_places_its_own_cells(kind):
+    reference = gn.read(STORED.with_name("stored-format-1.h5ad"))
+    query, scores = reference[::3].copy(), reference.obsm[kind][::3]
+    gn.pp.project(query, reference, key=kind, key_added="placed")
+    np.testing.assert_allclose(query.obsm["placed"], scores, atol=1e-3 * np.abs(scores).max())
