@@ -1,6 +1,7 @@
 """A million cells from disk through QC, filters, genes, regression, scaling and PCA.
 
 It needs 35 GB of room in the temporary folder. scanpy on Dask has no regression, and gets none.
+It runs on 200,000 cells, since on a million it needs over 24 GB of memory.
 """
 
 import tempfile
@@ -46,17 +47,27 @@ with stage("computing the scores"):
 """
 
 
-def run(n_cells=1_000_000):
+def run():
+    beside_scanpy()
+    measure(1_000_000, {"gpunorm": OURS})
+
+
+def beside_scanpy(n_cells=200_000):
+    ours, peer = measure(n_cells, {"gpunorm": OURS, "scanpy on Dask": SCANPY})
+    report("scanpy on Dask against gpunorm", f"{peer / ours:.1f} times")
+
+
+def measure(n_cells, scripts):
     with tempfile.TemporaryDirectory() as folder:
         small, large = Path(folder, "small.h5ad"), Path(folder, "large.h5ad")
         write_grown(small, CELLS_PER_BLOCK)
         write_grown(large, n_cells)
         times = []
-        for name, script in ("gpunorm", OURS), ("scanpy on Dask", SCANPY):
+        for name, script in scripts.items():
             in_new_process(START + script, small)  # compiles
             seconds, peak, stages = in_new_process(START + script, large)
             times.append(seconds)
             report(f"{name}, {n_cells:,} cells", f"{seconds:.1f} s", f"peak {peak:.2f} GB resident")
             for step, took in stages:
                 report(f"  {step}", took)
-        report("scanpy on Dask against gpunorm", f"{times[1] / times[0]:.1f} times")
+    return times

@@ -1,6 +1,6 @@
 """A matrix in any storage, and the ways to run a function over it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, TypeAlias, TypeVar
@@ -86,14 +86,14 @@ class RowMatrix:
         offsets: np.ndarray,
         *per_member: Array,
         bytes_per_group: int = 0,
-    ) -> list[Result]:
+    ) -> Iterator[Result]:
         """`function(rows, groups, *per_member)` for consecutive slices of whole groups.
 
         Group g is `cells[offsets[g]:offsets[g + 1]]`, in that order, and is not empty.
         `per_member` arrays are in the order of `cells`.
         """
         function, per_member = self.bound(function, per_member, cells)
-        return list(self.source.map_groups(function, cells, offsets, per_member, bytes_per_group))
+        return self.source.map_groups(function, cells, offsets, per_member, bytes_per_group)
 
     def bound(
         self, function: RowFunction, per_cell: CellArrays, cells: np.ndarray | None = None

@@ -17,11 +17,13 @@ def map_sample(
     counts: RowMatrix, cells: np.ndarray, function: Callable[..., Any], *per_cell: np.ndarray
 ) -> list[Any]:
     """`function(rows, *per_cell)` for consecutive parts of the given cells."""
-    return counts.map_groups(
-        lambda rows, _, *values: function(rows, *values),
-        cells,
-        np.append(np.arange(0, len(cells), CELLS_PER_READ), len(cells)),
-        *(each[cells] for each in per_cell),
+    return list(
+        counts.map_groups(
+            lambda rows, _, *values: function(rows, *values),
+            cells,
+            np.append(np.arange(0, len(cells), CELLS_PER_READ), len(cells)),
+            *(each[cells] for each in per_cell),
+        )
     )
 
 

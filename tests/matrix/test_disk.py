@@ -176,10 +176,12 @@ def test_groups_are_gathered_in_one_sequential_pass(stored, reads):
     counts = as_counts(stored(sp.csr_matrix(X)), "cpu")
     reads.clear()
     cells = np.random.default_rng(0).integers(600, size=900)
-    totals = counts.map_groups(
-        lambda rows, _: [rows.values[a:b].sum() for a, b in zip(*rows.arrays[2:], strict=True)],
-        cells,
-        np.arange(0, 901, 10),
+    totals = list(
+        counts.map_groups(
+            lambda rows, _: [rows.values[a:b].sum() for a, b in zip(*rows.arrays[2:], strict=True)],
+            cells,
+            np.arange(0, 901, 10),
+        )
     )
     np.testing.assert_array_equal(np.concatenate(totals), X.sum(axis=1)[cells])
     assert [part.start for part in reads[1:]] == [part.stop for part in reads[:-1]]
@@ -204,7 +206,7 @@ def test_memory_stays_within_the_budget(stored, layout, group):
     tracemalloc.start()
     counts = as_counts(matrix, "cpu")
     cells = np.random.default_rng(0).permutation(4800)
-    counts.map_groups(lambda rows, _: len(rows), cells, np.arange(0, 4801, group))
+    list(counts.map_groups(lambda rows, _: len(rows), cells, np.arange(0, 4801, group)))
     gn.log_normalize(counts, np.ones(4800))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -3,6 +3,7 @@
 import numpy as np
 import scipy.sparse
 
+from gpunorm.base.slices import slices_within
 from gpunorm.factors.pooling.groups import Groups
 
 # That of the paper's simulations. It only matters for genes with many counts.
@@ -12,24 +13,22 @@ DISPERSION = 0.1
 AMPLIFICATION = 1.4
 # Over this range of noise, pooling's errors turn from chance into a bias toward abundant genes.
 FADING_NOISE = (0.1, 0.2)
+ENTRIES_PER_BLOCK = 1 << 20
 
 
-class _KeptGenes:
-    """A median weighs each gene by one over the standard deviation of its ratio."""
+def _kept_sums(profiles: scipy.sparse.csr_array, min_mean: float) -> np.ndarray:
+    """Over each group's kept genes: their number, the sum of their weights, and the weighted
+    averages of the share of the variance that counting causes and of one over the mean.
 
-    def __init__(self, profiles: scipy.sparse.csr_array, min_mean: float) -> None:
-        kept = np.flatnonzero(profiles.data >= min_mean)
-        self.n_groups = profiles.shape[0]
-        self.owners = np.searchsorted(profiles.indptr, kept, "right") - 1
-        self.means = profiles.data[kept]
-        self.weights = 1 / np.sqrt(1 / self.means + DISPERSION)
-
-    def sums(self, values: np.ndarray | None = None) -> np.ndarray:
-        return np.bincount(self.owners, values, self.n_groups)
-
-    def averages(self, values: np.ndarray) -> np.ndarray:
-        weights = self.sums(self.weights)
-        return self.sums(self.weights * values) / np.where(weights > 0, weights, 1)
+    A median weighs each gene by one over the standard deviation of its ratio.
+    """
+    kept = np.flatnonzero(profiles.data >= min_mean)
+    owners, means = np.searchsorted(profiles.indptr, kept, "right") - 1, profiles.data[kept]
+    weights = 1 / np.sqrt(1 / means + DISPERSION)
+    terms = None, weights, weights**3 / means, weights / means
+    sums = np.array([np.bincount(owners, each, profiles.shape[0]) for each in terms], float)
+    sums[2:] /= np.where(sums[1] > 0, sums[1], 1)
+    return sums
 
 
 def foreseen_noise(
@@ -40,19 +39,22 @@ def foreseen_noise(
     They are infinite without genes. `depths` are the cells' scales over their groups' mean, and
     `pool` is a typical pool size.
     """
-    genes = _KeptGenes(profiles, min_mean)
-    n_genes, typical = genes.sums(), np.full(len(groups), np.inf)
+    blocks = slices_within(np.diff(profiles.indptr), ENTRIES_PER_BLOCK)
+    n_genes, weights, counting, rarity = np.hstack(
+        [_kept_sums(profiles[block], min_mean) for block in blocks]
+    )
+    typical = np.full(len(groups), np.inf)
     # A median has about the noise sqrt(genes) / (sum of the weights).
     spread = AMPLIFICATION * np.sqrt(n_genes)
-    np.divide(spread, genes.sums(genes.weights), out=typical, where=n_genes > 0)
+    np.divide(spread, weights, out=typical, where=n_genes > 0)
 
     # Only the part of the variance that comes from counting grows in a shallow cell.
-    counting = groups.for_cells(genes.averages(genes.weights**2 / genes.means))
+    counting = groups.for_cells(counting)
     variances = groups.for_cells(typical**2) * (1 - counting + counting / depths)
 
     # Scaled up, a shallow cell is a few spikes among zeros, which a median overlooks. A pool's
     # median lies (third cumulant) / (6 variance) below its mean, and this is the cell's part of it.
-    rarity = groups.for_cells(genes.averages(1 / genes.means))
+    rarity = groups.for_cells(rarity)
     bias = rarity / (6 * depths**2 * _sums_over_pools(1 / depths, groups, pool))
     return typical, np.sqrt(variances + np.minimum(bias, 1) ** 2)
 

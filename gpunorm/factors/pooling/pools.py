@@ -3,11 +3,13 @@
 Ratios are in units of 1 / mean(scale), in which an average cell has a ratio of 1.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse
 
+from gpunorm.base.slices import offsets_of
 from gpunorm.device import Array, Device
 from gpunorm.factors.pooling import _cpu, _cuda
 from gpunorm.factors.pooling.arcs import GROUP, plan_arcs
@@ -19,7 +21,7 @@ from gpunorm.matrix.rows import rows_from_dense
 
 # The arrays with one entry for each group and gene.
 BYTES_PER_PROFILE_ENTRY = 64
-# The sparse profiles, and two copies.
+# The sparse profiles, and the two copies that the refined method makes.
 BYTES_PER_KEPT_ENTRY = 36
 
 
@@ -71,11 +73,21 @@ def measure_pools(
         1 / scales,
         bytes_per_group=BYTES_PER_PROFILE_ENTRY * counts.n_genes,
     )
-    return Pools(
-        scipy.sparse.vstack([part.profiles for part in parts], format="csr"),
-        np.concatenate([part.excess for part in parts]),
-        np.concatenate([part.usable for part in parts]),
-    )
+    return _joined(parts, counts.n_genes)
+
+
+def _joined(parts: Iterable[Pools], n_genes: int) -> Pools:
+    """The profiles of many batches are too large to be held twice, so they grow in place."""
+    values, genes, small = bytearray(), bytearray(), []
+    for part in parts:
+        values += part.profiles.data.astype(np.float64, copy=False).data
+        genes += part.profiles.indices.astype(np.int32, copy=False).data
+        small.append((np.diff(part.profiles.indptr), part.excess, part.usable))
+    lengths, excess, usable = map(np.concatenate, zip(*small, strict=True))
+    offsets = offsets_of(lengths)
+    offsets = offsets.astype(np.int32 if offsets[-1] < 2**31 else np.int64)
+    arrays = np.frombuffer(values), np.frombuffer(genes, np.int32), offsets
+    return Pools(scipy.sparse.csr_array(arrays, shape=(len(lengths), n_genes)), excess, usable)
 
 
 def _expected_entries(groups: Groups, counts: Counts) -> int:

@@ -136,7 +136,7 @@ def test_groups_are_gathered_in_as_few_passes_as_the_budget_allows(monkeypatch, 
         np.testing.assert_array_equal(members, cells[offsets[groups.start] : offsets[groups.stop]])
         return [rows.values[a:b].sum() for a, b in zip(rows.starts, rows.ends, strict=True)]
 
-    totals = opened.map_groups(describe, cells, offsets, cells)
+    totals = list(opened.map_groups(describe, cells, offsets, cells))
     np.testing.assert_array_equal(np.concatenate(totals), opened.totals[cells])
     assert np.bincount(reads).max() == passes
 
