@@ -33,7 +33,7 @@ __global__ void copy_chosen(Rows<Value> rows, const int* __restrict__ columns, b
     int column = -1;
     if (entry < end) column = keep_all ? rows.genes[entry] : columns[rows.genes[entry]];
     const bool is_chosen = entry < end && (keep_all || column >= 0);
-    const unsigned chosen = __ballot_sync(ALL_LANES, is_chosen);
+    const unsigned chosen = warp_reduce(int(unsigned(is_chosen) << lane()), Sum());  // a bit a lane
     if (is_chosen) {
       const long long place = filled + __popc(chosen & ((1u << lane()) - 1));
       values[place] = rows.values[entry];

@@ -13,7 +13,7 @@ DISPERSION = 0.1
 AMPLIFICATION = 1.4
 # Over this range of noise, pooling's errors turn from chance into a bias toward abundant genes.
 FADING_NOISE = (0.1, 0.2)
-ENTRIES_PER_BLOCK = 1 << 20
+ENTRIES_PER_BLOCK = 1 << 15
 
 
 def _kept_sums(profiles: scipy.sparse.csr_array, min_mean: float) -> np.ndarray:
