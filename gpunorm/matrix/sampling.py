@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from gpunorm.matrix.entries import entries_of
+from gpunorm.matrix.entries import N_TEMPORARIES, entries_of, tiles_of
 from gpunorm.matrix.row_matrix import RowMatrix
 from gpunorm.matrix.rows import Rows
 
@@ -39,7 +39,12 @@ def spread_sample(matrix: RowMatrix) -> scipy.sparse.csr_matrix:
 
 def rows_on_host(counts: RowMatrix, cells: np.ndarray) -> scipy.sparse.csr_matrix:
     """In float64, without explicit zeros."""
-    X = scipy.sparse.vstack(map_sample(counts, cells, _on_host), format="csr")
+
+    def in_tiles(rows: Rows) -> list[scipy.sparse.csr_matrix]:
+        return [_on_host(rows[tile]) for tile in tiles_of(rows, n_arrays=N_TEMPORARIES)]
+
+    parts = map_sample(counts, cells, in_tiles)
+    X = scipy.sparse.vstack([tile for part in parts for tile in part], format="csr")
     X.eliminate_zeros()
     return X
 

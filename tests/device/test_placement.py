@@ -79,6 +79,12 @@ def test_dasks_threads_use_the_gpu_of_the_blocks(card):
     np.testing.assert_allclose(np.vstack(list(map(dense, results))), np.log1p(X), rtol=1e-6)
 
 
+def test_the_sample_that_shows_normalized_values_keeps_to_the_limit(card):
+    card.xp.get_default_memory_pool().set_limit(size=3 << 20)
+    deep = sp.csr_matrix(np.random.default_rng(0).poisson(2, (600, 600)).astype(np.float32))
+    np.testing.assert_allclose(gn.gene_deviance(deep), gn.gene_deviance(deep, device="cpu"))
+
+
 def test_a_limit_of_the_pool_is_kept(card):
     pool = card.xp.get_default_memory_pool()
     pool.set_limit(size=400_000)
