@@ -123,9 +123,7 @@ class CudaDevice(Device):
         pool = current_pool(self.xp) or BorrowedPool(self.xp)
         free, used = self.xp.cuda.runtime.memGetInfo()[0], pool.used_bytes()
         if isinstance(pool, BorrowedPool):
-            if pool.total_bytes() > (budget := settings.gpu_memory or math.inf):
-                pool.free_all_blocks()
-            free = max(free, pool.spare_bytes(budget))
+            free = max(free, pool.spare_bytes())
         free += pool.free_bytes()
         for limit, name, remedy in (
             (settings.gpu_memory, "GPU memory budget", "gn.settings.gpu_memory (--gpu-memory)"),

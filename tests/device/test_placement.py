@@ -8,6 +8,7 @@ import scipy.sparse as sp
 
 import gpunorm as gn
 from gpunorm.device import selection
+from gpunorm.device.pools import MOST_OVERSIZE
 from gpunorm.pp.dropins import log1p
 from tests.emulator import OutOfMemoryError
 from tests.emulator.errors import CUDARuntimeError
@@ -106,6 +107,31 @@ def test_an_allocator_without_a_pool_is_seldom_called_and_gets_everything_back(c
     np.testing.assert_allclose(found, gn.glm_pca(X, 2, device="cpu").scores, atol=0.05)
     gc.collect()
     assert memory.used_bytes == 0
+
+
+def test_each_result_goes_back_to_another_allocator_when_it_is_dropped(card):
+    memory, matrix = card.xp.memory, card.asarray(X)
+    before = memory.used_bytes
+    card.xp.cuda.set_allocator(None)
+    gc.disable()  # nothing may wait for a collection
+    try:
+        results = [gn.log_normalize(matrix, np.ones(300)) for _ in range(2)]
+        while results:
+            held = sum(each.nbytes for each in results)
+            assert held <= memory.used_bytes - before <= MOST_OVERSIZE * held
+            results.pop()
+        assert memory.used_bytes == before
+    finally:
+        gc.enable()
+
+
+def test_a_freed_block_is_lent_again_only_on_its_own_gpu(card):
+    card.xp.cuda.set_allocator(None)
+    with card.in_use(None):
+        for number in 0, 1, 0, 1:
+            with card.in_use(number):
+                card.xp.empty(1000)
+    assert card.xp.memory.n_allocations == 2
 
 
 def foreign_pool(card, size):

@@ -15,9 +15,29 @@ class Block:
 
     size: int
     release: Callable[[], None]
+    device_id: int = 0
+    ptr = 0
 
     def __del__(self) -> None:
         self.release()
+
+
+@dataclass
+class UnownedMemory:
+    ptr: int
+    size: int
+    owner: Any
+    device_id: int
+
+
+@dataclass
+class MemoryPointer:
+    mem: UnownedMemory
+    offset: int
+
+
+#: A pool of CuPy's that is dropped frees nothing. Only `free_all_blocks` does.
+_POOLS_WITH_BLOCKS: list["MemoryPool"] = []
 
 
 class MemoryPool:
@@ -27,6 +47,8 @@ class MemoryPool:
         self._allocator, self._keeps_blocks = allocator, keeps_blocks
         self._free: list[Block] = []
         self._used = self._limit = 0
+        if keeps_blocks:
+            _POOLS_WITH_BLOCKS.append(self)
 
     def malloc(self, size: int) -> Block:
         if self._limit and self._used + size > self._limit:
@@ -43,7 +65,7 @@ class MemoryPool:
             self._used -= block.size
             self._free += [block] * self._keeps_blocks
 
-        return Block(size, release)
+        return Block(size, release, block.device_id)
 
     def _new_block(self, size: int) -> Block:
         for _ in range(2):

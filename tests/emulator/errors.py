@@ -14,4 +14,6 @@ class OutOfMemoryError(MemoryError):
 
 
 class CUDARuntimeError(RuntimeError):
-    """A call of the driver failed."""
+    """A call of the driver failed, which here is always for lack of memory."""
+
+    status = 2

@@ -80,7 +80,11 @@ class Memory:
         self.used_bytes += size
         self.peak_bytes = max(self.peak_bytes, self.used_bytes)
         self.n_allocations += 1
-        return Block(size, lambda: setattr(self, "used_bytes", self.used_bytes - size))
+
+        def release() -> None:
+            self.used_bytes -= size
+
+        return Block(size, release, self.current.gpu)
 
     def get_allocator(self) -> Callable[[int], Block]:
         return self.current.allocator or self.allocator

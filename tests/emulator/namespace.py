@@ -9,7 +9,7 @@ from typing import Any, get_args
 import cupy
 import numpy as np
 
-from tests.emulator.allocators import MemoryPool
+from tests.emulator.allocators import MemoryPointer, MemoryPool, UnownedMemory
 from tests.emulator.array import DeviceArray, apply_ufunc, compute, operand, unwrap
 from tests.emulator.calls import check_call
 from tests.emulator.cublas import CUDA_R_32F, cublas_module
@@ -112,7 +112,9 @@ class EmulatedCupy(Namespace):
         current_stream = Stream()
         self.cuda = SimpleNamespace(
             Device=partial(memory.current.using, "gpu"),
+            MemoryPointer=MemoryPointer,
             MemoryPool=MemoryPool,
+            UnownedMemory=UnownedMemory,
             cublas=cublas_module(memory),
             device=SimpleNamespace(get_compute_capability=lambda: "90", get_cublas_handle=int),
             get_allocator=memory.get_allocator,
