@@ -27,8 +27,6 @@ def prepared(inputs, step, way, n_cells):
     function, given = step.plain if way == PLAIN else step.ours, inputs.given(n_cells)
 
     def run():
-        if way == FROM_HOST:
-            device.kept.drop()  # so that each round has the upload
         answer = on_host(function(counts, given, device))
         wait_for(device)
         return answer

@@ -11,7 +11,6 @@ from gpunorm.base.errors import InputError
 from gpunorm.base.settings import in_words, settings
 from gpunorm.base.slices import slices_of
 from gpunorm.device.base import Array, Device, Item, Result
-from gpunorm.device.kept import KeptCopy
 from gpunorm.device.pools import BorrowedPool, current_pool
 from gpunorm.device.signatures import kernel_source, signatures
 from gpunorm.device.transfers import uploaded
@@ -32,7 +31,6 @@ class CudaDevice(Device):
         self.xp = cupy
         self.sparse = sparse
         self._compiled: dict[tuple[int, str, str], Any] = {}
-        self.kept = KeptCopy()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process uses its own GPU."""
@@ -57,8 +55,6 @@ class CudaDevice(Device):
 
     @contextmanager
     def in_use(self, number: int | None) -> Iterator[None]:
-        if number is not None:  # the data are not those of the kept copy
-            self.kept.drop_if_unused()
         with ExitStack() as stack:
             if number is not None and number >= 0:  # an empty array may be on none
                 stack.enter_context(self.xp.cuda.Device(number))
@@ -66,14 +62,8 @@ class CudaDevice(Device):
                 stack.enter_context(self.xp.cuda.using_allocator(BorrowedPool(self.xp).malloc))
             yield
 
-    def may_keep(self) -> bool:
-        """Not under another library's allocator, whose work could not reclaim the memory."""
-        pool = current_pool(self.xp)
-        return pool is not None and not isinstance(pool, BorrowedPool)
-
     def release(self) -> None:
-        """Hands the kept copy and the pool's free blocks back, on each GPU that has worked."""
-        self.kept.drop()
+        """Hands the pool's free blocks back, on each GPU that has worked."""
         for number in {self.current_number(), *(number for number, *_ in self._compiled)}:
             with self.xp.cuda.Device(number):
                 for pool in filter(
@@ -119,7 +109,6 @@ class CudaDevice(Device):
         return uploaded(self.xp, chunks)
 
     def free_bytes(self) -> int:
-        self.kept.drop_if_unused()
         pool = current_pool(self.xp) or BorrowedPool(self.xp)
         free, used = self.xp.cuda.runtime.memGetInfo()[0], pool.used_bytes()
         if isinstance(pool, BorrowedPool):

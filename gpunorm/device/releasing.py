@@ -7,11 +7,10 @@ from gpunorm.device.selection import resolve_device
 
 
 def release_gpu_memory() -> None:
-    """Hand back the GPU memory that gpunorm keeps between calls, so that other programs can use it.
+    """Hand back the unused GPU memory of CuPy's pool, so that other programs can use it.
 
-    After a call on counts in host memory, a copy of them stays on the GPU, and the next call uses
-    it if the counts are unchanged. This drops that copy, and the unused memory of CuPy's pool.
-    Matrices that you moved to the GPU yourself stay there. Without a GPU it does nothing.
+    CuPy keeps the memory that a call has freed, for later calls. Matrices that are on the GPU,
+    such as those from `gpunorm.pp.to_gpu`, stay there. Without a GPU this does nothing.
 
     Examples
     --------

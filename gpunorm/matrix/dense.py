@@ -1,6 +1,5 @@
 """Dense matrices in host or GPU memory, as rows a chunk at a time."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,6 @@ import numpy as np
 from gpunorm.device import Array, Device
 from gpunorm.matrix.rows import Rows, rows_from_dense, value_dtype
 from gpunorm.matrix.source import CellArrays, RowFunction, Source
-from gpunorm.matrix.uploading import uploaded_once
 
 # A block without zeros: its copy, the positions and their remainders, the values and the genes.
 BYTES_PER_ENTRY = 40
@@ -24,15 +22,10 @@ class DenseSource(Source):
         self._matrix = matrix
         self._on_device: Array | None = None
 
-    def upload_once(self, matrix: Any) -> None:
-        if self.sends_to_gpu:
-            array, dtype = self._matrix, value_dtype(self._matrix.dtype)
-            # A list or a table is no array, and has been converted to one that ends with the call.
-            owner = matrix if isinstance(matrix, np.ndarray) else array
-            upload = partial(self.device.upload, array, dtype)
-            self._on_device = uploaded_once(
-                self, owner, (array,), array.size * dtype.itemsize, upload
-            )
+    def prepare_for_passes(self) -> None:
+        dtype = value_dtype(self._matrix.dtype)
+        if self.sends_to_gpu and self.has_room_to_upload(self._matrix.size * dtype.itemsize):
+            self._on_device = self.device.upload(self._matrix, dtype)
 
     def on_host(self) -> Source | None:
         is_resent = self.sends_to_gpu and self._on_device is None

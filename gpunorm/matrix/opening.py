@@ -32,7 +32,7 @@ def as_counts(
     if isinstance(X, Counts):
         return X if genes is None else X.restricted_to(genes)
     source = as_source(X, resolve_device(device))
-    source.upload_once(X)
+    source.prepare_for_passes()
     survey = _survey(source)
     check_structure(survey)
     if survey.may_have_duplicates:

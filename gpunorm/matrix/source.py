@@ -67,9 +67,13 @@ class Source(ABC):
         """From now on, deliver the entries that a row holds for one gene as their sum."""
         raise NotImplementedError(f"{type(self).__name__} cannot hold duplicates")
 
-    def upload_once(self, matrix: Any) -> None:
-        """Have a GPU hold the user's matrix where it fits, also for the next call on it."""
+    def prepare_for_passes(self) -> None:
+        """Several passes follow, so a source that would upload its rows for each does so now."""
         return
+
+    def has_room_to_upload(self, n_bytes: int) -> bool:
+        """The matrix may take half of the GPU's free memory, and leaves the rest for the work."""
+        return n_bytes <= self.device.free_bytes() // 2
 
     def on_host(self) -> "Source | None":
         """If each pass sends the rows to a GPU again: a source that leaves them on the host."""

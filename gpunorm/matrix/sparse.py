@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.slices import slices_by_spending, slices_of
-from gpunorm.device import Array, CudaDevice, Device
+from gpunorm.device import Array, Device
 from gpunorm.matrix.rows import Rows, value_dtype
 from gpunorm.matrix.source import CellArrays, RowFunction, Source
 from gpunorm.matrix.structure import check_sparse
-from gpunorm.matrix.uploading import fits, uploaded_once
 
 BYTES_PER_ROW = 16
 
@@ -57,12 +56,6 @@ class SparseSource(Source):
             most = min(most // 2, self.home.chunk_bytes())
         return slices_by_spending(spent, self.shape[0], most, self.most_cells)
 
-    def upload_once(self, matrix: Any) -> None:
-        if self.sends_to_gpu:
-            arrays = self._csr.data, self._csr.indices, self._offsets
-            needed = self._bytes_of_first(self.shape[0])
-            self.__dict__["_whole"] = uploaded_once(self, matrix, arrays, needed, self._uploaded)
-
     def on_host(self) -> Source | None:
         return SparseSource(self._csr, self.home, self.home) if self._is_resent else None
 
@@ -104,8 +97,6 @@ class SparseSource(Source):
         csr = self._with_values(self._csr.data.astype(self._dtype))
         csr.sum_duplicates()
         self._use(csr)
-        if isinstance(self.device, CudaDevice):
-            self.device.kept.drop()
 
     @property
     def _is_resent(self) -> bool:
@@ -121,14 +112,13 @@ class SparseSource(Source):
                 return self._rows(values, genes, self._csr.indptr)
             return None
         if self.sends_to_gpu:
-            return self._uploaded() if fits(self, self._bytes_of_first(self.shape[0])) else None
+            if not self.has_room_to_upload(self._bytes_of_first(self.shape[0])):
+                return None
+            upload = self.device.upload
+            return self._rows(upload(values, self._dtype), upload(genes, np.int32), self._offsets)
         return self._rows(
             self._downloaded(values, self._dtype), self._downloaded(genes, np.int32), self._offsets
         )
-
-    def _uploaded(self) -> Rows:
-        values = self.device.upload(self._csr.data, self._dtype)
-        return self._rows(values, self.device.upload(self._csr.indices, np.int32), self._offsets)
 
     def _downloaded(self, array: Array, dtype: Any) -> np.ndarray:
         copy = np.empty(self._n_entries, dtype)

@@ -52,101 +52,45 @@ def assert_sent_once(cupy, size):
 
 
 @pytest.mark.parametrize("form", [sp.csr_matrix, sp.csc_matrix, np.array])
-def test_the_pipeline_uploads_the_counts_once(card_of, form):
-    cupy = card_of()
-    assert_as_on_the_cpu(pipeline(anndata.AnnData(form(COUNTS))))
+@pytest.mark.parametrize("step", [gn.pp.normalize, gn.pp.highly_deviant_genes, gn.pp.embed])
+def test_a_call_uploads_the_counts_once_and_leaves_nothing_on_the_gpu(card_of, form, step):
+    cupy, adata = card_of(), anndata.AnnData(form(COUNTS))
+    adata.var["highly_variable"] = np.arange(N_GENES) < N_CHOSEN
+    gc.disable()  # the memory may not wait for a collection
+    try:
+        step(adata)
+        assert cupy.memory.used_bytes == 0
+    finally:
+        gc.enable()
     assert_sent_once(cupy, COUNTS.nbytes if form is np.array else ENTRY_BYTES)
 
 
-def test_the_command_uploads_the_counts_once(card_of, tmp_path):
-    anndata.AnnData(sp.csr_matrix(COUNTS)).write_h5ad(source := tmp_path / "counts.h5ad")
+def test_the_pipeline_uploads_the_counts_once_after_to_gpu(card_of):
+    cupy, adata = card_of(), movable(sp.csr_matrix(COUNTS))
+    gn.pp.to_gpu(adata)
+    pipeline(adata)
+    assert_sent_once(cupy, ENTRY_BYTES + 4 * (N_CELLS + 1))
+
+
+@pytest.mark.parametrize("name", ["counts.h5ad", "counts.csv"])
+def test_the_command_uploads_the_counts_once(card_of, tmp_path, name):
+    adata = anndata.AnnData(sp.csr_matrix(COUNTS))
+    adata.write_h5ad(tmp_path / "counts.h5ad")
+    adata.to_df().add_prefix("gene").T.add_prefix("cell").to_csv(tmp_path / "counts.csv")
     cupy, options = card_of(), ["--n-top-genes", str(N_CHOSEN), "--n-comps", "3"]
-    assert main(["preprocess", str(source), "-o", str(tmp_path / "out.h5ad"), *options]) == 0
-    assert_as_on_the_cpu(anndata.read_h5ad(tmp_path / "out.h5ad"))
+    output = tmp_path / "out.h5ad"
+    assert main(["preprocess", str(tmp_path / name), "-o", str(output), *options]) == 0
+    assert_as_on_the_cpu(anndata.read_h5ad(output))
     assert_sent_once(cupy, ENTRY_BYTES)
 
 
-def one_count(X):
-    X.data[len(X.data) // 3] += 1
-
-
-def two_genes(X):
-    place = np.flatnonzero(np.diff(X.data))[0]
-    X.indices[[place, place + 1]] = X.indices[[place + 1, place]]
-
-
-def a_boundary(X):
-    X.indptr[1:] = np.r_[0, X.indptr[1:-2], X.indptr[-1]]
-
-
-def by_a_dropin(X):
-    gn.pp.log1p(X)
-
-
-@pytest.mark.parametrize("change", [one_count, two_genes, a_boundary, by_a_dropin])
-def test_a_change_in_place_is_seen(card_of, change):
-    card_of()
-    before = gn.gene_deviance(X := sp.csr_matrix(COUNTS))
-    change(X)
-    with gn.settings.override(assume_counts=True):
-        expected = gn.gene_deviance(X.copy(), device="cpu")
-        np.testing.assert_allclose(gn.gene_deviance(X), expected, rtol=1e-9)
-    assert not np.allclose(before, expected, rtol=1e-6)
-
-
-def test_a_change_of_a_dense_matrix_is_seen(card_of):
-    card_of()
-    gn.gene_deviance(X := np.asfortranarray(COUNTS))
-    X[77, 555] += 1
-    np.testing.assert_allclose(gn.gene_deviance(X), gn.gene_deviance(X, device="cpu"), rtol=1e-9)
-
-
-def test_the_copy_goes_with_the_matrix_or_on_request(card_of):
-    memory, adata = card_of().memory, anndata.AnnData(sp.csr_matrix(COUNTS))
-    gc.disable()  # neither may wait for a collection
-    try:
-        for free in gn.release_gpu_memory, lambda: setattr(adata, "X", None):
-            gn.pp.highly_deviant_genes(adata)
-            assert memory.used_bytes > ENTRY_BYTES
-            free()
-            assert memory.used_bytes == 0
-    finally:
-        gc.enable()
-
-
-@pytest.mark.parametrize(
-    "other_work",
-    [
-        lambda X: gn.gene_deviance(X.copy()),
-        lambda X: gn.pp.calculate_qc_metrics(anndata.AnnData(X), device="cuda"),
-        lambda X: gn.pp.log1p(X, copy=True, device="cuda"),
-    ],
-)
-def test_the_copy_takes_no_memory_from_other_work(card_of, other_work):
-    memory, X = card_of().memory, sp.csr_matrix(COUNTS)
-    other_work(X)
-    alone = memory.peak_bytes
-    gn.release_gpu_memory()
-    gn.size_factors(X, method="library")
-    memory.peak_bytes = kept = memory.used_bytes
-    other_work(X)
-    assert memory.peak_bytes <= max(alone, kept + 8 * N_GENES)
-
-
-def test_a_lowered_budget_drops_the_copy(card_of):
-    memory = card_of().memory
-    expected = gn.gene_deviance(X := sp.csr_matrix(COUNTS))
-    with gn.settings.override(gpu_memory=ENTRY_BYTES):
-        np.testing.assert_allclose(gn.gene_deviance(X), expected, rtol=1e-9)
-    assert memory.used_bytes == 0
-
-
-def test_each_gpu_gets_a_copy_of_its_own(card_of):
+def test_the_free_blocks_of_a_pool_are_released_on_request(card_of):
     cupy = card_of()
-    expected = gn.gene_deviance(X := sp.csr_matrix(COUNTS))
-    with cupy.cuda.Device(1):
-        np.testing.assert_array_equal(gn.gene_deviance(X), expected)
-    assert cupy.transfers.pinned == 2 * ENTRY_BYTES
+    cupy.cuda.set_allocator(cupy.cuda.MemoryPool(cupy.memory.malloc).malloc)
+    gn.gene_deviance(sp.csr_matrix(COUNTS))
+    assert cupy.memory.used_bytes > ENTRY_BYTES
+    gn.release_gpu_memory()
+    assert cupy.memory.used_bytes == 0
 
 
 @pytest.mark.parametrize("n_chosen", [N_CHOSEN, 150])
