@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunorm.base.errors import InputError
+from gpunorm.base.errors import InputError, TooLargeError
 from gpunorm.base.settings import in_words, settings
 from gpunorm.base.slices import slices_of
 from gpunorm.device.base import Array, Device, Item, Result
@@ -20,6 +20,11 @@ MOST_GRID_ROWS = 65_535
 SMALLEST_BUDGET_LEFT = 1 << 18
 #: Pinned memory is slow to allocate, and is never paged out.
 MOST_BYTES_PER_PIECE, MOST_BYTES_STAGED_WHOLE = 64 << 20, 8 << 20
+NO_ROOM = (
+    "The GPU has no room for the result of this step, or for its work. Free some of its memory, "
+    "or keep the matrix in host memory (see gpunorm.pp.to_host): results then go there too, and "
+    "the GPU gets the matrix in parts."
+)
 
 
 class CudaDevice(Device):
@@ -60,7 +65,10 @@ class CudaDevice(Device):
                 stack.enter_context(self.xp.cuda.Device(number))
             if current_pool(self.xp) is None:
                 stack.enter_context(self.xp.cuda.using_allocator(BorrowedPool(self.xp).malloc))
-            yield
+            try:
+                yield
+            except self.xp.cuda.memory.OutOfMemoryError as error:
+                raise TooLargeError(f"{NO_ROOM} CuPy reports: {error}") from None
 
     def release(self) -> None:
         """Hands the pool's free blocks back, on each GPU that has worked."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunorm.base.slices import slices_by_spending, slices_of
+from gpunorm.base.slices import offsets_of, slices_by_spending, slices_of
 from gpunorm.device import Array, Device
 from gpunorm.matrix.rows import Rows, value_dtype
 from gpunorm.matrix.source import CellArrays, RowFunction, Source
@@ -80,18 +80,17 @@ class SparseSource(Source):
             values, genes = whole.values[entries], whole.genes[entries]
             return replace(whole, values=values, genes=genes, starts=starts, ends=ends)
         if whole is None:
-            picked = self._csr[cells]
-            return self._rows(picked.data, picked.indices, picked.indptr)
+            return self._rows(*self._gathered(cells))
         return whole[self.device.asarray(cells)]
 
     def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any:
         in_place = self.overwrites and self._csr.dtype == self.float_dtype
-        values = (
-            self._csr.data if in_place else self.home.xp.empty(self._n_entries, self.float_dtype)
-        )
+        result = self._csr
+        if not in_place:  # before the chunks are planned, which get the memory that is left
+            result = self._with_values(self.home.xp.empty(self._n_entries, self.float_dtype))
         for cells, rows, arrays in self.chunks(function, per_cell):
-            self.fill(values[self._entries(cells)], function, rows, arrays)
-        return (self._csr if in_place else self._with_values(values)).asformat(self._format)
+            self.fill(result.data[self._entries(cells)], function, rows, arrays)
+        return result.asformat(self._format)
 
     def add_up_duplicates(self) -> None:
         csr = self._with_values(self._csr.data.astype(self._dtype))
@@ -104,13 +103,11 @@ class SparseSource(Source):
 
     @cached_property
     def _whole(self) -> Rows | None:
-        """All rows on the device, unless they are in host memory and a copy is not worthwhile."""
+        """All rows on the device, unless each chunk is to be converted or sent when it is read."""
         values, genes = self._csr.data, self._csr.indices
         if self.home.kind == self.device.kind:
             as_is = values.dtype == self._dtype and genes.dtype == np.int32
-            if as_is or self.home.kind == "cuda":
-                return self._rows(values, genes, self._csr.indptr)
-            return None
+            return self._rows(values, genes, self._csr.indptr) if as_is else None
         if self.sends_to_gpu:
             if not self.has_room_to_upload(self._bytes_of_first(self.shape[0])):
                 return None
@@ -126,12 +123,23 @@ class SparseSource(Source):
             self.home.download(self.home.asarray(array[part], dtype), copy[part])
         return copy
 
-    def _arrays_of(self, cells: slice) -> tuple[np.ndarray, ...]:
-        """Of a matrix in host memory."""
+    def _arrays_of(self, cells: slice) -> tuple[Array, ...]:
         entries = self._entries(cells)
-        values = np.asarray(self._csr.data[entries], self._dtype)
-        genes = np.asarray(self._csr.indices[entries], np.int32)
+        values = self.home.asarray(self._csr.data[entries], self._dtype)
+        genes = self.home.asarray(self._csr.indices[entries], np.int32)
         return values, genes, self._offsets[cells.start : cells.stop + 1] - np.int64(entries.start)
+
+    def _gathered(self, cells: np.ndarray) -> tuple[Array, ...]:
+        if self.home.kind == "cpu":
+            picked = self._csr[cells]
+            return picked.data, picked.indices, picked.indptr
+        xp, starts = self.home.xp, self._offsets[cells]
+        offsets = offsets_of(self._offsets[cells + 1] - starts)
+        shifts, ends = map(self.home.asarray, (starts - offsets[:-1], offsets[1:]))
+        entries = xp.arange(int(offsets[-1]), dtype=np.int64)
+        entries += shifts[xp.searchsorted(ends, entries, side="right")]
+        genes = self.home.asarray(self._csr.indices[entries], np.int32)
+        return self._csr.data[entries], genes, offsets
 
     def _rows(self, values: Array, genes: Array, offsets: Array) -> Rows:
         device = self.device
