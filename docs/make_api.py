@@ -59,6 +59,12 @@ def groups() -> dict[str, dict[str, Any]]:
     }
 
 
+def entries() -> dict[str, Any]:
+    """Return all that the page describes, by name: the public names and their classes' methods."""
+    members = (member for group in groups().values() for member in group.items())
+    return dict(entry for member in members for entry in with_methods(*member))
+
+
 def with_methods(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
     yield name, thing
     if inspect.isclass(thing):

@@ -10,12 +10,7 @@ from gpunorm.cli.arguments import build_parser
 from gpunorm.methods.registry import METHODS, method_named
 from gpunorm.stats.model import StoredFit
 
-ENTRIES = {
-    name: thing
-    for members in make_api.groups().values()
-    for member in members.items()
-    for name, thing in make_api.with_methods(*member)
-}
+ENTRIES = make_api.entries()
 
 
 def text_of(*pages):

@@ -6,9 +6,9 @@ import inspect
 import pytest
 from matplotlib import pyplot
 
-from tests.test_api_page import ENTRIES
+from docs.make_api import entries
 
-FUNCTIONS = {name: thing for name, thing in ENTRIES.items() if inspect.isfunction(thing)}
+FUNCTIONS = {name: thing for name, thing in entries().items() if inspect.isfunction(thing)}
 
 
 @pytest.mark.filterwarnings("error::gpunorm.GpunormWarning")

@@ -1,12 +1,31 @@
 """The job that compute-sanitizer watches: the routines of `gpunorm check`, on the GPU alone."""
 
-import os
 import sys
 import time
+from typing import Any
 
-from bench.gpu.jobs import EMULATED, record
+from bench.gpu.jobs import record
 from bench.gpu.probe import gpu_or_reason, wait_for
 from gpunorm.cli.routines import routines
+
+
+class Unpooled:
+    """Gives each array its own `cudaMalloc`, since a pool's blocks hide overruns and stale bytes.
+
+    It poses as an empty pool, because gpunorm would put one of its own over a plain allocator.
+    """
+
+    def __init__(self, cupy: Any) -> None:
+        cupy.cuda.set_allocator(None)
+        self._allocate = cupy.cuda.get_allocator()
+
+    def malloc(self, size: int) -> Any:
+        return self._allocate(size)
+
+    def get_limit(self) -> int:
+        return 0
+
+    free_bytes = used_bytes = get_limit
 
 
 def run(gpu, deadline):
@@ -18,6 +37,7 @@ def run(gpu, deadline):
         launched.add(kernel)
 
     gpu.launch = recording
+    gpu.xp.cuda.set_allocator(Unpooled(gpu.xp).malloc)
     for routine in routines():
         if time.monotonic() > deadline:
             record(left_out=routine.name)
@@ -29,11 +49,6 @@ def run(gpu, deadline):
 
 
 if __name__ == "__main__":
-    if not os.environ.get(EMULATED):
-        import cupy
-
-        # Within a block of CuPy's pool, no stray access or unwritten byte would be seen.
-        cupy.cuda.set_allocator(None)
     if isinstance(found := gpu_or_reason(), str):
         sys.exit(found)
     run(found, float(sys.argv[1]))

@@ -3,16 +3,17 @@
 import json
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from bench.gpu import gpu_tests, sanitizer
+from bench.gpu import gpu_tests, sanitizer, workload
 from bench.gpu.__main__ import main
-from bench.gpu.jobs import Jobs
+from bench.gpu.jobs import RECORDS, Jobs
 from bench.gpu.sizing import affordable
 from bench.gpu.table import table
 from gpunorm.device import selection
-from tests.emulator import unavailable_reason
+from tests.emulator import emulated_device, unavailable_reason
 
 needs_emulator = pytest.mark.skipif(bool(unavailable_reason()), reason=str(unavailable_reason()))
 
@@ -99,6 +100,22 @@ def test_workers_share_the_tests_and_report_each_kind_of_outcome(tmp_path):
     assert result["summary"].startswith("8 passed, 1 failed, 1 skipped, 0 not run; 1 files")
     broken, failed = result["failures"].values()
     assert (result["passed"], "no_such_module" in broken, failed) == (False, True, "assert 4 != 4")
+
+
+@needs_emulator
+def test_under_the_sanitizer_each_array_is_an_allocation_of_its_own(monkeypatch, tmp_path):
+    memory, seen = (gpu := emulated_device(checked=False)).xp.memory, []
+
+    def allocate(device):
+        with device.in_use(None):  # as in every public function
+            for _ in range(3):
+                device.xp.empty(1000)
+            seen.append((memory.n_allocations, memory.used_bytes, device.free_bytes()))
+
+    monkeypatch.setattr(workload, "routines", lambda: [SimpleNamespace(name="", run=allocate)])
+    monkeypatch.setenv(RECORDS, str(tmp_path / "records"))
+    workload.run(gpu, time.monotonic() + 60)
+    assert seen == [(3, 0, memory.total_bytes)]
 
 
 STRAY = """========= Invalid __global__ read of size 8 bytes
