@@ -17,7 +17,7 @@ from bench.measure import threads
 from bench.papers import save_small
 from bench.suites.embedding import METHODS, N_SEEDS
 from bench.suites.pipeline import ROUTES, seconds_by_step
-from tests.models.embedding.measures import DATA_SETS, at_two_depths, labelled_counts, mixing
+from tests.embeddings.measures import DATA_SETS, at_two_depths, labelled_counts, mixing
 
 COLOURS = {"gpunorm": "#0b6fb0", "scanpy": "#e69f00"}
 TITLES = {

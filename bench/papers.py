@@ -14,9 +14,9 @@ from PIL import Image
 import gpunorm as gn
 from bench.grown import DATA
 from gpunorm.cli.demo import plot_against_truth
-from gpunorm.comparison.offsets import LEAST_MEAN, rejected_share, testable
+from gpunorm.comparison.scores import LEAST_MEAN, rejected_share, testable
 from gpunorm.methods.registry import dividing_methods
-from gpunorm.models.simulation import SCENARIOS, draw, estimation_error
+from gpunorm.simulation import SCENARIOS, draw, estimation_error
 
 N_SEEDS = 5
 #: The first three are those of figure 1, and "pooled" is that of figure 4.

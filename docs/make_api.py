@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import gpunorm as gn
-from gpunorm.comparison.result import Details
+from gpunorm.comparison.table import Details
+from gpunorm.embeddings.fit import StoredFit
 from gpunorm.stats.fit import Fit
-from gpunorm.stats.model import StoredFit
 
 PAGE = Path(__file__).parent / "reference" / "api.md"
 INTRODUCTION = """# API reference

@@ -3,55 +3,55 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gpunorm.base import __version__
 from gpunorm.base.errors import ConvergenceError, DeviceError, GpunormWarning, InputError
 from gpunorm.base.settings import settings
-from gpunorm.base.version import __version__
 
 if TYPE_CHECKING:
     from gpunorm import pl, pp
     from gpunorm.comparison import compare
-    from gpunorm.device.releasing import release_gpu_memory
-    from gpunorm.factors.between_batches import rescale_batches
-    from gpunorm.factors.pooling import PooledFactors, pooled_size_factors
-    from gpunorm.factors.refined import refined_size_factors
-    from gpunorm.io.readers import read
-    from gpunorm.io.readers.spike_table import read_spike_table
-    from gpunorm.matrix.scaling.normalize import log_normalize
-    from gpunorm.methods.factors import size_factors
-    from gpunorm.methods.stored import load_fit
-    from gpunorm.models.embedding import Embedding, embed
-    from gpunorm.models.glmpca import GLMPCA, glm_pca
-    from gpunorm.models.log_pca import LogPCA
-    from gpunorm.models.residuals.dense import null_residuals
-    from gpunorm.models.residuals.pca import ResidualPCA, residual_pca
-    from gpunorm.models.sctransform.pca import SctransformPCA
-    from gpunorm.models.simulation import simulate
-    from gpunorm.stats.deviance.genes import gene_deviance
+    from gpunorm.device.selection import release_gpu_memory
+    from gpunorm.embeddings.default import Embedding, embed
+    from gpunorm.embeddings.glmpca.fit import glm_pca
+    from gpunorm.embeddings.glmpca.result import GLMPCA
+    from gpunorm.embeddings.log_pca import LogPCA
+    from gpunorm.embeddings.residuals import ResidualPCA, null_residuals, residual_pca
+    from gpunorm.embeddings.sctransform.pca import SctransformPCA
+    from gpunorm.embeddings.store import load_fit
+    from gpunorm.factors.pooling.pooled import PooledFactors, pooled_size_factors
+    from gpunorm.factors.pooling.refined import refined_size_factors
+    from gpunorm.factors.pooling.rescaling import rescale_batches
+    from gpunorm.io.read import read
+    from gpunorm.io.spike_table import read_spike_table
+    from gpunorm.matrix.scaling import log_normalize
+    from gpunorm.methods.size_factors import size_factors
+    from gpunorm.simulation import simulate
+    from gpunorm.stats.deviance import gene_deviance
 
 # Loaded on first use, since Numba, SciPy and anndata take a second to import.
 _MODULE_OF = {
-    "LogPCA": "models.log_pca",
-    "PooledFactors": "factors.pooling",
-    "ResidualPCA": "models.residuals.pca",
-    "SctransformPCA": "models.sctransform.pca",
+    "LogPCA": "embeddings.log_pca",
+    "PooledFactors": "factors.pooling.pooled",
+    "ResidualPCA": "embeddings.residuals",
+    "SctransformPCA": "embeddings.sctransform.pca",
     "compare": "comparison",
-    "Embedding": "models.embedding",
-    "embed": "models.embedding",
-    "gene_deviance": "stats.deviance.genes",
-    "null_residuals": "models.residuals.dense",
-    "residual_pca": "models.residuals.pca",
-    "GLMPCA": "models.glmpca",
-    "glm_pca": "models.glmpca",
-    "load_fit": "methods.stored",
-    "log_normalize": "matrix.scaling.normalize",
-    "pooled_size_factors": "factors.pooling",
-    "read": "io.readers",
-    "read_spike_table": "io.readers.spike_table",
-    "refined_size_factors": "factors.refined",
-    "release_gpu_memory": "device.releasing",
-    "rescale_batches": "factors.between_batches",
-    "simulate": "models.simulation",
-    "size_factors": "methods.factors",
+    "Embedding": "embeddings.default",
+    "embed": "embeddings.default",
+    "gene_deviance": "stats.deviance",
+    "null_residuals": "embeddings.residuals",
+    "residual_pca": "embeddings.residuals",
+    "GLMPCA": "embeddings.glmpca.result",
+    "glm_pca": "embeddings.glmpca.fit",
+    "load_fit": "embeddings.store",
+    "log_normalize": "matrix.scaling",
+    "pooled_size_factors": "factors.pooling.pooled",
+    "read": "io.read",
+    "read_spike_table": "io.spike_table",
+    "refined_size_factors": "factors.pooling.refined",
+    "release_gpu_memory": "device.selection",
+    "rescale_batches": "factors.pooling.rescaling",
+    "simulate": "simulation",
+    "size_factors": "methods.size_factors",
 }
 
 __all__ = [

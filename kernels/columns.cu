@@ -29,7 +29,7 @@ __global__ void capped_entries(Rows<Value> rows, const int* __restrict__ groups,
   }
 }
 
-// gpunorm/stats/affine.py describes the fields.
+// gpunorm/stats/regression.py describes the fields.
 template <class Real> struct AffineTerms {
   ReadOnly<Real> coefficients, scales, limits;
   int n_whole;

@@ -52,7 +52,7 @@ __device__ inline long long warp_row() {
   return (long long)blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
 }
 
-// For kernels that give each block a segment of rows; see gpunorm/matrix/segments.py.
+// For kernels that give each block a segment of rows; see gpunorm/matrix/row_ops.py.
 constexpr int MOST_SEGMENT_THREADS = 512;
 
 struct Sum {

@@ -2,7 +2,7 @@
 // Where not said otherwise, a warp takes a row.
 #include "segments.cuh"
 
-// As in gpunorm/matrix/flags.py.
+// As in gpunorm/matrix/rows.py.
 constexpr int NEGATIVE = 1, FRACTIONAL = 2, GENE_OUT_OF_RANGE = 4, MAYBE_DUPLICATE = 8,
               HAS_ONE = 16;
 

@@ -1,7 +1,7 @@
-// The values of the default embedding. gpunorm/models/embedding/saturation.py has the formula.
+// The values of the default embedding. gpunorm/embeddings/default.py has the formula.
 #include "common.cuh"
 
-// As in gpunorm/models/embedding/_cpu.py.
+// As in gpunorm/embeddings/_cpu.py.
 constexpr float LEAST_CEILING = 1.001f;
 
 struct GeneTerms {

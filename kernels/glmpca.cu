@@ -1,4 +1,4 @@
-// GLM-PCA's work on a tile of cells x genes. gpunorm/models/glmpca/likelihood.py has the formulas.
+// GLM-PCA's work on a tile of cells x genes. gpunorm/embeddings/glmpca/model.py has the formulas.
 #include "common.cuh"
 
 // A block takes this many rows, and a thread a column at a time.

@@ -3,7 +3,7 @@
 // The sums are 64-bit integers, which resolve more than float64 would and are fast on every card.
 #include "common.cuh"
 
-// A stretch of one group's ring; a row of the table that gpunorm/factors/pooling/arcs.py makes.
+// A stretch of one group's ring; a row of the table that gpunorm/factors/pooling/design.py makes.
 // Its prefix sums are a (n_cells + 1) x width matrix whose first row is zero.
 struct Arc {
   long long group, first_row, ring_length, first_place, n_starts, n_cells, width;

@@ -1,4 +1,4 @@
-// Ranks within dense rows. gpunorm/factors/clustering/ranks/correlation.py says what they are for.
+// Ranks within dense rows. gpunorm/factors/clustering/ranks.py says what they are for.
 #include "common.cuh"
 
 // How many of the ascending values are below the limit or, with `or_equal`, not above it.

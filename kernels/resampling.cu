@@ -1,4 +1,4 @@
-// The random split of counts. gpunorm/matrix/_cpu_split.py makes the same draws.
+// The random split of counts. gpunorm/matrix/_cpu.py makes the same draws.
 #include "common.cuh"
 
 // Larger counts are split by the normal approximation.

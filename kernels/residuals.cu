@@ -1,4 +1,4 @@
-// Residuals of the null model, as dense rows. gpunorm/models/residuals/model.py has the formulas.
+// Residuals of the null model, as dense rows. gpunorm/embeddings/residuals.py has the formulas.
 #include "common.cuh"
 
 template <class Work> __device__ Work residual(Work count, Work mean, Work theta, bool pearson) {

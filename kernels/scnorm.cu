@@ -1,4 +1,4 @@
-// The simplex method of quantile regression by polynomials. gpunorm/models/scnorm/samples.py has the
+// The simplex method of quantile regression by polynomials. gpunorm/methods/scnorm/_cpu.py has the
 // layout. A warp makes one fit; its lanes share the runs, and all hold the same nodes.
 #include "common.cuh"
 

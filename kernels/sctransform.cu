@@ -1,4 +1,4 @@
-// sctransform's passes over the counts. gpunorm/models/sctransform/residuals.py has the formulas,
+// sctransform's passes over the counts. gpunorm/embeddings/sctransform/residuals.py has the formulas,
 // and _cpu.py beside it describes the structures.
 #include "segments.cuh"
 

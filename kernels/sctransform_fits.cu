@@ -1,5 +1,5 @@
 // sctransform's fit of each gene alone. A warp takes a gene, and all of its lanes take each step.
-// gpunorm/models/sctransform/_cpu_fits.py has the same functions, and describes the structure.
+// gpunorm/embeddings/sctransform/_cpu.py has the same functions, and describes the structure.
 #include "common.cuh"
 
 constexpr double COX_REID = 0.495, NEAR_POISSON = 1e-8, LOG_LIMIT = 36.841361487904734;

@@ -1,4 +1,4 @@
-// What quality control adds up for each cell and gene; see gpunorm/stats/tallies/request.py.
+// What quality control adds up for each cell and gene; see gpunorm/stats/_cpu_tallies.py.
 // Rows that are `whole` hold every gene in order, and their `genes` are not read.
 #include "common.cuh"
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from gpunorm.models.simulation import draw
+from gpunorm.simulation import draw
 
 SHARED = Path(os.environ.get("GPUNORM_SHARED", Path(__file__).parents[2] / "shared"))
 

@@ -7,8 +7,8 @@ import pytest
 import gpunorm as gn
 from docs import make_api
 from gpunorm.cli.arguments import build_parser
+from gpunorm.embeddings.fit import StoredFit
 from gpunorm.methods.registry import METHODS, method_named
-from gpunorm.stats.model import StoredFit
 
 ENTRIES = make_api.entries()
 

@@ -20,10 +20,10 @@ import scipy.io
 
 import gpunorm as gn
 from gpunorm.cli import main
-from gpunorm.methods import registry as methods
+from gpunorm.methods import registry
 from tests.annotated import assert_exact_components, in_storage
+from tests.embeddings.measures import kappa
 from tests.matrices import SHARED
-from tests.models.embedding.measures import kappa
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -243,7 +243,7 @@ def test_the_method_that_the_architecture_adds_works_everywhere(monkeypatch, fas
     page = DOCS / "contributing" / "architecture.md"
     name, module, function = re.search(r'`"(\w+)": "([\w.]+):(\w+)"`', text_of(page)).groups()
     monkeypatch.setitem(sys.modules, module, run_page(page))
-    monkeypatch.setitem(methods.METHODS, name, f"{module}:{function}")
+    monkeypatch.setitem(registry.METHODS, name, f"{module}:{function}")
 
     assert (
         main(f"normalize counts.h5ad -o out.h5ad --method {name} --option n_left_out=5".split())

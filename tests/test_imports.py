@@ -11,8 +11,9 @@ LAYERS = [
     "matrix",
     "stats",
     "factors",
-    "models",
+    "embeddings",
     "methods",
+    "simulation",
     "io",
     "pp",
     "comparison",
@@ -23,6 +24,15 @@ LAYERS = [
 ]
 #: For the array functions, which are all that lies below `io`.
 OPTIONAL = {"anndata", "cupy", "cupyx", "dask", "h5py", "matplotlib", "pandas", "sklearn", "zarr"}
+SHARED = (
+    "embeddings._cpu",
+    "embeddings._cuda",
+    "embeddings.fit",
+    "embeddings.store",
+    "factors.pooling.auto.automatic_size_factors",
+    "factors.pooling.pooled.pooled_size_factors",
+    "factors.simple",
+)
 
 
 def modules():
@@ -56,19 +66,20 @@ def test_no_part_imports_from_a_higher_layer():
     assert [(path, name) for path, name in found if height(name[0]) > height(path.parts[0])] == []
 
 
-def test_no_model_imports_another_methods_insides():
-    """It may take what the `__init__.py` of a method of size factors offers."""
+def test_no_method_imports_another_methods_insides():
+    """Methods share the modules in `SHARED`, and may call a method of size factors."""
     for path, name in own_imports():
-        if path.parts[0] == "models" and name[0] in ("factors", "models"):
-            is_own = name[:2] == ["models", path.parts[1]]
-            assert is_own or (name[0] == "factors" and len(name) == 3), (path, name)
+        layer, method = path.parts[0], path.with_suffix("").parts[1:2]
+        if layer in ("embeddings", "methods") and name[0] in ("factors", "embeddings", "methods"):
+            is_own = name[:2] == [layer, *method] or method == ("size_factors",)
+            assert is_own or ".".join(name).startswith(SHARED), (path, name)
 
 
 def test_lower_layers_load_no_optional_package_and_only_by_from_imports():
     """The cache of compiled kernels follows `from gpunorm... import` to find their sources."""
     found = []
     for path, tree in modules():
-        if height(path.parts[0]) <= height("methods") and "dask" not in path.parts:
+        if height(path.parts[0]) <= height("simulation") and "dask" not in path.parts:
             plain = imported(node for node in tree.body if isinstance(node, ast.Import))
             found += [(path, name) for name in plain if name.startswith("gpunorm")]
             found += [(path, n) for n in imported(tree.body) if n.split(".")[0] in OPTIONAL]

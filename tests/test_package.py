@@ -14,7 +14,7 @@ import sys
 for name in "anndata pandas scanpy dask zarr matplotlib sklearn cupy tqdm threadpoolctl".split():
     sys.modules[name] = None
 import gpunorm as gn
-from gpunorm.models.simulation import draw
+from gpunorm.simulation import draw
 X = draw("moderate", n_cells=300, n_genes=100).counts
 print(gn.log_normalize(X, gn.size_factors(X)).shape)
 """

@@ -8,12 +8,12 @@ import numpy as np
 import gpunorm as gn
 from bench.gpu.plain import count_models, embedding, glmpca, pooling, scaling, sctransform
 from gpunorm.base.options import on_host
+from gpunorm.embeddings.sctransform.fit import N_CELLS, N_GENES, fit_samples, random_draws
+from gpunorm.embeddings.sctransform.pca import fit_pca
+from gpunorm.embeddings.sctransform.residuals import variable_genes
 from gpunorm.matrix import as_counts
-from gpunorm.models.sctransform.fit import N_CELLS, N_GENES, fit_samples, random_draws
-from gpunorm.models.sctransform.pca import fit_pca
-from gpunorm.models.sctransform.ranking import variable_genes
-from gpunorm.stats.batches import as_batches
-from gpunorm.stats.variance.genes import gene_variance
+from gpunorm.stats.moments import as_batches
+from gpunorm.stats.variance import gene_variance
 
 #: Counts on the GPU; counts in host memory; plain CuPy, with the counts on the GPU; the CPU path.
 ON_DEVICE, FROM_HOST, PLAIN, CPU = WAYS = "on device", "from host", "plain CuPy", "CPU"

@@ -6,7 +6,7 @@ from typing import Any
 
 from bench.gpu.jobs import record
 from bench.gpu.probe import gpu_or_reason, wait_for
-from gpunorm.cli.routines import routines
+from gpunorm.cli.check import routines
 
 
 class Unpooled:

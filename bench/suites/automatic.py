@@ -9,9 +9,9 @@ import numpy as np
 import gpunorm as gn
 from bench.grown import grow, seed_cells
 from bench.measure import best_seconds, report
-from gpunorm.factors.automatic import automatic_size_factors
+from gpunorm.factors.pooling.auto import automatic_size_factors
 from gpunorm.matrix import as_counts
-from gpunorm.models.simulation import estimation_error
+from gpunorm.simulation import estimation_error
 from tests.matrices import SHARED, real_counts, thinned, with_empty_droplets
 
 DEEP = "mixology_celseq2", "mixology_rnamix_celseq2", "pbmc3k", "pbmc_facs", "zeisel_subset"

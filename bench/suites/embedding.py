@@ -10,9 +10,8 @@ import scanpy as sc
 import gpunorm as gn
 from bench.grown import grow
 from bench.measure import best_seconds, report, report_growth
-from gpunorm.stats.deviance.genes import most_deviant
-from tests.matrices import SHARED
-from tests.models.embedding.measures import (
+from gpunorm.stats.deviance import most_deviant
+from tests.embeddings.measures import (
     DATA_SETS,
     at_two_depths,
     kappa,
@@ -20,6 +19,7 @@ from tests.models.embedding.measures import (
     mixing,
     scanpy_scores,
 )
+from tests.matrices import SHARED
 
 N_SEEDS = 3
 # A cluster is of one depth if more than this share of its cells are from one half.

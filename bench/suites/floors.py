@@ -19,15 +19,14 @@ import gpunorm as gn
 from bench.grown import grow
 from bench.machine import Rates, file_seconds
 from bench.measure import best_seconds, report, threads
-from gpunorm.factors.clustering import rough, sample
-from gpunorm.factors.pooling import _cpu as pooling_kernels
-from gpunorm.factors.pooling import within
-from gpunorm.factors.pooling.arcs import N_STARTS, WIDTH
+from gpunorm.embeddings.glmpca import fit
+from gpunorm.factors.clustering import kmeans
+from gpunorm.factors.pooling import _cpu, pooled
+from gpunorm.factors.pooling.design import N_STARTS, WIDTH
 from gpunorm.matrix import as_counts
 from gpunorm.matrix.disk.budget import Budget
-from gpunorm.matrix.disk.stored import stored_rows
-from gpunorm.models.glmpca import fit
-from gpunorm.stats import pca
+from gpunorm.matrix.disk.source import stored_rows
+from gpunorm.stats.pca import components
 
 N_CELLS, N_CHOSEN = 50_000, 2000
 # Operations for a logarithm or an exponential to full precision, and for a deviance residual.
@@ -87,7 +86,7 @@ def bytes_of(X):
 
 def pooling(X, labels):
     call = partial(gn.size_factors, X, method="pooled", clusters=labels, device="cpu")
-    seconds, calls = inside(call, pooling_kernels, "pool_medians")
+    seconds, calls = inside(call, _cpu, "pool_medians")
     # For each cell and kept gene: a prefix sum; and for each pool a difference, and the two
     # comparisons that an exact median needs.
     entries = sum(arcs[:, N_STARTS] @ arcs[:, WIDTH] for *_, arcs, _ in calls)
@@ -95,7 +94,7 @@ def pooling(X, labels):
     needs = {"n_bytes": bytes_of(X), "float32": per_entry * entries, "float64": entries + X.nnz}
     yield "pool medians", seconds, needs
 
-    seconds, [(_, excess, offsets, *_)] = inside(call, within, "deconvolve")
+    seconds, [(_, excess, offsets, *_)] = inside(call, pooled, "deconvolve")
     # A real transform of each ring, and its inverse.
     transforms = sum(2 * 1.25 * length * math.log2(length) for length in np.diff(offsets))
     yield "solver", seconds, {"n_bytes": 2 * excess.nbytes, "float64": transforms}
@@ -103,11 +102,11 @@ def pooling(X, labels):
 
 def clustering(X):
     counts = as_counts(X, "cpu")
-    seconds = best_seconds(partial(rough.rough_clusters, counts, 0), repeats=3)
-    featured = X[:, np.argsort(-gn.gene_deviance(X))[: sample.N_GENES]].nnz / N_CELLS
-    k, centres = rough.N_COMPONENTS, rough.MOST_CENTRES
+    seconds = best_seconds(partial(kmeans.rough_clusters, counts, 0), repeats=3)
+    featured = X[:, np.argsort(-gn.gene_deviance(X))[: kmeans.N_GENES]].nnz / N_CELLS
+    k, centres = kmeans.N_COMPONENTS, kmeans.MOST_CENTRES
     per_cell = featured * (LOG_64 + k) + k * centres
-    per_sampled = per_cell + featured * k * 2 * rough.POWER_ITERATIONS
+    per_sampled = per_cell + featured * k * 2 * kmeans.POWER_ITERATIONS
     n_operations = N_CELLS * per_cell + N_CELLS // 10 * per_sampled
     return "clustering", seconds, {"n_bytes": bytes_of(X), "float64": n_operations}
 
@@ -120,7 +119,7 @@ def deviance(X):
 
 def covariance(X, chosen):
     call = partial(gn.residual_pca, X, genes=chosen, device="cpu")
-    seconds, _ = inside(call, pca, "scatter_matrix")
+    seconds, _ = inside(call, components, "scatter_matrix")
     # Each non-zero times the denser columns.
     by_column = np.sort(X[:, chosen].getnnz(axis=0))[::-1]
     n_operations = by_column @ (np.arange(1, N_CHOSEN + 1) + RESIDUAL)

@@ -8,8 +8,8 @@ import numpy as np
 from bench.grown import DATA, grow
 from bench.measure import best_seconds, peak_megabytes, report
 from gpunorm.matrix import as_counts
-from gpunorm.models.linnorm import linnorm
-from gpunorm.models.scnorm import scnorm
+from gpunorm.methods.linnorm import linnorm
+from gpunorm.methods.scnorm.fit import scnorm
 
 #: The stored result's name, the data, the method, and `log`.
 RECORDED = [

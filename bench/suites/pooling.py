@@ -17,7 +17,7 @@ from bench.grown import grow
 from bench.measure import best_seconds, peak_megabytes, report
 from bench.r import run_r
 from bench.release import RELEASE, in_new_process
-from gpunorm.models.simulation import SCENARIOS, draw, estimation_error
+from gpunorm.simulation import SCENARIOS, draw, estimation_error
 
 SIZES = (20_000, 200_000)
 N_BATCHES, N_ROUNDS = 500, 2

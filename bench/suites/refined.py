@@ -9,8 +9,8 @@ import gpunorm as gn
 from bench.grown import grow
 from bench.measure import best_seconds, report
 from gpunorm.methods.registry import method_named
-from gpunorm.models.simulation import SCENARIOS, draw, estimation_error
-from tests.factors.refined.measures import split_half, spread_over_repeats
+from gpunorm.simulation import SCENARIOS, draw, estimation_error
+from tests.factors.pooling.measures import split_half, spread_over_repeats
 from tests.matrices import SHARED
 
 METHODS = "refined", "pooled", "library"

@@ -9,7 +9,7 @@ import gpunorm as gn
 from bench.grown import DATA, seed_cells
 from bench.measure import best_seconds, report
 from bench.r import run_r
-from gpunorm.models.simulation import SCENARIOS, draw, estimation_error
+from gpunorm.simulation import SCENARIOS, draw, estimation_error
 
 # The bulk packages get a dense matrix, and making it is not timed.
 PEERS = """

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from gpunorm.base.errors import InputError
 
 _POWER_OF_PREFIX = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 NAMES = ("assume_counts", "gpu_memory", "memory", "scratch")
-
 _for_all_threads: dict[str, Any] = dict.fromkeys(NAMES)
 _overridden: ContextVar[dict[str, Any] | None] = ContextVar("overridden", default=None)
 
@@ -124,3 +124,11 @@ def _as_folder(name: Any) -> Path:
 
 
 settings = Settings()
+
+
+# Threads that see their caller's `settings.override`.
+
+
+class ThreadPool(ThreadPoolExecutor):
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return super().submit(copy_context().run, function, *args, **kwargs)

@@ -1,9 +1,15 @@
 """The commands and their arguments. Each command is the module of the same name."""
 
 import argparse
+import ast
+import errno
+import os
+from pathlib import Path
+from typing import Any
 
-from gpunorm.base.version import __version__
-from gpunorm.cli import values
+from gpunorm.base import __version__
+from gpunorm.base.errors import InputError
+from gpunorm.base.settings import as_bytes
 from gpunorm.methods.registry import COMPARED, METHODS
 
 
@@ -23,9 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
             default="auto",
             help="auto, the default, takes a working GPU",
         )
-        machine.add_argument(
-            "--threads", type=values.at_least_one, help="CPU threads (default: all)"
-        )
+        machine.add_argument("--threads", type=at_least_one, help="CPU threads (default: all)")
         return sub
 
     normalize = command("normalize", "add size factors and a normalized layer to a file of counts")
@@ -46,11 +50,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_comparison_options(compare)
 
     demo = command("demo", "normalize simulated counts, and plot the estimates against the truth")
-    demo.add_argument(
-        "-o", "--output", type=values.path, help="the plot (default: gpunorm-demo.png)"
-    )
+    demo.add_argument("-o", "--output", type=as_path, help="the plot (default: gpunorm-demo.png)")
     _add_overwrite(demo)
-    demo.add_argument("--seed", type=values.not_negative, default=0, help="of the simulation")
+    demo.add_argument("--seed", type=not_negative, default=0, help="of the simulation")
 
     command("check", "name the device, and run every GPU routine against the CPU")
     return parser
@@ -72,14 +74,12 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
     parser.add_argument(
         "inputs",
         nargs="+",
-        type=values.path,
+        type=as_path,
         metavar="IN",
         help="raw counts: h5ad, zarr, Cell Ranger h5, an mtx folder, loom or delimited text; or "
         "several of these, a folder of samples or a sample sheet",
     )
-    parser.add_argument(
-        "-o", "--output", type=values.path, required=True, metavar="OUT", help=output
-    )
+    parser.add_argument("-o", "--output", type=as_path, required=True, metavar="OUT", help=output)
     _add_overwrite(parser)
     counts = parser.add_mutually_exclusive_group()
     counts.add_argument("--layer", help="the layer that holds the counts (default: X)")
@@ -96,13 +96,13 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
         ("--min-genes", "keep the cells with counts of at least this many genes"),
         ("--min-cells", "then keep the genes with counts in at least this many cells"),
     ]:
-        filters.add_argument(flag, type=values.not_negative, metavar="N", help=meaning)
+        filters.add_argument(flag, type=not_negative, metavar="N", help=meaning)
     formats = parser.add_argument_group("other formats than h5ad and zarr")
     formats.add_argument("--genome", metavar="NAME", help="where there are several; or all")
     formats.add_argument(
         "--feature-types",
         action="extend",
-        type=values.names,
+        type=as_names,
         metavar="TYPES",
         help="separated by commas, or all (default: Gene Expression)",
     )
@@ -114,23 +114,23 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
         )
     formats.add_argument(
         "--annotation",
-        type=lambda text: list(filter(None, values.names(text))),
+        type=lambda text: list(filter(None, as_names(text))),
         metavar="COLUMNS",
         help='the columns of a table that hold no counts, separated by commas; or ""',
     )
     large = parser.add_argument_group("large data")
     large.add_argument(
         "--memory",
-        type=values.size,
+        type=as_size,
         metavar="SIZE",
         help="for counts read from disk (default: 2GB)",
     )
     large.add_argument(
-        "--gpu-memory", type=values.size, metavar="SIZE", help="(default: all that is free)"
+        "--gpu-memory", type=as_size, metavar="SIZE", help="(default: all that is free)"
     )
     large.add_argument(
         "--scratch",
-        type=values.path,
+        type=as_path,
         metavar="FOLDER",
         help="for temporary files (default: the output's)",
     )
@@ -163,14 +163,14 @@ def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="of pooled or refined size factors, from 20 more fits",
     )
-    group.add_argument("--seed", type=values.not_negative, help="of random steps (default: 0)")
+    group.add_argument("--seed", type=not_negative, help="of random steps (default: 0)")
     group.add_argument("--conditions", metavar="COLUMN", help="a column of obs, for scnorm")
     _add_spike_ins(group)
     group.add_argument(
         "--option",
         action="append",
         default=[],
-        type=values.option,
+        type=as_option,
         metavar="NAME=VALUE",
         help="any option of the method, as in Python; may be repeated",
     )
@@ -180,7 +180,7 @@ def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--no-log", action="store_true", help="store the values without log1p")
     group.add_argument(
         "--key-added",
-        type=values.key,
+        type=as_key,
         default="normalized",
         metavar="NAME",
         help="the layer to write",
@@ -191,7 +191,7 @@ def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
         help='put the log values in X and the counts in layers["counts"], as scanpy expects',
     )
     group.add_argument(
-        "--report", type=values.path, metavar="FILE", help="also draw the run, as a page in .html"
+        "--report", type=as_path, metavar="FILE", help="also draw the run, as a page in .html"
     )
 
 
@@ -203,7 +203,7 @@ def _add_spike_ins(group: argparse._ArgumentGroup) -> None:
     )
     group.add_argument(
         "--spike-table",
-        type=values.path,
+        type=as_path,
         metavar="FILE",
         help="the maker's table of concentrations (default: the column spike_concentration)",
     )
@@ -217,13 +217,11 @@ def _add_comparison_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--methods",
         action="extend",
-        type=values.names,
+        type=as_names,
         metavar="NAMES",
         help=f"separated by commas (default: {', '.join(COMPARED)})",
     )
-    group.add_argument(
-        "--tsv", type=values.path, metavar="FILE", help="also write the table of scores"
-    )
+    group.add_argument("--tsv", type=as_path, metavar="FILE", help="also write the table of scores")
     group.add_argument("--labels", metavar="COLUMN", help="the column of obs with known groups")
     group.add_argument(
         "--groups",
@@ -236,14 +234,14 @@ def _add_comparison_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--max-cells",
-        type=values.at_least_one,
+        type=at_least_one,
         metavar="N",
         help="more are sampled (default: 5000)",
     )
     group.add_argument(
         "--seed",
         dest="rng",
-        type=values.not_negative,
+        type=not_negative,
         metavar="SEED",
         help="of the sample and the splits",
     )
@@ -254,7 +252,7 @@ def _add_embedding_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("genes and embedding")
     group.add_argument(
         "--n-top-genes",
-        type=values.at_least_one,
+        type=at_least_one,
         metavar="N",
         help="(default: 2000, or 3000 for sctransform)",
     )
@@ -266,7 +264,7 @@ def _add_embedding_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--n-comps",
-        type=values.at_least_one,
+        type=at_least_one,
         metavar="N",
         help="(default: 30 for default and glm-pca, and else 50; fewer for small data)",
     )
@@ -276,7 +274,7 @@ def _add_reference_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reference")
     group.add_argument(
         "--reference",
-        type=values.path,
+        type=as_path,
         required=True,
         metavar="FILE",
         help="an h5ad file or zarr store that gpunorm has embedded, or a saved fit",
@@ -287,7 +285,7 @@ def _add_reference_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--labels", metavar="COLUMN", help="of its obs, to carry over")
     group.add_argument(
         "--n-neighbors",
-        type=values.at_least_one,
+        type=at_least_one,
         default=15,
         metavar="N",
         help="of its cells, which vote on a label (default: 15)",
@@ -296,5 +294,65 @@ def _add_reference_options(parser: argparse.ArgumentParser) -> None:
         "--batch", metavar="COLUMN", help="of the new cells' obs (default: as in the reference)"
     )
     group.add_argument(
-        "--key-added", type=values.key, metavar="NAME", help="in obsm (default: the reference's)"
+        "--key-added", type=as_key, metavar="NAME", help="in obsm (default: the reference's)"
     )
+
+
+# Turns the text of an argument into its value.
+
+
+def as_path(text: str) -> Path:
+    """A shell leaves the ~ of --output=~/out.h5ad as it is."""
+    if not text:  # as from a variable that is not set; it would stand for the current folder
+        raise argparse.ArgumentTypeError("the name is empty")
+    found = Path(os.path.expanduser(text))  # noqa: PTH111  (Path's raises for an unknown user)
+    try:
+        found.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise argparse.ArgumentTypeError(f"{text!r} is a loop of symbolic links") from None
+    return found
+
+
+def as_key(text: str) -> str:
+    """HDF5 and zarr have their own use for some names."""
+    if text.startswith(".") or text == "zarr.json" or "\\" in text or not text.isprintable():
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be the name of a layer in a file")
+    return text
+
+
+def as_names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def as_option(text: str) -> tuple[str, Any]:
+    """A value that is no Python literal is text."""
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    is_word = value.lower() in ("true", "false", "none")
+    try:
+        return name.replace("-", "_"), ast.literal_eval(value.capitalize() if is_word else value)
+    except (ValueError, SyntaxError, TypeError):
+        return name.replace("-", "_"), value
+
+
+def as_size(text: str) -> int:
+    try:
+        return as_bytes(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def not_negative(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    if int(text) >= 2**128:  # beyond NumPy's own seeds
+        raise argparse.ArgumentTypeError("the number is too large")
+    return int(text)
+
+
+def at_least_one(text: str) -> int:
+    if not_negative(text) == 0:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)

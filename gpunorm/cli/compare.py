@@ -13,14 +13,13 @@ from gpunorm.base.options import as_gene_mask
 from gpunorm.cli.filtering import opened_and_filtered
 from gpunorm.cli.input import counts_in, inputs_in_words, raw_as_counts, with_settings
 from gpunorm.cli.normalize import concentrations
-from gpunorm.cli.timing import stage
+from gpunorm.cli.stages import stage
 from gpunorm.comparison import Comparison, compare
-from gpunorm.comparison.candidates import as_candidates
-from gpunorm.comparison.result import SCORES
-from gpunorm.comparison.verdict import could_not_run, verdict
+from gpunorm.comparison.table import SCORES, could_not_run, verdict
+from gpunorm.comparison.trial import as_candidates
 from gpunorm.device import resolve_device
-from gpunorm.io.writers.output import check_output, replacing
-from gpunorm.pp.spike_ins import concentration_option, spike_in_option
+from gpunorm.io.output import check_output, replacing
+from gpunorm.pp.options import concentration_option, spike_in_option
 
 PASSED_ON = ("methods", "labels", "groups", "true_factors", "max_cells", "rng")
 

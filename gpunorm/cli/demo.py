@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 from gpunorm.base.errors import InputError
 from gpunorm.device import resolve_device
-from gpunorm.io.writers.output import check_output, replacing
-from gpunorm.methods.factors import size_factors
-from gpunorm.models.simulation import SCENARIOS, Simulation, draw, estimation_error
+from gpunorm.io.output import check_output, replacing
+from gpunorm.methods.size_factors import size_factors
+from gpunorm.simulation import SCENARIOS, Simulation, draw, estimation_error
 
 METHOD_NAMES = {"library": "library size", "pooled": "pooled"}
 POPULATION_COLOURS = np.array(["#0072b2", "#e69f00", "#009e73"])

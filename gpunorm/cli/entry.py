@@ -36,8 +36,8 @@ def _run(arguments: argparse.Namespace) -> int:
     # Imported only now, so that --help and mistakes in the arguments answer at once.
     import numba
 
-    from gpunorm.base.caches import lend_cache_to_libraries
-    from gpunorm.cli.compiling import announcing_compilation
+    from gpunorm.cli.stages import announcing_compilation
+    from gpunorm.device.jit import lend_cache_to_libraries
 
     lend_cache_to_libraries()
     if arguments.threads is not None:

@@ -13,19 +13,17 @@ from anndata import AnnData
 from anndata.io import read_elem
 
 from gpunorm.base.errors import InputError, warn
-from gpunorm.cli.input import announce, counts_in, opened, raw_as_counts
-from gpunorm.cli.study import study_budget
+from gpunorm.cli.input import announce, counts_in, opened, raw_as_counts, study_budget
 from gpunorm.device import Device
-from gpunorm.io.opening import Dropped, Input, opened_anndata
-from gpunorm.io.writers.subsetting import Subset, write_subset
+from gpunorm.io.h5ad import Dropped, Input, opened_anndata
+from gpunorm.io.write import Subset, write_subset
 from gpunorm.matrix import Counts
-from gpunorm.matrix.disk.elements import reading
-from gpunorm.matrix.disk.scratch import scratch_folder, writing_scratch
-from gpunorm.pp.columns import known_spike_ins
-from gpunorm.pp.features import other_features
-from gpunorm.pp.reading import counts_of
-from gpunorm.pp.recording import record
-from gpunorm.stats.detection import cells_per_gene, genes_per_cell
+from gpunorm.matrix.disk.budget import scratch_folder, writing_scratch
+from gpunorm.matrix.disk.files import reading
+from gpunorm.pp.options import known_spike_ins
+from gpunorm.pp.reading import counts_of, other_features
+from gpunorm.pp.writing import record
+from gpunorm.stats.tallies import cells_per_gene, genes_per_cell
 
 LIMITS = ("min_counts", "min_genes", "min_cells")
 #: The arrays in `uns["glmpca"]` that follow its `genes`, and the axis along which they do.

@@ -8,15 +8,14 @@ from anndata import AnnData
 
 from gpunorm import pp
 from gpunorm.base.errors import InputError
-from gpunorm.cli.results import LOG_LAYER
-from gpunorm.cli.rewriting import rewriting
-from gpunorm.cli.study import batch_column
-from gpunorm.cli.timing import announce
+from gpunorm.cli.input import batch_column
+from gpunorm.cli.output import LOG_LAYER, rewriting
+from gpunorm.cli.stages import announce
 from gpunorm.device import Device, resolve_device
-from gpunorm.io.readers.spike_table import read_spike_table
+from gpunorm.io.spike_table import read_spike_table
 from gpunorm.methods.registry import method_named
+from gpunorm.pp._normalize import check_target_sum
 from gpunorm.pp.reading import Layer
-from gpunorm.pp.scaling import check_target_sum
 
 #: What to cite for the method that `auto` chose.
 SOURCES = {"pooled": " (Lun, Bach and Marioni 2016)", "refined": " (gpunorm's own method)"}

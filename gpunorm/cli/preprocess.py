@@ -7,6 +7,7 @@ from anndata import AnnData
 
 from gpunorm import pp
 from gpunorm.base.errors import InputError
+from gpunorm.cli.input import batch_column
 from gpunorm.cli.normalize import (
     add_normalized_layer,
     check_options,
@@ -14,13 +15,12 @@ from gpunorm.cli.normalize import (
     takes,
     with_batch,
 )
-from gpunorm.cli.rewriting import rewriting
-from gpunorm.cli.study import batch_column
-from gpunorm.cli.timing import stage
+from gpunorm.cli.output import rewriting
+from gpunorm.cli.stages import stage
 from gpunorm.device import Device, resolve_device
 from gpunorm.methods.registry import EMBEDDINGS, method_named
 from gpunorm.pp.reading import Layer
-from gpunorm.stats.deviance.genes import N_TOP_GENES
+from gpunorm.stats.deviance import N_TOP_GENES
 
 #: By the value of --embedding: the function of `pp`, and its name in a sentence.
 FUNCTIONS = {

@@ -7,13 +7,13 @@ from anndata import AnnData
 
 from gpunorm import pp
 from gpunorm.base.errors import InputError
-from gpunorm.cli.rewriting import rewriting
-from gpunorm.cli.timing import stage
+from gpunorm.cli.output import rewriting
+from gpunorm.cli.stages import stage
 from gpunorm.device import resolve_device
-from gpunorm.io.opening import read_embeddings
-from gpunorm.io.readers import format_of
-from gpunorm.methods.stored import load_fit
-from gpunorm.pp.projecting import check_reference
+from gpunorm.embeddings.store import load_fit
+from gpunorm.io.h5ad import read_embeddings
+from gpunorm.io.read import format_of
+from gpunorm.pp._project import check_reference
 
 UNSURE = 0.5
 

@@ -7,9 +7,8 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed, warn
-from gpunorm.io.study.genes import gene_list
-from gpunorm.io.writers.arrangement import in_other_genes
-from gpunorm.io.writers.changes import Snapshot
+from gpunorm.io.gene_names import gene_list
+from gpunorm.io.write import Snapshot, in_other_genes
 
 RAW_LAYER = "raw.X"
 

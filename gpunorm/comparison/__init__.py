@@ -1,6 +1,5 @@
 """Scores the methods on a user's data."""
 
-from gpunorm.comparison.result import Comparison
-from gpunorm.comparison.table import compare
+from gpunorm.comparison.table import Comparison, compare
 
 __all__ = ["Comparison", "compare"]

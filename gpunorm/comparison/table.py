@@ -1,8 +1,11 @@
-"""`compare`: checks its options, runs the trial, and gathers the table."""
+"""`gn.compare`: its options, its table, and the verdict that follows from the scores."""
 
+import re
 import warnings
-from dataclasses import replace
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -19,23 +22,162 @@ from gpunorm.base.options import (
     on_host,
 )
 from gpunorm.base.progress import progress
-from gpunorm.comparison.candidates import Counted, as_candidates
-from gpunorm.comparison.expression import choose_contrast, overlaps
-from gpunorm.comparison.options import options_for_sample
-from gpunorm.comparison.result import SCORES, Comparison, Details
-from gpunorm.comparison.sample import FEWEST_CELLS, choose_cells, copy_of_cells
-from gpunorm.comparison.trial import Findings, Trial
+from gpunorm.comparison.scores import choose_contrast, overlaps
+from gpunorm.comparison.trial import (
+    FEWEST_CELLS,
+    Counted,
+    Findings,
+    Trial,
+    as_candidates,
+    choose_cells,
+    copy_of_cells,
+    options_for_sample,
+)
 from gpunorm.device import Device, DeviceLike, on_gpu_of_data, resolve_device
 from gpunorm.matrix import Counts
-from gpunorm.matrix.droplets import refuse_empty_droplets
-from gpunorm.matrix.validation import check_signs
-from gpunorm.pp.columns import cell_option
+from gpunorm.matrix.checks.counts import check_signs
+from gpunorm.matrix.checks.droplets import refuse_empty_droplets
+from gpunorm.pp.options import cell_option
 from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import counts_of
-from gpunorm.stats.deviance.genes import gene_deviance, most_deviant
+from gpunorm.stats.deviance import gene_deviance, most_deviant
 
 FEWEST_GENES = 4
 TRUE_FACTORS = "true_size_factors"
+
+
+# The table that `compare` returns, and what it carries for the plots.
+
+
+@dataclass(frozen=True)
+class Score:
+    title: str
+    meaning: str
+    decimals: int = 3
+
+
+SCORES = {
+    "mixing": Score(
+        "Depth mixing",
+        "A random half of the cells are thinned to a quarter of their counts, and all are embedded "
+        "together. This is twice the share of neighbours from the other half: 1 if depth is gone, "
+        "and 0 if it decides everything.",
+        2,
+    ),
+    "kappa": Score(
+        "Kappa",
+        "Cohen's kappa between the labels and a vote of the nearest neighbours, averaged over "
+        "random splits into training and test cells. Higher is better.",
+    ),
+    "kappa_sd": Score(
+        "Kappa's spread",
+        "Its standard deviation over the splits. Differences well within it mean little.",
+    ),
+    "silhouette": Score(
+        "Silhouette",
+        "How much nearer a cell is to its own label than to the next, from -1 to 1. Higher is "
+        "better.",
+    ),
+    "depth_correlation": Score(
+        "Depth correlation",
+        "The largest absolute correlation of one of the first three components with the log of "
+        "the library size. It misses depth that acts within each type, and is high wherever the "
+        "types differ in size, so prefer the mixing.",
+    ),
+    "zeros_correlation": Score("Zeros correlation", "The same, with a cell's share of zeros."),
+    "neighbour_overlap": Score(
+        "Neighbour overlap",
+        "The share of a cell's nearest neighbours on which two random halves of the genes agree, "
+        "each normalized alone, after one is thinned to unrelated depths. Higher is better.",
+    ),
+    "factor_noise": Score(
+        "Factor noise",
+        "The standard deviation of the log2 ratio of size factors from two random halves of "
+        "every count. Lower is better, but factors that ignore depth also have little noise.",
+    ),
+    "factor_error": Score(
+        "Factor error",
+        "The standard deviation of log2(size factor / true factor). Lower is better.",
+    ),
+    "offset_misfit": Score(
+        "Offset misfit",
+        "Within the largest label, the share of genes whose counts still follow the library size "
+        "when the size factors are the offsets of a count model. Lower is better.",
+    ),
+    "offset_gain": Score(
+        "Offset gain",
+        "How much larger that share is when the two swap roles. Above 0, the factors describe "
+        "these cells better than their library sizes do.",
+    ),
+    "de_up": Score(
+        "Genes up",
+        "Genes that are higher in the first of two labels, by Welch's t-test on the log values at "
+        "a false discovery rate of 5%.",
+        0,
+    ),
+    "de_down": Score("Genes down", "Those that are lower.", 0),
+    "de_overlap": Score(
+        "Gene overlap",
+        "Of the genes that this method or another finds, the share that both find in the same "
+        "direction, averaged over the other methods.",
+    ),
+    "seconds": Score(
+        "Seconds", "The method's own time, after a first use and without the scoring.", 2
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Details:
+    """What the table of `compare` carries for the plots."""
+
+    #: Of the whole input.
+    shape: tuple[int, int]
+    #: Its cells without counts, which are never compared.
+    n_empty: int
+    #: The compared cells: `library_size`, `zero_share`, and `label` and `true_factor` if given.
+    cells: pd.DataFrame
+    #: The number of genes that are embedded.
+    n_embedded: int
+    #: By method: cells x components.
+    components: dict[str, np.ndarray]
+    #: Cells x the methods that have them.
+    size_factors: pd.DataFrame
+    #: The two labels of the test, if there was one.
+    groups: tuple[str, str] | None
+    #: Tested genes x methods: 1 where higher in the first group, -1 where lower, and otherwise 0.
+    de_calls: pd.DataFrame
+    #: Methods x methods.
+    de_overlaps: pd.DataFrame
+    #: The names of the rows.
+    methods: tuple[str, ...]
+    #: For the rows that ran `method="auto"`: the method that it chose, and why.
+    choices: dict[str, str] | None = None
+
+    @property
+    def scope(self) -> str:
+        """Which cells were compared, in words."""
+        n_cells, n_compared = self.shape[0], len(self.cells)
+        if n_compared < n_cells - self.n_empty:
+            text = f"A random sample of {n_compared:,} of the {n_cells:,} cells was compared."
+        else:
+            text = f"All {n_compared:,} cells{' with counts' * bool(self.n_empty)} were compared."
+        return text + f" Empty cells were left out: {self.n_empty:,}." * bool(self.n_empty)
+
+
+class Comparison(pd.DataFrame):
+    """A DataFrame whose `details` outlast sorting and the choice of rows or columns."""
+
+    # Not in `attrs`, which pandas copies at every step and tries to write to Parquet.
+    _metadata: ClassVar[list[str]] = ["details"]
+    details: Details
+
+    @property
+    def _constructor(self) -> type["Comparison"]:
+        return Comparison
+
+
+# `compare`: checks its options, runs the trial, and gathers the table.
 
 
 @on_gpu_of_data
@@ -204,3 +346,119 @@ def _table(findings: dict[str, Findings], trial: Trial, counts: Counts) -> Compa
         choices=by_method("choice"),
     )
     return table
+
+
+# Says in plain sentences what the scores of a comparison show.
+
+
+# From this mixing on, depth hardly matters. Below the second, it makes clusters of its own.
+GOOD_MIXING, POOR_MIXING = 0.85, 0.6
+# Methods that are this near the best are as good.
+MIXING_MARGIN, KAPPA_MARGIN, OVERLAP_RATIO, ERROR_RATIO = 0.05, 0.05, 0.8, 1.25
+# Sound methods come within a few percent of the genes of one another.
+CLEAR_OFFSET_GAIN = 0.1
+
+
+def verdict(table: pd.DataFrame, details: Details) -> list[str]:
+    """For any rows and columns of the table."""
+    return _on_embeddings(table) + _on_size_factors(table, details)
+
+
+def could_not_run(table: pd.DataFrame) -> str:
+    """One line, with the first sentence of each reason; empty if all methods ran."""
+    methods = defaultdict(list)
+    for method, reason in table.get("reason", {}).items():
+        if reason:
+            cause = re.split(r"\.(?: |$)", reason)[0]
+            cause = re.sub(r"^The method '\w+' ", "", cause)
+            methods[cause[0].lower() + cause[1:]].append(method)
+    causes = "; ".join(f"{_joined(names)} ({cause})" for cause, names in methods.items())
+    return f"Could not run: {causes}." if causes else ""
+
+
+def _on_embeddings(table: pd.DataFrame) -> list[str]:
+    mixing = _scores(table, "mixing").sort_values(ascending=False)
+    if mixing.empty:
+        return []
+    # Noise alone would mix perfectly, so a method must also keep the cells' structure.
+    sound, measure, kept = _keeping_structure(table.loc[mixing.index])
+    least = min(GOOD_MIXING, mixing[sound].max() - MIXING_MARGIN)
+    suited = mixing[sound & (mixing >= least)]
+    if suited.max() >= GOOD_MIXING:
+        suited = suited[suited >= GOOD_MIXING]
+        opening = f"For clustering these cells, use {_joined(suited.index, 'or')}: like cells stay "
+        opening += "neighbours whatever their depth"
+    else:
+        opening = "No method both removes depth and keeps the structure of these cells. The best "
+        opening += (
+            f"for clustering is {_joined(suited.index, 'or')}, with the least effect of depth"
+        )
+    opening += f" ({_span(suited)})"
+    if measure:
+        scores = table.loc[suited.index, measure]
+        opening += f", and {kept} about as well as by any method ({_span(scores)})"
+    sentences = [f"{opening}."]
+
+    others = mixing.drop(suited.index)
+    for scores, fault in [
+        (others[others >= GOOD_MIXING], "Free of depth, but with less of the cells' structure"),
+        (
+            others[others.between(POOR_MIXING, GOOD_MIXING, "left")],
+            "Components that partly follow depth",
+        ),
+        (others[others < POOR_MIXING], "Components whose clusters would follow depth"),
+    ]:
+        if not scores.empty:
+            sentences.append(f"{fault}: {_joined(scores.index)} ({_span(scores)}).")
+    return sentences
+
+
+def _keeping_structure(table: pd.DataFrame) -> tuple[pd.Series, str, str]:
+    """The mask of such methods, the score that tells, and what that score shows."""
+    if not (kappa := _scores(table, "kappa")).empty:
+        sound = table["kappa"] >= kappa.max() - KAPPA_MARGIN
+        return sound, "kappa", "the labels are told apart"
+    if not (overlap := _scores(table, "neighbour_overlap")).empty:
+        sound = table["neighbour_overlap"] >= OVERLAP_RATIO * overlap.max()
+        return sound, "neighbour_overlap", "neighbours are found again from other genes"
+    return pd.Series(True, table.index), "", ""
+
+
+def _on_size_factors(table: pd.DataFrame, details: Details) -> list[str]:
+    sentences = []
+    if not (errors := _scores(table, "factor_error").sort_values()).empty:
+        best = errors[errors <= ERROR_RATIO * errors.min()]
+        sentences.append(
+            f"The size factors nearest to the truth are those of {_joined(best.index)} "
+            f"({_span(best)})."
+        )
+    gains = _scores(table, "offset_gain").sort_values(ascending=False)
+    for clear, word in (
+        (gains >= CLEAR_OFFSET_GAIN, "better"),
+        (gains <= -CLEAR_OFFSET_GAIN, "worse"),
+    ):
+        if clear.any():
+            sentences.append(
+                f"Within the largest label, the size factors of {_joined(gains[clear].index)} fit "
+                f"the counts {word} than library sizes do ({_span(gains[clear])})."
+            )
+    for name, choice in (details.choices or {}).items():
+        if name in table.index:
+            sentences.append(
+                f"For size factors, and so for markers and plots, {name} chose {choice}."
+            )
+    return sentences
+
+
+def _scores(table: pd.DataFrame, name: str) -> pd.Series:
+    return table[name].dropna() if name in table else pd.Series(dtype=float)
+
+
+def _span(scores: pd.Series) -> str:
+    ends = dict.fromkeys(f"{end:.2f}" for end in (scores.min(), scores.max()))
+    return f"{str(scores.name).replace('_', ' ')} {' to '.join(ends)}"
+
+
+def _joined(names: Iterable[object], word: str = "and") -> str:
+    *others, last = map(str, names)
+    return f"{', '.join(others)} {word} {last}" if others else last

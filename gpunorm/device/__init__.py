@@ -3,8 +3,7 @@
 from gpunorm.device.base import Array, Device
 from gpunorm.device.cpu import CpuDevice
 from gpunorm.device.cuda import CudaDevice
-from gpunorm.device.placement import on_gpu_of_data
-from gpunorm.device.selection import DeviceLike, device_holding, resolve_device
+from gpunorm.device.selection import DeviceLike, device_holding, on_gpu_of_data, resolve_device
 
 __all__ = [
     "Array",

@@ -1,11 +1,12 @@
 """What every algorithm may ask of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
+import numba
 import numpy as np
 
 from gpunorm.device.transfers import ahead
@@ -96,3 +97,20 @@ class Device(ABC):
     def fetch(self, array: Array, source: "Device") -> Array:
         """An array of the device `source` as one of this device's."""
         return array if source.kind == self.kind else self.asarray(source.to_host(array))
+
+
+# Adds up results that are too large to hold all at once.
+
+
+def sum_over(
+    device: Device, function: Callable[[Item], Any], items: Sequence[Item], per_thread: int = 1
+) -> Any:
+    """`sum(device.map(function, items))`, added in order and in place, a few results at a time."""
+    total, at_once = None, per_thread * numba.get_num_threads()
+    for first in range(0, len(items), at_once):
+        for result in device.map(function, items[first : first + at_once]):
+            if total is None:
+                total = result
+            else:
+                total += result
+    return total

@@ -1,23 +1,25 @@
 """The host: NumPy arrays, and Numba kernels that release the GIL on a pool of threads."""
 
 import os
+import re
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 import scipy.sparse
 
-from gpunorm.base.settings import settings
-from gpunorm.base.threads import ThreadPool
+from gpunorm.base.settings import ThreadPool, settings
 from gpunorm.device.base import Array, Device, Item, Result
-from gpunorm.device.blas import single_threaded_blas
-from gpunorm.device.memory import available_bytes
 
 _worker = threading.local()
 _threads: ContextVar[dict[int, ThreadPool]] = ContextVar("threads")
@@ -125,3 +127,71 @@ def _on_threads(function: Callable[[Item], Result], items: list[Item], count: in
     if errors:
         raise errors.pop(min(errors))
     return results
+
+
+# Keeps BLAS from starting threads of its own inside ours.
+
+
+_lock = threading.Lock()
+_users = 0
+_limit: Any = None
+
+
+@contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """The limit is process-wide, so the first caller sets it and the last one lifts it."""
+    global _users, _limit
+    with _lock:
+        if _users == 0 and (controller := _controller()) is not None:
+            _limit = controller.limit(limits=1, user_api="blas")
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0 and _limit is not None:
+                _limit.restore_original_limits()
+
+
+@cache
+def _controller() -> Any:
+    # Only speed depends on it, and a bare GPU node should be able to run a checkout without it.
+    if find_spec("threadpoolctl") is None:
+        return None
+    import scipy.linalg  # noqa: F401  (it loads a second BLAS, which the controller must see)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+# How much host memory this process can still take.
+
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def available_bytes() -> int:
+    if sys.platform == "linux":
+        free = _field(Path("/proc/meminfo").read_text(), "MemAvailable:") * 1024
+        return min([free, *_left_in_control_groups()])
+    if sys.platform == "win32":  # where an allocation that cannot be met fails at once
+        return sys.maxsize
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _left_in_control_groups() -> list[int]:
+    """Containers and job schedulers set limits that /proc/meminfo does not show."""
+    membership = Path("/proc/self/cgroup")
+    group = re.search(r"^0::/(.*)$", membership.read_text() if membership.exists() else "", re.M)
+    folders = [Path(group[1]), *Path(group[1]).parents] if group else []
+    left = []
+    for folder in (CGROUPS / name for name in folders):
+        limit = folder / "memory.max"
+        if limit.exists() and (most := limit.read_text().strip()) != "max":
+            left.append(int(most) - _field((folder / "memory.stat").read_text(), "anon"))
+    return left
+
+
+def _field(text: str, name: str) -> int:
+    return next(int(line.split()[1]) for line in text.splitlines() if line.split()[0] == name)

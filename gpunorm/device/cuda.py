@@ -1,8 +1,11 @@
-"""An NVIDIA GPU, through CuPy."""
+"""An NVIDIA GPU, through CuPy: its memory, launches and matrix products."""
 
+import gc
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,6 @@ from gpunorm.base.errors import InputError, TooLargeError
 from gpunorm.base.settings import in_words, settings
 from gpunorm.base.slices import slices_of
 from gpunorm.device.base import Array, Device, Item, Result
-from gpunorm.device.pools import BorrowedPool, current_pool
 from gpunorm.device.signatures import kernel_source, signatures
 from gpunorm.device.transfers import uploaded
 
@@ -25,6 +27,9 @@ NO_ROOM = (
     "or keep the matrix in host memory (see gpunorm.pp.to_host): results then go there too, and "
     "the GPU gets the matrix in parts."
 )
+
+
+# An NVIDIA GPU, through CuPy.
 
 
 class CudaDevice(Device):
@@ -171,3 +176,166 @@ class CudaDevice(Device):
             )
             self._compiled[key] = module.get_function(name)
         self._compiled[key](grid, (int(threads),), typed, shared_mem=int(shared_bytes))
+
+
+# A memory pool over another allocator than CuPy's own, such as RMM in rapids-singlecell.
+
+
+CUDA_ERROR_MEMORY_ALLOCATION = 2
+ALLOCATION_UNIT, SMALLEST_PROBE = 512, 1 << 20
+#: A result keeps the whole of the block that it gets.
+MOST_OVERSIZE = 1.25
+
+
+def current_pool(cupy: Any) -> Any:
+    """The pool behind this thread's allocator, or None if that is a plain function."""
+    pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
+    return pool if hasattr(pool, "get_limit") else None
+
+
+@dataclass(eq=False)
+class _Block:
+    size: int
+    #: The allocator takes the memory back when this is dropped.
+    pointer: Any
+
+
+@dataclass
+class _Loan:
+    """An array's hold on a block, which outlasts the pool if the array is a result."""
+
+    block: _Block
+    pool: "weakref.ref[BorrowedPool]"
+
+    def __del__(self) -> None:
+        if (pool := self.pool()) is not None:
+            pool.free_blocks.append(self.block)
+
+
+class BorrowedPool:
+    """Keeps freed blocks for one call, since each allocation could otherwise wait for the GPU.
+
+    CuPy's own pool would not do: when dropped it frees nothing, and it splits blocks, so that a
+    small result would hold on to a large one.
+    """
+
+    def __init__(self, cupy: Any) -> None:
+        self._cuda, self._allocate = cupy.cuda, cupy.cuda.get_allocator()
+        self._capacity: int | None = None
+        self._total_bytes = 0
+        self.free_blocks: list[_Block] = []
+
+    def malloc(self, size: int) -> Any:
+        size, gpu = -(-size // ALLOCATION_UNIT) * ALLOCATION_UNIT, self._cuda.runtime.getDevice()
+        fitting = [
+            block
+            for block in self.free_blocks
+            if size <= block.size <= MOST_OVERSIZE * size and block.pointer.device_id == gpu
+        ]
+        if fitting:
+            self.free_blocks.remove(block := min(fitting, key=lambda each: each.size))
+        else:
+            block = _Block(size, self._new_pointer(size))
+            self._total_bytes += size
+        loan = _Loan(block, weakref.ref(self))
+        memory = self._cuda.UnownedMemory(block.pointer.ptr, size, loan, gpu)
+        return self._cuda.MemoryPointer(memory, 0)
+
+    def free_all_blocks(self) -> None:
+        while self.free_blocks:
+            self._total_bytes -= self.free_blocks.pop().size
+
+    def free_bytes(self) -> int:
+        return sum(block.size for block in self.free_blocks)
+
+    def used_bytes(self) -> int:
+        return self._total_bytes - self.free_bytes()
+
+    def get_limit(self) -> int:
+        return 0
+
+    def spare_bytes(self) -> int:
+        """What the allocator can still give from a pool of its own, unseen by the driver."""
+        if self._capacity is None:
+            self._capacity = self._largest_block() + self._total_bytes
+        return max(self._capacity - self._total_bytes, 0)
+
+    def _new_pointer(self, size: int) -> Any:
+        if self._total_bytes + size > (settings.gpu_memory or math.inf):
+            self.free_all_blocks()
+        if (pointer := self._pointer_if_room(size)) is None:
+            gc.collect()
+            self.free_all_blocks()
+            if (pointer := self._pointer_if_room(size)) is None:
+                raise self._cuda.memory.OutOfMemoryError(size, self._total_bytes)
+        return pointer
+
+    def _pointer_if_room(self, size: int) -> Any:
+        try:
+            return self._allocate(size)
+        except MemoryError:
+            return None
+        except self._cuda.runtime.CUDARuntimeError as error:
+            if error.status != CUDA_ERROR_MEMORY_ALLOCATION:
+                raise
+            return None
+
+    def _largest_block(self) -> int:
+        """No allocator tells, so on a nearly full card, blocks of doubling size are tried."""
+        free, total = self._cuda.runtime.memGetInfo()
+        largest, size = 0, max(2 * free, SMALLEST_PROBE)
+        while free < total // 4 and size <= min(total, settings.gpu_memory or total):
+            try:
+                self._allocate(size)
+            except (MemoryError, RuntimeError):
+                break
+            largest, size = size, 2 * size
+        return largest
+
+
+# Products of float32 matrices, each with a precision of its own.
+# CuPy's compute type, which CUPY_TF32 sets, holds for the whole process, so that switching it would
+# reach the products of other threads. cuBLAS also takes one with each call, which changes no state.
+
+
+_ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
+LEAST_CAPABILITY_FOR_TF32 = 80
+
+
+def product(
+    device: Device, a: Array, b: Array, out: Array | None = None, *, rough: bool = False
+) -> Array:
+    """`a @ b`, into a C-contiguous `out` if given.
+
+    With `rough`, a GPU with tensor cores may round the factors to 11 bits (TF32).
+    """
+    xp = device.xp
+    if device.kind == "cpu":
+        return np.matmul(a, b, out=out)
+    (height, depth), width = a.shape, b.shape[1]
+    out = xp.empty((height, width), np.float32) if out is None else out
+    fit_together = len(b) == depth and out.shape == (height, width) and out.flags.c_contiguous
+    if not fit_together or any(each.dtype != np.float32 for each in (a, b, out)):
+        raise TypeError("`product` takes float32 matrices of matching shapes")
+    if a.size == 0 or b.size == 0:
+        out.fill(0)
+        return out
+    cublas, gpu, real = xp.cuda.cublas, xp.cuda.device, xp.cuda.runtime.CUDA_R_32F
+    rough = rough and int(gpu.get_compute_capability()) >= LEAST_CAPABILITY_FOR_TF32
+    # cuBLAS reads matrices by column, and so finds the transposed product: b.T @ a.T.
+    (b, b_flipped, b_stride), (a, a_flipped, a_stride) = _laid_out(b), _laid_out(a)
+    cublas.gemmEx(
+        *(gpu.get_cublas_handle(), b_flipped, a_flipped, width, height, depth),
+        *(_ONE.ctypes.data, b.data.ptr, real, b_stride, a.data.ptr, real, a_stride),
+        *(_ZERO.ctypes.data, out.data.ptr, real, width),
+        cublas.CUBLAS_COMPUTE_32F_FAST_TF32 if rough else cublas.CUBLAS_COMPUTE_32F,
+        cublas.CUBLAS_GEMM_DEFAULT,
+    )
+    return out
+
+
+def _laid_out(matrix: Array) -> tuple[Array, int, int]:
+    """A contiguous matrix; 1 if it lies by column, or else 0; and the length of its lines."""
+    if matrix.flags.f_contiguous and not matrix.flags.c_contiguous:
+        return matrix, 1, matrix.shape[0]
+    return matrix if matrix.flags.c_contiguous else matrix.copy("C"), 0, matrix.shape[1]

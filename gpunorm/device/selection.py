@@ -1,9 +1,10 @@
-"""Turns the `device` option into a device."""
+"""Chooses the device on which a call runs, from the `device` option and from where the data lie."""
 
 import sys
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from importlib.util import find_spec
-from typing import Literal, TypeAlias
+from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from gpunorm.base.errors import DeviceError, InputError, warn
 from gpunorm.device.base import Device
@@ -11,11 +12,13 @@ from gpunorm.device.cpu import CpuDevice
 from gpunorm.device.cuda import CudaDevice
 
 DeviceLike: TypeAlias = Literal["auto", "cpu", "cuda"] | Device
-
 INSTALL_HINT = (
     'Install gpunorm with `pip install ".[cuda12]"`; or with ".[cuda13]" if `nvidia-smi` prints '
     "CUDA 13 and the card is newer than a V100"
 )
+
+
+# Turns the `device` option into a device.
 
 
 def resolve_device(device: DeviceLike) -> Device:
@@ -61,3 +64,60 @@ def find_gpu() -> CudaDevice | str:
         warn(f"The GPU is not used: {reason}.")
         return reason
     return CudaDevice(cupy, cupyx.scipy.sparse)
+
+
+# Runs a public function on the GPU that holds its data.
+
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def on_gpu_of_data(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """For a function or method whose first argument is a matrix or an AnnData."""
+
+    @wraps(function)
+    def placed(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        options: dict[str, Any] = kwargs
+        device, number = resolve_device(options.get("device", "auto")), None
+        for data in (*args[:2], *map(options.get, ("X", "adata", "data", "query"))):
+            matrix = _matrix_of(data, options)
+            if isinstance(home := device_holding(matrix, device), CudaDevice):
+                device, number = home, home.number_of(matrix)
+                break
+        with device.in_use(number):
+            return function(*args, **kwargs)
+
+    return placed
+
+
+def _matrix_of(data: Any, options: dict[str, Any]) -> Any:
+    if hasattr(data, "obs_names") and hasattr(data, "is_view"):
+        # A view would be copied to look at it, and lies where the whole does.
+        data = data._adata_ref if data.is_view else data
+        for mapping, name in (data.layers, options.get("layer")), (data.obsm, options.get("obsm")):
+            if isinstance(name, str):
+                return _matrix_of(mapping.get(name), {})
+        holder = data.raw if options.get("use_raw") is True else data
+        data = None if data.isbacked else getattr(holder, "X", None)
+    return data._meta if hasattr(data, "dask") else data
+
+
+# `gn.release_gpu_memory`.
+
+
+def release_gpu_memory() -> None:
+    """Hand back the unused GPU memory of CuPy's pool, so that other programs can use it.
+
+    CuPy keeps the memory that a call has freed, for later calls. Matrices that are on the GPU,
+    such as those from `gpunorm.pp.to_gpu`, stay there. Without a GPU this does nothing.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> gn.pp.embed(adata)
+    >>> gn.release_gpu_memory()
+    """
+    if "cupy" in sys.modules and isinstance(device := resolve_device("auto"), CudaDevice):
+        device.release()

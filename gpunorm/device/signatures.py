@@ -18,7 +18,6 @@ DTYPES: dict[str, np.dtype] = {
     "double": np.dtype(np.float64),
 }
 C_TYPES = {dtype: name for name, dtype in DTYPES.items()}
-
 _KERNEL = re.compile(
     r"(?:template\s*<(?P<template>[^>]*)>\s*)?__global__\s+void\s+"
     r"(?:__launch_bounds__\([^)]*\)\s*)?(?P<name>\w+)\s*\((?P<parameters>[^)]*)\)"

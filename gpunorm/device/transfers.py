@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 
+from gpunorm.base.settings import ThreadPool
 from gpunorm.base.slices import slices_of
-from gpunorm.base.threads import ThreadPool
 
 Item = TypeVar("Item")
 ALIGNMENT = 256

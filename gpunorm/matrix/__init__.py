@@ -2,8 +2,8 @@
 
 from gpunorm.matrix.counts import Counts
 from gpunorm.matrix.opening import as_counts
-from gpunorm.matrix.row_matrix import Matrix, RowMatrix
 from gpunorm.matrix.rows import Rows
+from gpunorm.matrix.source import Matrix, RowMatrix
 from gpunorm.matrix.view import View
 
 __all__ = ["Counts", "Matrix", "RowMatrix", "Rows", "View", "as_counts"]

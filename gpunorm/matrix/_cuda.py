@@ -1,19 +1,23 @@
-"""Sums over rows and genes, and the validating pass, in CUDA."""
+"""Passes over rows in CUDA: sums, validation, selection, splitting and scaling."""
 
 from typing import Any
 
 import numpy as np
 
 from gpunorm.device import Array, Device
+from gpunorm.matrix._cpu import Split
 from gpunorm.matrix.rows import Rows
 
 WARPS_PER_BLOCK = 4
 # With more genes than bits, some share a bit, and a row may be checked for duplicates in vain.
 MOST_BITMAP_WORDS = 3000
-# See segments.py. A long group has two blocks for each multiprocessor of an H100.
+# See row_ops.py. A long group has two blocks for each multiprocessor of an H100.
 ROWS_PER_SEGMENT, MOST_SEGMENTS = 128, 264
 # As in kernels/common.cuh.
 MOST_SEGMENT_THREADS = 512
+
+
+# Sums over rows and genes, and the validating pass, in CUDA.
 
 
 def for_rows(file: str, kernel: str, rows: Rows, *arguments: Any, **options: int) -> None:
@@ -70,3 +74,72 @@ def row_totals(rows: Rows, gene_weights: Array) -> Array:
 
 def weighted_gene_sums(rows: Rows, weights: Array, offsets: np.ndarray, sums: Array) -> None:
     for_segments("counts.cu", "weighted_gene_sums", rows, weights, offsets, sums)
+
+
+# Counts and copies the entries of chosen genes, in CUDA.
+
+
+def count_chosen(rows: Rows, columns: Array) -> Array:
+    lengths = rows.device.xp.empty(len(rows), np.int64)
+    for_rows("selection.cu", "count_chosen", rows, columns, lengths)
+    return lengths
+
+
+def copy_chosen(rows: Rows, columns: Array, out: Rows) -> None:
+    arguments = columns, len(columns) == 0, out.starts, out.values, out.genes
+    for_rows("selection.cu", "copy_chosen", rows, *arguments)
+
+
+# The random split of counts, in CUDA.
+
+
+def split_rows(rows: Rows, cells: Array, seed: int, tilts: Array, second: bool, half: Rows) -> None:
+    for_rows("resampling.cu", "split_rows", rows, cells, Split(seed, tilts, second), half)
+
+
+# Launches kernels/scaling.cu.
+
+
+def scale_rows(rows: Rows, multipliers: Array, take_log: bool, out: Array) -> None:
+    for_rows("scaling.cu", "scale_rows", rows, multipliers, take_log, out)
+
+
+def spread_rows(rows: Rows, multipliers: Array, take_log: bool, columns: Array, out: Array) -> None:
+    out.fill(0)
+    for_rows("scaling.cu", "spread_rows", rows, multipliers, take_log, columns, out.shape[1], out)
+
+
+def sum_runs(device: Device, values: Array, starts: Array, ends: Array) -> Array:
+    totals = device.xp.empty(len(starts))
+    _for_runs(device, "sum_runs", values, starts, ends, totals)
+    return totals
+
+
+def scale_runs(
+    device: Device, values: Array, starts: Array, ends: Array, multipliers: Array
+) -> None:
+    _for_runs(device, "scale_runs", values, starts, ends, multipliers)
+
+
+def log_values(device: Device, values: Array, multiplier: float) -> None:
+    device.xp.log1p(values, out=values)
+    if multiplier != 1:
+        values *= multiplier
+
+
+def mark_large(rows: Rows, limits: Array) -> Array:
+    marks = rows.device.xp.zeros(rows.n_genes, np.int32)
+    for_rows("scaling.cu", "mark_large", rows, limits, marks)
+    return marks
+
+
+def _for_runs(
+    device: Device, kernel: str, values: Array, starts: Array, ends: Array, per_run: Array
+) -> None:
+    device.launch(
+        "scaling.cu",
+        kernel,
+        *(values, starts, ends, len(starts), per_run),
+        blocks=-(-len(starts) // WARPS_PER_BLOCK),
+        threads=32 * WARPS_PER_BLOCK,
+    )

@@ -1,19 +1,28 @@
-"""Validated counts, with their genes and totals."""
+"""Validated counts, samples of their cells, and their random halves."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from gpunorm.base.errors import InputError
+from gpunorm.base.options import Seed, as_generator
+from gpunorm.device import Array
 from gpunorm.matrix import _cpu, _cuda
-from gpunorm.matrix.gene_sums import gene_totals
-from gpunorm.matrix.row_matrix import RowMatrix
+from gpunorm.matrix.row_ops import gene_totals
+from gpunorm.matrix.rows import N_TEMPORARIES, Rows, entries_of, tiles_of
+from gpunorm.matrix.source import RowMatrix
 
 NO_GENE_LEFT = (
     "No gene is left: all of the chosen genes are spike-ins, or other features such as antibodies. "
     "To work on those, take them out as a matrix of their own."
 )
+
+
+# Validated counts, with their genes and totals.
 
 
 @dataclass(frozen=True)
@@ -52,3 +61,104 @@ class Counts(RowMatrix):
         row_totals = self.device.kernels(_cpu, _cuda).row_totals
         on_device = self.device.asarray(gene_weights)
         return self.stack(lambda rows: row_totals(rows, on_device))
+
+
+# Reads some of the cells, from wherever the counts lie.
+
+
+CELLS_PER_READ, N_RUNS, RUN_LENGTH = 8, 4, 64
+
+
+def map_sample(
+    counts: RowMatrix, cells: np.ndarray, function: Callable[..., Any], *per_cell: np.ndarray
+) -> list[Any]:
+    """`function(rows, *per_cell)` for consecutive parts of the given cells."""
+    return list(
+        counts.map_groups(
+            lambda rows, _, *values: function(rows, *values),
+            cells,
+            np.append(np.arange(0, len(cells), CELLS_PER_READ), len(cells)),
+            *(each[cells] for each in per_cell),
+        )
+    )
+
+
+def spread_cells(n_cells: int) -> np.ndarray:
+    """A few runs of consecutive cells, for which little of a file is read."""
+    starts = np.arange(N_RUNS) * n_cells // N_RUNS
+    return np.unique(np.minimum(starts[:, None] + np.arange(RUN_LENGTH), n_cells - 1))
+
+
+def spread_sample(matrix: RowMatrix) -> scipy.sparse.csr_matrix:
+    return rows_on_host(matrix, spread_cells(matrix.n_cells))
+
+
+def rows_on_host(counts: RowMatrix, cells: np.ndarray) -> scipy.sparse.csr_matrix:
+    """In float64, without explicit zeros."""
+
+    def in_tiles(rows: Rows) -> list[scipy.sparse.csr_matrix]:
+        return [_on_host(rows[tile]) for tile in tiles_of(rows, n_arrays=N_TEMPORARIES)]
+
+    parts = map_sample(counts, cells, in_tiles)
+    X = scipy.sparse.vstack([tile for part in parts for tile in part], format="csr")
+    X.eliminate_zeros()
+    return X
+
+
+def _on_host(rows: Rows) -> scipy.sparse.csr_matrix:
+    entries = entries_of(rows)
+    values, *places = map(rows.device.to_host, (entries.values, entries.rows, entries.genes))
+    return scipy.sparse.csr_matrix((values, places), (len(rows), rows.n_genes))
+
+
+# A few of the cells, with only the genes that count.
+
+
+def evenly(cells: np.ndarray, most: int) -> np.ndarray:
+    """At most this many, from all parts of the list."""
+    return cells[np.linspace(0, len(cells) - 1, min(most, len(cells))).round().astype(int)]
+
+
+def sample_of_genes(counts: Counts, cells: np.ndarray, most: int) -> scipy.sparse.csr_matrix:
+    sample = rows_on_host(counts, evenly(cells, most))
+    return sample if counts.genes.all() else sample[:, counts.genes]
+
+
+# Deals every count at random into two halves, which are made a chunk at a time when used.
+# A draw depends on the seed, the cell and the gene alone: not on the chunks, the form of the matrix
+# or the device.
+
+
+def split_counts(
+    counts: Counts, rng: Seed, dispersions: np.ndarray | None = None
+) -> tuple[Counts, Counts]:
+    """Two halves that add up to the counts. A cell can be empty in one of them.
+
+    The split is binomial, so the halves of Poisson counts are independent. Given each gene's
+    negative binomial dispersion, it is wider, so that the halves of such counts are uncorrelated.
+    The fraction of a count goes whole to one half.
+    """
+    seed = int(as_generator(rng).integers(1 << 62))
+    dispersions = np.zeros(counts.n_genes) if dispersions is None else dispersions
+    # The variance of a beta-binomial split, from a coin that is tilted one way or the other.
+    tilts = np.sqrt(dispersions / (1 + dispersions)) / 2
+
+    def half(second: bool) -> Counts:
+        return replace(counts, resample=partial(_half, seed, tilts, second)).summed_over(
+            counts.genes
+        )
+
+    return half(False), half(True)
+
+
+def _half(seed: int, tilts: np.ndarray, second: bool, rows: Rows, cells: Array) -> Rows:
+    """The entries of the result lie in row order, without gaps."""
+    device, xp = rows.device, rows.device.xp
+    lengths = rows.ends - rows.starts
+    ends = xp.cumsum(lengths)
+    n_entries = int(ends[-1])  # synchronizes
+    values, genes = xp.empty(n_entries, rows.values.dtype), xp.empty(n_entries, np.int32)
+    half = Rows(device, rows.n_genes, values, genes, ends - lengths, ends)
+    split_rows = device.kernels(_cpu, _cuda).split_rows
+    split_rows(rows, cells, seed, device.asarray(tilts), second, half)
+    return half

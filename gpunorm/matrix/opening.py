@@ -10,16 +10,20 @@ import numpy as np
 from gpunorm.base.errors import InputError
 from gpunorm.device import Device, DeviceLike, device_holding, resolve_device
 from gpunorm.matrix import _cpu, _cuda
+from gpunorm.matrix.checks.counts import (
+    Check,
+    Survey,
+    check_counts,
+    check_finite,
+    check_structure,
+    survey_of_genes,
+)
 from gpunorm.matrix.counts import Counts
-from gpunorm.matrix.dense import DenseSource, FullSource
-from gpunorm.matrix.disk import DiskSource, is_on_disk
-from gpunorm.matrix.flags import NEGATIVE
-from gpunorm.matrix.gene_survey import survey_of_genes
-from gpunorm.matrix.row_matrix import Matrix, RowMatrix
-from gpunorm.matrix.rows import Rows
-from gpunorm.matrix.source import Source
-from gpunorm.matrix.sparse import SparseSource
-from gpunorm.matrix.validation import Check, Survey, check_counts, check_finite, check_structure
+from gpunorm.matrix.disk.files import is_on_disk
+from gpunorm.matrix.disk.source import DiskSource
+from gpunorm.matrix.memory import DenseSource, FullSource, SparseSource
+from gpunorm.matrix.rows import NEGATIVE, Rows, value_dtype
+from gpunorm.matrix.source import Matrix, RowMatrix, Source
 
 
 def as_counts(
@@ -58,7 +62,8 @@ def may_have_duplicates(source: Source) -> bool:
 def as_source(X: Matrix, device: Device, keep_zeros: bool = False) -> Source:
     """`keep_zeros` is for dense values, which may have few."""
     if isinstance(X, getattr(sys.modules.get("dask.array"), "Array", ())):
-        from gpunorm.matrix.dask import DaskSource, checked_with_known_shape
+        from gpunorm.matrix.dask.blocks import checked_with_known_shape
+        from gpunorm.matrix.dask.source import DaskSource
 
         X = checked_with_known_shape(X)
         _check_shape_and_type(X)
@@ -110,3 +115,90 @@ def _survey_on_host(rows: Rows) -> list[np.ndarray]:
     return [
         rows.device.to_host(part) for part in rows.device.kernels(_cpu, _cuda).survey_rows(rows)
     ]
+
+
+# Opens a matrix of any values, counts or not.
+
+
+def as_matrix(X: Matrix, device: DeviceLike, integers_as: Any = np.float32) -> RowMatrix:
+    """Only its structure is checked. The rows of a dense matrix keep their zeros."""
+    source = as_source(X, resolve_device(device), keep_zeros=True)
+    is_sparse = hasattr(X, "format")
+    # Each block of a Dask array is looked at when it is computed.
+    if hasattr(X, "dask") or (is_sparse and may_have_duplicates(source)):
+        source.add_up_duplicates()
+    if getattr(X, "dtype", np.dtype(float)).kind != "f":
+        source.float_dtype = np.dtype(integers_as)
+    return RowMatrix(source)
+
+
+# Opens a matrix for work that reads it once, and that checks the indices as it goes.
+
+
+class _WholeRows(FullSource):
+    """Its rows have no `genes`, since listing them takes longer than adding up the values."""
+
+    def row_bytes(self) -> np.ndarray:
+        return np.full(self.shape[0], value_dtype(self._matrix.dtype).itemsize * self.shape[1])
+
+    def read(self, cells: slice | np.ndarray) -> Rows:
+        as_is = _is_read_as_it_is(self._matrix.dtype, self)
+        block = self.device.asarray(self._matrix[cells]) if as_is else self._block(cells)
+        n_genes = self.shape[1]
+        offsets = self.device.xp.arange(len(block) + 1, dtype=np.int64) * n_genes
+        return Rows(self.device, n_genes, block.ravel(), self._genes, offsets[:-1], offsets[1:])
+
+
+class _SparseRows(SparseSource):
+    def _use(self, csr: Any, offsets: np.ndarray | None = None) -> None:
+        super()._use(csr, offsets)
+        if _is_read_as_it_is(csr.dtype, self):
+            self._dtype = csr.dtype
+
+    def add_up_duplicates(self) -> None:
+        self._dtype = value_dtype(self._dtype)  # or the sums could overflow
+        super().add_up_duplicates()
+
+
+def _is_read_as_it_is(dtype: np.dtype, source: Source) -> bool:
+    """Numba compiles for any integer, and converting one takes longer than the pass."""
+    return dtype.kind in "iu" and dtype.isnative and source.home.kind == source.device.kind == "cpu"
+
+
+def for_one_pass(X: Matrix, device: Device) -> Source:
+    """Rows may hold a gene twice, or one out of range. Those without `genes` hold all, in order.
+
+    On the CPU, their values may be integers of any type.
+    """
+    home, on_disk = device_holding(X, device), is_on_disk(X)
+    # What is not usable is refused further down.
+    has_form = on_disk or home.sparse.issparse(X)
+    if has_form and len(X.shape) == 2 and 0 not in X.shape and X.dtype.kind in "biuf":
+        if on_disk:
+            return DiskSource(X, home, device, keep_zeros=True, once=True)
+        return _SparseRows(X, home, device)
+    source = as_source(X, device, keep_zeros=True)
+    if isinstance(source, FullSource):
+        return _WholeRows(source._matrix, source.home, device)
+    return source
+
+
+def lies_by_gene(X: Matrix, home: Device) -> bool:
+    """Whether a matrix is in memory, and its transpose has rows that need no copying."""
+    if home.sparse.issparse(X):
+        return bool(X.format == "csc")
+    is_dense = isinstance(X, home.xp.ndarray) and X.ndim == 2
+    return is_dense and X.flags.f_contiguous and not X.flags.c_contiguous
+
+
+def transposed(X: Matrix, home: Device) -> Matrix:
+    """Of a CSR, CSC or dense matrix, without a copy."""
+    if not home.sparse.issparse(X):
+        return X.T
+    kind = sparse_type(X, home, "csr" if X.format == "csc" else "csc")
+    return kind((X.data, X.indices, X.indptr), shape=X.shape[::-1])
+
+
+def sparse_type(like: Matrix, home: Device, layout: str) -> Any:
+    flavour = "array" if isinstance(like, home.sparse.sparray) else "matrix"
+    return getattr(home.sparse, f"{layout}_{flavour}")

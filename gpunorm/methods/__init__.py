@@ -1,1 +1,1 @@
-"""The methods by name, and their stored fits."""
+"""The normalization methods by name, and those that give more than a size factor."""

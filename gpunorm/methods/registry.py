@@ -14,21 +14,20 @@ from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import as_switch, require_choice
 
 METHODS = {
-    "auto": "gpunorm.factors.automatic:automatic_size_factors",
-    "pooled": "gpunorm.factors.pooling:pooled_size_factors",
-    "refined": "gpunorm.factors.refined:refined_size_factors",
-    "library": "gpunorm.factors.library:library_size_factors",
-    "deseq": "gpunorm.factors.ratios.deseq:deseq_size_factors",
-    "tmm": "gpunorm.factors.ratios.tmm:tmm_size_factors",
-    "spike_in": "gpunorm.factors.spike_ins.factors:spike_in_size_factors",
-    "samstrt": "gpunorm.models.samstrt:samstrt",
-    "linnorm": "gpunorm.models.linnorm:linnorm",
-    "scnorm": "gpunorm.models.scnorm:scnorm",
-    "grm": "gpunorm.models.grm:grm",
-    "basics": "gpunorm.models.basics:basics",
-    "sctransform": "gpunorm.models.sctransform:sctransform",
+    "auto": "gpunorm.factors.pooling.auto:automatic_size_factors",
+    "pooled": "gpunorm.factors.pooling.pooled:pooled_size_factors",
+    "refined": "gpunorm.factors.pooling.refined:refined_size_factors",
+    "library": "gpunorm.factors.simple:library_size_factors",
+    "deseq": "gpunorm.factors.ratios:deseq_size_factors",
+    "tmm": "gpunorm.factors.ratios:tmm_size_factors",
+    "spike_in": "gpunorm.factors.simple:spike_in_size_factors",
+    "samstrt": "gpunorm.methods.samstrt:samstrt",
+    "linnorm": "gpunorm.methods.linnorm:linnorm",
+    "scnorm": "gpunorm.methods.scnorm.fit:scnorm",
+    "grm": "gpunorm.methods.grm:grm",
+    "basics": "gpunorm.methods.basics.fit:basics",
+    "sctransform": "gpunorm.embeddings.sctransform.fit:sctransform",
 }
-
 #: `compare` also runs log(1 + count), and these functions of `pp`, by their keys in `obsm`.
 BASELINE, EMBEDDINGS = "none", {"embed": "X_pca", "residual_pca": "X_pca", "glm_pca": "X_glmpca"}
 COMPARED = (BASELINE, *METHODS, *EMBEDDINGS)

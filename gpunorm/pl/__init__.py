@@ -1,9 +1,8 @@
 """Plots of the chosen genes, and of the methods that are left in a table of `gpunorm.compare`."""
 
-from gpunorm.pl.cells import pca, size_factors, tsne
 from gpunorm.pl.genes import gene_deviance, gene_variance
-from gpunorm.pl.page import report
-from gpunorm.pl.summaries import de_overlap, scores
+from gpunorm.pl.methods import de_overlap, pca, scores, size_factors, tsne
+from gpunorm.pl.pages import report
 
 __all__ = [
     "de_overlap",

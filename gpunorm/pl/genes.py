@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import as_count, require_choice
-from gpunorm.pl.panels import PLAIN, sized
-from gpunorm.pp.columns import gene_column, gene_names
+from gpunorm.pl.methods import PLAIN, sized
+from gpunorm.pp.options import gene_column, gene_names
 
 CHOSEN, OTHER, TREND = "#d55e00", "0.6", "#0072b2"
 FAMILIES = ("binomial", "poisson")

@@ -8,8 +8,8 @@ from io import BytesIO
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from gpunorm.base.version import __version__
-from gpunorm.pl.panels import label_colours
+from gpunorm.base import __version__
+from gpunorm.pl.methods import label_colours
 
 DOTS_PER_INCH, PIXELS_PER_INCH = 130, 90
 STYLE = """

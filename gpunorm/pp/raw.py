@@ -10,10 +10,9 @@ from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import as_gene_indices, as_switch
-from gpunorm.pp.columns import gene_names, gene_option, is_list_of_names
-from gpunorm.pp.fits import fit_keys, remove_key
+from gpunorm.pp.options import gene_names, gene_option, in_memory, is_list_of_names, names_of
 from gpunorm.pp.reading import refuse_backed_view
-from gpunorm.pp.tables import in_memory, names_of
+from gpunorm.pp.writing import fit_keys, remove_key
 
 Parameters = ParamSpec("Parameters")
 #: These choose genes, among those of their `genes`.

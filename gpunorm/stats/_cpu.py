@@ -1,60 +1,189 @@
-"""Products and leading eigenpairs in host memory."""
+"""Each gene's moments and deviance, and transforms with parameters for each gene, in Numba."""
 
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
-from scipy.sparse.linalg import LinearOperator, eigsh
 
-from gpunorm.device import Device
-from gpunorm.device.blas import single_threaded_blas
-from gpunorm.stats._cpu_gram import Gram
-from gpunorm.stats.batches import by_batch
+from gpunorm.base.slices import slices_of
+from gpunorm.device import Array, Device
+from gpunorm.device.jit import inlined, inner_kernel, kernel
+from gpunorm.device.simd import log, log1p
+from gpunorm.matrix._cpu import MOST_SEGMENTS, ROWS_PER_SEGMENT, for_rows, for_segments
+from gpunorm.matrix.rows import RowArrays, Rows
 
-__all__ = ["Gram", "batch_products", "leading_eigenpairs"]
-
-# Lanczos beats a full reduction when the matrix is this many times larger than the wanted part.
-LANCZOS_FROM = 12
-TOLERANCE = 1e-6
-# Products in float32 resolve eigenvalues down to this share of the largest.
-SMALLEST_IN_FLOAT32 = 1e-4
+# Each gene's moments, and transforms with parameters for each gene, in Numba.
 
 
-def batch_products(
-    device: Device, terms: np.ndarray, tile: np.ndarray, batches: np.ndarray, n_batches: int
-) -> list[tuple[slice, np.ndarray, np.ndarray]]:
-    """For rows in batch order: parts of batches x terms, with terms' tile and terms' terms."""
-    n_terms, narrow = terms.shape[1], terms.astype(np.float32)
-    runs = by_batch(device, batches)[1] if n_batches > 1 else [(0, slice(None))]
-    return [
-        (slice(b * n_terms, (b + 1) * n_terms), narrow[r].T @ tile[r], terms[r].T @ terms[r])
-        for b, r in runs
-    ]
+class AffineTerms(NamedTuple):
+    coefficients: Array
+    scales: Array
+    limits: Array
+    n_whole: int
 
 
-def leading_eigenpairs(
-    device: Device, matrix: np.ndarray, count: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Ascending."""
-    size = len(matrix)
-    with single_threaded_blas():  # so that rounding does not depend on the number of threads
-        if size >= max(LANCZOS_FROM * count, 500):
-            values, vectors = _lanczos(matrix, count, rng, np.float32)  # it is bound by memory
-            if values[0] < SMALLEST_IN_FLOAT32 * values[-1]:
-                values, vectors = _lanczos(matrix, count, rng, np.float64)
-            # From one starting vector, Lanczos can miss copies of a repeated eigenvalue.
-            if (np.diff(values) > TOLERANCE * values[1:]).all():
-                return values, vectors
-        return scipy.linalg.eigh(matrix, subset_by_index=(size - count, size - 1))
+def power_sums(rows: Rows, weights: Array, offsets: np.ndarray, sums: Array) -> None:
+    for_segments(_power_sums, rows, weights, offsets, sums)
 
 
-def _lanczos(
-    matrix: np.ndarray, count: int, rng: np.random.Generator, precision: type
-) -> tuple[np.ndarray, np.ndarray]:
-    # ARPACK's test is relative, and could never pass for an eigenvalue of 0.
-    shift, start = matrix.trace() / len(matrix) or 1.0, rng.standard_normal(len(matrix))
-    symv = scipy.linalg.get_blas_funcs("symv", dtype=precision)
-    times = partial(symv, 1.0, np.asarray(matrix, precision).T)
-    shifted = LinearOperator(matrix.shape, lambda x: times(x) + shift * x, dtype=float)
-    values, vectors = eigsh(shifted, count, which="LA", v0=start, tol=TOLERANCE / 10)
-    return values - shift, vectors
+def capped_entries(rows: Rows, groups: Array, scales: Array, limits: Array, out: Array) -> None:
+    for_rows(_capped_entries, rows, (groups,), scales, limits, out)
+
+
+def affine_rows(
+    device: Device, terms: Array, groups: Array, model: AffineTerms, tile: Array
+) -> None:
+    _affine_rows(terms, groups, model, tile)
+
+
+@kernel
+def _power_sums(rows: RowArrays, weights: Array, sums: Array) -> None:
+    flat = sums.reshape(-1)
+    for row in range(len(rows.starts)):
+        weight = weights[row]
+        for entry in range(rows.starts[row], rows.ends[row]):
+            at, value = np.uint64(2) * rows.genes[entry], np.float64(rows.values[entry])
+            term, after = weight * value, at + np.uint64(1)
+            flat[at], flat[after] = flat[at] + term, flat[after] + term * value
+
+
+@kernel
+def _capped_entries(
+    rows: RowArrays, groups: Array, scales: Array, limits: Array, out: Array
+) -> None:
+    for row in range(len(rows.starts)):
+        own_scales, own_limits = scales[groups[row]], limits[groups[row]]
+        for entry in range(rows.starts[row], rows.ends[row]):
+            gene = rows.genes[entry]
+            scaled, limit = rows.values[entry] * own_scales[gene], own_limits[gene]
+            out[entry] = limit if scaled > limit else scaled
+
+
+@kernel
+def _affine_rows(terms: Array, groups: Array, model: AffineTerms, tile: Array) -> None:
+    coefficients, scales, limits, n_whole = model
+    shifts = np.empty(tile.shape[1], tile.dtype)
+    for row in range(len(tile)):
+        group = groups[row]
+        shifts[:] = 0
+        for term in range(terms.shape[1]):
+            _add_multiple(shifts, terms[row, term], coefficients[group, term])
+        _shift_and_clip(tile[row], shifts, scales[group], limits[group], n_whole)
+
+
+@inner_kernel
+def _add_multiple(line: Array, multiplier: float, other: Array) -> None:
+    for column in range(len(line)):
+        line[column] += multiplier * other[column]
+
+
+@inner_kernel
+def _shift_and_clip(line: Array, shifts: Array, scales: Array, limit: float, n_whole: int) -> None:
+    for column in range(len(line)):
+        value, shift, scale = line[column], shifts[column], scales[column]
+        whole = (value + shift) * scale
+        clipped = limit if whole > limit else -limit if whole < -limit else whole
+        sparse = value * scale if clipped == whole else clipped - shift * scale
+        line[column] = clipped if column < n_whole else sparse
+
+
+# The sums over non-zeros from which each gene's deviance follows, in Numba.
+
+
+# Nearly all molecule counts are below this, and get their term from a table made for the cell.
+TABLE_LENGTH = 32
+
+
+def saturated_sums(
+    rows: Rows, totals: Array, binomial: bool, offsets: np.ndarray, sums: Array
+) -> None:
+    for_segments(_saturated_sums, rows, totals, offsets, binomial, sums)
+
+
+def add_batches(
+    rows: Rows, totals: Array, binomial: bool, offsets: np.ndarray, sums: Array
+) -> None:
+    """Adds to the rows of `batch_sums`, for the batches of rows from each offset to the next."""
+
+    def add_up(part: slice) -> Array:
+        """A task adds the batches that end in it, so that no two write to one row."""
+        first, stop = offsets[0] + part.start, offsets[0] + part.stop
+        pairs = np.zeros((rows.n_genes, 2))
+        _add_batches(rows.numba_arrays, totals, binomial, offsets, first, stop, pairs, sums)
+        return pairs
+
+    n_rows = int(offsets[-1] - offsets[0])
+    parts = slices_of(n_rows, max(ROWS_PER_SEGMENT, n_rows // MOST_SEGMENTS))
+    for part, pairs in zip(parts, rows.device.map(add_up, parts), strict=True):
+        unfinished = np.searchsorted(offsets, offsets[0] + part.stop) - 1
+        sums[unfinished] += pairs[:, 0]
+        sums[-1] += pairs[:, 1]
+
+
+@kernel
+def _add_batches(
+    rows: RowArrays,
+    totals: Array,
+    binomial: bool,
+    offsets: Array,
+    first: int,
+    stop: int,
+    pairs: Array,
+    sums: Array,
+) -> None:
+    for batch in range(len(offsets) - 1):
+        own = slice(max(offsets[batch], first), min(offsets[batch + 1], stop))
+        if own.start < own.stop:
+            in_batch = RowArrays(rows.values, rows.genes, rows.starts[own], rows.ends[own])
+            _saturated_sums(in_batch, totals[own], binomial, pairs)
+            if own.stop == offsets[batch + 1]:
+                batch_totals = sums[batch]
+                for gene in range(len(pairs)):
+                    batch_totals[gene] += pairs[gene, 0]
+                    pairs[gene, 0] = 0
+
+
+@kernel
+def _saturated_sums(rows: RowArrays, totals: Array, binomial: bool, sums: Array) -> None:
+    small_counts, table = np.arange(TABLE_LENGTH).astype(np.float64), np.empty(TABLE_LENGTH)
+    others, found, terms = (
+        np.empty(len(sums) + 1, np.uint64),
+        np.empty(len(sums)),
+        np.empty(len(sums)),
+    )
+    flat = sums.reshape(-1)
+    for row in range(len(rows.starts)):
+        total, n_others = totals[row], np.uint64(0)
+        if total == 0:
+            continue
+        likelihood_terms(small_counts, total, binomial, table)
+        for entry in range(rows.starts[row], rows.ends[row]):
+            count = np.float64(rows.values[entry])
+            slot = np.uint64(np.int64(rows.values[entry]) & (TABLE_LENGTH - 1))
+            if small_counts[slot] == count:
+                _add(flat, rows.genes[entry], count, table[slot])
+            else:  # left for later, when their logarithms can vectorize
+                others[n_others], found[n_others] = rows.genes[entry], count
+                n_others += np.uint64(1)
+        likelihood_terms(found[:n_others], total, binomial, terms)
+        for index in range(n_others):
+            _add(flat, others[index], found[index], terms[index])
+
+
+@inlined
+def _add(flat: Array, gene: int, count: float, term: float) -> None:
+    at = np.uint64(2) * gene
+    flat[at], flat[at + np.uint64(1)] = flat[at] + count, flat[at + np.uint64(1)] + term
+
+
+@inner_kernel
+def likelihood_terms(counts: Array, total: float, binomial: bool, terms: Array) -> None:
+    for index in range(len(counts)):
+        terms[index] = _term(counts[index], total, binomial)
+
+
+@inlined
+def _term(count: float, total: float, binomial: bool) -> float:
+    share = count / total
+    seen = count * log(share) if share > 0 else 0.0
+    unseen = (total - count) * log1p(-share) if share < 1 else 0.0
+    return seen + unseen if binomial else seen

@@ -1,59 +1,91 @@
-"""Products and leading eigenpairs in GPU memory."""
+"""Launches kernels/columns.cu, kernels/deviance.cu and kernels/tallies.cu."""
+
+from functools import partial
 
 import numpy as np
 
-from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
-from gpunorm.device.products import product
-from gpunorm.stats._cuda_eigen import leading_eigenpairs
+from gpunorm.matrix._cuda import MOST_SEGMENT_THREADS, for_rows, for_segments, survey_rows
+from gpunorm.matrix.row_ops import sums_by_group
+from gpunorm.matrix.rows import GENE_OUT_OF_RANGE, MAYBE_DUPLICATE, Rows
+from gpunorm.stats._cpu import AffineTerms
+from gpunorm.stats._cpu_tallies import Request
 
-__all__ = ["Gram", "batch_products", "leading_eigenpairs"]
-
-# As in kernels/covariance.cu.
-WARP, WARPS = 32, 8
-# Eight strips leave 56% of the whole square's work. Thinner ones would not fill a GPU.
-N_STRIPS, THINNEST = 8, 256
+FILE = "columns.cu"
 
 
-def batch_products(
-    device: Device, terms: Array, tile: Array, batches: Array, n_batches: int
-) -> list[tuple[slice, Array, Array]]:
-    """As on the CPU, with one part for all batches."""
-    xp, n_terms, narrow = device.xp, terms.shape[1], terms.astype(np.float32)
-    if n_batches == 1:
-        return [(slice(0, n_terms), narrow.T @ tile, terms.T @ terms)]
-    offsets = xp.searchsorted(batches, xp.arange(n_batches + 1, dtype=batches.dtype))
+# Launches kernels/columns.cu.
 
-    def product(left: Array, right: Array) -> Array:
-        out = xp.empty((n_batches * n_terms, width := right.shape[1]), right.dtype)
-        arguments = device.asarray(left), device.asarray(right), offsets, n_terms, width, out
-        blocks = len(out), -(-width // WARP)
+
+def power_sums(rows: Rows, weights: Array, offsets: np.ndarray, sums: Array) -> None:
+    for_segments(FILE, "power_sums", rows, weights, offsets, sums)
+
+
+def capped_entries(rows: Rows, groups: Array, scales: Array, limits: Array, out: Array) -> None:
+    for_rows(FILE, "capped_entries", rows, groups, scales, limits, out)
+
+
+def affine_rows(
+    device: Device, terms: Array, groups: Array, model: AffineTerms, tile: Array
+) -> None:
+    (n_rows, width), arguments = tile.shape, (terms, groups, model, terms.shape[1])
+    threads = min(32 * -(-width // 256), 256)
+    device.launch(FILE, "affine_rows", *arguments, width, tile, blocks=n_rows, threads=threads)
+
+
+# Launches kernels/deviance.cu.
+
+
+# Cells with a larger total take logarithms, since the differences of the table would lose digits.
+TABLE_LENGTH = 1 << 16
+
+
+def saturated_sums(
+    rows: Rows, totals: Array, binomial: bool, offsets: np.ndarray, sums: Array
+) -> None:
+    # The tables, with their temporaries, take 32 bytes a number.
+    xp, length = rows.device.xp, min(TABLE_LENGTH, rows.device.chunk_bytes() // 32)
+    numbers = xp.arange(length, dtype=np.float64)
+    logs = xp.log(xp.maximum(numbers, 1))
+    tables = logs, numbers * logs, length
+    for_segments("deviance.cu", "saturated_sums", rows, totals, offsets, binomial, *tables, sums)
+
+
+def add_batches(
+    rows: Rows, totals: Array, binomial: bool, offsets: np.ndarray, sums: Array
+) -> None:
+    add_up = partial(saturated_sums, rows, totals, binomial)
+    pairs = sums_by_group(rows.device, offsets, (rows.n_genes, 2), add_up)
+    sums[:-1] += pairs[..., 0]
+    sums[-1] += pairs[..., 1].sum(axis=0)
+
+
+# The tallies of a chunk, in CUDA.
+
+
+def tally_rows(rows: Rows, request: Request, check: bool) -> tuple[Array, Array, int]:
+    device, whole = rows.device, len(rows.genes) == 0
+    cells = device.xp.zeros((len(rows), request.cell_columns))
+    shape = request.gene_columns, rows.n_genes
+    if check and not whole:
+        found = device.to_host(survey_rows(rows)[1])  # synchronizes
+        if flags := int(np.bitwise_or.reduce(found)) & (GENE_OUT_OF_RANGE | MAYBE_DUPLICATE):
+            return cells, device.xp.zeros(shape), flags
+    if request.cells:
+        sets, ranks = device.asarray(request.sets), device.asarray(request.ranks, np.int32)
+        arguments = whole, request.any_sign, sets, len(sets), ranks, len(ranks), cells
+        for_rows("tallies.cu", "tally_cells", rows, *arguments)
+
+    def add_up(offsets: np.ndarray, sums: Array) -> None:
+        wanted = request.any_sign, request.gene_totals, request.gene_detections
         device.launch(
-            "covariance.cu", "batch_products", *arguments, blocks=blocks, threads=WARPS * WARP
+            "tallies.cu",
+            "tally_genes",
+            *(rows, whole, *wanted, device.asarray(offsets), sums),
+            blocks=len(offsets) - 1,
+            threads=min(32 * -(-rows.n_genes // 256), MOST_SEGMENT_THREADS),
         )
-        return out
 
-    return [(slice(0, n_batches * n_terms), product(narrow, tile), product(terms, terms))]
-
-
-class Gram:
-    """Adds each tile's product with itself to a lower triangle, in strips of rows."""
-
-    n_slots = 1
-
-    def __init__(self, device: Device, width: int) -> None:
-        self._device, self._strips = device, slices_of(width, max(width // N_STRIPS + 1, THINNEST))
-        self._total = device.xp.zeros((width, width), np.float32)
-        self.tile_height = device.tile_bytes() // (4 * width)
-
-    def put(self, slot: int, tile: Array) -> None:
-        by_gene = self._device.xp.ascontiguousarray(tile.T)  # so that its strips need no copies
-        for strip in self._strips:
-            left = by_gene[: strip.stop].T
-            self._total[strip, : strip.stop] += product(self._device, by_gene[strip], left)
-
-    def add(self, n_slots: int) -> None:
-        """`put` has done it."""
-
-    def write(self, out: Array) -> None:
-        out[...] = self._total
+    if not request.gene_columns:
+        return cells, device.xp.zeros(shape), 0
+    return cells, sums_by_group(device, np.array([0, len(rows)]), shape, add_up)[0], 0

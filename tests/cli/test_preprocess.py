@@ -6,7 +6,7 @@ import pytest
 
 import gpunorm as gn
 from gpunorm.matrix import opening
-from tests.models.embedding.measures import neighbours
+from tests.embeddings.measures import neighbours
 
 anndata = pytest.importorskip("anndata")
 EMBEDDINGS = {

@@ -8,7 +8,7 @@ from sklearn.model_selection import ShuffleSplit
 from sklearn.neighbors import KNeighborsClassifier
 
 from gpunorm.comparison import scores
-from gpunorm.comparison.expression import choose_contrast, overlaps
+from gpunorm.comparison.scores import choose_contrast, overlaps
 
 
 def test_kappa_is_one_for_separate_groups_and_allows_for_chance():

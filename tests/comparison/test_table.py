@@ -5,9 +5,9 @@ import pytest
 import scipy.sparse as sp
 
 import gpunorm as gn
-from gpunorm.comparison.result import SCORES
+from gpunorm.comparison.table import SCORES
 from gpunorm.methods.registry import METHODS
-from gpunorm.models.simulation import estimation_error
+from gpunorm.simulation import estimation_error
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.r import run_r
-from gpunorm.models.simulation import draw
+from gpunorm.simulation import draw
 
 CALLS = """
 pooled <- function(...) scuttle::pooledSizeFactors(counts, positive = FALSE, ...)

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse as sp
 
 import gpunorm as gn
-from gpunorm.io.renumbering import renumbered
+from gpunorm.io.gene_names import renumbered
 from tests.studies import joined, samples, shuffled, write, write_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:The gene lists differ", "ignore:.*not unique")

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import gpunorm as gn
-from gpunorm.io.readers import text
+from gpunorm.io import text
 
 CLEAN = "gene,c1,c2,c3\nACTB,1200,0,3\nNA,0,100000,1\nHLA-A,4,0,0\n"
 COUNTS = [[1200, 0, 4], [0, 100_000, 0], [3, 1, 0]]

@@ -7,15 +7,13 @@ import pytest
 import scipy.sparse as sp
 
 import gpunorm as gn
+from gpunorm.embeddings.residuals import fit_null_model
 from gpunorm.factors.pooling import _cuda as pooling_cuda
-from gpunorm.factors.pooling.arcs import plan_arcs
-from gpunorm.factors.pooling.design import DEFAULT_POOL_SIZES
-from gpunorm.matrix import Rows, as_counts
-from gpunorm.matrix import _cuda as counts_cuda
-from gpunorm.matrix.gene_sums import gene_totals, weighted_gene_sums
-from gpunorm.models.residuals.model import fit_null_model
-from gpunorm.stats.deviance.sums import saturated_sums
-from gpunorm.stats.pca import principal_axes
+from gpunorm.factors.pooling.design import DEFAULT_POOL_SIZES, plan_arcs
+from gpunorm.matrix import Rows, _cuda, as_counts
+from gpunorm.matrix.row_ops import gene_totals, weighted_gene_sums
+from gpunorm.stats.deviance import saturated_sums
+from gpunorm.stats.pca.components import principal_axes
 from tests.emulator import unavailable_reason
 from tests.kernels.work import FEW, MANY, ROUTINES, X, work_of
 
@@ -76,7 +74,7 @@ def test_the_grids_fill_an_h100(small_gpu, monkeypatch, n_cells):
     sizes = np.array(DEFAULT_POOL_SIZES)
     arcs = plan_arcs(groups, np.full(len(groups) - 1, n_kept), sizes)
 
-    counts_cuda.survey_rows(rows)  # for all that give each row a warp
+    _cuda.survey_rows(rows)  # for all that give each row a warp
     gene_totals(rows)
     weighted_gene_sums(rows, per_row, groups)
     saturated_sums(rows, per_row, groups[[0, -1]], binomial=True)

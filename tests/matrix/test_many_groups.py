@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpunorm as gn
-from gpunorm.models.simulation import draw
+from gpunorm.simulation import draw
 
 X = draw("moderate", n_cells=1200, n_genes=2000, depth=0.3).counts
 GROUPS = np.arange(1200) // 2

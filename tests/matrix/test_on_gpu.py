@@ -7,8 +7,8 @@ import scipy.sparse as sp
 import gpunorm as gn
 from gpunorm.device import selection
 from gpunorm.matrix import as_counts
-from gpunorm.matrix.entries import entries_of
-from gpunorm.matrix.subsetting import subset_in_memory
+from gpunorm.matrix.rows import entries_of
+from gpunorm.matrix.subset import subset_in_memory
 from tests.matrices import dense, with_int64_indices
 
 COUNTS = np.random.default_rng(0).poisson(2, (600, 400)).astype(np.float32)

@@ -6,7 +6,8 @@ import scipy.sparse as sp
 
 from gpunorm import InputError
 from gpunorm.device import CpuDevice
-from gpunorm.stats.tallies import Request, tally
+from gpunorm.stats._cpu_tallies import Request
+from gpunorm.stats.tallies import tally
 from tests.matrices import GPU_FORMS, HOST_FORMS, awkward_counts
 
 COUNTS = awkward_counts(21, 70)[0]

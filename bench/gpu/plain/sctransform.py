@@ -4,10 +4,15 @@ import numpy as np
 
 from bench.gpu.plain.count_models import principal_components
 from bench.gpu.plain.rows import blocks_of, dense, dense_columns, totals_of
-from gpunorm.models.sctransform.fit import N_CELLS, N_GENES, random_draws
-from gpunorm.models.sctransform.gene_fits import GeneFits, dispersion_trend
-from gpunorm.models.sctransform.regularizing import regularized
-from gpunorm.models.sctransform.survey import Survey
+from gpunorm.embeddings.sctransform.fit import (
+    N_CELLS,
+    N_GENES,
+    GeneFits,
+    Survey,
+    dispersion_trend,
+    random_draws,
+    regularized,
+)
 
 NEWTON_STEPS, HALVINGS = 8, 24
 

@@ -12,13 +12,10 @@ from numba.extending import intrinsic
 
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
-from gpunorm.device.cache_lines import ENTRIES_PER_LINE, aligned, prefetch
-from gpunorm.device.elementary import log1p
+from gpunorm.device.base import sum_over
 from gpunorm.device.jit import inner_kernel, kernel
-from gpunorm.device.summing import sum_over
-from gpunorm.device.vectors import everywhere, vector_at
-from gpunorm.matrix._cpu import ROWS_PER_TASK, for_rows
-from gpunorm.matrix._cpu_gather import gather_chosen
+from gpunorm.device.simd import ENTRIES_PER_LINE, aligned, everywhere, log1p, prefetch, vector_at
+from gpunorm.matrix._cpu import ROWS_PER_TASK, for_rows, gather_chosen
 from gpunorm.matrix.rows import RowArrays, Rows
 
 #: A basis is padded to this many columns, which fill whole vectors. It must have fewer.
@@ -194,3 +191,45 @@ def _add_product(builder: Any, target: Any, weight: Any, source: Any) -> None:
     old, terms = builder.load(target, align=4), builder.load(source, align=4)
     product = builder.fmul(everywhere(builder, weight, terms.type), terms, flags=["contract"])
     builder.store(builder.fadd(old, product, flags=["contract"]), target, align=4)
+
+
+# Ranks within dense rows, in Numba.
+
+
+# Whole numbers below this are tallied, and only the few others are sorted.
+N_TALLIED = 128
+
+
+def rank_rows(device: Device, counts: Array, out: Array) -> None:
+    _rank_rows(counts, out)
+
+
+@kernel
+def _rank_rows(counts: Array, out: Array) -> None:
+    width = counts.shape[1]
+    tally, ranks, others = np.empty(N_TALLIED, np.int64), np.empty(N_TALLIED), np.empty(width)
+    for row in range(len(counts)):
+        values, n_others = counts[row], 0
+        tally[:] = 0
+        for value in values:
+            if _is_tallied(value):
+                tally[int(value)] += 1
+            else:
+                others[n_others] = value
+                n_others += 1
+        ordered, up_to = np.sort(others[:n_others]), np.cumsum(tally)
+        for level in range(N_TALLIED):
+            n_below = up_to[level] - tally[level] + np.searchsorted(ordered, level)
+            ranks[level] = 2 * n_below + tally[level] - width
+        for column, value in enumerate(values):
+            if _is_tallied(value):
+                out[row, column] = ranks[int(value)]
+            else:
+                first = np.searchsorted(ordered, value)
+                stop = np.searchsorted(ordered, value, side="right")
+                out[row, column] = 2 * up_to[int(min(value, N_TALLIED - 1))] + first + stop - width
+
+
+@kernel
+def _is_tallied(value: float) -> bool:
+    return value < N_TALLIED and value == int(value)

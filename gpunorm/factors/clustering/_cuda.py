@@ -6,8 +6,8 @@ import numpy as np
 
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
+from gpunorm.matrix._cuda import spread_rows
 from gpunorm.matrix.rows import Rows
-from gpunorm.matrix.scaling._cuda import spread_rows
 
 
 def scores(features: Rows, basis: Array) -> Array:
@@ -54,3 +54,14 @@ def _tiles(
         tile = scratch[: part.stop - part.start]
         spread_rows(rows[part], multipliers[part], take_log, columns, tile)
         yield tile
+
+
+# Launches kernels/ranks.cu.
+
+
+THREADS = 256
+
+
+def rank_rows(device: Device, counts: Array, out: Array) -> None:
+    arguments = counts, device.xp.sort(counts, axis=1), counts.shape[1], out
+    device.launch("ranks.cu", "rank_rows", *arguments, blocks=len(counts), threads=THREADS)

@@ -1,15 +1,45 @@
-"""Sums along the ring and pool medians, in Numba."""
+"""The groups' profiles, the sums along their rings, and the pools' medians, in Numba."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
+from gpunorm.base.slices import slices_within
 from gpunorm.device import Array, Device
-from gpunorm.device.jit import reordering_kernel
-from gpunorm.factors.pooling._cpu_profiles import measure_profiles
-from gpunorm.factors.pooling._cpu_walk import walk_arc
-from gpunorm.factors.pooling.arcs import FIRST_ROW, GROUP, N_STARTS, RING_LENGTH, WIDTH
-from gpunorm.matrix.rows import Rows
+from gpunorm.device.jit import inlined_kernel, inner_kernel, kernel, reordering_kernel
+from gpunorm.device.simd import CACHE_LINE, ENTRIES_PER_LINE, aligned, prefetch
+from gpunorm.factors.pooling._cpu_median import (
+    KEY_BLOCK,
+    LARGEST_KEY,
+    RANKED_KEYS,
+    RANKED_VALUES,
+    add_steps,
+    at_ranks,
+    count_below,
+    count_bits,
+    find_between,
+    next_gene,
+    pack_steps,
+    ranked_below,
+    searched_median,
+)
+from gpunorm.factors.pooling.design import (
+    FIRST_ROW,
+    GROUP,
+    N_STARTS,
+    RING_LENGTH,
+    WIDTH,
+    Measured,
+    Recipe,
+)
+from gpunorm.matrix.row_ops import joined
+from gpunorm.matrix.rows import RowArrays, Rows
 
 __all__ = ["measure_profiles", "pool_excess", "pool_medians"]
+
+
+# Sums along the ring and pool medians, in Numba.
 
 
 def pool_medians(
@@ -54,3 +84,378 @@ def _pool_excess(medians: Array, arc: Array, sizes: Array, excess: Array) -> Non
             for step in range(np.uint64(start), np.uint64(start + size)):
                 total += unrolled[step]
             excess[first_place + start] += total
+
+
+# Each group's average profile, in Numba.
+
+
+ENTRIES_PER_TASK = 1 << 20
+
+
+def measure_profiles(
+    rows: Rows, cell_weights: Array, offsets: np.ndarray, mean_scales: np.ndarray, recipe: Recipe
+) -> Measured:
+    n_entries = np.add.reduceat(rows.ends - rows.starts, offsets[:-1])
+    arrays, n_genes = rows.numba_arrays, rows.n_genes
+
+    def empty_rows(groups: slice, dtype: Any) -> RowArrays:
+        most = np.minimum(n_entries[groups], n_genes).sum() + 1
+        ends = np.zeros(groups.stop - groups.start + 1, np.int64)
+        return RowArrays(np.empty(most, dtype), np.empty(most, np.int32), ends[:-1], ends[1:])
+
+    def filled(out: RowArrays) -> Rows:
+        values, genes = out.values[: out.ends[-1]], out.genes[: out.ends[-1]]
+        return Rows(rows.device, n_genes, values, genes, out.starts, out.ends)
+
+    def measure(groups: slice) -> tuple[Rows, Rows, np.ndarray]:
+        profiles, kept = empty_rows(groups, recipe.dtype), empty_rows(groups, np.float64)
+        pairs = np.zeros(n_genes * recipe.with_pairs)
+        of_groups = offsets[groups.start : groups.stop + 1], mean_scales[groups]
+        of_genes = recipe.genes, recipe.min_mean
+        _measure(arrays, cell_weights, *of_groups, *of_genes, profiles, kept, pairs)
+        return filled(profiles), filled(kept), pairs
+
+    tasks = slices_within(n_entries + n_genes, ENTRIES_PER_TASK)
+    profiles, kept, pairs = zip(*rows.device.map(measure, tasks), strict=True)
+    total = np.sum(pairs, axis=0) if recipe.with_pairs else None
+    n_kept = sum(len(part.values) for part in kept)
+    return Measured(profiles, joined(rows.device, kept, n_kept), total)
+
+
+@kernel
+def _measure(
+    rows: RowArrays,
+    cell_weights: Array,
+    offsets: Array,
+    mean_scales: Array,
+    allowed: Array,
+    min_mean: float,
+    profiles: RowArrays,
+    kept: RowArrays,
+    pairs: Array,
+) -> None:
+    sums, seen = np.zeros(len(allowed)), np.empty(len(allowed) + 1, np.uint32)
+    n_stored = n_kept = np.uint64(0)
+    for group, mean_scale in enumerate(mean_scales):
+        first, end = offsets[group], offsets[group + 1]
+        for row in range(first, end):
+            _add_row(rows, row, cell_weights[row], sums, pairs)
+        n_seen = np.uint64(0)
+        for gene in range(len(sums)):
+            sums[gene] = sums[gene] / (end - first) * mean_scale if allowed[gene] else 0.0
+        for gene in range(len(sums)):  # a branch here would be a coin toss
+            seen[n_seen] = gene
+            n_seen += np.uint64(sums[gene] != 0)
+        for index in range(n_seen):
+            gene = seen[index]
+            profiles.values[n_stored + index] = kept.values[n_kept] = mean = sums[gene]
+            profiles.genes[n_stored + index] = kept.genes[n_kept] = gene
+            n_kept += np.uint64(mean >= min_mean)
+        n_stored += n_seen
+        profiles.ends[group], kept.ends[group], sums[:] = n_stored, n_kept, 0
+
+
+@inlined_kernel
+def _add_row(rows: RowArrays, row: int, weight: float, sums: Array, pairs: Array) -> None:
+    """Meanwhile it fetches the next row, which lies anywhere in memory."""
+    line, end = np.uint64(ENTRIES_PER_LINE), rows.ends[row]
+    entry, ahead = rows.starts[row], rows.starts[min(row + 1, len(rows.starts) - 1)]
+    with_pairs = len(pairs) > 0
+    while entry + line <= end:
+        prefetch(rows.values, ahead)
+        prefetch(rows.genes, ahead)
+        if with_pairs:
+            for step in range(line):
+                _add_entry(rows, entry + step, weight, sums, pairs, True)
+        else:
+            for step in range(line):
+                _add_entry(rows, entry + step, weight, sums, pairs, False)
+        entry, ahead = entry + line, ahead + line
+    for rest in range(entry, end):
+        _add_entry(rows, rest, weight, sums, pairs, with_pairs)
+
+
+@inlined_kernel
+def _add_entry(
+    rows: RowArrays, entry: int, weight: float, sums: Array, pairs: Array, with_pairs: bool
+) -> None:
+    gene, count = rows.genes[entry], np.float64(rows.values[entry])
+    sums[gene] += count * weight
+    if with_pairs:
+        pairs[gene] += count * (count - 1)
+
+
+# Walks along an arc, adding one cell after another, and takes the pools that end on each.
+# The ratios are differences of float64 prefix sums, which are too large for the cache and seldom
+# read. Their keys come from integer copies. A pool's keys are those of the next smaller pool plus
+# the `steps` of the cells that it has more, and evenly spaced sizes share one table of steps.
+
+
+# Genes that are not kept are added to this many spare sums, so that they do not wait on one.
+N_SPARE = 128
+# A count that is within this many ranks of the middle foretells the median well enough for a
+# window of so many keys to hold it.
+NEAR_RANKS, WINDOW_RANKS = 20, 20
+MOST_TRIES = 4
+SUMS_PER_LINE = CACHE_LINE // 8
+_PADDING = np.repeat([0, np.inf], RANKED_VALUES)
+
+
+class _Rings(NamedTuple):
+    """The last few rows of each table. The row for `end` cells is `end` modulo their number."""
+
+    prefix: Array
+    coarse: Array
+    #: For each distinct gap between sizes, the rows from `offsets[i]` up to `offsets[i + 1]`.
+    steps: Array
+    gaps: Array
+    offsets: Array
+    #: For each size, its gap's number; and for each gap, its newest row.
+    which: Array
+    newest: Array
+
+
+class _Search(NamedTuple):
+    keys: Array
+    queue: Array
+    values: Array
+    #: Those in the window around the median.
+    near_keys: Array
+    near_genes: Array
+    #: For each size: the last median's key, and the keys between two ranks there.
+    guesses: Array
+    spacings: Array
+    #: For each size: the genes that may be in the middle; their number, or 0 if nothing is left
+    #: to do; and how many genes lie below them.
+    undecided: Array
+    n_undecided: Array
+    n_below: Array
+
+
+@kernel
+def walk_arc(
+    rows: RowArrays,
+    cell_weights: Array,
+    genes: Array,
+    means: Array,
+    n_genes: int,
+    arc: Array,
+    sizes: Array,
+    medians: Array,
+) -> None:
+    ring_length, width = arc[2], arc[6]
+    padded = -(-width // KEY_BLOCK) * KEY_BLOCK
+    slots, weights = np.empty(n_genes, np.uint32), np.empty(width)
+    for gene in range(n_genes):
+        slots[gene] = width + (gene & (N_SPARE - 1))
+    for column in range(width):
+        slots[genes[column]], weights[column] = column, 1 / means[column]
+    # Keys reach twice the largest size. A gene's ratios add up to the ring's length, and an arc
+    # goes round less than twice.
+    ticks = min(LARGEST_KEY / (2 * sizes[-1]), 2.0**29 / ring_length)
+    sums, to_ticks = aligned(width + N_SPARE, np.float64), aligned(width, np.float64)
+    sums[:] = 0
+    for gene in range(width):
+        to_ticks[gene] = weights[gene] * ticks
+    rings, search = _rings(sizes, padded), _search(sizes, width, padded, ticks)
+    of_genes = slots, weights, to_ticks, sums
+    _walk(rows, cell_weights, of_genes, arc, sizes, ticks, rings, search, medians)
+
+
+@kernel
+def _rings(sizes: Array, padded: int) -> _Rings:
+    gaps, which = np.empty(len(sizes), np.int64), np.empty(len(sizes), np.int64)
+    lengths, n_gaps, widest = np.empty(len(sizes), np.int64), 0, 0
+    for index, size in enumerate(sizes):
+        smaller, number = sizes[index - 1] if index else 0, 0
+        while number < n_gaps and gaps[number] != size - smaller:
+            number += 1
+        gaps[number], lengths[number], which[index] = size - smaller, smaller + 1, number
+        n_gaps, widest = max(n_gaps, number + 1), max(widest, size - smaller)
+    offsets = np.zeros(n_gaps + 1, np.int64)
+    for number in range(n_gaps):
+        offsets[number + 1] = offsets[number] + lengths[number]
+    prefix = aligned((sizes[-1] + 1) * padded, np.float64).reshape(-1, padded)
+    coarse = aligned((widest + 1) * padded, np.int32).reshape(-1, padded)
+    prefix[0] = coarse[0] = 0
+    coarse[:, -KEY_BLOCK:] = 0
+    steps = aligned(offsets[-1] * padded, np.int16)
+    return _Rings(prefix, coarse, steps, gaps[:n_gaps], offsets, which, np.empty(n_gaps, np.int64))
+
+
+@kernel
+def _search(sizes: Array, width: int, padded: int, ticks: float) -> _Search:
+    guesses, spacings = np.empty(len(sizes)), np.empty(len(sizes))
+    for index, size in enumerate(sizes):
+        guesses[index] = size * ticks
+        spacings[index] = 4 * np.sqrt(size) * ticks / width  # as is usual in droplet data
+    return _Search(
+        aligned(padded, np.int16),
+        np.empty(2 * padded + 2, np.uint64),
+        np.empty(max(width, len(sizes) * RANKED_VALUES) + RANKED_VALUES),
+        aligned(RANKED_KEYS, np.int16),
+        np.zeros(RANKED_KEYS + 1, np.uint32),
+        guesses,
+        spacings,
+        np.zeros(len(sizes) * RANKED_VALUES, np.uint32),
+        np.zeros(len(sizes), np.int64),
+        np.zeros(len(sizes), np.int64),
+    )
+
+
+@inner_kernel
+def _walk(
+    rows: RowArrays,
+    cell_weights: Array,
+    of_genes: tuple[Array, Array, Array, Array],
+    arc: Array,
+    sizes: Array,
+    ticks: float,
+    rings: _Rings,
+    search: _Search,
+    medians: Array,
+) -> None:
+    first_row, ring_length, first_place, n_starts, n_cells = arc[1], arc[2], arc[3], arc[4], arc[5]
+    slots, weights, to_ticks, sums = of_genes
+    prefix, keys, padded = rings.prefix, search.keys, len(search.keys)
+    sum_lines = -(-padded // (SUMS_PER_LINE * len(sizes)))
+    for end in range(1, n_cells + 1):
+        row = first_row + (first_place + end - 1) % ring_length
+        weight = cell_weights[row]
+        for entry in range(rows.starts[row], rows.ends[row]):
+            sums[slots[rows.genes[entry]]] += rows.values[entry] * weight
+        _record(sums, to_ticks, end, rings)
+
+        # The next cell and the place for its sums are fetched bit by bit, between other work.
+        row = first_row + (first_place + end) % ring_length
+        ahead, stop = np.int64(rows.starts[row]), np.int64(rows.ends[row])
+        n_lines = (stop - ahead) // (ENTRIES_PER_LINE * len(sizes)) + 1
+
+        next_sums, fetched = prefix[(end + 1) % len(prefix)], 0
+        keys[:] = 0
+        keys[len(weights) :] = LARGEST_KEY  # the padding counts as larger than every gene
+        after, smaller, column = end % len(prefix), 0, first_row + first_place + end
+        for index in range(len(sizes)):
+            for _ in range(n_lines):
+                prefetch(rows.values, ahead)
+                prefetch(rows.genes, ahead)
+                ahead += ENTRIES_PER_LINE
+            size, gap = sizes[index], rings.which[index]
+            if size > end:
+                continue
+            step = rings.newest[gap] - smaller
+            if step < rings.offsets[gap]:
+                step += rings.offsets[gap + 1] - rings.offsets[gap]
+            smaller, pivot = size, _as_pivot(search.guesses[index])
+            count = add_steps(keys, padded, rings.steps, step * padded, pivot)
+            for _ in range(sum_lines):
+                prefetch(next_sums, fetched)
+                fetched += SUMS_PER_LINE
+            if end - size >= n_starts:
+                continue
+            before = prefix[after - size]
+            if not _narrow(search, index, before, len(weights), pivot, count):
+                guess = _as_pivot(search.guesses[index]), search.spacings[index]
+                pool = before, prefix[after], weights
+                median = searched_median(keys, *guess, *pool, search.queue, search.values)
+                medians[index, column - size], search.guesses[index] = median, median * ticks
+        _decide(search, prefix, after, weights, sizes, medians, column)
+
+
+@inlined_kernel
+def _record(sums: Array, to_ticks: Array, end: int, rings: _Rings) -> None:
+    coarse, padded = rings.coarse, rings.coarse.shape[1]
+    after = end % len(coarse)
+    exact, rounded = rings.prefix[end % len(rings.prefix)], coarse[after]
+    for gene in range(len(to_ticks)):
+        exact[gene], rounded[gene] = sums[gene], np.int32(sums[gene] * to_ticks[gene])
+    for number in range(len(rings.gaps)):
+        gap, low, high = rings.gaps[number], rings.offsets[number], rings.offsets[number + 1]
+        if gap <= end:
+            before = (end - gap) % len(coarse) * padded
+            rings.newest[number] = step = low + end % (high - low)
+            for first in range(0, padded, KEY_BLOCK):
+                target = step * padded + first
+                pack_steps(coarse, before + first, after * padded + first, rings.steps, target)
+
+
+@inlined_kernel
+def _as_pivot(key: float) -> int:
+    return int(min(max(key + 0.5, 1.0), LARGEST_KEY))
+
+
+@inlined_kernel
+def _narrow(search: _Search, index: int, before: Array, width: int, pivot: int, count: int) -> bool:
+    """Tries to leave a few genes for `_decide`, given the count of the keys below the pivot."""
+    keys, near_keys, spacing = search.keys, search.near_keys, search.spacings[index]
+    lower_rank, upper_rank = (width - 1) // 2, width // 2
+    centre = pivot + (width / 2 - count) * spacing
+    for _ in range(MOST_TRIES):
+        if centre < 1:
+            break
+        if abs(width / 2 - count) > NEAR_RANKS:
+            pivot = _as_pivot(centre)
+            count = count_below(keys, len(keys), pivot)
+            centre = pivot + (width / 2 - count) * spacing
+        reach = WINDOW_RANKS / 2 * spacing + 1
+        low, high = _as_pivot(centre - reach), _as_pivot(centre + reach)
+        n_below, n_found, n_blocks = find_between(keys, low, high, search.queue)
+        # The next pool's spacing follows this one's, slowly.
+        change = min(n_found / (WINDOW_RANKS + 2 / spacing), 4.0) - 1
+        search.spacings[index] = max(min(spacing * (1 - change / 16), LARGEST_KEY), 0.01)
+        if n_found > RANKED_KEYS:
+            break
+        if not (n_below <= lower_rank and upper_rank < n_below + n_found):
+            pivot, count = (low, n_below) if lower_rank < n_below else (high, n_below + n_found)
+            centre = pivot + (width / 2 - count) * spacing
+            continue
+
+        for place in range(RANKED_KEYS):
+            near_keys[place] = LARGEST_KEY
+        for place in range(n_found):
+            gene, n_blocks = next_gene(search.queue, place, n_blocks)
+            search.near_genes[place], near_keys[place] = gene, keys[gene]
+        lower, upper = at_ranks(near_keys, 0, lower_rank - n_below, upper_rank - n_below)
+        centre, count = lower + 1.0, upper_rank
+        if low < lower and upper + 1 < high:
+            below = ranked_below(near_keys, 0, np.int16(lower - 1))
+            undecided = ranked_below(near_keys, 0, np.int16(upper + 2)) ^ below
+            if count_bits(undecided) > RANKED_VALUES:
+                break
+            search.guesses[index], search.n_undecided[index] = centre, count_bits(undecided)
+            search.n_below[index] = n_below + count_bits(below)
+            for place in range(RANKED_VALUES):
+                gene = search.near_genes[trailing_zeros(undecided | np.uint64(1 << RANKED_KEYS))]
+                search.undecided[np.uint64(index * RANKED_VALUES + place)] = gene
+                prefetch(before, gene)
+                undecided &= undecided - np.uint64(1)
+            return True
+    search.guesses[index] = centre
+    return False
+
+
+@inlined_kernel
+def _decide(
+    search: _Search,
+    prefix: Array,
+    after: int,
+    weights: Array,
+    sizes: Array,
+    medians: Array,
+    column: int,
+) -> None:
+    """Ranks the undecided genes of all sizes, whose sums have been fetched in the meantime."""
+    values, later = search.values, prefix[after]
+    for index in range(len(sizes)):
+        earlier, n_unused = prefix[after - sizes[index]], RANKED_VALUES - search.n_undecided[index]
+        for place in range(RANKED_VALUES):
+            gene = search.undecided[np.uint64(index * RANKED_VALUES + place)]
+            value = (later[gene] - earlier[gene]) * weights[gene]
+            values[index * RANKED_VALUES + place] = value + _PADDING[np.uint64(place + n_unused)]
+    lower_rank, upper_rank = (len(weights) - 1) // 2, len(weights) // 2
+    for index in range(len(sizes)):
+        if search.n_undecided[index]:
+            first, n_below = index * RANKED_VALUES, search.n_below[index]
+            lower, upper = at_ranks(values, first, lower_rank - n_below, upper_rank - n_below)
+            medians[index, column - sizes[index]] = (lower + upper) / 2
+            search.n_undecided[index] = 0

@@ -1,7 +1,8 @@
-"""Pooling's options, checked and resolved against the counts."""
+"""Pooling's plan: its options, the groups and their rings, and what the kernels take and give."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,20 @@ from gpunorm.base.options import (
     as_switch,
     require_positive,
 )
-from gpunorm.factors.clustering import rank_clusters, rough_clusters
-from gpunorm.factors.pooling.batches import combined, renumbered
-from gpunorm.matrix import Counts
-from gpunorm.stats.sizes import cells_with_counts, in_genes
+from gpunorm.base.slices import offsets_of
+from gpunorm.device import Array, CpuDevice, Device
+from gpunorm.factors.clustering.kmeans import rough_clusters
+from gpunorm.factors.clustering.ranks import rank_clusters
+from gpunorm.matrix import Counts, Rows, _cpu, _cuda
+from gpunorm.stats.fit import cells_with_counts, in_genes
 
 DEFAULT_POOL_SIZES = tuple(range(21, 102, 5))
 # From this median total on, counts are taken to be reads rather than molecules.
 DEEP_TOTAL = 100_000
 SMALLEST_MIN_MEAN = 1e-8
+
+
+# Pooling's options, checked and resolved against the counts.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,3 +180,210 @@ def _cells_of(cluster: Any, cluster_of_cell: np.ndarray, cells: np.ndarray) -> n
             f"{listed(sorted(set(labels), key=lambda name: (isinstance(name, str), name)))}."
         )
     return cluster_of_cell == labels[labels.index(cluster)]
+
+
+# Divides clusters by batch, so that no pool mixes batches.
+
+
+# The few pool sizes that fit a smaller part leave the system so nearly singular that its solution
+# is several times noisier than library sizes are among cells of one kind.
+LEAST_POOL_SIZES = 5
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A part is the cells of one cluster in one batch.
+
+    Those that are too small for any pool are also too noisy to be given a level of their own. Each
+    cluster's are kept together as one more part, which is not pooled.
+    """
+
+    #: Each cell's part.
+    codes: np.ndarray
+    #: Each part's cluster.
+    clusters: np.ndarray
+    #: Whether each part is to be pooled.
+    pooled: np.ndarray
+
+
+def whole_clusters(clusters: np.ndarray) -> Parts:
+    n_clusters = clusters.max() + 1
+    return Parts(clusters, np.arange(n_clusters), np.ones(n_clusters, bool))
+
+
+def divide_by_batch(clusters: np.ndarray, batches: np.ndarray, pool_sizes: np.ndarray) -> Parts:
+    codes = combined(clusters, batches)
+    too_small = np.bincount(codes)[codes] < pool_sizes[0]
+    codes = combined(clusters, np.where(too_small, 0, batches + 1))
+    pooled = np.bincount(codes) >= least_stable_size(pool_sizes)
+    pooled[codes[too_small]] = False
+    part_clusters = np.empty(len(pooled), np.intp)
+    part_clusters[codes] = clusters
+    return Parts(codes, part_clusters, pooled)
+
+
+def least_stable_size(pool_sizes: np.ndarray) -> int:
+    return int(pool_sizes[:LEAST_POOL_SIZES][-1])
+
+
+def combined(major: np.ndarray, minor: np.ndarray) -> np.ndarray:
+    """Numbers the distinct pairs of two codes from 0, in order."""
+    return renumbered(major.astype(np.int64) * (minor.max() + 1) + minor)[1]
+
+
+def renumbered(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct codes, and each one's place among them. Small codes need no sorting."""
+    if codes.max() > len(codes):
+        return np.unique(codes, return_inverse=True)
+    present = np.bincount(codes) > 0
+    return np.flatnonzero(present), (np.cumsum(present) - 1)[codes]
+
+
+# Deals clusters into groups of bounded size, and lays each group's cells on a ring.
+
+
+# All arrays with an entry a cell that exist at a time.
+BYTES_PER_CELL = 160
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Arrays with an entry for each of `cells` are on the device, and all others on the host."""
+
+    device: Device
+    #: The cells of one group after another, each group in ring order.
+    cells: np.ndarray
+    #: Group g is `cells[offsets[g]:offsets[g + 1]]`.
+    offsets: np.ndarray
+    #: What each group was dealt from: a cluster or, with batches, one of its `Parts`.
+    parts: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @cached_property
+    def members(self) -> Array:
+        """`cells`, on the device."""
+        return self.device.asarray(self.cells)
+
+    @cached_property
+    def _offsets(self) -> Array:
+        return self.device.asarray(self.offsets)
+
+    @cached_property
+    def _numbers(self) -> Array:
+        xp = self.device.xp
+        return xp.searchsorted(self._offsets[1:], xp.arange(len(self.cells)), "right")
+
+    def of_members(self, of_all_cells: np.ndarray) -> Array:
+        """The entries of `cells`, from a host array with one for every cell of the matrix."""
+        return self.device.asarray(of_all_cells)[self.members]
+
+    def for_cells(self, per_group: np.ndarray) -> Array:
+        """One value a group, repeated for each of `cells`."""
+        return self.device.asarray(per_group)[self._numbers]
+
+    def means(self, per_cell: Array) -> np.ndarray:
+        """Each group's mean, of one value for each of `cells`."""
+        device, values = self.device, self.device.asarray(per_cell, np.float64)
+        sums = device.kernels(_cpu, _cuda).sum_runs(
+            device, values, self._offsets[:-1], self._offsets[1:]
+        )
+        return device.to_host(sums) / self.sizes
+
+
+def room_for(device: Device, n_bytes: int) -> Device:
+    """Where to keep that much: on the device, unless it would crowd out the counts."""
+    return device if device.kind == "cpu" or 8 * n_bytes <= device.free_bytes() else CpuDevice()
+
+
+def split_into_groups(
+    device: Device, cells: np.ndarray, clusters: np.ndarray, scales: np.ndarray, max_size: int
+) -> Groups:
+    """Group `cells`, given each one's cluster number, and the scales of all cells."""
+    device = room_for(device, BYTES_PER_CELL * len(cells))
+    xp = device.xp
+    members, cluster = device.asarray(cells), device.asarray(clusters)
+    order = xp.argsort(cluster, kind="stable")
+    members, cluster = members[order], cluster[order]
+    ends = xp.searchsorted(cluster, xp.arange(int(cluster[-1]) + 1), "right")
+    cluster_sizes = np.diff(device.to_host(ends), prepend=0)
+    groups_in_cluster = -(-cluster_sizes // max_size)
+    first_group = offsets_of(groups_in_cluster)
+
+    turn = xp.arange(len(cells)) - device.asarray(offsets_of(cluster_sizes))[cluster]
+    group = device.asarray(first_group)[cluster] + turn % device.asarray(groups_in_cluster)[cluster]
+    by_group_and_scale = xp.lexsort(xp.stack([device.asarray(scales)[members], group]))
+    members, group = members[by_group_and_scale], group[by_group_and_scale]
+
+    # Up the even ranks and down the odd ones, so that all neighbours have like scales.
+    offsets = xp.searchsorted(group, xp.arange(int(first_group[-1]) + 1))
+    start, end = offsets[group], offsets[group + 1]
+    rank = xp.arange(len(cells)) - start
+    ring = xp.empty_like(members)
+    ring[xp.where(rank % 2 == 0, start + rank // 2, end - 1 - rank // 2)] = members
+    return Groups(
+        device,
+        device.to_host(ring),
+        device.to_host(offsets).astype(np.int64),
+        np.repeat(np.arange(len(cluster_sizes)), groups_in_cluster),
+    )
+
+
+# What both devices' `measure_profiles` take and give.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    #: The mask of the genes that count, on the device.
+    genes: Array
+    min_mean: float
+    #: In which profiles are stored.
+    dtype: np.dtype
+    #: Whether `Measured.pairs` will probably be needed.
+    with_pairs: bool
+
+
+@dataclass(frozen=True)
+class Measured:
+    #: Those of consecutive groups, in parts.
+    profiles: Sequence[Rows]
+    #: For each group, the genes that reach `min_mean`, in float64.
+    kept: Rows
+    #: Each gene's sum of count x (count - 1), if it is wanted and comes cheaply.
+    pairs: np.ndarray | None
+
+
+# Cuts rings into stretches whose pools can be worked on independently.
+
+
+#: The columns of the table; `Arc` in kernels/pooling.cu has the same.
+GROUP, FIRST_ROW, RING_LENGTH, FIRST_PLACE, N_STARTS, N_CELLS, WIDTH = range(7)
+
+# Neighbouring arcs overlap by a pool, so shorter ones repeat more work.
+MOST_STARTS = 1024
+
+
+def plan_arcs(offsets: np.ndarray, widths: np.ndarray, pool_sizes: np.ndarray) -> np.ndarray:
+    """A row for each arc of each group that has pools and genes.
+
+    An arc has the pools that start at N_STARTS ring places from FIRST_PLACE on. They cover N_CELLS
+    cells, going round the ring's end where they must. WIDTH is the group's number of kept genes.
+    """
+    lengths = np.diff(offsets)
+    arcs_in_group = np.where(
+        (lengths >= pool_sizes[0]) & (widths > 0), -(-lengths // MOST_STARTS), 0
+    )
+    group = np.repeat(np.arange(len(lengths)), arcs_in_group)
+    index = np.arange(len(group)) - offsets_of(arcs_in_group)[group]
+    length, n_arcs = lengths[group], arcs_in_group[group]
+    first_place = index * length // n_arcs
+    n_starts = (index + 1) * length // n_arcs - first_place
+    largest_pool = pool_sizes[np.searchsorted(pool_sizes, length, "right") - 1]
+    n_cells = n_starts + largest_pool - 1
+    columns = [group, offsets[group], length, first_place, n_starts, n_cells, widths[group]]
+    return np.stack(columns, axis=1).astype(np.int64)

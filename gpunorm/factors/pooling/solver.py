@@ -1,15 +1,15 @@
-"""Least squares with a lower bound, for many groups at once.
+"""Solves the pooling systems of many groups at once, and foresees the noise of the solutions."""
 
-Block principal pivoting (Judice and Pires 1994) finds the cells that lie on the bound. For each
-trial set, conjugate gradients solve for the others. The circulant's inverse is their
-preconditioner, and is exact while no cell is bound.
-"""
+from dataclasses import dataclass
 
 import numpy as np
+import scipy.fft
 
 from gpunorm.base.errors import ConvergenceError
 from gpunorm.device import Array, Device
-from gpunorm.factors.pooling.circulant import Circulants, normal_matrices
+from gpunorm.factors.pooling.design import Groups
+from gpunorm.matrix import Rows, _cpu, _cuda
+from gpunorm.matrix.row_ops import device_offsets
 
 #: In units of the library-size solution, as all values here.
 LOWER_BOUND = 0.05
@@ -23,6 +23,76 @@ BYTES_PER_CELL = 256
 # Where noise alone takes more cells than this below the bound, the others' estimates are worthless
 # too, and the work would grow with the square of their number.
 MOST_BOUND_BY_NOISE = 100
+
+
+# The normal matrices of the pooling systems, for a batch of rings of different lengths.
+# Each is a circulant, so multiplying by it or by its inverse is a circular convolution. Padding all
+# rings to one length, at least twice the longest, lets a single batched FFT serve them all.
+
+
+#: The weight of the equations that pull each cell toward its library size.
+RIDGE = 1e-6
+
+
+@dataclass(frozen=True)
+class Circulants:
+    """Vectors are rings x the longest ring, and zero beyond each ring's end."""
+
+    device: Device
+    padded_length: int
+    #: Rings x places: whether the ring reaches that far.
+    on_ring: Array
+    spectra: Array
+    inverse_spectra: Array
+
+    def __getitem__(self, rings: Array) -> "Circulants":
+        parts = (self.on_ring[rings], self.spectra[rings], self.inverse_spectra[rings])
+        return Circulants(self.device, self.padded_length, *parts)
+
+    def multiply(self, vectors: Array) -> Array:
+        return self._convolve(vectors, self.spectra)
+
+    def solve(self, vectors: Array) -> Array:
+        return self._convolve(vectors, self.inverse_spectra)
+
+    def _convolve(self, vectors: Array, spectra: Array) -> Array:
+        fft = self.device.xp.fft
+        product = fft.irfft(fft.rfft(vectors, self.padded_length) * spectra, self.padded_length)
+        return product[:, : vectors.shape[1]] * self.on_ring
+
+
+def normal_matrices(device: Device, lengths: np.ndarray, pool_sizes: np.ndarray) -> Circulants:
+    longest = int(lengths.max())
+    padded_length = scipy.fft.next_fast_len(2 * longest, real=True)
+    distinct, which = np.unique(lengths, return_inverse=True)
+    stencils = np.zeros((2, len(distinct), padded_length))
+    for index, length in enumerate(distinct):
+        column = _first_column(length, pool_sizes[pool_sizes <= length])
+        inverse_column = scipy.fft.irfft(1 / scipy.fft.rfft(column).real, length)
+        # Offsets 0 to length - 1, and at the far end the negative ones.
+        stencils[:, index, :length] = column, inverse_column
+        stencils[:, index, padded_length - length :] = column, inverse_column
+        stencils[:, index, padded_length - length] = 0
+
+    xp, which = device.xp, device.asarray(which)
+    spectra, inverse_spectra = (xp.fft.rfft(device.asarray(s)).real[which] for s in stencils)
+    on_ring = xp.arange(longest) < device.asarray(lengths)[:, None]
+    return Circulants(device, padded_length, on_ring, spectra, inverse_spectra)
+
+
+def _first_column(length: int, pool_sizes: np.ndarray) -> np.ndarray:
+    """Entry k is the number of pools that hold two cells k places apart, plus the ridge at 0."""
+    apart = np.arange(1 - pool_sizes[-1], pool_sizes[-1])
+    shared_pools = np.maximum(pool_sizes[:, None] - np.abs(apart), 0).sum(axis=0)
+    column = np.bincount(apart % length, shared_pools, length)
+    column[0] += RIDGE
+    return column
+
+
+# Least squares with a lower bound, for many groups at once.
+# Block principal pivoting (Judice and Pires 1994) finds the cells that lie on the bound. For each
+# trial set, conjugate gradients solve for the others. The circulant's inverse is their
+# preconditioner, and is exact while no cell is bound.
 
 
 def deconvolve(
@@ -126,3 +196,77 @@ _UNSOLVED = (
     "The pooling system could not be solved. It is nearly singular when there are few pool sizes "
     "or they share a factor; use the default `pool_sizes`."
 )
+
+
+# How noisy pooled factors are, foreseen from a group's average profile and its cells' depths.
+
+
+# That of the paper's simulations. It only matters for genes with many counts.
+DISPERSION = 0.1
+# The noise of the deconvolved medians over that of a weighted mean of the same genes. It is a
+# property of the default pool sizes, found on simulated counts.
+AMPLIFICATION = 1.4
+# Over this range of noise, pooling's errors turn from chance into a bias toward abundant genes.
+FADING_NOISE = (0.1, 0.2)
+
+
+def kept_sums(kept: Rows) -> np.ndarray:
+    """Over each group's kept genes: their number, the sum of their weights, and the weighted
+    averages of the share of the variance that counting causes and of one over the mean.
+
+    A median weighs each gene by one over the standard deviation of its ratio.
+    """
+    device, xp, rarity = kept.device, kept.device.xp, 1 / kept.values
+    weights = 1 / xp.sqrt(rarity + DISPERSION)
+    rarity *= weights
+    sum_runs = device.kernels(_cpu, _cuda).sum_runs
+    terms = weights, rarity * weights * weights, rarity
+    totals = [sum_runs(device, each, kept.starts, kept.ends) for each in terms]
+    sums = device.to_host(xp.stack([(kept.ends - kept.starts).astype(np.float64), *totals]))
+    sums[2:] /= np.where(sums[1] > 0, sums[1], 1)
+    return sums
+
+
+def foreseen_noise(
+    sums: np.ndarray, groups: Groups, depths: Array, pool: int
+) -> tuple[np.ndarray, Array]:
+    """The errors of the log factors: of each group's average cell, and of each of `groups.cells`.
+
+    They are infinite without genes. `sums` are the `kept_sums`, `depths` the cells' scales over
+    their groups' mean, and `pool` is a typical pool size.
+    """
+    xp, (n_genes, weights, counting, rarity) = groups.device.xp, sums
+    typical = np.full(len(groups), np.inf)
+    # A median has about the noise sqrt(genes) / (sum of the weights).
+    spread = AMPLIFICATION * np.sqrt(n_genes)
+    np.divide(spread, weights, out=typical, where=n_genes > 0)
+
+    # Only the part of the variance that comes from counting grows in a shallow cell.
+    counting = groups.for_cells(counting)
+    variances = groups.for_cells(typical**2) * (1 - counting + counting / depths)
+
+    # Scaled up, a shallow cell is a few spikes among zeros, which a median overlooks. A pool's
+    # median lies (third cumulant) / (6 variance) below its mean, and this is the cell's part of it.
+    rarity = groups.for_cells(rarity)
+    bias = rarity / (6 * depths**2 * _sums_over_pools(1 / depths, groups, pool))
+    return typical, xp.sqrt(variances + xp.minimum(bias, 1) ** 2)
+
+
+def _sums_over_pools(values: Array, groups: Groups, pool: int) -> Array:
+    """For each cell, over the pool that is centred on it in its group's ring."""
+    sizes, starts = groups.for_cells(groups.sizes), groups.for_cells(groups.offsets[:-1])
+    # In whole numbers, since a GPU's running sum of floats differs from run to run.
+    xp, tick = groups.device.xp, values.sum() / 2.0**62
+    widths, running = (
+        xp.minimum(sizes, pool),
+        device_offsets(groups.device, (values / tick).astype(np.int64)),
+    )
+    first = (xp.arange(len(values)) - starts - widths // 2) % sizes
+    last = xp.minimum(first + widths, sizes)
+    wrapped = running[starts + first + widths - last] - running[starts]
+    return xp.maximum((running[starts + last] - running[starts + first] + wrapped) * tick, values)
+
+
+def credibility(noise: np.ndarray | float) -> np.ndarray:
+    """The weight, from 0 to 1, that other estimates should give to pooling at this noise."""
+    return np.asarray(np.interp(noise, FADING_NOISE, (1, 0)))

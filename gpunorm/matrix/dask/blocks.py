@@ -1,18 +1,30 @@
 """A Dask array as runs of row blocks, each of which one task works through."""
 
+import pickle
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from os import PathLike
 from typing import Any
+from uuid import uuid4
 
 import dask.array.core as da
 import numpy as np
+import scipy.sparse
+from dask.array import blockwise
+from dask.array.core import Array
+from dask.core import flatten
 from dask.task_spec import Alias, Task, TaskRef
 
+from gpunorm.base.progress import progress
 from gpunorm.base.slices import offsets_of, slices_within
 from gpunorm.device import CpuDevice, device_holding
-from gpunorm.matrix.dask.stored import check_files_of
-from gpunorm.matrix.sparse import as_csr
-from gpunorm.matrix.structure import check_sparse
+from gpunorm.matrix.checks.structure import check_sparse
+from gpunorm.matrix.disk.files import checked_offsets, is_sparse_on_disk, reading
+from gpunorm.matrix.disk.packed import Spool
+from gpunorm.matrix.memory import as_csr
+from gpunorm.matrix.subset import subset_in_memory
 
 # Runs depend on the array alone, not on the workers, so that sums repeat exactly.
 LEAST_RUNS = 16
@@ -98,3 +110,120 @@ def checked_csr(block: Any) -> Any:
     home = device_holding(block, CpuDevice())
     check_sparse(block, home)
     return as_csr(block, home)
+
+
+# Checks the sparse matrices in files from which anndata's lazy arrays read.
+# Their blocks show no damage: anndata reads a lost file as zeros, and drops stray indices.
+
+
+READER = "make_dask_chunk"
+
+
+def check_files_of(array: da.Array) -> None:
+    for place, name, *_ in _readers_in(array):
+        if is_sparse_on_disk(place):
+            checked_offsets(place.group, indices=True)
+        elif isinstance(place, PathLike | str):
+            import h5py
+
+            with reading(), h5py.File(place) as file:
+                if isinstance(file[name], h5py.Group):
+                    checked_offsets(file[name], indices=True)
+
+
+def _readers_in(array: da.Array) -> Iterator[tuple[Any, ...]]:
+    """The arguments of anndata's function for a block: a file or a matrix, and its name."""
+    for layer in getattr(array.__dask_graph__(), "layers", {}).values():
+        for argument, _ in getattr(layer, "indices", ()):
+            if isinstance(argument, partial) and getattr(argument.func, "__name__", "") == READER:
+                yield argument.args
+
+
+# Under `array.query-planning`, a Dask array is an expression, whose keys change as it is planned.
+# gpunorm works on plain graphs, and converts on the way in and out.
+
+
+def as_graph(array: Any) -> Array:
+    if isinstance(array, Array):
+        return array
+    planned = array.optimize()
+    name = next(flatten(planned.__dask_keys__()))[0]
+    return Array(dict(planned.__dask_graph__()), name, planned.chunks, meta=array._meta)
+
+
+def like(given: Any, result: Array) -> Any:
+    """The result as the kind of array that was given."""
+    if isinstance(given, Array):
+        return result
+    from_graph, keys = given.__dask_postpersist__()[0], list(flatten(result.__dask_keys__()))
+    return from_graph(dict(result.dask), result._meta, result.chunks, keys, "gpunorm")
+
+
+# Recuts an array of column blocks by cell, through a scratch file.
+# Dask's own rechunking holds all blocks at once, and without a cluster it cannot spill them.
+
+
+def through_scratch(array: da.Array, in_rows: da.Array) -> da.Array:
+    """The same as `in_rows`, which is `array` rechunked. Holds one old block at a time."""
+    old, new = (offsets_of(np.array(each.chunks[0])) for each in (array, in_rows))
+    spool = Spool(np.uint16, in_memory=0)
+    stored = [_StoredBlock(spool) for _ in in_rows.chunks[0]]
+    blocks = array.to_delayed(optimize_graph=False)
+    with progress("Cutting by cell", blocks.size, "blocks") as advance:
+        for (band, _), block in np.ndenumerate(blocks):
+            _deal(block.compute(scheduler="synchronous"), band, new - old[band], stored)
+            advance(1)
+    name = f"by_cell-{uuid4().hex}"
+    tasks = {(name, index, 0): Task((name, index, 0), each) for index, each in enumerate(stored)}
+    return da.Array(tasks, name, in_rows.chunks, meta=in_rows._meta)
+
+
+def _deal(block: Any, band: int, bounds: np.ndarray, stored: list["_StoredBlock"]) -> None:
+    block = checked_csr(block) if scipy.sparse.issparse(block) else block
+    bounds = np.clip(bounds, 0, block.shape[0])
+    for index in np.flatnonzero(np.diff(bounds)):
+        stored[index].add(band, block[bounds[index] : bounds[index + 1]])
+
+
+class _StoredBlock:
+    """Calling it reads the block."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        #: For each band of old blocks that it overlaps, its pieces from left to right.
+        self._places: dict[int, list[slice]] = defaultdict(list)
+
+    def add(self, band: int, piece: Any) -> None:
+        pickled, start = pickle.dumps(piece, pickle.HIGHEST_PROTOCOL), len(self._spool)
+        self._spool.append(np.frombuffer(pickled + bytes(len(pickled) % 2), self._spool.dtype))
+        self._places[band].append(slice(start, len(self._spool)))
+
+    def __call__(self) -> Any:
+        bands = self._places.values()
+        pieces = [[pickle.loads(self._spool[place].data) for place in band] for band in bands]
+        if scipy.sparse.issparse(pieces[0][0]):
+            return scipy.sparse.bmat(pieces, format="csr")
+        return np.block(pieces)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A lazy result may be computed in another process, which cannot read the file."""
+        return partial, (pickle.loads, pickle.dumps(self()))
+
+
+# Some rows and columns of a Dask array, lazily, and without moving entries between blocks.
+
+
+def subset_lazily(X: Any, *masks: np.ndarray) -> Any:
+    axes, arguments, chunks = tuple(range(X.ndim)), [], {}
+    for axis, mask in enumerate(masks):
+        pieces = np.split(mask, np.cumsum(X.chunks[axis])[:-1])
+        # Empty blocks trip other libraries, and would be read in vain.
+        used = [index for index, piece in enumerate(pieces) if piece.any()] or [0]
+        if len(used) < len(pieces):
+            X = X.blocks[(*[slice(None)] * axis, used)]
+        mask = np.concatenate([pieces[index] for index in used])
+        arguments += [da.from_array(mask, chunks=(X.chunks[axis],)), (axis,)]
+        chunks[axis] = tuple(int(pieces[index].sum()) for index in used)
+    return blockwise(
+        subset_in_memory, axes, X, axes, *arguments, adjust_chunks=chunks, meta=X._meta
+    )

@@ -1,27 +1,33 @@
 """The operations of `Source` as Dask graphs."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from itertools import chain
 from operator import getitem
-from typing import Any
+from typing import Any, TypeAlias
 
 import dask.array.core as da
 import numpy as np
+import scipy.sparse
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import TaskRef
 
-from gpunorm.base.slices import slices_of, slices_within
+from gpunorm.base.errors import if_too_large
+from gpunorm.base.slices import offsets_of, slices_of, slices_within
 from gpunorm.device import Device, device_holding
-from gpunorm.matrix.dask import tasks
-from gpunorm.matrix.dask.blocks import block_cells, in_row_blocks, plan_runs
-from gpunorm.matrix.dask.expressions import as_graph, like
-from gpunorm.matrix.dask.gathering import map_bundle
-from gpunorm.matrix.dask.graphs import Graph, Scheduler
-from gpunorm.matrix.dask.transposing import through_scratch
-from gpunorm.matrix.dask.waiting import computed_blocks
-from gpunorm.matrix.rows import Rows, value_dtype
+from gpunorm.matrix.dask.blocks import (
+    as_graph,
+    block_cells,
+    blocks_of,
+    in_row_blocks,
+    like,
+    plan_runs,
+    through_scratch,
+)
+from gpunorm.matrix.dask.scheduler import Graph, Scheduler, computed_blocks
+from gpunorm.matrix.opening import may_have_duplicates
+from gpunorm.matrix.rows import Rows, narrowed, value_dtype
 from gpunorm.matrix.source import CellArrays, RowFunction, Source, members_of
 
 TERMS_IN_SUM = 4
@@ -42,7 +48,7 @@ class DaskSource(Source):
         array = in_row_blocks(given)
         super().__init__(array, device_holding(array._meta, device), device)
         self._array, self._dtype = array, value_dtype(array.dtype)
-        self._opener = tasks.Opener(as_source, device)
+        self._opener = Opener(as_source, device)
         self._inputs, self._runs = plan_runs(array)
         is_tall = max(given.chunks[0]) > max(array.chunks[0]) and self.home.kind == "cpu"
         self._in_columns = given if is_tall else None
@@ -64,7 +70,7 @@ class DaskSource(Source):
 
     def map(self, function: RowFunction, per_cell: CellArrays) -> Iterator[Any]:
         measure = self._piece_bytes is None
-        work = partial(tasks.map_and_measure if measure else tasks.map_run, self._opener, function)
+        work = partial(map_and_measure if measure else map_run, self._opener, function)
         scheduler, graph, results = self._over_runs(function, work, per_cell)
         parts = scheduler.compute(self._inputs | graph.tasks, results)
         if measure:
@@ -73,11 +79,11 @@ class DaskSource(Source):
         return chain.from_iterable(parts)
 
     def sum(self, function: RowFunction, per_cell: CellArrays) -> Any:
-        work = partial(tasks.sum_run, self._opener, function)
+        work = partial(sum_run, self._opener, function)
         scheduler, graph, terms = self._over_runs(function, work, per_cell)
         while len(terms) > 1:
             terms = [
-                graph.add((graph.name("sum"), len(graph.tasks)), tasks.add, *terms[part])
+                graph.add((graph.name("sum"), len(graph.tasks)), add_terms, *terms[part])
                 for part in slices_of(len(terms), TERMS_IN_SUM)
             ]
         return scheduler.compute(self._inputs | graph.tasks, terms)[0]
@@ -135,7 +141,7 @@ class DaskSource(Source):
             block_cells(self._array),
             self.float_dtype,
         )
-        shared = graph.share(partial(tasks.computed, self._opener, function, dtype, width))
+        shared = graph.share(partial(computed_block, self._opener, function, dtype, width))
         name = graph.name("block")
         for index, (key, cells) in enumerate(blocks.items()):
             graph.call((name, index, 0), shared, TaskRef(key), self._on_host(per_cell, cells))
@@ -172,7 +178,7 @@ class DaskSource(Source):
         cells = np.concatenate(bundles)
         order = np.argsort(cells)
         owners = np.repeat(np.arange(len(bundles)), [len(each) for each in bundles])[order]
-        cells, shared = cells[order], graph.share(partial(tasks.cut, self._opener))
+        cells, shared = cells[order], graph.share(partial(cut_block, self._opener))
         pieces: list[list[TaskRef]] = [[] for _ in bundles]
         for index, run in enumerate(self._runs):
             inside = slice(*np.searchsorted(cells, [run.cells.start, run.cells.stop]))
@@ -197,3 +203,149 @@ class DaskSource(Source):
             else self.device.to_host(array[cells])
             for array in per_cell
         )
+
+
+# What a task does: it opens blocks as sources in memory, and runs an operation on them.
+
+
+@dataclass(frozen=True)
+class Opener:
+    as_source: Callable[[Any, Device], Source]
+    device: Device
+    has_duplicates: bool = False
+
+    def open(self, block: Any, device: Device | None = None) -> Source:
+        source = self.as_source(block, device or self.device)
+        source.shows_progress = False
+        if self.has_duplicates and hasattr(block, "tocsr") and may_have_duplicates(source):
+            source.add_up_duplicates()
+        return source
+
+    def each(self, run: Any, per_cell: CellArrays) -> Iterator[tuple[Source, CellArrays]]:
+        start = 0
+        for source in map(self.open, blocks_of(run)):
+            stop = start + source.shape[0]
+            yield source, tuple(array[start:stop] for array in per_cell)
+            start = stop
+
+
+def _results(
+    opener: Opener, function: RowFunction, run: Any, per_cell: CellArrays
+) -> Iterator[Any]:
+    for source, arrays in opener.each(run, per_cell):
+        yield from source.map(function, arrays)
+
+
+def map_run(*arguments: Any) -> list[Any]:
+    return list(_results(*arguments))
+
+
+def sum_run(*arguments: Any) -> Any:
+    return sum(_results(*arguments))
+
+
+def add_terms(*terms: Any) -> Any:
+    return sum(terms)
+
+
+def map_and_measure(
+    opener: Opener, function: RowFunction, run: Any, per_cell: CellArrays
+) -> tuple[list[Any], np.ndarray, int]:
+    results, sizes, block_bytes = [], [], 0
+    for source, arrays in opener.each(run, per_cell):
+        block_bytes = max(block_bytes, int(source.row_bytes().sum()))
+        for _, rows, values in source.chunks(function, arrays):
+            results.append(function(rows, *values))
+            sizes.append(piece_bytes(rows))
+    return results, np.concatenate(sizes), block_bytes
+
+
+def cut_block(opener: Opener, run: Any, cells: np.ndarray, bundles: np.ndarray) -> Any:
+    sources = (opener.open(each, device_holding(each, opener.device)) for each in blocks_of(run))
+    return cut_into_pieces(sources, cells, bundles)
+
+
+def computed_block(
+    opener: Opener, function: RowFunction, dtype: Any, width: Any, block: Any, per_cell: CellArrays
+) -> Any:
+    source = opener.open(block)
+    source.float_dtype = dtype  # a block's type can differ from the one that its array declares
+    with if_too_large("Use blocks of fewer cells."):
+        return source.computed(function, width, per_cell)
+
+
+# Brings each group's cells together from all blocks.
+# Consecutive groups form a bundle, which one task works on. In a pass over the counts, each run of
+# blocks is cut into a piece for each of as many bundles as the memory holds.
+
+
+#: Rows in host memory, where a worker can spill them: stretches of (values, genes, row lengths).
+Piece: TypeAlias = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
+
+
+def cut_into_pieces(
+    sources: Iterable[Source], cells: np.ndarray, bundles: np.ndarray
+) -> dict[int, Piece]:
+    """`cells` ascend, counted from the first source's first row; `bundles` are theirs."""
+    pieces: dict[int, Piece] = {bundle: [] for bundle in np.unique(bundles).tolist()}
+    start = 0
+    for rows in (rows for source in sources for _, rows, _ in source.chunks(len, ())):
+        first, last = np.searchsorted(cells, [start, start + len(rows)])
+        order = first + np.argsort(bundles[first:last], kind="stable")
+        picked = _on_host(rows)[cells[order] - start]
+        values, genes = narrowed(picked.data), narrowed(picked.indices)
+        present, sizes = np.unique(bundles[order], return_counts=True)
+        bounds = offsets_of(sizes)
+        for bundle, low, high in zip(present.tolist(), bounds[:-1], bounds[1:], strict=True):
+            offsets = picked.indptr[low : high + 1]
+            entries = slice(offsets[0], offsets[-1])
+            pieces[bundle].append((values[entries], genes[entries], np.diff(offsets)))
+        start += len(rows)
+    return pieces
+
+
+def map_bundle(
+    function: RowFunction,
+    open_matrix: Callable[[Any], Source],
+    n_genes: int,
+    dtype: np.dtype,
+    bytes_per_group: int,
+    first_group: int,
+    places: np.ndarray,
+    offsets: np.ndarray,
+    per_member: CellArrays,
+    *pieces: Piece,
+) -> list[Any]:
+    """`Source.map_groups` for one bundle. `places` are its members' rows in the joined pieces."""
+    stretches = (stretch for piece in pieces for stretch in piece)
+    values, genes, lengths = zip(*stretches, strict=True)
+    joined = (
+        np.concatenate(values, dtype=np.result_type(dtype, *{part.dtype for part in values})),
+        np.concatenate(genes, dtype=np.int32),
+        offsets_of(np.concatenate(lengths)),
+    )
+    source = open_matrix(_csr(*joined, n_genes))
+
+    def renumbered(rows: Rows, groups: slice, *arrays: Any) -> Any:
+        return function(rows, slice(first_group + groups.start, first_group + groups.stop), *arrays)
+
+    return list(source.map_groups(renumbered, places, offsets, per_member, bytes_per_group))
+
+
+def piece_bytes(rows: Rows) -> np.ndarray:
+    """What each row takes in a piece."""
+    entry_bytes = narrowed(rows.values).itemsize + (2 if rows.n_genes <= 1 << 16 else 4)
+    return rows.device.to_host(rows.ends - rows.starts) * entry_bytes + 4
+
+
+def _on_host(rows: Rows) -> scipy.sparse.csr_array:
+    values, genes, ends = map(rows.device.to_host, (rows.values, rows.genes, rows.ends))
+    return _csr(values, genes, np.append(0, ends), rows.n_genes)
+
+
+def _csr(
+    values: np.ndarray, genes: np.ndarray, offsets: np.ndarray, n_genes: int
+) -> scipy.sparse.csr_array:
+    if offsets[-1] <= np.iinfo(np.int32).max:  # or SciPy would widen the genes to match
+        offsets = offsets.astype(np.int32)
+    return scipy.sparse.csr_array((values, genes, offsets), shape=(len(offsets) - 1, n_genes))

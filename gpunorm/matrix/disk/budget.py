@@ -1,14 +1,27 @@
-"""How the host's memory budget is shared out."""
+"""How the memory budget is shared out, and the scratch folder for what exceeds it."""
 
+import os
+import shutil
+import tempfile
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.settings import in_words, settings
-from gpunorm.device.memory import available_bytes
+from gpunorm.device.cpu import available_bytes
 
 DEFAULT_BYTES = 2 * 10**9
 LARGEST_CHUNK_BYTES = 64 << 20
 SMALLEST_BYTES = 100_000
+
+
+# How the host's memory budget is shared out.
 
 
 @dataclass(frozen=True)
@@ -59,3 +72,57 @@ def require_for_groups(n_groups: int, needed: int) -> None:
             f"A table of {n_groups:,} groups of cells by genes needs {in_words(needed)}, but only "
             f"{in_words(free)} of memory is free. Use fewer batches, clusters or genes."
         )
+
+
+# The folder for temporary files.
+
+
+REMEDY = "Make room, or choose another folder with gn.settings.scratch (--scratch)."
+
+
+def scratch_folder() -> Path:
+    if settings.scratch is not None:
+        return settings.scratch
+    # /tmp is often held in memory.
+    on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+    return Path("/var/tmp" if on_disk else tempfile.gettempdir())
+
+
+def free_scratch_bytes() -> int:
+    return shutil.disk_usage(scratch_folder()).free
+
+
+@contextmanager
+def writing_scratch() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Could not write a temporary file in {scratch_folder()}: {error.strerror or error}. "
+            f"{REMEDY}"
+        ) from error
+
+
+# Memory for one chunk after another. Clearing fresh pages would take as long as filling them.
+
+
+class Recycler:
+    """Gives out arrays, and reuses the memory of those to which nothing refers any more."""
+
+    def __init__(self, most_entries: int = 0) -> None:
+        self._most = most_entries
+        self._free: dict[np.dtype, list[np.ndarray]] = defaultdict(list)
+
+    def empty(self, length: int, dtype: np.dtype) -> np.ndarray:
+        if not self._most // 2 < length <= self._most:
+            return np.empty(length, dtype)
+        free = self._free[dtype]
+        memory = free.pop() if free else np.empty(self._most, dtype)
+        # Behind a memoryview, views of the array refer to it and not to the memory.
+        array = np.frombuffer(memory.data, dtype, length)
+        weakref.finalize(array, free.append, memory)
+        return array
+
+
+#: Reuses nothing.
+FRESH = Recycler()

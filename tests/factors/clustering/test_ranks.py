@@ -6,11 +6,11 @@ from scipy.spatial.distance import pdist, squareform
 from scipy.stats import rankdata, spearmanr
 
 import gpunorm as gn
-from gpunorm.factors.clustering import rank_clusters
-from gpunorm.factors.clustering.ranks import clusters, correlation
-from gpunorm.factors.clustering.ranks.dynamic_cut import dynamic_cut
+from gpunorm.factors.clustering import ranks as clusters
+from gpunorm.factors.clustering import ranks as correlation
+from gpunorm.factors.clustering.ranks import dynamic_cut, rank_clusters
 from gpunorm.matrix import as_counts
-from gpunorm.models.simulation import draw
+from gpunorm.simulation import draw
 from tests.matrices import real_counts, shared_path, small_counts, unsorted
 
 DRAWN = draw("strong", n_cells=450, n_genes=200, depth=3)

@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse as sp
 
 import gpunorm as gn
-from gpunorm.models.simulation import draw, estimation_error
+from gpunorm.simulation import draw, estimation_error
 from tests.matrices import real_counts, small_counts
 
 

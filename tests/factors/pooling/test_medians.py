@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpunorm.factors.pooling import _cpu, _cuda, arcs
+from gpunorm.factors.pooling import _cpu, _cuda, design
 from gpunorm.matrix.rows import rows_from_dense
 
 RATIOS = {
@@ -22,7 +22,7 @@ def check_medians(device, X, lengths, sizes, kept=None):
     offsets, sizes = np.cumsum([0, *lengths]), np.array(sizes)
     rings = np.split(X, offsets[1:-1])
     weights = np.array([1 / np.maximum(ring.mean(axis=0), 1e-30) for ring in rings])
-    plan = arcs.plan_arcs(offsets, np.full(len(rings), kept.sum()), sizes)
+    plan = design.plan_arcs(offsets, np.full(len(rings), kept.sum()), sizes)
 
     kernels = device.kernels(_cpu, _cuda)
     rows, _ = rows_from_dense(device, device.asarray(X))
@@ -62,6 +62,6 @@ def test_uncached_genes_are_read_safely(device):
 
 
 def test_rings_cut_into_arcs_and_genes_left_out(device, monkeypatch):
-    monkeypatch.setattr(arcs, "MOST_STARTS", 7)
+    monkeypatch.setattr(design, "MOST_STARTS", 7)
     rng = np.random.default_rng(0)
     check_medians(device, rng.random((60, 50)), [30, 4, 26], [5, 12, 28], rng.random(50) < 0.6)

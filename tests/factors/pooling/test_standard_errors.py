@@ -7,8 +7,8 @@ import pytest
 import gpunorm as gn
 from gpunorm.cli import main
 from gpunorm.methods.registry import method_named
-from gpunorm.models.simulation import draw
-from tests.factors.refined.measures import spread_over_repeats
+from gpunorm.simulation import draw
+from tests.factors.pooling.measures import spread_over_repeats
 
 X = draw("moderate", n_cells=60, n_genes=120).counts
 OPTIONS = {"clusters": np.arange(60) // 30, "pool_sizes": [5, 8], "standard_errors": True}

@@ -13,7 +13,7 @@ import zarr
 from dask.task_spec import DataNode
 
 import gpunorm as gn
-from gpunorm.models.simulation import draw
+from gpunorm.simulation import draw
 from tests.matrices import dense
 
 

@@ -17,7 +17,7 @@ from distributed import Client, LocalCluster
 import gpunorm as gn
 from gpunorm.cli import main
 from gpunorm.matrix import as_counts
-from gpunorm.matrix.dask import waiting
+from gpunorm.matrix.dask import scheduler
 from tests.matrices import dense
 from tests.matrix.dask.answers import assert_one_answer, counts, read_lazily
 
@@ -50,7 +50,7 @@ def test_workers_that_pause_for_lack_of_memory_are_an_error(client, monkeypatch)
         dask_worker.memory_manager.memory_pause_fraction = share
 
     array = da.from_array(counts(), (130, -1))
-    monkeypatch.setattr(waiting, "LONGEST_PAUSE_SECONDS", 1)
+    monkeypatch.setattr(scheduler, "LONGEST_PAUSE_SECONDS", 1)
     client.run(pause_at, 1e-9)
     try:
         while any(w["status"] != "paused" for w in client.scheduler_info()["workers"].values()):

@@ -7,8 +7,8 @@ import scipy.sparse as sp
 
 import gpunorm as gn
 from gpunorm.device import CpuDevice
-from gpunorm.matrix.scaling import _cpu
-from gpunorm.models.residuals.model import NullModel
+from gpunorm.embeddings.residuals import NullModel
+from gpunorm.matrix import _cpu
 from tests.annotated import OnGpu, annotated, assert_same
 from tests.matrices import GPU_FORMS, HOST_FORMS, dense, small_counts
 

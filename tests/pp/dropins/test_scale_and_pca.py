@@ -8,7 +8,7 @@ import scanpy as sc
 import scipy.sparse as sp
 
 import gpunorm as gn
-from gpunorm.stats import pca
+from gpunorm.stats.pca import components as pca
 from tests.annotated import STORAGES, annotated, assert_exact_components, in_storage, loaded
 from tests.matrices import dense
 

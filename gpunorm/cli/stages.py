@@ -1,0 +1,43 @@
+"""Tells the user how long each stage of a command takes, and why a first run is slow."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from numba.core.event import Listener, install_listener
+
+from gpunorm.base.progress import is_watched
+
+# Reports how long each stage of a command takes.
+
+
+@contextmanager
+def stage(done: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    announce(done, started)
+
+
+def announce(done: str, started: float) -> None:
+    print(f"{done} in {time.perf_counter() - started:.1f} s", flush=True)
+
+
+# Tells a person at the terminal why a first run is slow.
+
+
+def announcing_compilation() -> AbstractContextManager[Any]:
+    return install_listener("numba:compile", _Announcer())
+
+
+class _Announcer(Listener):
+    _has_spoken = False
+
+    def on_start(self, event: Any) -> None:
+        if is_watched() and not self._has_spoken:
+            self._has_spoken = True
+            print("Compiling kernels on their first use; later runs are faster.", file=sys.stderr)
+
+    def on_end(self, event: Any) -> None:
+        pass

@@ -1,0 +1,181 @@
+"""Saturated values and residuals as dense rows, in Numba."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpunorm.device import Array
+from gpunorm.device.jit import inlined, inner_kernel, kernel
+from gpunorm.device.simd import exp, log1p, log_ratio
+from gpunorm.matrix._cpu import for_rows
+from gpunorm.matrix.rows import RowArrays, Rows
+
+# As float32 they widen nothing that they are combined with.
+ZERO, ONE = np.float32(0), np.float32(1)
+LEAST_EXPONENT = np.float32(-80)
+# No ceiling lies below one count, so the first always counts in full. As in kernels/embedding.cu.
+LEAST_CEILING = np.float32(1.001)
+
+
+# Saturated values as dense rows, in Numba.
+
+
+class GeneTerms(NamedTuple):
+    columns: Array
+    ceilings: Array
+    weights: Array
+    offsets: Array
+
+
+def saturated_rows(rows: Rows, per_cell: tuple[Array, ...], terms: GeneTerms, out: Array) -> None:
+    for_rows(_saturated_rows, rows, (*per_cell, out), terms)
+
+
+@kernel
+def _saturated_rows(
+    rows: RowArrays, sizes: Array, multipliers: Array, out: Array, terms: GeneTerms
+) -> None:
+    width = out.shape[1]
+    # A cell's counts by column, behind one place for all genes that have none.
+    padded = np.zeros(width + 1, np.float32)
+    values, places = padded[1:], np.empty(width + 1, np.uint32)
+    found, own_ceilings = np.empty(width, np.float32), np.empty(width, np.float32)
+    for row in range(len(rows.starts)):
+        size, multiplier, line = sizes[row], multipliers[row], out[row]
+        n_found, scale = np.uint64(0), ZERO
+        if size != ZERO:
+            n_found, scale = _spread(rows, row, terms.columns, padded, places), multiplier / size
+        # Counts above 1 are gathered, so that their arithmetic vectorizes.
+        for index in range(n_found):
+            found[index] = values[places[index]]
+            own_ceilings[index] = size * terms.ceilings[places[index]]
+        for index in range(n_found):
+            found[index] = _saturated(found[index], own_ceilings[index])
+        for index in range(n_found):
+            values[places[index]] = found[index]
+        for column in range(width):
+            weighted = values[column] * terms.weights[column] * scale
+            line[column], values[column] = weighted - multiplier * terms.offsets[column], ZERO
+
+
+@inner_kernel
+def _spread(rows: RowArrays, row: int, columns: Array, padded: Array, places: Array) -> np.uint64:
+    """Lists the columns whose counts are above 1, and returns their number."""
+    n_found = np.uint64(0)
+    for entry in range(rows.starts[row], rows.ends[row]):  # a branch here would be a coin toss
+        column, count = columns[rows.genes[entry]], np.float32(rows.values[entry])
+        padded[np.uint32(column + 1)], places[n_found] = count, column
+        n_found += np.uint64((column >= 0) & (count > ONE))
+    return n_found
+
+
+@inlined
+def _saturated(count: np.float32, ceiling: np.float32) -> np.float32:
+    ceiling = ceiling if ceiling > LEAST_CEILING else LEAST_CEILING
+    exponent = count * log1p(-ONE / ceiling)
+    return ceiling * (ONE - exp(exponent if exponent > LEAST_EXPONENT else LEAST_EXPONENT))
+
+
+# Residuals as dense rows, in Numba.
+
+
+class GeneModel(NamedTuple):
+    columns: Array
+    shares: Array
+    zero_factors: Array
+    n_whole: int
+    separable: bool
+    pearson: bool
+    clip: float
+
+
+def residual_rows(
+    rows: Rows, of_cells: tuple[Array, ...], model: GeneModel, precision: type, out: Array
+) -> None:
+    sizes, thetas, batches = of_cells
+    for_rows(_residual_rows, rows, (sizes, thetas.astype(precision), batches, out), model)
+
+
+@kernel
+def _residual_rows(
+    rows: RowArrays, sizes: Array, thetas: Array, batches: Array, out: Array, model: GeneModel
+) -> None:
+    columns, shares, zero_factors, n_whole, separable, pearson, clip = model
+    width, real = out.shape[1], thetas.dtype.type
+    found, means = np.empty(width + 1, thetas.dtype), np.empty(width + 1, thetas.dtype)
+    places, limit, spare = np.empty(width + 1, np.uint32), real(clip), np.uint32(width - 1)
+    subtracted = np.zeros(width, out.dtype)
+    for row in range(len(rows.starts)):
+        size, theta, batch, line = sizes[row], thetas[row], batches[row], out[row]
+        for target, part in (line, slice(0, n_whole)), (subtracted, slice(n_whole, width)):
+            if separable:
+                _scale(zero_factors[batch, part], np.sqrt(size), clip, target[part])
+            else:
+                _of_zeros(shares[batch, part], size, theta, pearson, clip, target[part])
+        line[n_whole:] = 0
+
+        # The non-zeros are gathered first, so that their arithmetic vectorizes.
+        n_found, own = np.uint64(0), shares[batch]
+        for entry in range(rows.starts[row], rows.ends[row]):  # a branch here would be a coin toss
+            column = columns[rows.genes[entry]]
+            found[n_found], places[n_found] = rows.values[entry], column
+            means[n_found] = size * own[min(np.uint32(column), spare)]
+            n_found += np.uint64(column >= 0)
+        if pearson:
+            for index in range(n_found):
+                found[index] = _within(_pearson(found[index], means[index], theta), limit)
+        else:
+            for index in range(n_found):
+                found[index] = _within(_deviance(found[index], means[index], theta), limit)
+        for index in range(n_found):
+            line[places[index]] = found[index] - subtracted[places[index]]
+
+
+@inner_kernel
+def _scale(factors: Array, multiplier: float, clip: float, line: Array) -> None:
+    floor = line.dtype.type(-clip)
+    for column in range(len(line)):
+        line[column] = _at_least(line.dtype.type(factors[column] * multiplier), floor)
+
+
+@inner_kernel
+def _of_zeros(
+    shares: Array, size: float, theta: float, pearson: bool, clip: float, line: Array
+) -> None:
+    real = line.dtype.type
+    per_theta, floor = real(1 / theta), real(-clip)
+    if pearson:
+        for column in range(len(line)):
+            mean = real(size * shares[column])
+            line[column] = _at_least(-np.sqrt(mean / (ONE + mean * per_theta)), floor)
+    else:
+        for column in range(len(line)):
+            mean = real(size * shares[column])
+            line[column] = _at_least(-np.sqrt(real(2 * theta) * log1p(mean * per_theta)), floor)
+
+
+@inlined
+def _pearson(count: float, mean: float, theta: float) -> Any:
+    variance = mean * (mean + theta) * (ONE / theta)
+    return (count - mean) / np.sqrt(variance) if variance > ZERO else ZERO
+
+
+@inlined
+def _deviance(count: float, mean: float, theta: float) -> Any:
+    excess = count - mean
+    seen = count * log_ratio(count, mean, excess)
+    unseen = (count + theta) * log_ratio(count + theta, mean + theta, excess)
+    half = (seen if count > ZERO else ZERO) - (unseen if (count + theta) * theta > ZERO else ZERO)
+    size = np.sqrt(half + half) if half > ZERO else ZERO
+    has_variance = mean * (mean + theta) * theta > ZERO
+    return (size if excess > ZERO else -size) if has_variance else ZERO
+
+
+@inlined
+def _within(value: float, limit: float) -> float:
+    return _at_least(value if value < limit else limit, -limit)
+
+
+@inlined
+def _at_least(value: float, floor: float) -> float:
+    return value if value > floor else floor

@@ -1,0 +1,1 @@
+"""GLM-PCA (Townes, Hicks, Aryee and Irizarry 2019)."""

@@ -1,0 +1,66 @@
+"""Launches kernels/sctransform.cu and kernels/sctransform_fits.cu."""
+
+from typing import Any
+
+import numpy as np
+
+from gpunorm.device import Array, Device
+from gpunorm.embeddings.sctransform._cpu import Layout, Parameters, Summaries
+from gpunorm.matrix._cuda import for_dense_rows, for_segments
+from gpunorm.matrix.rows import Rows
+
+FILE, THREADS = "sctransform.cu", 64
+
+
+# Launches kernels/sctransform.cu.
+
+
+def survey_sums(rows: Rows, weights: Array, offsets: np.ndarray, sums: Array) -> None:
+    for_segments(FILE, "survey_sums", rows, weights, offsets, sums)
+
+
+def residual_sums(
+    rows: Rows, cells: Array, model: Parameters, tight: float, offsets: np.ndarray, sums: Array
+) -> None:
+    narrow = _in(np.float64 if rows.values.dtype == np.float64 else np.float32, model)
+    for_segments(FILE, "residual_sums", rows, cells, offsets, model, narrow, tight, sums)
+
+
+def zero_sums(
+    device: Device, sizes: Array, weights: Array, model: Parameters, tight: float, out: Array
+) -> None:
+    arguments = sizes, weights, len(sizes), model, tight, len(out), out
+    device.launch(FILE, "zero_sums", *arguments, blocks=-(-len(out) // THREADS), threads=THREADS)
+
+
+def pearson_rows(
+    rows: Rows, of_cells: tuple[Array, ...], model: Parameters, layout: Layout, out: Array
+) -> None:
+    layout = layout._replace(centres=layout.centres.astype(out.dtype, copy=False))
+    arguments = *of_cells, model, _in(out.dtype, model), layout
+    for_dense_rows(FILE, "pearson_rows", rows, *arguments, out=out)
+
+
+def _in(precision: Any, model: Parameters) -> Parameters:
+    return Parameters(*(each.astype(precision, copy=False) for each in model))
+
+
+# Launches kernels/sctransform_fits.cu.
+
+
+WARPS_PER_BLOCK = 4
+
+
+def fit_intercepts(device: Device, genes: Summaries, dispersions: Array, intercepts: Array) -> None:
+    _for_genes(device, "fit_intercepts", genes, dispersions, intercepts)
+
+
+def fit_dispersions(
+    device: Device, genes: Summaries, intercepts: Array, dispersions: Array
+) -> None:
+    _for_genes(device, "fit_dispersions", genes, intercepts, dispersions)
+
+
+def _for_genes(device: Device, kernel: str, genes: Summaries, *arrays: Array) -> None:
+    blocks, threads = -(-genes.n_genes // WARPS_PER_BLOCK), 32 * WARPS_PER_BLOCK
+    device.launch("sctransform_fits.cu", kernel, genes, *arrays, blocks=blocks, threads=threads)

@@ -1,0 +1,231 @@
+"""Stores fits as plain arrays and opens them again, as it does the pickles of gpunorm 0.2.0."""
+
+import os
+import pickle
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from os import PathLike
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+from gpunorm.base import __version__
+from gpunorm.base.errors import InputError, listed
+
+#: Of the cells in `obsm`, this share must have a fitted cell's scores. Others may be projected.
+LEAST_FITTED = 0.02
+#: By `StoredFit.kind`.
+FITS = {
+    "embed": "gpunorm.embeddings.default:Embedding",
+    "log_pca": "gpunorm.embeddings.log_pca:LogPCA",
+    "residual_pca": "gpunorm.embeddings.residuals:ResidualPCA",
+    "glm_pca": "gpunorm.embeddings.glmpca.result:GLMPCA",
+    "sctransform": "gpunorm.embeddings.sctransform.pca:SctransformPCA",
+}
+#: By the module and name in a pickle: where each class is today.
+CLASSES = {
+    ("gpunorm.pooling.fitting", "PooledFactors"): "gpunorm.factors.pooling.pooled",
+    ("gpunorm.residuals.pca", "ResidualPCA"): "gpunorm.embeddings.residuals",
+    ("gpunorm.glmpca.result", "GLMPCA"): "gpunorm.embeddings.glmpca.result",
+    ("gpunorm.glmpca.result", "Fitted"): "gpunorm.embeddings.glmpca.result",
+    ("gpunorm.glmpca.likelihood", "Genes"): "gpunorm.embeddings.glmpca.model",
+    ("gpunorm.glmpca.design", "Design"): "gpunorm.embeddings.glmpca.model",
+    ("numpy", "ndarray"): "numpy",
+    ("numpy", "dtype"): "numpy",
+    ("numpy._core.multiarray", "_reconstruct"): "numpy._core.multiarray",
+    ("numpy._core.multiarray", "scalar"): "numpy._core.multiarray",
+    ("numpy._core.numeric", "_frombuffer"): "numpy._core.numeric",
+}
+
+
+# `gn.load_fit`: opens a stored fit, and the results that gpunorm 0.2.0 pickled.
+
+
+def load_fit(source: Any, *, key: str | None = None) -> Any:
+    """Open a fitted embedding, which places new cells through `.transform` or `gpunorm.pp.project`.
+
+    No file can make it run code: of pickles, it admits only gpunorm's results and NumPy's arrays.
+
+    Parameters
+    ----------
+    source
+        A file that `fit.save` wrote; an AnnData that gpunorm has embedded; or a pickle that version
+        0.2.0 made of a result of `pooled_size_factors`, `residual_pca` or `glm_pca`.
+    key
+        For an AnnData: the embedding's key in `obsm`. By default `"X_pca"`, or else the only one.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> gn.pp.embed(adata, 10)
+    >>> gn.load_fit(adata).transform(adata.X[:5]).shape
+    (5, 10)
+    """
+    if hasattr(source, "obsm"):
+        key = stored_key(source, key)
+        stored = source.uns["gpunorm"]["models"][key]
+        return _from_stored({**stored, "scores": np.asarray(source.obsm[key])}, "The AnnData")
+    if not isinstance(source, str | PathLike):
+        raise InputError(f"`load_fit` takes a path or an AnnData, not {type(source).__name__}.")
+    if Path(source).suffix.lower() in (".h5ad", ".zarr"):
+        raise InputError(f"Read {source} with anndata, and pass the AnnData.")
+    try:
+        with Path(source).open("rb") as file:
+            if file.peek(1).startswith(b"PK"):
+                return _from_stored(read_arrays(source), str(source))
+            fit = _Unpickler(file).load()
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # a damaged file can raise anything
+        raise InputError(f"Could not read {source} as a stored fit: {error}.") from error
+    if type(fit).__name__ not in ("PooledFactors", "ResidualPCA", "GLMPCA"):
+        raise InputError(f"{source} does not hold a stored fit.")
+    return fit
+
+
+def stored_key(adata: Any, key: str | None) -> str:
+    """The key of `obsm` whose model is meant."""
+    keys = [name for name in adata.uns.get("gpunorm", {}).get("models", ()) if name in adata.obsm]
+    if not keys:
+        raise InputError(
+            "The AnnData holds no stored fit. Embed it with gpunorm.pp.embed, log_pca, "
+            "residual_pca, glm_pca or sctransform, or `gpunorm preprocess`. Version 0.2.0 stored "
+            "none."
+        )
+    key = (keys[0] if len(keys) == 1 else "X_pca") if key is None else key
+    if key not in keys:
+        raise InputError(f"There is no stored fit for {key!r}. Choose a `key` from {listed(keys)}.")
+    fitted = adata.uns["gpunorm"]["models"][key].get("score_checksums")
+    if fitted is not None:
+        is_fitted = np.isin(score_checksums(adata.obsm[key]), np.asarray(fitted))
+        if is_fitted.sum() < LEAST_FITTED * len(is_fitted):
+            raise InputError(
+                f"obsm[{key!r}] has been replaced since gpunorm fitted it. Embed it again, and "
+                "keep corrected or shortened scores under another key."
+            )
+    return key
+
+
+def _from_stored(stored: Mapping[str, Any], place: str) -> Any:
+    if "format_version" not in stored:
+        raise InputError(f"{place} does not hold a stored fit.")
+    if int(stored["format_version"]) > FORMAT_VERSION or str(stored["kind"]) not in FITS:
+        raise InputError(
+            f"{place} holds a fit in a newer format, from gpunorm {stored.get('version')}. Upgrade "
+            "gpunorm to open it."
+        )
+    try:
+        fit = from_arrays(resolve_name(FITS[str(stored["kind"])]), stored)
+        _check_gene_arrays(fit)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{place} holds a damaged fit ({error}). Embed the cells again."
+        ) from error
+    return fit
+
+
+def _check_gene_arrays(fit: Any) -> None:
+    """One that was cut, as to match a subset of the genes, would pair genes wrongly."""
+    try:
+        model = fit.model
+    except InputError:  # it places no new cells
+        return
+    arrays = [fit.gene_names, fit.gene_ids, model.columns, model.genes_in_totals]
+    arrays.append(model.sizes and model.sizes.gene_shares)
+    if len({len(each) for each in arrays if each is not None}) > 1:
+        raise ValueError("its arrays differ in their numbers of genes")
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in CLASSES:
+            raise InputError(f"The file holds {module}.{name}, which is no part of a stored fit.")
+        return resolve_name(f"{CLASSES[module, name]}:{name}")
+
+
+# Turns a fit into nested dictionaries of plain arrays and back, and keeps those in a file.
+
+
+#: Raise it when a reader of the present format would misread what is written.
+FORMAT_VERSION = 1
+
+
+def as_arrays(fit: Any) -> dict[str, Any]:
+    return {"kind": fit.kind, "format_version": FORMAT_VERSION, "version": __version__} | _plain(
+        fit
+    )
+
+
+def _plain(value: Any) -> Any:
+    """None is left out, and labels of any other type than numbers become text."""
+    if is_dataclass(value):
+        parts = {each.name.lstrip("_"): getattr(value, each.name) for each in fields(value)}
+        return {name: _plain(part) for name, part in parts.items() if part is not None}
+    if isinstance(value, list | np.ndarray):
+        array = np.asarray(value, object if isinstance(value, list) else None)
+        return array if array.dtype.kind in "biuf" else np.array([str(each) for each in array], str)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def from_arrays(kind: Any, arrays: Any) -> Any:
+    """`kind` is a dataclass, or the type of one of its fields."""
+    if get_origin(kind) is list:
+        return [str(each) for each in np.asarray(arrays)]  # which loads a lazy one
+    kind = next(iter(get_args(kind)), kind)  # as in `float | None`
+    if not is_dataclass(kind):
+        array = np.asarray(arrays)
+        if array.dtype.kind in "OT":  # text from h5ad or zarr
+            array = array.astype(object).astype(str)
+        return array if array.ndim else array.item()
+    hints, values = get_type_hints(kind), {}
+    for name in (each.name for each in fields(kind)):
+        if (key := name.lstrip("_")) in arrays:
+            values[name] = from_arrays(hints[name], arrays[key])
+        elif type(None) in get_args(hints[name]):
+            values[name] = None
+    return kind(**values)  # type: ignore[operator]
+
+
+def score_checksums(scores: Any) -> np.ndarray:
+    """One a cell, so that fitted scores are still known after cells are dropped or reordered."""
+    bits = np.asarray(scores)[:, [0, -1]].astype(np.float32, order="C").view(np.uint32)
+    return bits[:, 0] * np.uint32(0x9E3779B1) + bits[:, 1]
+
+
+def write_arrays(arrays: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Whole or not at all, and under exactly that name."""
+    if not isinstance(path, str | os.PathLike) or not Path(path).name:
+        raise InputError(f"`path` must be the name of a file, not {path!r}.")
+    partial = Path(path).with_name(f".gpunorm-{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            np.savez(file, **dict(_flat(arrays)))
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"Could not write {path}: {error.strerror or error}.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _flat(arrays: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in arrays.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{name}/")
+        else:
+            yield prefix + name, value
+
+
+def read_arrays(path: str | os.PathLike[str]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    with np.load(path, allow_pickle=False) as file:
+        for key in file:
+            *groups, name = key.split("/")
+            group = nested
+            for each in groups:
+                group = group.setdefault(each, {})
+            group[name] = file[key]
+    return nested

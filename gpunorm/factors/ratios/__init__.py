@@ -1,1 +1,0 @@
-"""The size factors of bulk RNA-seq: robust averages of a cell's ratios to a reference."""

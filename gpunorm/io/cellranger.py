@@ -1,0 +1,171 @@
+"""Cell Ranger's h5 files, and the feature types and genomes of its matrices."""
+
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import h5py
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+from gpunorm.base.errors import InputError, listed
+from gpunorm.io.inputs import Reading, assemble, compact, hdf5_values
+from gpunorm.matrix.checks.structure import check_indices, check_lengths, check_offsets
+
+MATRIX_PARTS = {"barcodes", "data", "indices", "indptr", "shape"}
+#: The columns of `var` that scanpy names otherwise than the file.
+RENAMED = {"id": "gene_ids", "feature_type": "feature_types"}
+FeatureTypes: TypeAlias = str | Sequence[str]
+GENE_EXPRESSION = "Gene Expression"
+
+
+# Cell Ranger's h5 files: a group for each genome up to version 2, and one matrix since.
+
+
+def is_cellranger(file: h5py.File) -> bool:
+    return bool(_matrix_groups(file))
+
+
+def read_cellranger(
+    path: Path,
+    *,
+    genome: str | None = None,
+    feature_types: FeatureTypes = GENE_EXPRESSION,
+    names_only: bool = False,
+) -> Reading:
+    """With `names_only`, the matrix is left empty."""
+    with h5py.File(path, "r") as file:
+        names = _matrix_groups(file)
+        notes = ["Cell Ranger h5"]
+        if "features" not in file[names[0]] and len(names) > 1:
+            names = choose_genomes(names, genome)
+            notes += [f"genome {names[0]}"] * (len(names) == 1)
+        X, obs, var = join_genomes([_read_group(file[name], names_only) for name in names])
+    return assemble_chosen(X, obs, var, notes, genome, feature_types)
+
+
+def _matrix_groups(file: h5py.File) -> list[str]:
+    groups = {name: group for name, group in file.items() if isinstance(group, h5py.Group)}
+    return [name for name, group in groups.items() if group.keys() >= MATRIX_PARTS]
+
+
+def _read_group(
+    group: h5py.Group, names_only: bool
+) -> tuple[sp.csr_matrix, pd.DataFrame, pd.DataFrame]:
+    obs, var = pd.DataFrame(index=hdf5_values(group["barcodes"])), _features(group)
+    n_genes, n_cells = map(int, group["shape"][()])
+    if (n_cells, n_genes) != (len(obs), len(var)):
+        raise InputError(
+            f"{group.file.filename} is damaged: its matrix has {n_cells:,} cells and {n_genes:,} "
+            f"features, but it names {len(obs):,} and {len(var):,}."
+        )
+    if names_only:
+        check_lengths(group["data"], group["indices"])
+        check_offsets(group["indptr"][()], n_cells, len(group["data"]), "cell")
+        return sp.csr_matrix((n_cells, n_genes)), obs, var
+    # Genes x cells in CSC is cells x genes in CSR.
+    arrays = compact(group["data"][()]), group["indices"][()], group["indptr"][()]
+    check_lengths(*arrays[:2])
+    check_offsets(arrays[2], n_cells, len(arrays[0]), "cell")
+    check_indices(arrays[1], n_genes, "gene")
+    return sp.csr_matrix(arrays, shape=(n_cells, n_genes)), obs, var
+
+
+def _features(group: h5py.Group) -> pd.DataFrame:
+    if "features" not in group:
+        columns = {
+            "gene_ids": hdf5_values(group["genes"]),
+            "feature_types": GENE_EXPRESSION,
+            "genome": group.name.lstrip("/"),
+        }
+        return pd.DataFrame(columns, index=hdf5_values(group["gene_names"]))
+    features = group["features"]
+    columns = {
+        RENAMED.get(name, name): _of_genes(dataset)
+        for name, dataset in features.items()
+        if getattr(dataset, "shape", None) == features["name"].shape and name != "_all_tag_keys"
+    }
+    return pd.DataFrame({"feature_types": GENE_EXPRESSION} | columns).set_index("name")
+
+
+def _of_genes(dataset: h5py.Dataset) -> np.ndarray:
+    if dataset.dtype.kind != "S":
+        return hdf5_values(dataset)
+    return _decoded(dataset[()].tobytes(), dataset.dtype.itemsize).copy()
+
+
+@lru_cache(maxsize=8)
+def _decoded(texts: bytes, width: int) -> np.ndarray:
+    """The samples of a study mostly have the same genes."""
+    return np.array([text.decode() for text in np.frombuffer(texts, f"S{width}").tolist()], object)
+
+
+# Chooses among the feature types and genomes of a Cell Ranger matrix.
+
+ALL = "all"
+
+
+def assemble_chosen(
+    X: Any,
+    obs: pd.DataFrame,
+    var: pd.DataFrame,
+    notes: list[str],
+    genome: str | None,
+    feature_types: FeatureTypes,
+) -> Reading:
+    """`var` has the column `feature_types`, and `genome` where that is known."""
+    kept = _of_types(var["feature_types"], feature_types)
+    left_out = var["feature_types"][~kept].value_counts()
+    notes = [*notes, *(f"left out {n:,} {kind} features" for kind, n in left_out.items())]
+    if "genome" in var:
+        # Antibodies and guides belong to no genome, or to a placeholder.
+        is_gene = (var["feature_types"] == GENE_EXPRESSION).to_numpy() & (var["genome"] != "")
+        present = list(var["genome"][kept & is_gene].unique())
+        chosen = choose_genomes(present, genome)
+        kept = kept & (~is_gene | var["genome"].isin(chosen)).to_numpy()
+        if len(present) > 1:
+            notes.append(f"genome {', '.join(chosen)}")
+    elif genome not in (None, ALL):
+        raise InputError(f"The genome {genome!r} was asked for, but the files name no genomes.")
+    if not kept.all():
+        X, var = X.tocsr()[:, kept], var[kept].copy()
+    return assemble(X, obs, var, notes)
+
+
+def choose_genomes(present: Collection[str], genome: str | None) -> list[str]:
+    if genome is None and len(present) > 1:
+        raise InputError(
+            f"There are several genomes: {listed(present)}. Choose one, or {ALL!r}, with genome= "
+            "(--genome on the command line)."
+        )
+    if genome is None or genome == ALL:
+        return list(present)
+    if genome not in present:
+        raise InputError(f"There is no genome {genome!r}. The genomes are: {listed(present)}.")
+    return [genome]
+
+
+def join_genomes(parts: Sequence[tuple[Any, pd.DataFrame, pd.DataFrame]]) -> tuple[Any, ...]:
+    """One (X, obs, var) from those that Cell Ranger 1 and 2 keep for each genome."""
+    if len(parts) == 1:
+        return parts[0]
+    matrices, cells, genes = zip(*parts, strict=True)
+    if not all(obs.index.equals(cells[0].index) for obs in cells):
+        raise InputError("The genomes have different cells, so they cannot be joined. Choose one.")
+    return sp.hstack(matrices, format="csr"), cells[0], pd.concat(genes)
+
+
+def _of_types(types: pd.Series, wanted: FeatureTypes) -> np.ndarray:
+    wanted = [wanted] if isinstance(wanted, str) else list(wanted)
+    if wanted == [ALL]:
+        return np.ones(len(types), bool)
+    present = list(types.unique())
+    if (missing := [kind for kind in wanted if kind not in present]) or not wanted:
+        raise InputError(
+            f"There are no features of the type {listed(missing)}, only of {listed(present)}. "
+            f"Choose among those, or {ALL!r}, with feature_types= (--feature-types on the command "
+            "line)."
+        )
+    return types.isin(wanted).to_numpy()

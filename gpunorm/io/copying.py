@@ -1,0 +1,219 @@
+"""Copies of the input, with which an output starts: of its files, or element by element."""
+
+import json
+import math
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import anndata
+import h5py
+import numba
+import numpy as np
+import zarr
+
+from gpunorm.base.errors import InputError
+from gpunorm.base.settings import ThreadPool
+from gpunorm.io.h5ad import Input
+from gpunorm.io.output import temporary_beside
+from gpunorm.matrix import View
+from gpunorm.matrix.disk.budget import Budget
+from gpunorm.matrix.disk.files import reading
+from gpunorm.matrix.disk.writing import Writer, create_array, hdf5_writer, write_blocks, write_rows
+
+# Copies elements, known to anndata or not, between HDF5 files and zarr stores.
+
+
+def copy_element(
+    writer: Writer, path: str, element: Any, options: dict[str, Any], leave_out: Any = ()
+) -> None:
+    """`path` is "" for the root. Arrays of numbers are copied a block at a time."""
+    if hasattr(element, "keys"):
+        if path:
+            writer.start(lambda root: root.create_group(path))
+        for name in element:
+            child = f"{path}/{name}".lstrip("/")
+            if child not in leave_out:
+                with reading():
+                    member = element[name]
+                copy_element(writer, child, member, options, leave_out)
+    elif element.shape and element.dtype.kind in "biufc":
+        _copy_numbers(writer, path, element, options)
+    else:
+        writer.start(_write_small, path, _read_small(element))
+    writer.start(_write_attributes, path, dict(element.attrs))
+
+
+def _copy_numbers(writer: Writer, path: str, array: Any, options: dict[str, Any]) -> None:
+    writer.start(create_array, path, array.shape, array.dtype, options)
+    row_bytes = max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1)
+    height = max(Budget.current().block // row_bytes, 1)
+    for start in range(0, array.shape[0] if array.size else 0, height):
+        with reading():
+            block = array[start : start + height]
+        writer.start(write_rows, path, start, block)
+
+
+def _read_small(array: Any) -> Any:
+    """Text, records and scalars, which each format stores in its own way."""
+    with reading(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", anndata.OldFormatWarning)
+        if "encoding-type" in array.attrs:
+            return anndata.io.read_elem(array)
+        is_text = isinstance(array, h5py.Dataset) and h5py.check_string_dtype(array.dtype)
+        values = np.asarray((array.asstr("utf-8") if is_text else array)[()])
+    if values.dtype.kind in "OUT":
+        return values.astype(object) if values.ndim else str(values.item())
+    return values if values.ndim else values[()]
+
+
+def _write_small(root: Any, path: str, value: Any) -> None:
+    with _converting(path):
+        write_in_place(root, path, value, {})
+
+
+@contextmanager
+def _converting(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # anndata has no public class for a type that it cannot write
+        raise InputError(
+            f"The input's element /{path} cannot be converted ({error}). Write the output in the "
+            "input's format, without --compression."
+        ) from error
+
+
+def write_in_place(root: Any, path: str, value: Any, options: dict[str, Any]) -> None:
+    parent, _, name = path.rpartition("/")
+    anndata.io.write_elem(root[parent] if parent else root, name, value, dataset_kwargs=options)
+
+
+def make_room(root: Any, path: str) -> None:
+    parent = path.rpartition("/")[0] and path.partition("/")[0]
+    if parent and parent not in root:
+        write_in_place(root, parent, {}, {})
+    elif path in root:
+        del root[path]
+
+
+def _write_attributes(root: Any, path: str, attributes: dict[str, Any]) -> None:
+    target = root[path] if path else root
+    convert = _for_hdf5 if isinstance(root, h5py.Group) else _for_zarr
+    with _converting(path):
+        target.attrs.update({name: convert(value) for name, value in attributes.items()})
+
+
+def _for_zarr(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_for_zarr(item) for item in value]
+    if isinstance(value, h5py.Empty):
+        return None
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _for_hdf5(value: Any) -> Any:
+    """HDF5 has no nested or mixed attributes, so these become JSON text."""
+    if isinstance(value, list):
+        kinds = {type(item) for item in value}
+        is_plain = kinds <= {int, float} or kinds in ({str}, {bool})
+        return value if is_plain else json.dumps(value)
+    return json.dumps(value) if value is None or isinstance(value, dict) else value
+
+
+# An output that starts as a copy of the input's files, which is made while the command works.
+
+
+BYTES_AT_A_TIME = 1 << 20
+
+
+class Duplicate:
+    def __init__(self, path: Path, pool: ThreadPool, source: Input) -> None:
+        root, self._path, self._pool = source.root, path, pool
+        self._input = root
+        files = Path(root.store.root if isinstance(root, zarr.Group) else root.filename)
+        #: The paths of the results that it has been given.
+        self.added: set[str] = set()
+        self.abandoned = threading.Event()
+        self._steps = [pool.submit(_copy, files, path, source.is_temporary, self.abandoned)]
+
+    def add(self, name: str, value: Any) -> None:
+        """Has a finished result written behind the copy, if it is a matrix that streams to h5ad.
+
+        That waits for the disk, so it costs the later stages little. zarr would compress it.
+        What replaces an element is left for the end, when HDF5 can reuse all room that is freed.
+        """
+        if not isinstance(value, View) or isinstance(self._input, zarr.Group):
+            return
+        if name not in self._input and (source := value.matrix.source.in_background()) is not None:
+            view = replace(value, matrix=replace(value.matrix, source=source))
+            self._steps.append(self._pool.submit(self._write, name, view, numba.get_num_threads()))
+            self.added.add(name)
+
+    def finish(self, path: Path) -> None:
+        """Waits for all of it, and gives it a name."""
+        for step in self._steps:
+            step.result()
+        self._path.rename(path)
+
+    def _write(self, name: str, view: View, n_threads: int) -> None:
+        if self.abandoned.is_set() or self._steps[0].exception() is not None:
+            return
+        numba.set_num_threads(n_threads)  # each thread has its own number
+        blocks = takewhile(lambda _: not self.abandoned.is_set(), view.blocks())
+        with hdf5_writer(self._path) as writer:
+            writer.start(make_room, name)
+            write_blocks(writer, name, blocks, view.shape, {})
+
+
+@contextmanager
+def duplicating(source: Input, output: Path, compression: str | None) -> Iterator[Duplicate | None]:
+    """None where the input has to be converted, element by element."""
+    to_zarr, root = output.suffix.lower() == ".zarr", source.root
+    as_it_is = source.is_partial and isinstance(root, zarr.Group) == to_zarr and not compression
+    if not (as_it_is and (to_zarr or _is_self_contained(root))):
+        yield None
+        return
+    with temporary_beside(output) as temporary, ThreadPool(1) as pool:
+        duplicate = Duplicate(temporary, pool, source)
+        try:
+            yield duplicate
+        finally:
+            duplicate.abandoned.set()
+
+
+def _is_self_contained(file: h5py.File) -> bool:
+    """A copy of a file that refers to others would depend on them, and could write to them."""
+
+    def leads_outside(name: str, link: Any) -> bool | None:
+        element = file[name] if isinstance(link, h5py.HardLink) else None
+        borrows = isinstance(element, h5py.Dataset) and (element.is_virtual or element.external)
+        return True if borrows or isinstance(link, h5py.ExternalLink) else None
+
+    return not file.visititems_links(leads_outside)
+
+
+def _copy(source: Path, target: Path, may_link: bool, abandoned: threading.Event) -> None:
+    """Without their permissions, since the input may be read-only."""
+    if source.is_dir():
+        target.mkdir()
+        for entry in source.iterdir():
+            if not abandoned.is_set():
+                _copy(entry, target / entry.name, may_link, abandoned)
+        return
+    # The counts are still read under the old name, and never rewritten.
+    with suppress(OSError):  # on another disk, or on one without links
+        if may_link:
+            target.hardlink_to(source)
+            return
+    with source.open("rb") as old, target.open("xb") as new:
+        while (block := old.read(BYTES_AT_A_TIME)) and not abandoned.is_set():
+            new.write(block)

@@ -1,0 +1,221 @@
+"""AnnData's own formats and loom: read whole, or opened with their matrices left on disk."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import anndata
+import h5py
+import hdf5plugin  # noqa: F401  (it registers zstd, Blosc and other filters with h5py)
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+import zarr
+from anndata.io import read_elem, sparse_dataset
+
+from gpunorm.base.errors import InputError
+from gpunorm.io.inputs import BLOCK_ENTRIES, Reading, assemble, hdf5_values, sparse_rows
+from gpunorm.matrix.disk.files import check_all_stored
+
+# Opens an h5ad file or a zarr store, and leaves its matrices on disk.
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """What a command's filters have left out."""
+
+    obs: pd.DataFrame
+    totals: np.ndarray
+    n_genes: int
+
+
+@dataclass(frozen=True)
+class Input:
+    adata: anndata.AnnData
+    #: The h5ad file or zarr store, if the input is one.
+    root: Any = None
+    #: Whether `adata` is only the part of `root` that the commands need. The output is then a copy
+    #: of `root` with the changes.
+    is_partial: bool = False
+    #: How another format was understood, and what was left out.
+    notes: Sequence[str] = ()
+    #: How many were joined, with their counts in X. 0 for a single input.
+    n_samples: int = 0
+    #: Whether `root` is the command's own file, which may become the output.
+    is_temporary: bool = False
+    dropped: Dropped | None = None
+
+
+@contextmanager
+def opened_anndata(path: Path, kind: str) -> Iterator[Input]:
+    with ExitStack() as files:
+        with _reading(path):
+            found = _open_anndata(path, kind, files)
+        yield found
+
+
+def read_embeddings(path: Path, kind: str) -> anndata.AnnData:
+    """The cells' table, and the embeddings that have a stored fit. The counts are not read."""
+    with ExitStack() as files, _reading(path):
+        root = _open_root(path, kind, files)
+        if "uns/gpunorm/models" not in root:
+            return anndata.AnnData()
+        models = read_elem(root["uns/gpunorm/models"])
+        scores = {key: read_elem(root["obsm"][key]) for key in models if f"obsm/{key}" in root}
+        obs = read_elem(root["obs"]).reset_index(drop=True).rename(index=str)  # names may repeat
+        return anndata.AnnData(obs=obs, obsm=scores, uns={"gpunorm": {"models": models}})
+
+
+def _open_root(path: Path, kind: str, files: ExitStack) -> Any:
+    # By absolute path, which Dask's workers open again from their own folders.
+    if kind == "zarr":
+        return zarr.open_group(path.absolute(), mode="r", use_consolidated=False)
+    return files.enter_context(h5py.File(path.absolute()))
+
+
+def _open_anndata(path: Path, kind: str, files: ExitStack) -> Input:
+    root = _open_root(path, kind, files)
+    if root["obs"].attrs.get("encoding-version") == "0.2.0":
+        return Input(_needed_part(root), root, is_partial=True)
+    # Older layouts are left to anndata, and the output is in today's.
+    if isinstance(root, zarr.Group):
+        return Input(read_zarr(path).adata, root)
+    check_all_stored(root, read_later=["X", "raw/X"])  # the others are loaded now
+    adata = anndata.read_h5ad(path, backed="r")
+    files.callback(adata.file.close)
+    return Input(with_names(adata), root)
+
+
+def _needed_part(root: Any) -> anndata.AnnData:
+    """The tables, the record of earlier steps, and the matrices, which stay on disk."""
+    parts = {name: read_elem(root[name]) for name in ("obs", "var")}
+    if _is_matrix(root.get("X")):
+        parts["X"] = _matrix(root["X"])
+    layers = root.get("layers", {})
+    parts["layers"] = {name: _matrix(layers[name]) for name in layers if _is_matrix(layers[name])}
+    if "uns/gpunorm" in root:
+        parts["uns"] = {"gpunorm": read_elem(root["uns/gpunorm"])}
+        for fit in parts["uns"]["gpunorm"].get("fits", {}).values():  # which may become outdated
+            for place, key in (path.split("/") for path in fit.get("keys", ())):
+                if place in ("obsm", "varm") and key in root.get(place, ()):
+                    parts.setdefault(place, {})[key] = read_elem(root[place][key])
+    if "uns/log1p" in root:  # evidence that X does not hold counts
+        parts.setdefault("uns", {})["log1p"] = {}
+    if hasattr(root.get("raw"), "keys") and _is_matrix(root["raw"].get("X")):
+        parts["raw"] = {"X": _matrix(root["raw/X"]), "var": read_elem(root["raw/var"])}
+    return with_names(anndata.AnnData(**parts))
+
+
+def _is_matrix(element: Any) -> bool:
+    if hasattr(element, "keys"):
+        return "indptr" in element
+    return getattr(element, "ndim", 0) == 2
+
+
+def _matrix(element: Any) -> Any:
+    return sparse_dataset(element) if hasattr(element, "keys") else element
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", anndata.OldFormatWarning)
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    except (MemoryError, InputError):
+        raise
+    except Exception as error:  # anndata passes on whatever the file's layout makes it raise
+        raise InputError(
+            f"Could not read {path}: it is damaged, or does not hold an AnnData ({error})."
+        ) from error
+
+
+# AnnData's own formats, which are read as they were saved.
+
+
+def is_zarr_store(path: Path) -> bool:
+    return any((path / name).is_file() for name in ("zarr.json", ".zgroup"))
+
+
+def read_h5ad(path: Path) -> Reading:
+    with h5py.File(path) as file:
+        check_all_stored(file)
+    return _read(anndata.read_h5ad, path, "h5ad")
+
+
+def read_zarr(path: Path) -> Reading:
+    check_all_stored(zarr.open_group(path, mode="r", use_consolidated=False))
+    return _read(anndata.read_zarr, path, "zarr")
+
+
+def _read(reader: Callable[[Path], anndata.AnnData], path: Path, name: str) -> Reading:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", anndata.OldFormatWarning)
+        warnings.simplefilter("ignore", FutureWarning)
+        return Reading(with_names(reader(path)), [name])
+
+
+def with_names(adata: anndata.AnnData) -> anndata.AnnData:
+    """SeuratDisk does not mark every table as one, so anndata takes the names for a column."""
+    for table in [adata.obs, adata.var] + ([] if adata.raw is None else [adata.raw.var]):
+        if "_index" in table:
+            table.index = pd.Index(table.pop("_index").astype(str).to_numpy())
+    return adata
+
+
+# Loom files, which hold genes x cells densely.
+
+
+#: The attributes that hold the names, best first.
+CELL_NAMES = ["CellID", "obs_names", "cell_id", "cell_names", "Barcode"]
+GENE_NAMES = ["Gene", "var_names", "gene_name", "gene_names", "Accession"]
+
+
+def read_loom(path: Path) -> Reading:
+    with h5py.File(path, "r") as file:
+        X = _cells_by_genes(file["matrix"])
+        obs, obsm = _attributes(file.get("col_attrs", {}), X.shape[0], CELL_NAMES)
+        var, varm = _attributes(file.get("row_attrs", {}), X.shape[1], GENE_NAMES)
+        reading = assemble(X, obs, var, ["loom"])
+        for name, layer in file.get("layers", {}).items():
+            reading.adata.layers[name] = _cells_by_genes(layer)
+    reading.adata.obsm.update(obsm)
+    reading.adata.varm.update(varm)
+    return reading
+
+
+def _cells_by_genes(matrix: h5py.Dataset) -> sp.csr_matrix:
+    n_genes, n_cells = matrix.shape
+    step = max(BLOCK_ENTRIES // max(n_genes, 1), 1)
+    if matrix.chunks is not None and step > matrix.chunks[1]:
+        step -= step % matrix.chunks[1]  # or chunks on a border would be decompressed twice
+    return sparse_rows(matrix[:, start : start + step].T for start in range(0, n_cells, step))
+
+
+def _attributes(
+    group: Any, length: int, names: list[str]
+) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+    """The attributes with one value an item as a table, and the others."""
+    values = {name: _unescaped(hdf5_values(dataset)) for name, dataset in group.items()}
+
+    columns = {name: a for name, a in values.items() if a.ndim == 1 and a.dtype.names is None}
+    table = pd.DataFrame(columns, index=pd.RangeIndex(length))
+    index = next((name for name in names if name in table), None)
+    others = {name: array for name, array in values.items() if name not in columns}
+    return table if index is None else table.set_index(index), others
+
+
+def _unescaped(values: np.ndarray) -> np.ndarray:
+    """loompy writes what is not ASCII as XML's references, such as &#946;."""
+    if values.dtype != object:
+        return values
+    return np.frompyfunc(lambda text: re.sub(r"&#(\d+);", _character, text), 1, 1)(values)
+
+
+def _character(reference: re.Match[str]) -> str:
+    return chr(int(reference[1]))

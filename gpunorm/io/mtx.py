@@ -1,0 +1,413 @@
+"""Matrix Market files with their names, as the pipelines write them and GEO holds them."""
+
+import codecs
+import io
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import pandas as pd
+import scipy.io
+import scipy.sparse as sp
+from anndata.utils import make_index_unique
+
+from gpunorm.base.errors import InputError
+from gpunorm.io.cellranger import (
+    GENE_EXPRESSION,
+    FeatureTypes,
+    assemble_chosen,
+    choose_genomes,
+    join_genomes,
+)
+from gpunorm.io.inputs import (
+    Parts,
+    Reading,
+    annotations,
+    compact,
+    files_in,
+    find_matrices,
+    only_matrix,
+    open_bytes,
+    open_text,
+    plain_name,
+)
+from gpunorm.io.text_layout import (
+    CELL,
+    EITHER,
+    GENE,
+    GENE_FACT,
+    GENE_ID,
+    are_names,
+    are_numbers,
+    filled_lines,
+    heads_names,
+    is_numbering,
+    table_of,
+)
+
+
+def read_mtx(
+    path: Path,
+    *,
+    genome: str | None = None,
+    feature_types: FeatureTypes = GENE_EXPRESSION,
+    cells_in_rows: bool | None = None,
+    names_only: bool = False,
+) -> Reading:
+    """With `names_only`, the matrix is left empty."""
+    matrices = find_matrices(path) if path.is_dir() else [path]
+    folders = genome_folders(matrices)
+    if len(folders) > 1 or genome in folders:
+        matrices = [folders[name] for name in choose_genomes(folders, genome)]
+        parts = [_read_files(matrix, cells_in_rows, names_only) for matrix in matrices]
+        for matrix, (_, _, var, _) in zip(matrices, parts, strict=True):
+            var["genome"] = matrix.parent.name
+    else:
+        parts = [_read_files(only_matrix(matrices), cells_in_rows, names_only)]
+    X, obs, var = join_genomes([part[:3] for part in parts])
+    notes = [note for part in parts for note in part[3]]
+    return assemble_chosen(X, obs, var, notes, genome, feature_types)
+
+
+def _read_files(matrix: Path, cells_in_rows: bool | None, names_only: bool) -> Parts:
+    convention, cell_file, gene_file = companions(matrix)
+    obs, var = read_cells(cell_file), _genes(gene_file)
+    X = empty_like(matrix) if names_only else read_matrix(matrix)
+    notes = [f"{convention.name}, {matrix}"]
+    if convention.name == "alevin-fry" and _splits_by_splicing(var.index):
+        n_genes = len(var) // 3
+        X, var = sp.coo_matrix((X.data, (X.row, X.col % n_genes)), X.shape), var[:n_genes].copy()
+        X.resize(X.shape[0], X.shape[1] // 3)
+        notes.append("added up each gene's spliced, unspliced and ambiguous molecules")
+    shapes = {True: (len(obs), len(var)), False: (len(var), len(obs))}
+    usual = convention.cells_in_rows
+    for in_rows in (usual, not usual) if cells_in_rows is None else (cells_in_rows,):
+        if X.shape == shapes[in_rows]:
+            return (X if in_rows else X.T).tocsr(), obs, var, notes
+    raise InputError(
+        f"{matrix} has {X.shape[0]:,} rows and {X.shape[1]:,} columns, but {gene_file.name} has "
+        f"{len(var):,} lines and {cell_file.name} has {len(obs):,}. Remove any header or title "
+        "line from these, and check that they are complete and belong to this matrix."
+        + " Or leave out `cells_in_rows`."
+        * (cells_in_rows is not None)
+    )
+
+
+def _genes(path: Path) -> pd.DataFrame:
+    var = read_genes(path)
+    symbols = files_in(path.parent).get(re.sub(r"\.txt(\.\w+)?$", ".names.txt", path.name.lower()))
+    if symbols not in (None, path):  # as kb-python writes them
+        var.index = pd.Index(read_names(symbols).iloc[:, 0].to_numpy())
+    is_gene = (var["feature_types"] == GENE_EXPRESSION).to_numpy()
+    if "genome" not in var and (genomes := genome_prefixes(var["gene_ids"][is_gene])) is not None:
+        var["genome"] = ""
+        var.loc[is_gene, "genome"] = genomes.to_numpy()
+    return var
+
+
+def _splits_by_splicing(names: pd.Index) -> bool:
+    """alevin-fry's USA mode lists all genes three times."""
+    genes = list(names[: len(names) // 3])
+    return list(names) == [gene + suffix for suffix in ("", "-U", "-A") for gene in genes]
+
+
+# Finds the files that name the rows and columns of a Matrix Market file.
+
+
+@dataclass(frozen=True)
+class Convention:
+    name: str
+    #: Patterns for the part of a file's name that tells its role. The rest must be alike.
+    matrix: str
+    cells: str
+    genes: str
+    #: For a square matrix, whose shape does not tell.
+    cells_in_rows: bool
+
+
+CONVENTIONS = [
+    Convention("alevin-fry", "quants_mat", "quants_mat_rows", "quants_mat_cols", True),
+    Convention("Parse", "count_matrix|dge", "cell_metadata", "all_genes|genes", True),
+    Convention(
+        "kb-python",
+        r"(?<=cells_x_genes)(\.\w+)?$|(?<=cells_x_features)$|(?<=spliced)$",
+        r"\.barcodes",
+        r"\.genes",
+        True,
+    ),
+    Convention(
+        "Matrix Market",
+        r"((raw|umi|gene)[-_.]?)?(counts?[-_.]?)?matrix|counts?|$",
+        r"(cell[-_.]?)?barcodes?|cells|cell[-_.]?(names|ids)",
+        r"features|genes|gene[-_.]?(names|ids)",
+        False,
+    ),
+]
+
+
+def companions(matrix: Path) -> tuple[Convention, Path, Path]:
+    """The files of the cells and of the genes."""
+    stem = plain_name(matrix).lower().removesuffix(".mtx")
+    tables = {
+        name.rpartition(".")[0]: path
+        for name, path in files_in(matrix.parent).items()
+        if name.endswith((".tsv", ".txt", ".csv"))
+    }
+    lacking = "barcodes"
+    for convention in CONVENTIONS:
+        if rests := _rests(stem, convention.matrix):
+            # STARsolo's variants, such as UniqueAndMult-EM.mtx, share the plain barcodes.tsv.
+            rests += [stem, ""] * ("matrix" not in stem and not convention.cells_in_rows)
+            cells, genes = (
+                _alike(rests, tables, role) for role in (convention.cells, convention.genes)
+            )
+            # On GEO, the samples of a series may share one list of genes.
+            shared = [name for name in tables if re.match(rf"gse\d+_({convention.genes})$", name)]
+            if genes is None and len(shared) == 1:
+                genes = tables[shared[0]]
+            if cells and genes:
+                return convention, cells, genes
+            lacking = "features" if cells else "barcodes"
+    example = stem.replace("matrix", lacking) if "matrix" in stem else f"{stem}_{lacking}"
+    raise InputError(
+        f"{matrix} has no file of {lacking} beside it. Put {example}.tsv, plain or gzipped, into "
+        "the same folder."
+    )
+
+
+def _alike(rests: list[str], tables: dict[str, Path], role: str) -> Path | None:
+    matches = (
+        path for rest in rests for name, path in tables.items() if rest in _rests(name, role)
+    )
+    return next(matches, None)
+
+
+def _rests(name: str, role: str) -> list[str]:
+    """What is left of the name without each mention of the role, and without marks at the cut."""
+    cuts = (name[: found.start()] + "/" + name[found.end() :] for found in _mentions(name, role))
+    return [re.sub(r"[-_.]*/[-_.]*", "", cut) for cut in cuts]
+
+
+def _mentions(name: str, role: str) -> list[re.Match[str]]:
+    pattern = re.compile(role)
+    return [found for start in range(len(name) + 1) if (found := pattern.match(name, start))]
+
+
+# Reads a Matrix Market file with SciPy, which must be kept from dropping part of a value.
+
+
+def read_matrix(path: Path) -> sp.coo_matrix:
+    with open_bytes(path) as file:
+        entries = _Entries(_head(file, path), file)
+        try:
+            X = sp.coo_matrix(scipy.io.mmread(io.BufferedReader(entries, 1 << 20), spmatrix=False))
+        finally:
+            if entries.failure is not None:
+                raise entries.failure
+    if entries.has_commas:
+        raise InputError(f"{path} has numbers with commas. Write them as 1234.5, and no other way.")
+    X.data = compact(X.data)
+    return X
+
+
+def empty_like(path: Path) -> sp.coo_matrix:
+    with open_bytes(path) as file:
+        size = _head(file, path).splitlines()[1].split()
+    return sp.coo_matrix((int(size[0]), int(size[1])))
+
+
+def _head(file: IO[bytes], path: Path) -> bytes:
+    """The banner, the size and the first entry."""
+    banner = file.readline(1000).removeprefix(codecs.BOM_UTF8)
+    words = banner.lower().split()
+    if len(words) != 5 or words[0].lstrip(b"%") != b"matrixmarket" or b"complex" in words:
+        raise InputError(
+            f"{path} must start with a line like '%%MatrixMarket matrix coordinate integer "
+            f"general', in plain ASCII, but starts with {banner[:60]!r}."
+        )
+    lines = (line for line in file if line.strip() and not line.lstrip().startswith(b"%"))
+    size, entry = next(lines, b""), next(lines, b"")
+    if len(entry.split()) > 3 or b"," in entry:
+        raise InputError(
+            f"An entry of {path} must be a row, a column and one plain number, but the first is "
+            f"{entry.strip()[:60]!r}."
+        )
+    # Asked for integers, SciPy reads both 1.5 and R's 1e+05 as 1.
+    words[0], words[3] = b"%%MatrixMarket", b"pattern" if words[3] == b"pattern" else b"real"
+    return b" ".join(words) + b"\n" + size + entry
+
+
+class _Entries(io.RawIOBase):
+    """The head, the rest of the file and a line end. It never fails in the sight of SciPy's C++."""
+
+    has_commas = False
+    failure: Exception | None = None
+
+    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
+        self._parts = [io.BytesIO(head), rest, io.BytesIO(b"\n")]
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        piece = b""
+        try:
+            while self._parts and not (piece := self._parts[0].read(len(buffer))):
+                del self._parts[0]
+        except Exception as error:
+            self.failure, self._parts = error, self._parts[-1:]
+            return self.readinto(buffer)
+        self.has_commas |= b"," in piece
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+
+# The files that name the cells and the genes of a Matrix Market file.
+
+
+#: The columns of genes as Cell Ranger orders them, and what a header may call them.
+GENE_COLUMNS = {"gene_ids": r"ids?$", "name": r"name|symbol", "feature_types": r"^feature.?types?$"}
+TYPE_OF_GENES = r"(?i)gene\Wexpression"
+
+
+def read_cells(path: Path) -> pd.DataFrame:
+    table = read_names(path, r'\s*("|\d+\s+\S+$)')
+    names = _best_names(table)
+    return annotations(table.drop(columns=names.name), names)
+
+
+def read_genes(path: Path) -> pd.DataFrame:
+    table = read_names(path, r'\s*("|\d+\s|\w*\d[\w.]*\s)')
+    table = _by_place(table) if table.columns[0] == "column_1" else _by_heading(table)
+    best = _best_names(table)
+    ids = table.get("gene_ids", best)
+    names = table.pop("name") if "name" in table else best
+    is_missing = (names == "") | ((names == "NA") & names.duplicated(keep=False))
+    types = table.get("feature_types", pd.Series("", table.index))
+    types = types.mask((types == "") | types.str.fullmatch(TYPE_OF_GENES), GENE_EXPRESSION)
+    table = table.drop(columns="", errors="ignore") if best.name == "" else table
+    return annotations(table.assign(gene_ids=ids, feature_types=types), names.mask(is_missing, ids))
+
+
+def _best_names(table: pd.DataFrame) -> pd.Series:
+    def rank(column: pd.Series) -> tuple[bool, ...]:
+        is_headed = bool(GENE.fullmatch(column.name) or CELL.fullmatch(column.name))
+        if are_numbers(column):
+            return are_names(column) and (is_headed or column.name == table.columns[0]), is_headed
+        return are_names(column), heads_names(column.name), True
+
+    return max((column for _, column in table.items()), key=rank)
+
+
+def _by_place(table: pd.DataFrame) -> pd.DataFrame:
+    """Cell Ranger's order is id, name and type. Other files put other things in those places."""
+    first, *others = (column for _, column in table.items())
+    roles = {first.name: "gene_ids"}
+    for place, column in enumerate(others[:2], 1):
+        is_text = not are_numbers(column)
+        if place == 1 and is_text and are_names(column):
+            is_turned = all(map(GENE_ID.match, column)) and not any(map(GENE_ID.match, first))
+            roles[column.name] = "name"
+            if is_turned and not are_numbers(first):
+                roles = {first.name: "name", column.name: "gene_ids"}
+        elif column.str.fullmatch(TYPE_OF_GENES).any() or (
+            place == 2 and is_text and not (column == "protein_coding").any()
+        ):
+            return table.rename(columns=roles | {column.name: "feature_types"})
+    return table.rename(columns=roles)
+
+
+def _by_heading(table: pd.DataFrame) -> pd.DataFrame:
+    for ours, pattern in GENE_COLUMNS.items():
+        found = [name for name in table if re.search(pattern, name, re.IGNORECASE)]
+        found = [name for name in found if not GENE_FACT.fullmatch(name)]  # such as seqnames
+        if found and ours not in table:
+            table = table.rename(columns={found[0]: ours})
+    return table
+
+
+def read_names(path: Path, split_at_spaces: str = '"') -> pd.DataFrame:
+    """Text, without a header line or row numbers. Names may hold spaces, so those separate columns
+    only if all lines start as the pattern says."""
+    try:
+        with open_text(path) as file:
+            lines = list(filled_lines(file))
+        if not lines:
+            raise InputError("It is empty.")
+        texts = [line.text for line in lines[len(lines) > 2 :]]  # R's header is one field short
+        separator = next((each for each in "\t,;" if all(each in text for text in texts)), "\t")
+        if "\t" not in texts[0] and separator == "\t":
+            words = pd.Series(texts).str.split(n=1, expand=True).fillna("")
+            is_table = texts[0].startswith('"') or all(are_names(words[each]) for each in words)
+            if is_table and all(re.match(split_at_spaces, text) for text in texts):
+                separator = " "
+        fields, widths = table_of(lines, separator)
+    except InputError as error:
+        raise InputError(f"Could not read {path}. {error}") from None
+    if is_short := len(widths) > 1 and (widths[1:] == widths[0] + 1).all():
+        fields[0] = ["", *fields[0, :-1]]
+    table = pd.DataFrame(fields[:, (fields != "").any(axis=0)])
+    header = list(table.iloc[0])
+    if has_header := is_short or _is_header(header, table.iloc[1:, 0]):
+        table = table.iloc[1:]
+    is_filler = table.shape[1] > 1 and (not has_header or EITHER.fullmatch(header[0]))
+    later = (column for _, column in table.iloc[:, 1:].items())
+    if is_filler and is_numbering(table.iloc[:, 0].array) and any(map(are_names, later)):
+        table, header = table.iloc[:, 1:], header[1:]
+    if not has_header or is_numbering(header) or header[0] in ("V1", "X1"):
+        header = [f"column_{place + 1}" for place in range(len(header))]
+    return table.set_axis(make_index_unique(pd.Index(header, dtype=object)), axis=1)
+
+
+def _is_header(fields: list[str], below: pd.Series) -> bool:
+    """A mistake here changes the number of names, which the matrix then shows."""
+    if below.empty:
+        return False
+    if fields[0] == "0" and is_numbering(fields):  # as pandas heads columns without names
+        return not are_numbers(below)
+    is_named = any(kind.fullmatch(field) for field in fields for kind in (GENE, CELL))
+    return is_named or EITHER.fullmatch(fields[0]) is not None
+
+
+# Tells the genomes of a Cell Ranger matrix, which its mtx files do not declare.
+
+
+SPECIES = "hg|mm|rn|dm|ce|GRC[a-z]|Rnor_|BDGP|WBcel|danRer|galGal"
+ASSEMBLY = re.compile(rf"({SPECIES})\d")
+# Symbols, as in ACTB_ENSG00000075624, are shared by far fewer genes than a genome's name is.
+LEAST_GENES = 50
+
+
+def genome_prefixes(ids: pd.Series) -> pd.Series | None:
+    """With several genomes, Cell Ranger starts every id with one, as in mm10___EGFP."""
+    padded = ids.str.extract(r"^(.+?_+)ENS[A-Z]*G\d")[0].value_counts()
+    known = [start for start, n in padded.items() if n >= LEAST_GENES or ASSEMBLY.match(start)]
+    known = known or list(ids.str.extract(rf"^((?:{SPECIES})\d+_+)")[0].dropna().unique())
+    if not known:
+        return None
+    # A genome without Ensembl's ids, such as a virus, is padded to the same width.
+    starts = ids.str.extract(rf"^({'|'.join(map(re.escape, known))}|.{{{len(known[0]) - 1}}}_)")[0]
+    return None if starts.isna().any() or starts.nunique() < 2 else starts.str.rstrip("_")
+
+
+def genome_folders(matrices: list[Path]) -> dict[str, Path]:
+    """Cell Ranger 1 and 2 write a folder with a genes.tsv for each genome, and name it so."""
+    folders = {matrix.parent.name: matrix for matrix in matrices}
+    are_siblings = len({matrix.parent.parent for matrix in matrices}) == 1
+    are_old = all("genes.tsv" in files_in(matrix.parent) for matrix in matrices)
+    if not (are_siblings and are_old and len(folders) == len(matrices)):
+        return {}
+    return folders if len(folders) == 1 or _are_genomes(folders) else {}
+
+
+def _are_genomes(folders: dict[str, Path]) -> bool:
+    """Samples are also called mm10_WT and mm10_KO, or dm1 and dm2, but share a species."""
+    species = {found[1] for name in folders if (found := ASSEMBLY.match(name))}
+    if len(species) == len(folders) and not re.search("[-_ ][A-Za-z]", "".join(folders)):
+        return True
+    files = {name: files_in(matrix.parent)["genes.tsv"] for name, matrix in folders.items()}
+    return all(
+        read_genes(file)["gene_ids"].str.startswith(f"{name}_").all()
+        for name, file in files.items()
+    )

@@ -1,0 +1,187 @@
+"""`gn.read`: tells the formats apart, and reads one file or the samples of a study."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from inspect import signature
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import h5py
+import numpy as np
+from anndata import AnnData
+
+from gpunorm.base.errors import InputError
+from gpunorm.io.cellranger import is_cellranger, read_cellranger
+from gpunorm.io.h5ad import is_zarr_store, read_h5ad, read_loom, read_zarr
+from gpunorm.io.inputs import Reading, as_names, as_path, find_matrices, only_matrix, plain_name
+from gpunorm.io.mtx import read_mtx
+from gpunorm.io.text import read_text
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+# `gn.read`: one file, or the samples of a study.
+
+
+def read(
+    path: PathLike | Iterable[PathLike] | Mapping[str, PathLike],
+    *,
+    genome: str | None = None,
+    feature_types: str | Sequence[str] | None = None,
+    cells_in_rows: bool | None = None,
+    annotation: str | Sequence[str] | None = None,
+) -> AnnData:
+    """Read counts into memory, as cells x genes.
+
+    Parameters
+    ----------
+    path
+        An h5ad file or zarr store, a Cell Ranger h5 file, an mtx file, a pipeline's output folder,
+        a loom file, or a table of delimited text. Mtx and text files may be compressed.
+        Or several samples, in any mix of these formats: a list of paths, a mapping from names to
+        paths, a folder of samples, or a sample sheet. An option applies to those that take it.
+    genome
+        For Cell Ranger h5 and mtx with several genomes: the one to read, or `"all"`.
+    feature_types
+        For Cell Ranger h5 and mtx: the types to keep, or `"all"`. By default, Gene Expression.
+    cells_in_rows
+        For text and mtx: whether the file is cells x genes, or else genes x cells. By default its
+        names, headings or shape tell; if nothing does, the rows are genes.
+    annotation
+        For text: the headings of the columns that hold numbers but no counts. By default they are
+        known by their headings, and a doubtful one is an error. `[]` says that there are none.
+
+    Returns
+    -------
+    For h5ad and zarr, what was saved. For the others, `X` is CSR and names are unique. Several
+    samples are joined in the order of their names, which `obs["sample"]` holds. Their genes are
+    matched by id, or else by name, and sorted. Only those that every sample measured,
+    `var["measured_in_all"]`, enter the estimates of `gpunorm.pp`.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> gn.simulate(n_cells=200, n_genes=500).write_h5ad("simulated.h5ad")
+    >>> gn.read("simulated.h5ad").shape
+    (200, 500)
+    """
+    if not isinstance(genome, str | None):
+        raise InputError(f"`genome` must be one name or 'all', not {genome!r}.")
+    if not isinstance(cells_in_rows, bool | np.bool_ | None):
+        raise InputError(f"`cells_in_rows` must be True, False or None, not {cells_in_rows!r}.")
+    options = {
+        "genome": genome,
+        "feature_types": as_names(feature_types, "feature_types"),
+        "cells_in_rows": None if cells_in_rows is None else bool(cells_in_rows),
+        "annotation": as_names(annotation, "annotation"),
+    }
+    # Not at the top, since a study is itself read with these readers.
+    from gpunorm.io.samples import study_in
+    from gpunorm.io.study import read_study
+
+    if (found := study_in(path)) is None:
+        return read_with_notes(as_path(path), **options).adata
+    return read_study(found, options)
+
+
+# Tells the formats apart, and calls the right reader.
+
+
+READERS: dict[str, Callable[..., Reading]] = {
+    "h5ad": read_h5ad,
+    "zarr": read_zarr,
+    "Cell Ranger h5": read_cellranger,
+    "mtx": read_mtx,
+    "loom": read_loom,
+    "text": read_text,
+}
+
+_EXPORT = "Export the counts as h5ad, mtx or CSV"
+REMEDIES = {
+    **dict.fromkeys([".xlsx", ".xls", ".ods"], 'a spreadsheet. Save the sheet as "CSV UTF-8"'),
+    **dict.fromkeys([".rds", ".rda", ".rdata", ".h5seurat"], f"an R object. {_EXPORT}"),
+    **dict.fromkeys([".zip", ".tar", ".tgz"], "an archive. Unpack it"),
+    **dict.fromkeys(
+        [".h5ad", ".h5", ".hdf5", ".loom"],
+        "not an HDF5 file, as its name says. If it is compressed, unpack it; or else copy it again",
+    ),
+}
+
+
+def read_with_notes(path: Path, **options: Any) -> Reading:
+    """Options that are None count as not given."""
+    path, name = reader_for(path)
+    given = {key: value for key, value in options.items() if value is not None}
+    for option in given.keys() - signature(READERS[name]).parameters.keys():
+        if given.pop(option) is not False:
+            flag = f"--{option.replace('_', '-')}"
+            raise InputError(f"`{option}` ({flag}) does not apply to {path}, which is {name}.")
+    with explaining_failure(path, name):
+        return READERS[name](path, **given)
+
+
+def reader_for(path: Path) -> tuple[Path, str]:
+    """The file to read, which in a pipeline's folder may be no mtx file, and its format."""
+    name = format_of(path)
+    if path.is_dir() and name == "mtx" and not all(map(is_mtx, found := find_matrices(path))):
+        name = format_of(path := only_matrix(found))
+    return path, name
+
+
+def format_of(path: Path) -> str:
+    """A key of `READERS`."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist.") from None
+    except PermissionError:
+        raise
+    except OSError as error:
+        raise InputError(f"{path} cannot be opened: {error.strerror}.") from None
+    if path.is_dir():
+        return "zarr" if is_zarr_store(path) else "mtx"
+    path.open("rb").close()  # so that a lack of permission is reported as such
+    if h5py.is_hdf5(path):
+        with explaining_failure(path, "HDF5"), h5py.File(path, "r") as file:
+            return _hdf5_format(file)
+    suffix = Path(plain_name(path)).suffix.lower()
+    if suffix in REMEDIES:
+        raise InputError(f"{path} is {REMEDIES[suffix]}.")
+    return "mtx" if is_mtx(path) else "text"
+
+
+def is_mtx(path: Path) -> bool:
+    return plain_name(path).lower().endswith(".mtx")
+
+
+def _hdf5_format(file: h5py.File) -> str:
+    if "obs" in file and "var" in file and "mod" not in file:
+        return "h5ad"
+    if isinstance(file.get("matrix"), h5py.Dataset):
+        return "loom"
+    if is_cellranger(file):
+        return "Cell Ranger h5"
+    raise InputError(
+        f"{file.filename} is another kind of HDF5 file than h5ad, loom or a Cell Ranger matrix. "
+        f"{_EXPORT}."
+    )
+
+
+@contextmanager
+def explaining_failure(path: Path, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, PermissionError, MemoryError, ImportError):
+        raise
+    except BlockingIOError:
+        raise InputError(f"Another program has {path} open for writing. Close it there.") from None
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not encoded as UTF-8, or is not text ({error}). Save it as UTF-8; in "
+            'Excel, as "CSV UTF-8".'
+        ) from error
+    except Exception as error:  # the libraries' failures share no base class
+        raise InputError(
+            f"Could not read {path} as {name}: it is truncated or damaged ({error})."
+        ) from error

@@ -1,1 +1,0 @@
-"""Many samples as one matrix: finding them, matching their genes, and joining them."""

@@ -1,0 +1,199 @@
+"""Recognizes and reads h5py's, zarr's and anndata's on-disk matrices, without importing them."""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gpunorm.base.errors import InputError
+from gpunorm.base.slices import slices_of
+from gpunorm.matrix.checks.structure import check_indices, check_lengths, check_offsets, refuse
+from gpunorm.matrix.disk.budget import Budget, Recycler
+
+
+def is_on_disk(matrix: object) -> bool:
+    return is_sparse_on_disk(matrix) or _is(matrix, "h5py", "Dataset") or is_zarr(matrix)
+
+
+def is_sparse_on_disk(matrix: object) -> bool:
+    return any(_is(matrix, "anndata.abc", name) for name in ("CSRDataset", "CSCDataset"))
+
+
+def is_zarr(array: object) -> bool:
+    return _is(array, "zarr", "Array")
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        with settling_zarr():
+            yield
+    except (MemoryError, InputError):
+        raise
+    except Exception as error:  # each codec has exceptions of its own
+        raise InputError(
+            f"Could not read the input: its file is damaged, or has been closed ({error})."
+        ) from error
+
+
+def flat_array(group: Any, name: str) -> Any:
+    """A group's member, opened for long consecutive reads."""
+    if _is(array := group[name], "h5py", "Dataset") and not _is_filtered(array):
+        import h5py
+
+        del array  # or HDF5 would keep its settings
+        access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+        access.set_chunk_cache(0, 0, 1)  # the cache would only copy every chunk once more
+        return h5py.Dataset(h5py.h5d.open(group.id, name.encode(), access))
+    return array
+
+
+def _is_filtered(dataset: Any) -> bool:
+    return dataset.id.get_create_plist().get_nfilters() > 0
+
+
+def _is_never_filled(dataset: Any) -> bool:
+    """Then a read skips the parts that were not written."""
+    import h5py
+
+    return dataset.id.get_create_plist().get_fill_time() == h5py.h5d.FILL_TIME_NEVER
+
+
+def _read(array: Any, part: slice, memory: Recycler) -> np.ndarray:
+    if is_zarr(array) or part.start == part.stop or _is_never_filled(array):
+        return array[part]
+    values = memory.empty(part.stop - part.start, array.dtype)  # indexing would first zero it
+    array.read_direct(values, part)
+    return values
+
+
+class StoredArray:
+    """A flat array in a file."""
+
+    def __init__(self, array: Any, dtype: Any) -> None:
+        self._array, self._dtype = array, dtype
+
+    @property
+    def is_slow(self) -> bool:
+        return is_zarr(self._array) or _is_filtered(self._array)
+
+    def read(self, part: slice, memory: Recycler) -> np.ndarray:
+        with reading():
+            stored = _read(self._array, part, memory)
+        values = np.asarray(stored, self._dtype)
+        if values.dtype.kind == "i" and values is not stored and (values != stored).any():
+            refuse("indices are out of range")  # which narrowing would have hidden
+        return values
+
+
+class Flattened:
+    """A dense matrix's entries, row after row."""
+
+    def __init__(self, matrix: Any, dtype: Any) -> None:
+        self._matrix, self._dtype = matrix, dtype
+
+    def read(self, part: slice, memory: Recycler) -> np.ndarray:
+        width = self._matrix.shape[1]
+        first, skipped = divmod(part.start, width)
+        with reading():
+            block = self._matrix[first : -(-part.stop // width)]
+        flat = np.ascontiguousarray(block, self._dtype).ravel()
+        return flat[skipped : skipped + part.stop - part.start]
+
+
+# The checks of `checks/structure.py`, for sparse matrices in an HDF5 file or a zarr store.
+
+
+PARTS = ("data", "indices", "indptr")
+
+
+def check_all_stored(root: Any, read_later: Collection[str] = ()) -> None:
+    """Every sparse element of an AnnData. Whoever reads those named later checks their indices."""
+    with reading():
+        for group in _sparse_groups(root):
+            checked_offsets(group, indices=group.name.strip("/") not in read_later)
+
+
+def checked_offsets(group: Any, *, indices: bool) -> np.ndarray:
+    """Without `indices`, the caller checks their range as it reads them."""
+    name = f"The sparse matrix {group.name.strip('/')}"
+    with reading():
+        if lacking := [part for part in PARTS if part not in group]:
+            refuse(f"it lacks its {lacking[0]}", name)
+        values, minors, majors = (group[part] for part in PARTS)
+        axes = list(zip(("row", "column"), map(int, _shape_of(group)), strict=True))
+        (major, n_major), (minor, n_minor) = axes[::-1] if "csc" in _format_of(group) else axes
+        check_lengths(values, minors, name=name)
+        # zarr reads a missing file as zeros, which would pass for data.
+        if _lacks_files(values):
+            hint = "unless it has long runs of zeros, which `eliminate_zeros()` would remove"
+            refuse(f"files of {values.path} are missing, {hint}", name)
+        if values.size and _lacks_files(majors):
+            refuse(f"files of {majors.path} are missing", name)
+        check_offsets(offsets := majors[...], n_major, values.shape[0], major, name)
+        suspect, offsets = _lacks_files(minors), offsets.astype(np.int64)
+        for part in slices_of(minors.size * (indices or suspect), _entries_per_read(minors)):
+            check_indices(found := minors[part], n_minor, minor, name)
+            # zarr also writes no file for zeros, which are right as the first index of a run.
+            if suspect and not np.isin(part.start + np.flatnonzero(found == 0), offsets).all():
+                refuse(f"files of {minors.path} are missing", name)
+    return offsets
+
+
+def _entries_per_read(array: Any) -> int:
+    return Budget.current().chunk // array.dtype.itemsize
+
+
+def _lacks_files(array: Any) -> bool:
+    return bool(is_zarr(array) and array.size and array.nchunks_initialized < array.nchunks)
+
+
+def _format_of(group: Any) -> str:
+    """The second name is that of anndata before 0.7."""
+    return str(group.attrs.get("encoding-type", group.attrs.get("h5sparse_format", "")))
+
+
+def _shape_of(group: Any) -> Any:
+    return group.attrs["shape" if "shape" in group.attrs else "h5sparse_shape"]
+
+
+def _sparse_groups(group: Any) -> Iterator[Any]:
+    if "csr" in _format_of(group) or "csc" in _format_of(group):
+        yield group
+    elif _format_of(group) != "dataframe":
+        for name in group:
+            if hasattr(member := group.get(name), "keys"):
+                yield from _sparse_groups(member)
+
+
+# When one chunk fails, zarr raises at once while its other chunks are still under way.
+# They would recreate a folder that has been cleaned up, and print their own errors at exit.
+
+
+# Two waits would wait for each other.
+_one_at_a_time = threading.Lock()
+
+
+@contextmanager
+def settling_zarr() -> Iterator[None]:
+    """Holds an error back until zarr has finished all that it started."""
+    try:
+        yield
+    except BaseException:
+        if (runner := sys.modules.get("zarr.core.sync")) is not None:
+            with _one_at_a_time:
+                runner.sync(_other_tasks())
+        raise
+
+
+async def _other_tasks() -> None:
+    while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,258 @@
+"""Transforms that multiply each cell by a number, and take logarithms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from operator import call
+from typing import Any
+
+import numpy as np
+
+from gpunorm.base.errors import InputError
+from gpunorm.base.options import as_cell_values, require_positive
+from gpunorm.base.slices import slices_of
+from gpunorm.device import Array, Device, DeviceLike, device_holding, on_gpu_of_data, resolve_device
+from gpunorm.matrix import Matrix, RowMatrix, Rows, View, _cpu, _cuda, as_counts
+from gpunorm.matrix.checks.structure import check_sparse
+from gpunorm.matrix.memory import InPlaceSource, SparseSource, as_csr
+from gpunorm.matrix.opening import as_matrix, may_have_duplicates
+from gpunorm.matrix.source import CellArrays
+from gpunorm.matrix.view import SparseTransform
+
+# Divides counts by size factors.
+
+
+@on_gpu_of_data
+def log_normalize(X: Matrix, size_factors: Any, *, device: DeviceLike = "auto") -> Matrix:
+    """Make cells comparable: log(1 + count / size factor), with the natural logarithm.
+
+    Parameters
+    ----------
+    X
+        Raw counts, cells x genes.
+    size_factors
+        One positive factor a cell. A cell without counts may have 0.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Returns
+    -------
+    A new matrix in the format and the memory of X: float64 if X is, and otherwise float32.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> counts = gn.simulate(n_cells=200, n_genes=500).X
+    >>> values = gn.log_normalize(counts, gn.size_factors(counts))
+    """
+    counts = as_counts(X, device)
+    factors = as_cell_values(size_factors, counts.n_cells, "size_factors")
+    require_positive(factors, counts.totals > 0, "size_factors")
+    return divided(counts, factors, log=True).compute()
+
+
+def divided(matrix: RowMatrix, factors: np.ndarray, *, log: bool) -> View:
+    """Rows with a factor of 0 become 0."""
+    multipliers = np.divide(1, factors, out=np.zeros(len(factors)), where=factors > 0)
+    return View.sparse(matrix, Scaled, bool(log), per_cell=(multipliers,))
+
+
+def stored(matrix: RowMatrix) -> View:
+    """The values as they are."""
+    return View.sparse(matrix, Stored)
+
+
+@dataclass(frozen=True)
+class Scaled(SparseTransform):
+    """Each cell's values times its multiplier; with `log`, the log of 1 plus that."""
+
+    log: bool
+
+    def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        rows.device.kernels(_cpu, _cuda).scale_rows(rows, per_cell[0], self.log, out)
+
+    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        rows.device.kernels(_cpu, _cuda).spread_rows(rows, per_cell[0], self.log, self.columns, out)
+
+
+@dataclass(frozen=True)
+class Stored(SparseTransform):
+    def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        out[...] = rows.values
+
+    def rewritten(self, rows: Rows, per_cell: CellArrays, dtype: Any) -> Rows:
+        return rows
+
+    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        fill_as_stored(rows, self.columns, out)
+
+
+def fill_as_stored(rows: Rows, columns: Array, out: Array) -> None:
+    ones = rows.device.xp.ones(len(rows))
+    rows.device.kernels(_cpu, _cuda).spread_rows(rows, ones, False, columns, out)
+
+
+# Any matrix's values, counts or not, to be rescaled in place where that is possible.
+
+
+def as_values(
+    X: Matrix, device: DeviceLike, *, copy: bool, integers_as: Any, by_row: bool = True
+) -> RowMatrix:
+    """Without `copy`, a writable float32 or float64 matrix in memory is itself changed.
+
+    Without `by_row`, the layout is kept as it is, and only `logged` may be used.
+    """
+    chosen = resolve_device(device)
+    home = device_holding(X, chosen)
+    if is_in_memory(X, home):
+        # Moving the values would take longer than changing them.
+        working_on = home if isinstance(device, str) and device == "auto" else chosen
+        X = _as_floats(X, home, copy, integers_as, by_row)
+        return RowMatrix(InPlaceSource(X, home, working_on, by_row))
+    return as_matrix(X, chosen, integers_as)
+
+
+def row_sums(values: RowMatrix) -> np.ndarray:
+    if tiles := _column_tiles(values):
+        sums = values.device.map(lambda tile: tile.sum(axis=1).astype(np.float64), tiles)
+        return values.device.to_host(sum(sums))
+    sum_runs = values.device.kernels(_cpu, _cuda).sum_runs
+    if values.n_cells == 0:
+        return np.zeros(0)
+    return values.stack(lambda rows: sum_runs(rows.device, rows.values, rows.starts, rows.ends))
+
+
+def rescaled(values: RowMatrix, multipliers: np.ndarray) -> Matrix:
+    """Each row times its multiplier."""
+    if tiles := _column_tiles(values):
+        column = values.device.asarray(multipliers[:, None], tiles[0].dtype)
+        values.device.map(lambda tile: values.device.xp.multiply(tile, column, out=tile), tiles)
+        return values.source.matrix  # type: ignore[attr-defined]
+
+    def scale(rows: Rows, out: Array, multipliers: Array) -> None:
+        scale_runs = rows.device.kernels(_cpu, _cuda).scale_runs
+        scale_runs(rows.device, out, rows.starts, rows.ends, multipliers)
+
+    return View.sparse(values, _Changed, scale, per_cell=(multipliers,)).compute()
+
+
+def logged(values: RowMatrix, multiplier: float) -> Matrix:
+    """multiplier * log(1 + value)."""
+
+    def take_log(rows: Rows, out: Array) -> None:
+        rows.device.kernels(_cpu, _cuda).log_values(rows.device, out, multiplier)
+
+    return View.sparse(values, _Changed, take_log).compute()
+
+
+@dataclass(frozen=True)
+class _Changed(Stored):
+    #: `change(rows, values, *per_cell)` overwrites values that are laid out like the rows'.
+    change: Callable[..., None]
+
+    def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        if out is not rows.values:
+            out[...] = rows.values
+        self.change(rows, out, *per_cell)
+
+
+def _column_tiles(values: RowMatrix) -> list[Array]:
+    return values.source.column_tiles if isinstance(values.source, InPlaceSource) else []
+
+
+def is_in_memory(X: Matrix, home: Device) -> bool:
+    return isinstance(X, home.xp.ndarray) or home.sparse.issparse(X)
+
+
+def _as_floats(X: Matrix, home: Device, copy: bool, integers_as: Any, by_row: bool) -> Matrix:
+    if X.dtype.kind not in "biuf" or (by_row and X.ndim != 2):
+        raise InputError(f"The data must be a matrix of numbers, not of {X.dtype}, {X.shape}.")
+    dtype = integers_as
+    if X.dtype.kind == "f":
+        dtype = np.float64 if X.dtype.itemsize >= 8 else np.float32
+    if not home.sparse.issparse(X):
+        as_is = X.dtype == dtype and not copy and is_writable(X)
+        return X if as_is else X.astype(dtype, order="K")
+    check_sparse(X, home, column_indices=by_row)
+    if X.format != "csr" and (by_row or X.format != "csc"):
+        X, copy = as_csr(X, home), False
+    # Scaling is linear, but the log of a sum is not the sum of the logs.
+    if not by_row and _repeats_entries(X, home):
+        summed = type(X)((X.data.astype(dtype), X.indices.copy(), X.indptr.copy()), shape=X.shape)
+        summed.sum_duplicates()
+        if copy or X.dtype != dtype:
+            return summed
+        X.__dict__ = summed.__dict__
+    if copy or X.dtype != dtype or not is_writable(X.data):
+        # Shared index arrays would let an in-place operation on the result scramble the input.
+        copies = home.map(call, [lambda: X.data.astype(dtype), X.indices.copy, X.indptr.copy])
+        return type(X)(tuple(copies), shape=X.shape)
+    return X
+
+
+def _repeats_entries(X: Matrix, home: Device) -> bool:
+    shape = X.shape if X.format == "csr" else X.shape[::-1]
+    runs = home.sparse.csr_array((X.data, X.indices, X.indptr), shape=shape)
+    return 0 not in shape and may_have_duplicates(SparseSource(runs, home, home))
+
+
+def is_writable(array: Array) -> bool:
+    return getattr(array.flags, "writeable", True)  # CuPy's always are
+
+
+# Totals without the genes that dominate some cell (Weinreb, Wolock and Klein 2018).
+
+
+def totals_without_dominant_genes(
+    X: Matrix, values: RowMatrix, max_fraction: float, device: DeviceLike
+) -> np.ndarray:
+    """`values` are those of X."""
+    X = values.source.matrix if isinstance(values.source, InPlaceSource) else X
+    home = device_holding(X, resolve_device(device))
+    if isinstance(X, home.xp.ndarray):
+        return _of_array(X, row_sums(values) * max_fraction, home)
+    counts = as_counts(X, device, check=lambda counts, survey: None)
+    marks = counts.sum(
+        lambda rows, limits: rows.device.kernels(_cpu, _cuda).mark_large(rows, limits),
+        counts.totals * max_fraction,
+    )
+    ordinary = counts.device.to_host(marks) == 0
+    return counts.restricted_to(ordinary).totals if ordinary.any() else np.zeros(counts.n_cells)
+
+
+def _of_array(X: Array, limits: np.ndarray, home: Device) -> np.ndarray:
+    """Making a dense array sparse would take longer than all of this."""
+    X, column = home.xp.asarray(X), home.asarray(limits[:, None], X.dtype)
+    tiles = slices_of(X.shape[0], max(home.tile_bytes() // X.shape[1], 1024))
+    marks = home.map(lambda cells: (X[cells] > column[cells]).any(axis=0), tiles)
+    weights = (~home.xp.stack(marks).any(axis=0)).astype(X.dtype)
+    totals = home.xp.concatenate(home.map(lambda cells: X[cells] @ weights, tiles))
+    return home.to_host(totals).astype(np.float64)
+
+
+# Leaves features that are transformed already, such as centred antibodies, as they are.
+
+
+def sparing(view: View, features: np.ndarray) -> View:
+    """For a view of all features, and the mask of those to leave."""
+    if not isinstance(view.transform, SparseTransform):
+        raise InputError("This method cannot take the features with negative values. Drop them.")
+    spared = view.device.asarray(features)
+    return View.sparse(view.matrix, _Sparing, view.transform, spared, per_cell=view.per_cell)
+
+
+@dataclass(frozen=True)
+class _Sparing(SparseTransform):
+    inner: SparseTransform
+    spared: Array
+
+    def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        xp, is_spared = rows.device.xp, self.spared[rows.genes]
+        self.inner.rewrite(replace(rows, values=rows.values * ~is_spared), per_cell, out)
+        out[...] = xp.where(is_spared, rows.values, out)
+
+    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        fill_as_stored(rows, self.columns, as_stored := rows.device.xp.empty_like(out))
+        replace(self.inner, genes=self.genes, columns=self.columns).fill(rows, per_cell, out)
+        out[...] = rows.device.xp.where(
+            self.spared[rows.device.asarray(self.genes)], as_stored, out
+        )

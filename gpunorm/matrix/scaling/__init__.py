@@ -1,1 +1,0 @@
-"""Transforms that multiply each cell by a number, and take logarithms."""

@@ -1,0 +1,1 @@
+"""BASiCS with spike-ins (Vallejos, Marioni and Richardson 2015)."""

@@ -1,0 +1,372 @@
+"""BASiCS, step by step."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import scipy.fft
+
+from gpunorm.base.errors import ConvergenceError, InputError, warn
+from gpunorm.base.options import (
+    CellOption,
+    ConcentrationOption,
+    GeneOption,
+    Seed,
+    SpikeInOption,
+    as_count,
+    as_gene_mask,
+    as_generator,
+    as_labels,
+    require_choice,
+)
+from gpunorm.base.settings import in_words
+from gpunorm.base.slices import slices_of
+from gpunorm.device import Array, CpuDevice, Device
+from gpunorm.factors.pooling.pooled import pooled_size_factors
+from gpunorm.factors.simple import as_concentrations, as_spike_ins
+from gpunorm.matrix import Counts, as_counts
+from gpunorm.matrix.memory import BYTES_PER_ENTRY as POOLING_BYTES_PER_ENTRY
+from gpunorm.matrix.rows import Entries
+from gpunorm.matrix.scaling import stored
+from gpunorm.matrix.view import Entrywise, View
+from gpunorm.methods.basics.model import (
+    Likelihood,
+    Model,
+    Point,
+    modal_s,
+    prior_centres,
+    starting_point,
+)
+from gpunorm.methods.basics.sampler import Mode, find_mode, sample
+from gpunorm.stats.fit import (
+    FactorAndValueFit,
+    InObs,
+    InUns,
+    InVar,
+    cells_with_counts,
+    centred,
+    in_genes,
+)
+
+FEWEST_DRAWS = 20
+
+
+# What BASiCS returns.
+
+
+@dataclass(frozen=True)
+class BasicsFit(FactorAndValueFit):
+    """Estimates are posterior medians, or the mode. They are NaN for what was not fitted.
+
+    Only sampling gives an `_interval`, the two ends of the shortest one that holds 95% of the
+    draws, and an `_ess`, the number of independent draws that the chain is worth.
+    """
+
+    #: Counts over phi nu, and spike-ins over nu: amounts, in the unit of the concentrations.
+    normalized: View
+    #: Phi nu, scaled to average 1.
+    size_factors: np.ndarray
+    converged: InUns[bool]
+    #: The centre of the prior of log mu.
+    prior_log_mu: InVar
+    #: The gene's mean amount.
+    mu: InVar
+    #: Its biological overdispersion.
+    delta: InVar
+    #: The cell's mRNA content, which averages 1.
+    phi: InObs
+    #: Its counts for each unit of amount.
+    nu: InObs
+    #: The expected nu.
+    s: InObs
+    phi_nu: InObs
+    #: Each batch's technical overdispersion, in the order of `batches`.
+    theta: InUns[np.ndarray]
+    batches: InUns[np.ndarray] | None = None
+
+    mu_interval: InVar | None = None
+    delta_interval: InVar | None = None
+    phi_interval: InObs | None = None
+    nu_interval: InObs | None = None
+    s_interval: InObs | None = None
+    phi_nu_interval: InObs | None = None
+    theta_interval: InUns[np.ndarray] | None = None
+
+    mu_ess: InVar | None = None
+    delta_ess: InVar | None = None
+    phi_ess: InObs | None = None
+    nu_ess: InObs | None = None
+    s_ess: InObs | None = None
+    phi_nu_ess: InObs | None = None
+    theta_ess: InUns[np.ndarray] | None = None
+
+    #: By parameter, the largest split R-hat. It is near 1 where the parts of the chain agree.
+    rhat: InUns[dict[str, float]] | None = None
+
+
+def basics(
+    counts: Counts,
+    *,
+    spike_ins: SpikeInOption = None,
+    spike_concentration: ConcentrationOption = None,
+    batch: CellOption = None,
+    genes: GeneOption = None,
+    estimate: Literal["mcmc", "mode"] = "mcmc",
+    n_draws: int = 1000,
+    burn_in: int = 200,
+    thin: int = 1,
+    rng: Seed = 0,
+    log: bool = True,
+) -> BasicsFit:
+    """A Bayesian model of the genes' and the spike-ins' counts, without the regression on means.
+
+    Vallejos, Marioni and Richardson (2015), PLoS Computational Biology 11:e1004333.
+
+    Parameters
+    ----------
+    spike_ins
+        A mask or column numbers.
+    spike_concentration
+        Each spike-in's amount in a cell. The priors are made for numbers of molecules.
+    batch
+        One label a cell. Each batch has its own technical overdispersion, theta.
+    genes
+        A mask or column numbers: the genes to fit. All genes are normalized.
+    estimate
+        `"mcmc"` for posterior medians with intervals, or `"mode"` for the posterior mode alone.
+    n_draws, burn_in, thin
+        The draws to keep, the sweeps before the first, and the sweeps from one to the next.
+    rng
+        The seed of the chain.
+    log
+        Give log(1 + normalized value).
+    """
+    require_choice(estimate, ("mcmc", "mode"), "estimate")
+    n_draws = as_count(n_draws, "n_draws", FEWEST_DRAWS)
+    burn_in, thin = as_count(burn_in, "burn_in", 0), as_count(thin, "thin")
+    generator = as_generator(rng)
+    spikes = as_spike_ins(counts, spike_ins, "basics")
+    amount = as_concentrations(spike_concentration, spikes, "basics").sum()
+    own = in_genes(spikes.own, genes)
+    cells, columns = cells_with_counts(own), np.flatnonzero(own.genes)
+    batches, batch_names = _resolve_batches(batch, counts.n_cells, cells)
+    require_enough(len(cells), len(columns))
+    length = (n_draws, burn_in + n_draws * thin) if estimate == "mcmc" else (0, 0)
+    check_size(counts.device, len(cells), len(columns), *length)
+
+    model, start = build_model(own, cells, spikes.totals[cells], amount, batches)
+    mode = find_mode(model, start)
+    overall: dict[str, Any]
+    if estimate == "mode":
+        found, overall = _at_mode(model, mode), {"converged": True}
+    else:
+        found, overall = _from_draws(
+            sample(model, mode, n_draws, burn_in, thin, generator), n_draws
+        )
+
+    fields: dict[str, Any] = {"prior_log_mu": _spread(model.prior_log_mu, columns, counts.n_genes)}
+    for name, values in found.items():
+        if name.startswith(("mu", "delta")):
+            fields[name] = _spread(values, columns, counts.n_genes)
+        else:
+            fields[name] = values if "theta" in name else _spread(values, cells, counts.n_cells)
+    sizes, nu = np.nan_to_num(fields["phi_nu"]), np.nan_to_num(fields["nu"])
+    normalized = _denoised(counts, spikes.columns, sizes, nu, log)
+    return BasicsFit(normalized, centred(sizes), batches=batch_names, **(fields | overall))
+
+
+def _resolve_batches(
+    batch: Any, n_cells: int, cells: np.ndarray
+) -> tuple[np.ndarray, np.ndarray | None]:
+    if batch is None:
+        return np.zeros(len(cells), np.intp), None
+    labels = as_labels(batch, n_cells, "batch")
+    present, batches = np.unique(labels.codes[cells], return_inverse=True)
+    return batches, labels.names[present]
+
+
+def build_model(
+    own: Counts, cells: np.ndarray, spike_totals: np.ndarray, amount: float, batches: np.ndarray
+) -> tuple[Model, Point]:
+    """The model of the given cells, and where to start the search for its mode."""
+    dense = stored(own).taking(np.flatnonzero(own.genes)).on_host(np.float32)[cells]
+    checked = as_counts(dense, own.device, check=lambda counts, _: None)
+    factors = pooled_size_factors(
+        checked, clusters=None, max_cluster_size=CELLS_POOLED_AT_ONCE
+    ).size_factors
+    del checked
+    dense = np.ascontiguousarray(dense.T)
+    centres = prior_centres(dense, factors, spike_totals / amount)
+    model = Model(Likelihood(own.device, dense), spike_totals, amount, batches, centres)
+    return model, starting_point(model, factors)
+
+
+def _at_mode(model: Model, mode: Mode) -> dict[str, np.ndarray]:
+    if not mode.converged:
+        raise ConvergenceError(
+            "The search for the posterior mode of 'basics' did not converge. Drop the genes and "
+            'cells with hardly any counts, or use estimate="mcmc" or method="spike_in".'
+        )
+    s = modal_s(mode.point.log_nu, mode.point.log_theta[model.batches])
+    return {name: np.exp(values) for name, values in mode.point.logarithms(s).items()}
+
+
+def _from_draws(
+    draws: Iterable[tuple[Point, np.ndarray]], n_draws: int
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The estimates, and the diagnostics of the whole chain."""
+    kept: dict[str, np.ndarray] = {}
+    for index, (point, s) in enumerate(draws):
+        for name, values in point.logarithms(s).items():
+            if index == 0:
+                kept[name] = np.empty((n_draws, len(values)), np.float32)
+            kept[name][index] = values
+    summaries = {name: summarize(values) for name, values in kept.items()}
+    found: dict[str, np.ndarray] = {}
+    for name, each in summaries.items():
+        found |= {name: each.median, f"{name}_interval": each.interval, f"{name}_ess": each.ess}
+    rhat = {name: float(each.rhat.max()) for name, each in summaries.items()}
+    return found, {"converged": check_mixing(summaries), "rhat": rhat}
+
+
+def _spread(values: np.ndarray, places: np.ndarray, length: int) -> np.ndarray:
+    result = np.full((length, *values.shape[1:]), np.nan)
+    result[places] = values
+    return result
+
+
+def _denoised(
+    counts: Counts, spike_ins: np.ndarray, sizes: np.ndarray, nu: np.ndarray, log: bool
+) -> View:
+    """Cells with a size of 0 become 0."""
+    kinds = counts.device.asarray(as_gene_mask(spike_ins, counts.n_genes), np.int32)
+    divisors = np.column_stack([sizes, nu])
+    multipliers = np.divide(1, divisors, out=np.zeros(divisors.shape), where=divisors > 0)
+
+    def quotients(entries: Entries, multipliers: Array) -> Array:
+        return entries.values * multipliers[entries.rows, kinds[entries.genes]]
+
+    return View.sparse(counts, Entrywise, quotients, log, per_cell=(multipliers,))
+
+
+# Medians, intervals and convergence diagnostics of a chain's draws.
+
+
+LEVEL = 0.95
+#: R-hat compares this many consecutive parts of the chain.
+N_PARTS = 4
+VALUES_PER_TILE = 1 << 18
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Of one parameter for each gene, cell or batch."""
+
+    median: np.ndarray
+    #: Two columns: the ends of the shortest interval that holds 95% of the draws.
+    interval: np.ndarray
+    ess: np.ndarray
+    rhat: np.ndarray
+
+
+def summarize(log_draws: np.ndarray) -> Summary:
+    """From logarithms, draws x parameters."""
+    tiles = slices_of(log_draws.shape[1], VALUES_PER_TILE // len(log_draws))
+    parts = [_summarize(np.ascontiguousarray(log_draws[:, tile].T, np.float64)) for tile in tiles]
+    median, lower, upper, ess, rhat = np.concatenate(parts, axis=1)
+    return Summary(median, np.column_stack([lower, upper]), ess, rhat)
+
+
+def _summarize(chains: np.ndarray) -> np.ndarray:
+    ordered = np.exp(np.sort(chains, axis=1))
+    n_draws = chains.shape[1]
+    span = min(round(LEVEL * n_draws), n_draws - 1)
+    first = np.argmin(ordered[:, span:] - ordered[:, :-span], axis=1)
+    rows = np.arange(len(chains))
+    median = (ordered[:, (n_draws - 1) // 2] + ordered[:, n_draws // 2]) / 2
+    lower, upper = ordered[rows, first], ordered[rows, first + span]
+    return np.stack([median, lower, upper, effective_sizes(chains), split_rhat(chains)])
+
+
+def effective_sizes(chains: np.ndarray) -> np.ndarray:
+    """For each row, by Geyer's initial monotone sequence. At most the number of draws."""
+    n_draws = chains.shape[1]
+    length = scipy.fft.next_fast_len(2 * n_draws, real=True)
+    spectrum = scipy.fft.rfft(chains - chains.mean(axis=1, keepdims=True), length)
+    covariances = scipy.fft.irfft(spectrum.real**2 + spectrum.imag**2, length)[:, :n_draws]
+    pairs = covariances[:, 0 : n_draws - 1 : 2] + covariances[:, 1::2]
+    summed = np.minimum.accumulate(np.maximum(pairs, 0), axis=1).sum(axis=1)
+    moved = np.ptp(chains, axis=1) > 0
+    times = 2 * summed / np.where(moved, covariances[:, 0], 1) - 1
+    return np.where(moved, n_draws / np.maximum(times, 1), 1)
+
+
+def split_rhat(chains: np.ndarray) -> np.ndarray:
+    length = chains.shape[1] // N_PARTS
+    parts = chains[:, : N_PARTS * length].reshape(len(chains), N_PARTS, length)
+    within = parts.var(axis=2, ddof=1).mean(axis=1)
+    between = parts.mean(axis=2).var(axis=1, ddof=1)
+    ratio = np.divide(between, within, out=np.full(len(chains), np.inf), where=within > 0)
+    return np.sqrt((length - 1) / length + ratio)
+
+
+# What BASiCS cannot fit, and when a chain cannot be trusted.
+
+
+FEWEST_CELLS, FEWEST_GENES = 3, 3
+# The dense counts in float32; on the host also a sorted copy, masks, and the distinct counts.
+DEVICE_BYTES_PER_ENTRY, HOST_BYTES_PER_ENTRY = 4, 16
+#: The priors come from pooled factors, for which this many cells are read at once.
+CELLS_POOLED_AT_ONCE = 3000
+#: Cells x genes x sweeps: about a quarter of an hour on one CPU thread.
+LONG_RUN = 2e11
+FEWEST_EFFECTIVE_DRAWS, LARGEST_RHAT = 50, 1.1
+#: Among thousands of parameters, a few fail any diagnostic by chance.
+TOLERATED_SHARE = 0.01
+
+
+def require_enough(n_cells: int, n_genes: int) -> None:
+    if n_cells < FEWEST_CELLS or n_genes < FEWEST_GENES:
+        raise InputError(
+            f"The method 'basics' needs at least {FEWEST_CELLS} cells with counts and "
+            f"{FEWEST_GENES} genes besides the spike-ins, but has {n_cells:,} and {n_genes:,}. Use "
+            'method="spike_in".'
+        )
+
+
+def check_size(device: Device, n_cells: int, n_genes: int, n_draws: int, n_sweeps: int) -> None:
+    entries, draws = n_cells * n_genes, 4 * n_draws * (2 * n_genes + 4 * n_cells)
+    pooling = POOLING_BYTES_PER_ENTRY * min(n_cells, CELLS_POOLED_AT_ONCE) * n_genes
+    for holder, needed in (
+        (device, DEVICE_BYTES_PER_ENTRY * entries + pooling),
+        (CpuDevice(), HOST_BYTES_PER_ENTRY * entries + draws),
+    ):
+        if needed > (free := holder.free_bytes()):
+            raise InputError(
+                f"The method 'basics' holds all {n_cells:,} x {n_genes:,} counts, zeros included, "
+                f"and its draws in memory. That needs {in_words(needed)}, but {holder.describe()} "
+                f'has {in_words(free)} free. Choose fewer `genes`, or use method="spike_in" or '
+                '"pooled", which stream.'
+            )
+    if entries * n_sweeps > LONG_RUN:
+        warn(
+            f"Sampling will pass {n_sweeps:,} times over {n_cells:,} x {n_genes:,} counts, which "
+            f"takes one CPU thread about {entries * n_sweeps / LONG_RUN / 4:,.1f} hours. "
+            'estimate="mode" is far faster, and so is a choice of fewer `genes`.'
+        )
+
+
+def check_mixing(summaries: dict[str, Summary]) -> bool:
+    """Whether the chain has converged. Warns if it has not."""
+    for name, summary in summaries.items():
+        poor = (summary.ess < FEWEST_EFFECTIVE_DRAWS) | (summary.rhat > LARGEST_RHAT)
+        if poor.mean() > TOLERATED_SHARE:
+            warn(
+                f"The chain of 'basics' has not converged: {np.count_nonzero(poor):,} of "
+                f"{poor.size:,} values of {name} have under {FEWEST_EFFECTIVE_DRAWS} effective "
+                f"draws or an R-hat over {LARGEST_RHAT}, so their intervals are unreliable. Raise "
+                '`n_draws`, `thin` or `burn_in`, or use estimate="mode" or method="spike_in".'
+            )
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""SCnorm: factors for groups of genes whose counts grow alike with depth."""

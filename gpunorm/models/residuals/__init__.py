@@ -1,1 +1,0 @@
-"""Residuals of the null model, and their principal components (Townes et al. 2019)."""

@@ -1,0 +1,352 @@
+"""The HTML pages: the report of a comparison, and that of a run of a command."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, MaxNLocator
+
+from gpunorm.comparison.table import SCORES, Details, could_not_run, verdict
+from gpunorm.pl import markup
+from gpunorm.pl.markup import text
+from gpunorm.pl.methods import (
+    TSNE_CELLS,
+    de_overlap,
+    details_of,
+    label_colours,
+    pca,
+    scores,
+    size_factors,
+    sized,
+    tsne,
+)
+
+# The report: one HTML page that holds its own pictures and style.
+
+
+def report(table: pd.DataFrame, *, title: str = "Normalization methods compared") -> str:
+    """A verdict, the table and all plots, as the text of an HTML page that needs no other file.
+
+    Parameters
+    ----------
+    table
+        From `gpunorm.compare`, or some of its rows.
+    title
+        The page's heading.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> table = gn.compare(adata, methods=["none", "library"], labels="label", max_cells=40)
+    >>> html = gn.pl.report(table)
+    """
+    details = details_of(table)
+    shown = [name for name in SCORES if name in table and table[name].notna().any()]
+    notes = {name: text for name, text in table.get("notes", {}).items() if text}
+    meanings = {SCORES[name].title: SCORES[name].meaning for name in shown}
+    parts = [
+        _verdict(verdict(table, details)),
+        markup.text("p", _introduction(details)),
+        _table(table, shown),
+        markup.text("p", failures, ' class="reason"') if (failures := could_not_run(table)) else "",
+        _definitions("Warnings", notes),
+        *_plots(table, details, has_scores=bool(shown)),
+        _definitions("What the scores mean", meanings),
+    ]
+    return markup.page(title, parts)
+
+
+def _verdict(sentences: list[str]) -> str:
+    paragraphs = "".join(markup.text("p", sentence) for sentence in sentences)
+    return f'<section class="verdict">{paragraphs}</section>' if sentences else ""
+
+
+def _introduction(details: Details) -> str:
+    text = (
+        f"{details.scope} Every method embeds the same {details.n_embedded:,} of the "
+        f"{details.shape[1]:,} genes, those of highest deviance."
+    )
+    if "label" not in details.cells:
+        return f"{text} No labels were given, so the scores that need them are left out."
+    if details.groups is not None:
+        text += " Genes are up or down in “{}”, against “{}”.".format(*details.groups)
+    return text
+
+
+def _table(table: pd.DataFrame, shown: list[str]) -> str:
+    rows = [
+        "".join(markup.text("th", title) for title in ["Method", *(SCORES[n].title for n in shown)])
+    ]
+    for method, row in table.iterrows():
+        if row.get("reason"):
+            continue
+        cells = [
+            markup.text(
+                "td", "" if pd.isna(row[name]) else f"{row[name]:,.{SCORES[name].decimals}f}"
+            )
+            for name in shown
+        ]
+        rows.append(markup.text("th", method) + "".join(cells))
+    lines = "\n".join(f"<tr>{row}</tr>" for row in rows)
+    return f'<div class="wide"><table>\n{lines}\n</table></div>'
+
+
+def _definitions(heading: str, terms: dict[str, str]) -> str:
+    items = "\n".join(
+        markup.text("dt", term) + markup.text("dd", text) for term, text in terms.items()
+    )
+    return f"{markup.text('h2', heading)}<dl>\n{items}\n</dl>" if terms else ""
+
+
+def _plots(table: pd.DataFrame, details: Details, has_scores: bool) -> Iterator[str]:
+    def picture(heading: str, plot: Callable[..., Figure], lead: str = "", **options: Any) -> str:
+        return markup.picture(heading, plot(table, figure=Figure(), **options), lead)
+
+    labels = details.cells.get("label")
+    legend = "" if labels is None else markup.legend(labels.cat.categories)
+    if has_scores:
+        yield picture("Scores", scores)
+    if table.index.isin(list(details.components)).any():
+        yield picture("First two components", pca, legend, legend=False)
+        sampled = markup.text("p", f"A random {TSNE_CELLS:,} cells, the same in every panel.")
+        yield picture(
+            "t-SNE", tsne, sampled * (len(details.cells) > TSNE_CELLS) + legend, legend=False
+        )
+    if table.index.isin(details.size_factors.columns).any():
+        yield picture("Size factors against library size", size_factors, legend, legend=False)
+    if table.index.isin(details.de_calls.columns).sum() > 1:
+        yield picture("Overlap of the differentially expressed genes", de_overlap)
+
+
+# The page that shows a run of `normalize` or `preprocess`. It draws a sample of the cells.
+
+
+MOST_CELLS, N_NAMED_GENES, MOST_ROWS_ON_TOP = 6000, 40, 12
+BLUE, GREY = "#0072b2", "#b8b8b8"
+
+
+@dataclass(frozen=True)
+class Run:
+    adata: AnnData
+    #: `sample`, `total` and `kept`: for the cells of `adata`, and then for the filtered ones.
+    cells: pd.DataFrame
+    n_dropped_genes: int
+    #: The key in `obsm`, if the run made an embedding.
+    embedding: str | None
+    notes: Sequence[str]
+
+
+def run_report(run: Run, title: str) -> str:
+    cells, record = run.cells, run.adata.uns["gpunorm"]
+    method = record["normalize"]["params"]["method"]
+    if record.get("size_factors", {}).get("params", {}).get("method") == method:
+        cells = cells.assign(factor=pd.Series(run.adata.obs["size_factors"].to_numpy()))
+    summary = "".join(markup.text("p", sentence) for sentence in _summary(run, method))
+    parts = [f'<section class="verdict">{summary}</section>', _table_of_samples(cells)]
+    if run.embedding is not None:
+        scores = np.asarray(run.adata.obsm[run.embedding])
+        parts += [_genes(run.adata.var), _variance(run, scores), _embedding(cells, scores)]
+    if cells["sample"].nunique() > MOST_ROWS_ON_TOP:  # a long table would bury the pictures
+        parts.append(parts.pop(1))
+    return markup.page(title, parts, STYLE_OF_SAMPLES)
+
+
+def _summary(run: Run, method: str) -> Iterator[str]:
+    adata, record = run.adata, run.adata.uns["gpunorm"]
+    yield f"{adata.n_obs:,} cells and {adata.n_vars:,} genes, normalized by the method “{method}”."
+    factors = record.get("size_factors", {})
+    if "reason" in factors and factors["params"]["method"] == method:
+        yield f"Why this method: {factors['reason']}."
+    if not run.cells["kept"].all() or run.n_dropped_genes:
+        limits = record["filter"]["params"].items()
+        flags = ", ".join(f"--{name.replace('_', '-')} {value}" for name, value in limits)
+        n_cells = (~run.cells["kept"]).sum()
+        yield f"The filters ({flags}) left out {n_cells:,} cells and {run.n_dropped_genes:,} genes."
+    else:
+        yield "No cell or gene was filtered out."
+    yield from (f"{note[0].upper()}{note[1:].rstrip('.')}." for note in run.notes)
+
+
+def _genes(var: pd.DataFrame) -> str:
+    if "binomial_deviance" not in var or "highly_variable" not in var:
+        return ""
+    ranked = var[var["binomial_deviance"] > 0].sort_values("binomial_deviance", ascending=False)
+    chosen, ranks = ranked["highly_variable"].to_numpy(bool), np.arange(1, len(ranked) + 1)
+    figure = sized(Figure(), 6, 3)
+    panel = figure.subplots()
+    for mask, colour, label in (chosen, BLUE, "chosen"), (~chosen, GREY, "others"):
+        panel.plot(ranks[mask], ranked["binomial_deviance"][mask], ".", ms=3, c=colour, label=label)
+    panel.set(xscale="log", yscale="log", xlabel="Rank of the gene", ylabel="Deviance")
+    panel.legend(frameon=False, markerscale=3)
+    names = ranked.get("feature_name", ranked.index)[chosen][:N_NAMED_GENES]
+    lead = (
+        f"{chosen.sum():,} genes were chosen. A gene's deviance says how far its share of the "
+        f"counts differs between cells. The highest are {', '.join(map(str, names))}."
+    )
+    return markup.picture("Chosen genes", figure, markup.text("p", lead))
+
+
+def _variance(run: Run, scores: np.ndarray) -> str:
+    shares = (
+        run.adata.uns.get("pca", {}).get("variance_ratio") if run.embedding == "X_pca" else None
+    )
+    heights = (
+        scores[_drawn(len(scores))].var(axis=0) if shares is None else 100 * np.asarray(shares)
+    )
+    figure = sized(Figure(), 6, 2.6)
+    panel = figure.subplots()
+    panel.bar(np.arange(1, len(heights) + 1), heights, color=BLUE)
+    panel.set(xlabel="Component", ylabel="Variance" if shares is None else "Share of variance (%)")
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    lead = "Components beyond the point where the bars level off hold mostly noise."
+    return markup.picture("Variance of the components", figure, markup.text("p", lead))
+
+
+def _drawn(n_cells: int) -> np.ndarray:
+    """In a random order, so that no sample covers the others."""
+    return np.random.default_rng(0).choice(n_cells, min(n_cells, MOST_CELLS), replace=False)
+
+
+def _embedding(cells: pd.DataFrame, scores: np.ndarray) -> str:
+    drawn, names = _drawn(len(scores)), cells["sample"].cat.categories
+    points, cells = scores[drawn], cells.iloc[drawn]
+    pairs = [(first, first + 1) for first in (0, 2) if first + 1 < scores.shape[1]] or [(0, 0)]
+    figure = sized(Figure(), 10, 4 * len(pairs))
+    colours, totals = label_colours(len(names))[cells["sample"].cat.codes], cells["total"].clip(1)
+    depths = LogNorm(*np.quantile(totals, [0.01, 0.99]) * [0.99, 1.01])
+    rows = figure.subplots(len(pairs), 2, squeeze=False)
+    for (x, y), (left, right) in zip(pairs, rows, strict=True):
+        style = {"s": np.clip(2e4 / len(points), 4, 25), "linewidths": 0}
+        left.scatter(points[:, x], points[:, y], c=colours, **style)
+        dots = right.scatter(points[:, x], points[:, y], c=totals, norm=depths, **style)
+        bar = figure.colorbar(dots, label="Counts in the cell", format="{x:,.0f}")
+        bar.minorformatter = LogFormatter(minor_thresholds=(2, 0.5))
+        for panel, title in (left, "By sample"), (right, "By depth"):
+            panel.set(title=title, xlabel=f"Component {x + 1}", ylabel=f"Component {y + 1}")
+    lead = f"A random {len(drawn):,} of the cells. " * (len(drawn) < len(scores)) + (
+        "Samples of like cells that lie apart need integrating. Depth may differ between cell "
+        "types, but should make no gradient within one."
+    )
+    return markup.picture("The embedding", figure, markup.text("p", lead) + markup.legend(names))
+
+
+# A row for each sample, with two small drawings. As SVG, hundreds of rows take under a second.
+
+
+WIDTH, HEIGHT, LEFT, BELOW = 250, 80, 34, 16
+N_BINS, MOST_POINTS, ALL_POINTS = 40, 600, 30_000
+STYLE_OF_SAMPLES = """
+.samples td, .samples th { vertical-align: middle }
+.samples th:first-child { max-width: 18em }
+.samples tr:first-child th:nth-last-child(-n+2) { text-align: center }
+svg { display: block; font-size: 10px; fill: #555 }
+svg .grid { stroke: #e3e3e3 } svg .kept { fill: #0072b2 } svg .dropped { fill: #e69f00 }
+svg .points { stroke: #0072b2; stroke-width: 2.5; stroke-linecap: round; stroke-opacity: .5 }
+svg .equal { stroke: #555; stroke-dasharray: 3 }
+"""
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Logarithmic, and the same for all samples."""
+
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: pd.Series) -> "Scale":
+        positive = values[values > 0]
+        low, high = np.quantile(positive, [0.001, 0.999]) if len(positive) else (1, 1)
+        return cls(low / 1.5, high * 1.5)
+
+    def shares(self, values: object) -> np.ndarray:
+        """From 0 to 1. What lies outside is drawn at the edge."""
+        inside = np.clip(np.asarray(values, float), self.low, self.high)
+        return np.log(inside / self.low) / np.log(self.high / self.low)
+
+    def ticks(self) -> list[float]:
+        powers = range(int(np.floor(np.log10(self.low))), int(np.log10(self.high)) + 1)
+        for steps in (1, 2, 5), (1, 3), (1,):
+            ticks = [step * 10.0**power for power in powers for step in steps]
+            if len(ticks := [tick for tick in ticks if self.low <= tick <= self.high]) <= 5:
+                break
+        return ticks
+
+
+def _table_of_samples(cells: pd.DataFrame) -> str:
+    """`cells` has the columns `sample`, `total`, `kept` and perhaps `factor`."""
+    totals, factors = Scale.of(cells["total"]), "factor" in cells and Scale.of(cells["factor"])
+    usual = cells["total"][cells["kept"] & (cells["total"] > 0)].mean()
+    n_points = min(MOST_POINTS, ALL_POINTS // cells["sample"].nunique() + 20)
+    headings = ["Sample", "Cells kept", "Filtered out", "Median counts"]
+    headings += (
+        ["Median size factor", "Depth", "Size factor against depth"] if factors else ["Depth"]
+    )
+    rows = ["".join(text("th", heading) for heading in headings)]
+    for name, own in cells.groupby("sample", observed=True):
+        kept = own[own["kept"]]
+        numbers = [f"{len(kept):,}", f"{len(own) - len(kept):,}", _median(kept["total"], ",.0f")]
+        drawings = [_depths(own, totals)]
+        if factors:
+            numbers.append(_median(kept["factor"], ".2f"))
+            some = kept.sample(min(len(kept), n_points), random_state=0)
+            drawings.append(_factors(some, totals, factors, usual))
+        shown = [text("td", each) for each in numbers] + [f"<td>{each}</td>" for each in drawings]
+        rows.append(text("th", name) + "".join(shown))
+    lead = "Depth is a cell's total count. Cells that were filtered out are orange."
+    lead += (
+        " On the dashed line, a size factor follows the total alone. Cells leave it where a few "
+        "genes take much of their counts."
+    ) * bool(factors)
+    lines = "\n".join(f"<tr>{row}</tr>" for row in rows)
+    body = f'<div class="wide"><table class="samples">\n{lines}\n</table></div>'
+    return text("h2", "Samples") + text("p", lead) + body
+
+
+def _median(values: pd.Series, form: str) -> str:
+    return format(values.median(), form) if len(values) else ""
+
+
+def _depths(cells: pd.DataFrame, totals: Scale) -> str:
+    shares, step = totals.shares(cells["total"]), WIDTH / N_BINS
+    every, kept = (np.histogram(s, N_BINS, (0, 1))[0] for s in (shares, shares[cells["kept"]]))
+    shapes = ""
+    for kind, heights in ("dropped", every), ("kept", kept):
+        if kind == "kept" or (every != kept).any():
+            steps = "".join(f"V{y:.1f}h{step}" for y in HEIGHT * (1 - heights / every.max()))
+            shapes += f'<path class="{kind}" d="M0 {HEIGHT}{steps}V{HEIGHT}z"/>'
+    return _drawing(shapes, totals, "The cells' total counts")
+
+
+def _factors(cells: pd.DataFrame, totals: Scale, factors: Scale, usual: float) -> str:
+    def places(total: object, factor: object) -> list[str]:
+        xs, ys = WIDTH * totals.shares(total), HEIGHT * (1 - factors.shares(factor))
+        return [f"{x:.1f} {y:.1f}" for x, y in zip(xs, ys, strict=True)]
+
+    shapes = ""
+    for tick, share in zip(factors.ticks(), factors.shares(factors.ticks()), strict=True):
+        y = f"{HEIGHT * (1 - share):.1f}"
+        shapes += f'<path class="grid" d="M0 {y}h{WIDTH}"/>'
+        shapes += f'<text x="-4" y="{y}" dy="3" text-anchor="end">{tick:g}</text>'
+    dots = "".join(f"M{place}h0" for place in places(cells["total"], cells["factor"]))
+    ends = np.clip([totals.low, totals.high], factors.low * usual, factors.high * usual)
+    line = "L".join(places(ends, ends / usual))
+    shapes += f'<path class="points" d="{dots}"/><path class="equal" d="M{line}"/>'
+    return _drawing(shapes, totals, "Size factors against total counts")
+
+
+def _drawing(shapes: str, totals: Scale, label: str) -> str:
+    axis = "".join(
+        f'<path class="grid" d="M{x:.1f} 0v{HEIGHT}"/>'
+        f'<text x="{x:.1f}" y="{HEIGHT + 12}" text-anchor="middle">{tick:,.10g}</text>'
+        for tick, x in zip(totals.ticks(), WIDTH * totals.shares(totals.ticks()), strict=True)
+    )
+    width, height = WIDTH + LEFT + 18, HEIGHT + BELOW + 4
+    box = f'width="{width}" height="{height}" viewBox="{-LEFT} -4 {width} {height}"'
+    return f'<svg role="img" aria-label="{label}" {box}>{axis}{shapes}</svg>'

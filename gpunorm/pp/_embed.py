@@ -1,0 +1,501 @@
+"""The embeddings: `embed`, `residual_pca`, `glm_pca`, `log_pca` and `sctransform`."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from gpunorm.base.errors import InputError
+from gpunorm.base.options import Seed, as_count, as_generator, as_number, as_switch
+from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.embeddings import default, residuals
+from gpunorm.embeddings.glmpca import fit as glmpca
+from gpunorm.embeddings.log_pca import fit_log_pca
+from gpunorm.embeddings.sctransform.fit import (
+    N_CELLS,
+    N_GENES,
+    SampleModels,
+    fit_samples,
+    random_draws,
+)
+from gpunorm.embeddings.sctransform.pca import fit_pca
+from gpunorm.embeddings.sctransform.residuals import as_sparse, median_of_samples, variable_genes
+from gpunorm.matrix import Counts, View
+from gpunorm.pp._normalize import check_target_sum, method_or_factors, normalized
+from gpunorm.pp.options import (
+    aligned,
+    cell_option,
+    covariate_table,
+    gene_names,
+    gene_option,
+    looked_up,
+    regressors,
+)
+from gpunorm.pp.raw import accepts_raw
+from gpunorm.pp.reading import Layer, counts_of
+from gpunorm.pp.writing import (
+    check_embedding_key,
+    default_genes,
+    for_all_genes,
+    record,
+    storable,
+    store_model,
+    write_pca,
+)
+from gpunorm.stats.fit import cell_sizes, chosen_genes
+from gpunorm.stats.moments import as_batches
+
+# Embeddings of the counts: the default one, residual PCA and GLM-PCA.
+
+
+@on_gpu_of_data
+@accepts_raw
+def embed(
+    adata: AnnData,
+    n_comps: int | None = None,
+    *,
+    genes: Any = None,
+    size_factors: Any = None,
+    key_added: str | None = None,
+    rng: Seed = 0,
+    layer: Layer = None,
+    use_raw: bool = False,
+    device: DeviceLike = "auto",
+) -> None:
+    """Embed the cells for clusters and UMAP, in components that do not follow their depth.
+
+    Writes scanpy's keys: `obsm["X_pca"]`, `varm["PCs"]` (zero for unused genes) and `uns["pca"]`
+    with `params`, `variance` and `variance_ratio`. Features that are not genes are left out. All
+    cells share one model, so differences between samples stay for an integration method to judge.
+
+    Parameters
+    ----------
+    adata
+        Holds raw counts.
+    n_comps
+        The number of components. By default 30, or fewer if there are too few genes or cells.
+    genes
+        A boolean column of `var`, gene names, a mask or column numbers. By default
+        `var["highly_variable"]` where it exists, and otherwise the 2,000 genes of highest deviance.
+    size_factors
+        A column of `obs`, or one number a cell. By default the cells' totals.
+    key_added
+        As in scanpy: write to this key of `obsm`, `varm` and `uns` instead.
+    rng
+        A seed, which changes only the last digits of the result.
+    layer
+        The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> gn.pp.embed(adata)
+    >>> adata.obsm["X_pca"].shape
+    (200, 30)
+    """
+    check_embedding_key(key_added)
+    counts = counts_of(adata, layer, device)
+    given = {"genes": default_genes(adata, genes), "size_factors": size_factors}
+    result = default.embed(counts, n_comps, rng=rng, **looked_up(adata, default.embed, given))
+
+    parameters = {"n_comps": result.scores.shape[1], "layer": layer, "rng": rng, **given}
+    write_pca(adata, result, parameters, key_added)
+    record(adata, "embed", parameters | {"key_added": key_added})
+
+
+@on_gpu_of_data
+@accepts_raw
+def residual_pca(
+    adata: AnnData,
+    n_comps: int | None = None,
+    *,
+    genes: Any = None,
+    family: str = "binomial",
+    kind: str = "deviance",
+    batch: Any = None,
+    size_factors: Any = None,
+    theta: float = 100.0,
+    clip: float | None = None,
+    key_added: str | None = None,
+    rng: Seed = 0,
+    layer: Layer = None,
+    use_raw: bool = False,
+    device: DeviceLike = "auto",
+) -> None:
+    """Embed the cells by `gpunorm.residual_pca`, as with scry.
+
+    Writes scanpy's keys: `obsm["X_pca"]`, `varm["PCs"]` (zero for unused genes) and `uns["pca"]`
+    with `params`, `variance` and `variance_ratio`. Features that are not genes are left out.
+    The components follow the cells' depth, so prefer `embed` for clustering.
+
+    Parameters
+    ----------
+    adata
+        Holds raw counts.
+    n_comps
+        The number of components. By default 50, or fewer if there are too few genes or cells.
+    genes
+        A boolean column of `var`, gene names, a mask or column numbers. By default
+        `var["highly_variable"]` where it exists, and otherwise all genes.
+    family, kind, batch, size_factors, theta, clip, rng
+        As for `gpunorm.residual_pca`. `batch` and `size_factors` may name a column of `obs`.
+    key_added
+        Write to this key of `obsm`, `varm` and `uns` instead.
+    layer
+        The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> gn.pp.residual_pca(adata, 10)
+    """
+    check_embedding_key(key_added)
+    counts = counts_of(adata, layer, device)
+    options = {"family": family, "kind": kind, "theta": theta, "clip": clip, "rng": rng}
+    given = {"genes": default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
+    result = residuals.residual_pca(
+        counts, n_comps, **looked_up(adata, residuals.residual_pca, options | given)
+    )
+
+    parameters = {"n_comps": result.scores.shape[1], "layer": layer, **options, **given}
+    write_pca(adata, result, parameters, key_added, batch)
+    record(adata, "residual_pca", parameters | {"key_added": key_added})
+
+
+@on_gpu_of_data
+@accepts_raw
+def glm_pca(
+    adata: AnnData,
+    n_comps: int | None = None,
+    *,
+    family: str = "poisson",
+    theta: Any = None,
+    genes: Any = None,
+    size_factors: Any = None,
+    batch: Any = None,
+    covariates: Any = None,
+    penalty: float = 1.0,
+    max_iter: int = 200,
+    tol: float = 3e-5,
+    key_added: str | None = None,
+    rng: Seed = 0,
+    layer: Layer = None,
+    use_raw: bool = False,
+    device: DeviceLike = "auto",
+) -> None:
+    """Embed the cells by GLM-PCA, a model of the counts that can allow for covariates.
+
+    Townes, Hicks, Aryee and Irizarry (2019). Writes `obsm["X_glmpca"]`, `varm["glmpca_loadings"]`
+    (zero for unused genes) and `uns["glmpca"]` with `params`, `deviance`, `objective`, `converged`
+    and, for the used `genes`, `intercepts`, `batch_effects`, `coefficients` and `theta`. Features
+    that are not genes are left out.
+
+    Parameters
+    ----------
+    adata
+        Holds raw counts.
+    n_comps
+        The number of components. By default 30, or as many as a small panel or few cells support.
+    genes
+        A boolean column of `var`, gene names, a mask or column numbers. By default
+        `var["highly_variable"]` where it exists, and otherwise all genes.
+    covariates
+        Columns of `obs`, or a table or array with a row a cell. A column of labels becomes an
+        indicator for each label but the first.
+    family, theta, size_factors, batch, penalty, max_iter, tol, rng
+        As for `gpunorm.glm_pca`. `batch` and `size_factors` may name a column of `obs`.
+    key_added
+        Write to this key of `obsm`, `varm` and `uns` instead.
+    layer
+        The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> gn.pp.glm_pca(adata, 3)
+    >>> adata.obsm["X_glmpca"].shape
+    (200, 3)
+    """
+    check_embedding_key(key_added)
+    counts = counts_of(adata, layer, device)
+    options: dict[str, Any] = {"family": family, "penalty": penalty}
+    options |= {"theta": aligned(theta, adata.var_names)}
+    options |= {"max_iter": max_iter, "tol": tol, "rng": rng}
+    given = {"genes": default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
+    table = covariate_table(adata, covariates)
+    found = looked_up(adata, glmpca.glm_pca, given)
+    result = glmpca.glm_pca(counts, n_comps, covariates=table, **options, **found)
+
+    parameters = {"n_comps": result.scores.shape[1], "layer": layer, "covariates": covariates}
+    parameters |= options | given
+    kept = ["deviance", "objective", "converged", "genes"]
+    kept += ["intercepts", "batch_effects", "coefficients"]
+    adata.obsm[key_added or "X_glmpca"] = result.scores
+    adata.varm[key_added or "glmpca_loadings"] = for_all_genes(
+        result.loadings, result.genes, counts.n_genes
+    )
+    adata.uns[key_added or "glmpca"] = {
+        "params": storable(parameters),
+        "batches": [str(name) for name in result.batches],
+        **{name: getattr(result, name) for name in kept},
+        **({} if result.theta is None else {"theta": result.theta}),
+        **(
+            {"covariates": [str(name) for name in table]} if isinstance(table, pd.DataFrame) else {}
+        ),
+    }
+    store_model(adata, result, key_added or "X_glmpca", batch)
+    record(adata, "glm_pca", parameters | {"key_added": key_added})
+
+
+# The PCA of log-normalized values, from raw counts.
+
+
+@on_gpu_of_data
+@accepts_raw
+def log_pca(
+    adata: AnnData,
+    n_comps: int | None = None,
+    *,
+    genes: Any = None,
+    size_factors: Any = None,
+    scale: bool = False,
+    max_value: float | None = None,
+    regress_out: Any = None,
+    method: str | None = None,
+    target_sum: float | None = None,
+    key_added: str | None = None,
+    rng: Seed = 0,
+    layer: Layer = None,
+    use_raw: bool = False,
+    device: DeviceLike = "auto",
+    **options: Any,
+) -> None:
+    """The usual PCA of log values, straight from the counts and with little memory.
+
+    It takes the place of scanpy's `normalize_total`, `log1p`, `regress_out`, `scale` and `pca`, and
+    leaves the counts as they are. Writes `obsm["X_pca"]`, `varm["PCs"]` (zero for unused genes) and
+    `uns["pca"]`. Features that are not genes are left out.
+
+    Parameters
+    ----------
+    adata
+        Holds raw counts.
+    n_comps
+        The number of components. By default 50, or fewer if there are too few genes or cells.
+    genes
+        A boolean column of `var`, gene names, a mask or column numbers. By default
+        `var["highly_variable"]` where it exists, and otherwise all genes.
+    size_factors
+        A column of `obs`, or one number a cell. They are scaled to average 1. By default
+        `obs["size_factors"]` where that exists, and otherwise the cells' totals.
+    scale
+        Give each gene a variance of 1, after any regression.
+    max_value
+        With `scale`, clip the values to plus or minus this.
+    regress_out
+        Columns of `obs`, with numbers or labels, whose linear effects are removed from each gene.
+    method
+        Take the log values of this method of `gpunorm.pp.normalize` instead.
+    target_sum
+        As for `gpunorm.pp.normalize`. With the totals as factors, 1e4 gives scanpy's usual values.
+    key_added
+        As in scanpy: write to this key of `obsm`, `varm` and `uns` instead.
+    rng
+        A seed, which changes only the last digits of the result.
+    layer
+        The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+    **options
+        Those of `method`.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> gn.pp.log_pca(adata, 10, target_sum=1e4, scale=True, max_value=10)
+    """
+    check_embedding_key(key_added)
+    limit = (
+        np.inf
+        if max_value is None
+        else as_number(max_value, "max_value", zero=False, infinity=True)
+    )
+    if max_value is not None and not scale:
+        raise InputError("`max_value` clips scaled values. Add `scale=True`, or leave it out.")
+    counts, generator = counts_of(adata, layer, device), as_generator(rng)
+    if method is None and size_factors is None and "size_factors" in adata.obs:
+        size_factors = "size_factors"
+    chosen = chosen_genes(counts, gene_option(adata, genes := default_genes(adata, genes)))
+    design = None if regress_out is None else regressors(adata, regress_out, "regress_out")
+
+    factors, logs = log_values(adata, counts, method, size_factors, target_sum, options)
+    steps: dict[str, Any] = {"regressors": design, "limit": limit if scale else None}
+    result = fit_log_pca(
+        counts, logs, chosen, n_comps, size_factors=factors, rng=generator, **steps
+    )
+
+    parameters = {"n_comps": len(result.variance), "genes": genes, "size_factors": size_factors}
+    parameters |= {"scale": bool(scale), "max_value": max_value, "regress_out": regress_out}
+    parameters |= {
+        "method": method,
+        "target_sum": target_sum,
+        "layer": layer,
+        "rng": rng,
+        **options,
+    }
+    write_pca(adata, result, parameters, key_added, batch=design and design.grouping)
+    record(adata, "log_pca", parameters | {"key_added": key_added})
+
+
+def log_values(
+    adata: AnnData,
+    counts: Counts,
+    method: str | None,
+    size_factors: Any,
+    target_sum: float | None,
+    options: dict[str, Any],
+) -> tuple[np.ndarray | None, View]:
+    """The size factors as given or estimated, and the values. Without a method or factors, the
+    totals are used, and no factors are returned."""
+    name = method or ("library" if size_factors is None else "auto")
+    chosen, all_options = method_or_factors(name, size_factors, options)
+    check_target_sum(target_sum, chosen)
+    fit, values = normalized(adata, counts, chosen, all_options, target_sum=target_sum)
+    if size_factors is not None:
+        return cell_sizes(counts, cell_option(adata, size_factors, "size_factors")), values
+    by_totals = name == "library" and not options
+    return None if by_totals else fit.factor_columns().get("size_factors"), values
+
+
+# sctransform, from raw counts to variable genes and principal components.
+
+
+CORRECTED = "sct_counts"
+
+
+@on_gpu_of_data
+@accepts_raw
+def sctransform(
+    adata: AnnData,
+    *,
+    n_top_genes: int = 3000,
+    batch: Any = None,
+    regress_out: Any = None,
+    n_comps: int | None = None,
+    corrected_counts: bool = False,
+    n_cells: int = N_CELLS,
+    n_genes: int = N_GENES,
+    key_added: str | None = None,
+    rng: Seed = 0,
+    layer: Layer = None,
+    use_raw: bool = False,
+    device: DeviceLike = "auto",
+) -> None:
+    """Choose genes and embed the cells as Seurat's `SCTransform` (v2) and `RunPCA` do.
+
+    Choudhary and Satija (2022), Genome Biology 23:27. Writes `var["sct_theta"]`,
+    `var["sct_intercept"]` and `var["sct_residual_variance"]`, which are NaN for genes that under 5
+    cells detect and for features that are not genes; `var["highly_variable"]` and
+    `var["highly_variable_rank"]` (from 0); `obsm["X_pca"]`, `varm["PCs"]` and `uns["pca"]`; and the
+    parameters to `uns["gpunorm"]["sctransform"]`. The counts stay as they are. The model is
+    stored, for `gpunorm.pp.project`.
+
+    Parameters
+    ----------
+    adata
+        Holds raw counts.
+    n_top_genes
+        The number of variable genes: those of highest residual variance.
+    batch
+        A column of `obs`, or one label a cell. Each sample gets its own model, and is centred and
+        regressed by itself. The three columns of `var` then hold medians over the samples, and the
+        same keys of `varm` a column for each. The components use the variable genes that every
+        sample keeps.
+    regress_out
+        Columns of `obs`, with numbers or labels, whose linear effects are removed from the
+        residuals before the PCA: Seurat's `vars.to.regress`.
+    n_comps
+        The number of components. By default 50, or fewer if there are too few genes or cells.
+    corrected_counts
+        Also write the sparse `layers["sct_counts"]`: the counts as they would be at the median
+        total. With `batch`, at the lowest of the samples' medians, as by `PrepSCTFindMarkers`.
+    n_cells, n_genes
+        The most cells and genes of a sample that are drawn to estimate its model.
+    key_added
+        As in scanpy: write the components to this key of `obsm`, `varm` and `uns` instead.
+    rng
+        The seed of those draws.
+    layer
+        The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> gn.pp.sctransform(adata, n_top_genes=50, n_comps=10)
+    >>> print(adata.var["highly_variable"].sum())
+    50
+    """
+    check_embedding_key(key_added)
+    n_top_genes, generator = as_count(n_top_genes, "n_top_genes"), as_generator(rng)
+    draws, name = random_draws(n_cells, n_genes, generator), getattr(layer, "name", layer)
+    if as_switch(corrected_counts, "corrected_counts") and name == CORRECTED:
+        raise InputError(f"The corrected counts would overwrite the layer {CORRECTED!r}.")
+    if n_comps is not None:
+        as_count(n_comps, "n_comps")
+    counts = counts_of(adata, layer, device)
+    samples = as_batches(cell_option(adata, batch, "batch"), counts.n_cells)
+    design = None if regress_out is None else regressors(adata, regress_out, "regress_out")
+
+    models = fit_samples(counts, samples, draws)
+    top = variable_genes(models.residual_variance, n_top_genes, np.asarray(gene_names(adata), str))
+    result = fit_pca(counts, samples, models, top, n_comps, design, generator)
+    if corrected_counts:
+        adata.layers[CORRECTED] = as_sparse(models.corrected(counts, samples.codes))
+
+    _write_genes(adata, models, top, batch is not None)
+    parameters = {"n_comps": len(result.variance), "n_top_genes": n_top_genes, "batch": batch}
+    parameters |= {"regress_out": regress_out, "n_cells": n_cells, "n_genes": n_genes}
+    parameters |= {"layer": layer, "rng": rng}
+    grouping = batch if len(samples.names) > 1 else design and design.grouping
+    write_pca(adata, result, parameters | {"genes": "highly_variable"}, key_added, grouping)
+    output = {"corrected_counts": corrected_counts, "key_added": key_added, "clip": models.clip}
+    record(adata, "sctransform", parameters | output)
+    if batch is not None:
+        adata.uns["gpunorm"]["sctransform"]["samples"] = samples.names.astype(str).astype(object)
+
+
+def _write_genes(adata: AnnData, models: SampleModels, top: np.ndarray, by_sample: bool) -> None:
+    for field in "theta", "intercept", "residual_variance":
+        key, table = f"sct_{field}", getattr(models, field)
+        adata.var[key] = median_of_samples(table)
+        if by_sample:
+            adata.varm[key] = table.T.copy()
+        elif key in adata.varm:
+            del adata.varm[key]
+    ranks = np.full(adata.n_vars, np.nan, np.float32)
+    ranks[top] = np.arange(len(top))
+    adata.var["highly_variable"], adata.var["highly_variable_rank"] = ~np.isnan(ranks), ranks

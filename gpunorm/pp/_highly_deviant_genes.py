@@ -1,0 +1,79 @@
+"""Feature selection by deviance."""
+
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from gpunorm.base.options import as_count
+from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.pp.options import cell_option, gene_option
+from gpunorm.pp.raw import accepts_raw
+from gpunorm.pp.reading import Layer, counts_of
+from gpunorm.pp.writing import record
+from gpunorm.stats.deviance import N_TOP_GENES, gene_deviance, most_deviant
+from gpunorm.stats.fit import chosen_genes
+
+
+@on_gpu_of_data
+@accepts_raw
+def highly_deviant_genes(
+    adata: AnnData,
+    *,
+    n_top_genes: int = N_TOP_GENES,
+    genes: Any = None,
+    family: str = "binomial",
+    batch: Any = None,
+    layer: Layer = None,
+    use_raw: bool = False,
+    device: DeviceLike = "auto",
+) -> None:
+    """Mark the genes that best tell cells apart, by `gpunorm.gene_deviance`.
+
+    Writes `var["binomial_deviance"]` (or `"poisson_deviance"`), the masks `var["highly_deviant"]`
+    and `var["highly_variable"]`, `var["highly_variable_rank"]` (from 0; NaN for other genes), and
+    the parameters to `uns["gpunorm"]["highly_deviant_genes"]`. Genes without counts, and features
+    that are not genes, have a deviance of 0 and are never marked.
+
+    Parameters
+    ----------
+    adata
+        Holds raw counts.
+    n_top_genes
+        The most genes to mark.
+    genes
+        The genes to choose from: a boolean column of `var`, gene names, a mask or column numbers.
+        The others still count in the cells' totals, and get their deviance.
+    family
+        `"binomial"` or `"poisson"`.
+    batch
+        A column of `obs`, or one label a cell. Differences between batches do not count.
+    layer
+        The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> gn.pp.highly_deviant_genes(adata, n_top_genes=50)
+    >>> print(adata.var["highly_variable"].sum())
+    50
+    """
+    n_top_genes = as_count(n_top_genes, "n_top_genes")
+    counts = counts_of(adata, layer, device)
+    eligible = np.zeros(counts.n_genes, bool)
+    eligible[chosen_genes(counts, gene_option(adata, genes))] = True
+    deviance = gene_deviance(counts, family=family, batch=cell_option(adata, batch, "batch"))
+    top = most_deviant(deviance * eligible, n_top_genes)
+    ranks = np.full(len(deviance), np.nan, np.float32)
+    ranks[top] = np.arange(len(top))
+
+    adata.var[f"{family}_deviance"] = deviance
+    adata.var["highly_deviant"] = adata.var["highly_variable"] = ~np.isnan(ranks)
+    adata.var["highly_variable_rank"] = ranks
+    parameters = {"n_top_genes": n_top_genes, "family": family, "batch": batch, "layer": layer}
+    record(adata, "highly_deviant_genes", parameters | {"genes": genes})

@@ -1,0 +1,202 @@
+"""Places new cells in a reference's embedding, and carries labels over to them."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from gpunorm.base.errors import InputError, listed
+from gpunorm.base.options import as_count
+from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.embeddings.fit import Model, NewCells, StoredFit, neighbour_vote
+from gpunorm.embeddings.store import load_fit, score_checksums, stored_key
+from gpunorm.matrix import Counts
+from gpunorm.matrix.checks.droplets import refuse_empty_droplets
+from gpunorm.pp.options import cell_option, covariates_named, gene_column, gene_names
+from gpunorm.pp.raw import accepts_raw
+from gpunorm.pp.reading import Layer, counts_of
+from gpunorm.pp.writing import check_embedding_key, record
+from gpunorm.stats.fit import cell_sizes
+
+LEAST_SHARED = 0.5
+#: Where a table may keep other names of its genes: ours and scanpy's, and CELLxGENE's.
+OTHER_NAMES = ("gene_ids", "gene_symbols", "feature_name")
+MISSING_NAMES = ("", "nan", "None", "<NA>", "NA")
+
+
+@on_gpu_of_data
+@accepts_raw
+def project(
+    query: AnnData,
+    reference: Any,
+    *,
+    key: str | None = None,
+    labels: str | None = None,
+    n_neighbors: int = 15,
+    size_factors: Any = None,
+    batch: Any = None,
+    key_added: str | None = None,
+    layer: Layer = None,
+    use_raw: bool = False,
+    device: DeviceLike = "auto",
+) -> None:
+    """Place new cells in a reference's embedding, and label them after their neighbours there.
+
+    Writes the scores to the query's `obsm`, under the reference's key. Genes are matched by their
+    ids or names. One that the query lacks is left out, and is not taken for a zero. A cell's place
+    depends on its own counts alone, so differences between protocols stay.
+
+    Parameters
+    ----------
+    query
+        Holds raw counts, of at least half of the genes that the embedding uses.
+    reference
+        An AnnData that gpunorm has embedded, or the result of `gpunorm.load_fit` for one. Its
+        counts are not needed.
+    key
+        The embedding's key in the reference's `obsm`. By default `"X_pca"`, or else the only one.
+    labels
+        A column of the reference's `obs`. Each cell gets the commonest label of its neighbours in
+        `obs["predicted_<labels>"]`, and their share in `obs["predicted_<labels>_confidence"]`.
+    n_neighbors
+        The number of reference cells that vote.
+    size_factors
+        For a fit that had size factors: a column of `obs` or one number a cell, on the reference's
+        scale. By default they follow from the cells' totals.
+    batch
+        For a fit that had batches: a column of `obs` or one label a cell. By default the column
+        that the fit used, if the query has it. A new batch is taken to be the fitted ones' average.
+    key_added
+        Write to this key of `obsm` instead.
+    layer
+        The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> reference, query = adata[:150].copy(), adata[150:].copy()
+    >>> gn.pp.embed(reference)
+    >>> gn.pp.project(query, reference, labels="label")  # obs["predicted_label"]
+    """
+    check_embedding_key(key_added)
+    fit, key, stored = _fit_of(reference, key)
+    model, n_neighbors = fit.model, as_count(n_neighbors, "n_neighbors")
+    known = None if labels is None else _labels_of(reference, labels)
+    if size_factors is not None and not model.with_size_factors:
+        raise InputError("The reference was fitted without `size_factors`, so leave them out.")
+    counts = counts_of(query, layer, device)
+    refuse_empty_droplets(counts)
+    fitted_genes = _matched(query, counts, fit)
+    counts = counts.restricted_to(fitted_genes >= 0)
+
+    assert model.sizes is not None
+    sizes = model.sizes.estimated(counts, fitted_genes)
+    if size_factors is not None:
+        sizes = cell_sizes(counts, cell_option(query, size_factors, "size_factors"))
+    if batch is None and fit.batch_column is not None and fit.batch_column in query.obs:
+        batch = fit.batch_column
+    codes = model.batch_codes(cell_option(query, batch, "batch"), query.n_obs)
+    columns = _columns(model, fitted_genes)
+    covariates = covariates_named(query, names) if (names := model.covariates) else None
+    scores = model.scores(NewCells(counts, sizes, columns, codes, covariates))
+
+    query.obsm[key_added or key] = scores
+    _outdate_model(query, key_added or key, stored)
+    if known is not None:
+        voted, confidence = neighbour_vote(
+            np.asarray(reference.obsm[key]), known.codes, scores, n_neighbors, model.metric
+        )
+        voted[counts.totals == 0], confidence[counts.totals == 0] = -1, 0
+        query.obs[f"predicted_{labels}"] = pd.Categorical.from_codes(voted, dtype=known.dtype)
+        query.obs[f"predicted_{labels}_confidence"] = confidence
+    parameters = {"key": key, "labels": labels, "n_neighbors": n_neighbors, "batch": batch}
+    parameters |= {"size_factors": size_factors, "key_added": key_added, "layer": layer}
+    shared = {"n_genes": int((model.columns >= 0).sum()), "n_shared": int((columns >= 0).sum())}
+    record(query, "project", parameters | shared, kind=fit.kind)
+
+
+def check_reference(reference: Any, key: str | None, labels: str | None) -> None:
+    """Raises what `project` would, for a caller that has yet to read the query."""
+    _fit_of(reference, key)
+    if labels is not None:
+        _labels_of(reference, labels)
+
+
+def _fit_of(reference: Any, key: str | None) -> tuple[StoredFit, str, dict[str, Any]]:
+    """The fit, its key in `obsm`, and all that the AnnData has stored of it."""
+    if isinstance(reference, AnnData):
+        key = stored_key(reference, key)
+        return load_fit(reference, key=key), key, reference.uns["gpunorm"]["models"][key]
+    if not isinstance(reference, StoredFit):
+        raise InputError(
+            f"`reference` must be an AnnData or a fit, not {type(reference).__name__}."
+        )
+    if reference.gene_names is None:
+        raise InputError(
+            "The fit was made from a matrix, so it has no gene names. Use `.transform`."
+        )
+    return reference, key or ("X_glmpca" if reference.kind == "glm_pca" else "X_pca"), {}
+
+
+def _outdate_model(query: AnnData, key: str, used: dict[str, Any]) -> None:
+    """The query's own fit goes with its scores, unless it is the one that gave the new ones."""
+    notes = query.uns.get("gpunorm", {})
+    if key in (models := dict(notes.get("models", {}))):
+        if models.pop(key) is used:
+            models[key] = {**used, "score_checksums": score_checksums(query.obsm[key])}
+        query.uns["gpunorm"] = {**notes, "models": models}
+
+
+def _labels_of(reference: Any, labels: Any) -> pd.Categorical:
+    if not isinstance(reference, AnnData) or not isinstance(labels, str):
+        raise InputError("`labels` must name a column of obs, in a reference that is an AnnData.")
+    known = pd.Categorical(cell_option(reference, labels, "labels"))
+    if (known.codes < 0).all():
+        raise InputError(f"No cell of the reference has a label in obs[{labels!r}].")
+    return known
+
+
+def _matched(query: AnnData, counts: Counts, fit: StoredFit) -> np.ndarray:
+    """For each of the query's genes, its column in the fitted matrix; -1 if either leaves it out.
+
+    Of the names and ids that both sides have, those that match the most used genes are taken.
+    """
+    ours = [gene_column(query, name, name) for name in OTHER_NAMES if name in query.var]
+    used, found = fit.model.columns >= 0, []
+    for theirs in [each for each in (fit.gene_ids, fit.gene_names) if each is not None]:
+        for own in *ours, gene_names(query):
+            places = _places(own, among=theirs)
+            found.append(np.where(counts.genes & fit.model.genes_in_totals[places], places, -1))
+    places = max(found, key=lambda places: used[places[places >= 0]].sum())
+    if (n_shared := used[places[places >= 0]].sum()) < LEAST_SHARED * used.sum():
+        raise InputError(
+            f"The query has only {n_shared:,} of the {used.sum():,} genes that the reference's "
+            f"embedding uses. Its genes are named like {listed(gene_names(query), 3)}, and the "
+            f"reference's like {listed(np.asarray(fit.gene_names).tolist(), 3)}. Name them alike, "
+            "or embed the reference on the genes that both have."
+        )
+    return places
+
+
+def _places(names: Any, among: Any) -> np.ndarray:
+    """-1 for a name that is not there, or is missing."""
+    own = _numbered(names)
+    is_missing = own.get_level_values(0).isin(MISSING_NAMES)
+    return np.where(is_missing, -1, _numbered(among).get_indexer(own))
+
+
+def _numbered(names: Any) -> pd.MultiIndex:
+    """A repeated name is matched in order, and only to as many repeats: else any could be meant."""
+    names = pd.Series(np.asarray(names, object).astype(str))
+    alike = names.groupby(names)
+    return pd.MultiIndex.from_arrays([names, alike.cumcount(), alike.transform("size")])
+
+
+def _columns(model: Model, fitted_genes: np.ndarray) -> np.ndarray:
+    return np.where(fitted_genes >= 0, model.columns[fitted_genes], -1).astype(np.int32)

@@ -1,0 +1,118 @@
+"""Counts summed over groups of cells."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from anndata.utils import make_index_unique
+
+from gpunorm.base.errors import InputError, listed
+from gpunorm.base.options import Labels, as_labels, as_switch
+from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.matrix.scaling import stored
+from gpunorm.pp.options import cell_option, in_memory
+from gpunorm.pp.raw import raw_counts
+from gpunorm.pp.reading import Layer, counts_of
+from gpunorm.pp.writing import record
+from gpunorm.stats.moments import group_sums
+
+
+@on_gpu_of_data
+def pseudobulk(
+    adata: AnnData,
+    by: str | Sequence[str],
+    *,
+    layer: Layer = None,
+    use_raw: bool = False,
+    device: DeviceLike = "auto",
+) -> AnnData:
+    """Sum the raw counts of each group of cells, as for a test of differences between samples.
+
+    Parameters
+    ----------
+    adata
+        Holds raw counts, and is not changed.
+    by
+        A column of `obs`, or several, such as `["sample", "cell_type"]`. Each combination that
+        occurs is a group.
+    layer
+        The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`. The result then has raw's genes.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Returns
+    -------
+    An AnnData with a row for each group, sorted by the columns of `by` and named by their labels,
+    and with all features and their `var`. `X` is a NumPy array: int64, or float64 if a sum is not
+    whole. `obs` has the columns of `by`, `n_cells`, and every other column that is constant within
+    all groups. The parameters are in `uns["gpunorm"]["pseudobulk"]`.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> gn.pp.pseudobulk(adata, "label").shape
+    (3, 500)
+    """
+    if not isinstance(adata, AnnData):
+        raise InputError(f"This function takes an AnnData, not {type(adata).__name__}.")
+    if as_switch(use_raw, "use_raw"):
+        adata = raw_counts(adata, layer)
+    names = _names(by)
+    codes, firsts = _groups(adata, names)
+    counts = counts_of(adata, layer, device)
+    sums = group_sums(stored(counts), Labels(codes, np.arange(len(firsts))))
+    X = sums.astype(np.int64) if (sums == np.floor(sums)).all() else sums
+    obs = _described(in_memory(adata.obs), names, codes, firsts)
+    result = AnnData(np.ascontiguousarray(X), obs, in_memory(adata.var).copy())
+    record(result, "pseudobulk", {"layer": layer, "use_raw": use_raw or None})
+    result.uns["gpunorm"]["pseudobulk"]["params"]["by"] = names
+    return result
+
+
+def _names(by: str | Sequence[str]) -> list[str]:
+    names = list(by) if isinstance(by, list | tuple | pd.Index) else [by]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InputError("`by` must be the name of a column of obs, or a list of such names.")
+    if len(set(names)) < len(names):
+        raise InputError(f"`by` names a column twice: {listed(names)}.")
+    if "n_cells" in names:
+        raise InputError('`by` cannot be "n_cells", which is for the groups\' sizes. Rename it.')
+    return [str(name) for name in names]
+
+
+def _groups(adata: AnnData, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's group, and each group's first cell."""
+    codes = np.zeros(adata.n_obs, np.int64)
+    for name in names:
+        labels = as_labels(cell_option(adata, name, "by"), adata.n_obs, f"obs[{name!r}]")
+        # Numbered afresh each time, since the possible combinations could overflow.
+        combined = codes * len(labels.names) + labels.codes
+        _, firsts, codes = np.unique(combined, return_index=True, return_inverse=True)
+    return codes.astype(np.int32), firsts
+
+
+def _described(
+    obs: pd.DataFrame, names: list[str], codes: np.ndarray, firsts: np.ndarray
+) -> pd.DataFrame:
+    leaders = firsts[codes]
+    others = [name for name in obs if name not in (*names, "n_cells")]
+    table = obs[names + [name for name in others if _is_constant(obs[name], leaders)]]
+    table = table.iloc[firsts].copy()
+    for name in table.select_dtypes("category"):
+        table[name] = table[name].cat.remove_unused_categories()
+    table.insert(len(names), "n_cells", np.bincount(codes))
+    labels = zip(*(map(str, table[name]) for name in names), strict=True)
+    return table.set_axis(make_index_unique(pd.Index(["_".join(each) for each in labels])))
+
+
+def _is_constant(column: pd.Series, leaders: np.ndarray) -> bool:
+    """Whether each cell has the value of its group's first. A missing value is one of its own."""
+    try:
+        values = pd.factorize(column)[0]
+    except TypeError:  # lists and the like
+        return False
+    return bool((values == values[leaders]).all())

@@ -1,0 +1,224 @@
+"""scanpy's `filter_cells` and `filter_genes`."""
+
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+from anndata import AnnData
+
+from gpunorm.base.errors import InputError, listed
+from gpunorm.device import Device, DeviceLike, device_holding, on_gpu_of_data, resolve_device
+from gpunorm.matrix import Matrix
+from gpunorm.matrix.disk.budget import Budget
+from gpunorm.matrix.disk.files import is_on_disk
+from gpunorm.matrix.scaling import is_in_memory
+from gpunorm.matrix.subset import subset_in_memory, subset_on_disk
+from gpunorm.pp.dropins.qc_metrics import dtype_of_sums
+from gpunorm.pp.reading import Slot, parts_of, to_change
+from gpunorm.stats._cpu_tallies import Request
+from gpunorm.stats.tallies import tally
+
+Filtered: TypeAlias = AnnData | tuple[np.ndarray, np.ndarray] | None
+
+
+@on_gpu_of_data
+def filter_cells(
+    data: AnnData | Matrix,
+    *,
+    min_counts: int | None = None,
+    min_genes: int | None = None,
+    max_counts: int | None = None,
+    max_genes: int | None = None,
+    inplace: bool = True,
+    copy: bool = False,
+    device: DeviceLike = "auto",
+) -> Filtered:
+    """Drop cells by their total or their number of genes, as `scanpy.pp.filter_cells` does.
+
+    Takes one bound a call, and writes `obs["n_counts"]` or `obs["n_genes"]`. A file is never
+    changed: what is kept of a matrix on disk goes to memory if it fits the budget, and otherwise to
+    a scratch file. A Dask array stays lazy.
+
+    Parameters
+    ----------
+    data
+        An AnnData, or a matrix, which is not changed.
+    min_counts, max_counts
+        The least or the largest total of a cell that is kept.
+    min_genes, max_genes
+        The same for its number of values above zero.
+    inplace
+        If false, change nothing.
+    copy
+        Change and return a copy.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Returns
+    -------
+    For a matrix, or without `inplace`: a mask of the cells to keep, and each cell's number.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> gn.pp.filter_cells(adata, min_genes=200)
+    """
+    bounds = {"min_counts": min_counts, "min_genes": min_genes}
+    bounds |= {"max_counts": max_counts, "max_genes": max_genes}
+    return _filter(data, "cells", bounds, inplace, copy, device)
+
+
+@on_gpu_of_data
+def filter_genes(
+    data: AnnData | Matrix,
+    *,
+    min_counts: int | None = None,
+    min_cells: int | None = None,
+    max_counts: int | None = None,
+    max_cells: int | None = None,
+    inplace: bool = True,
+    copy: bool = False,
+    device: DeviceLike = "auto",
+) -> Filtered:
+    """Drop genes by their total or their number of cells, as `scanpy.pp.filter_genes` does.
+
+    Takes one bound a call, and writes `var["n_counts"]` or `var["n_cells"]`. A file is never
+    changed: what is kept of a matrix on disk goes to memory if it fits the budget, and otherwise to
+    a scratch file. A Dask array stays lazy.
+
+    Parameters
+    ----------
+    data
+        An AnnData, or a matrix, which is not changed.
+    min_counts, max_counts
+        The least or the largest total of a gene that is kept.
+    min_cells, max_cells
+        The same for its number of values above zero.
+    inplace
+        If false, change nothing.
+    copy
+        Change and return a copy.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Returns
+    -------
+    For a matrix, or without `inplace`: a mask of the genes to keep, and each gene's number.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> gn.pp.filter_genes(adata, min_cells=3)
+    """
+    bounds = {"min_counts": min_counts, "min_cells": min_cells}
+    bounds |= {"max_counts": max_counts, "max_cells": max_cells}
+    return _filter(data, "genes", bounds, inplace, copy, device)
+
+
+def _filter(
+    data: Any, axis: str, bounds: dict[str, Any], inplace: bool, copy: bool, device: DeviceLike
+) -> Filtered:
+    option, bound = _the_bound(bounds)
+    side, unit = option.split("_")
+    is_annotated = isinstance(data, AnnData)
+    if is_annotated and inplace:
+        data = to_change(data, copy=copy)
+    numbers = _numbers(Slot().get(data) if is_annotated else data, axis, unit == "counts", device)
+    kept = numbers >= bound if side == "min" else numbers <= bound
+    if not (is_annotated and inplace):
+        return kept, numbers
+    (keep_cells if axis == "cells" else keep_genes)(data, kept, device)
+    (data.obs if axis == "cells" else data.var)[f"n_{unit}"] = numbers[kept]
+    return data if copy else None
+
+
+def _the_bound(bounds: dict[str, Any]) -> tuple[str, Any]:
+    given = {option: bound for option, bound in bounds.items() if bound is not None}
+    if len(given) != 1:
+        raise InputError(f"Give exactly one of {listed(bounds)} a call; not {listed(given)}.")
+    ((option, bound),) = given.items()
+    if not isinstance(bound, Real) or bound != bound:
+        raise InputError(f"`{option}` must be a number, not {bound!r}.")
+    return option, bound
+
+
+def _numbers(X: Matrix, axis: str, totals: bool, device: DeviceLike) -> np.ndarray:
+    if axis == "cells":
+        found = tally(X, Request(cell_totals=totals, cell_detections=not totals), device)
+        numbers = found.cell_totals if totals else found.cell_detections
+    else:
+        found = tally(X, Request(gene_totals=totals, gene_detections=not totals), device)
+        numbers = found.gene_totals if totals else found.gene_detections
+    return numbers.astype(dtype_of_sums(X) if totals else np.int64)
+
+
+# Drops cells or genes from an AnnData, in place.
+
+
+def keep_cells(adata: AnnData, cells: np.ndarray, device: DeviceLike) -> None:
+    """Those of a mask."""
+    _keep(adata, np.asarray(cells, bool), np.ones(adata.n_vars, bool), device)
+
+
+def keep_genes(adata: AnnData, genes: np.ndarray, device: DeviceLike) -> None:
+    """Those of a mask. `raw` keeps all of its own."""
+    _keep(adata, np.ones(adata.n_obs, bool), np.asarray(genes, bool), device)
+
+
+def _keep(adata: AnnData, cells: np.ndarray, genes: np.ndarray, device: DeviceLike) -> None:
+    if cells.all() and genes.all():
+        return
+    parts, cutter = parts_of(to_change(adata)), _Cutter(resolve_device(device))
+    masks = {"layers": (cells, genes), "obsm": (cells,), "varm": (genes,)}
+    masks |= {"obsp": (cells, cells), "varp": (genes, genes)}
+    # What is not a matrix is left to anndata, which also knows about categories and colours.
+    others = {
+        name: {key: each for key, each in parts[name].items() if not cutter.takes(each)}
+        for name in masks
+    }
+    rest = AnnData(obs=parts["obs"], var=parts["var"], uns=parts["uns"], **others)
+    rest = rest[tuple(slice(None) if mask.all() else mask for mask in (cells, genes))].copy()
+
+    parts |= {"obs": rest.obs, "var": rest.var, "uns": rest.uns}
+    if parts["X"] is not None:
+        parts["X"] = cutter.cut(parts["X"], cells, genes)
+    for name, own in masks.items():
+        parts[name] = {
+            key: getattr(rest, name)[key] if key in others[name] else cutter.cut(each, *own)
+            for key, each in parts[name].items()
+        }
+    if "raw" in parts:
+        parts["raw"]["X"] = cutter.cut(parts["raw"]["X"], cells)
+    # Only now, so that an error leaves the AnnData as it was. This also detaches a backing file.
+    AnnData.__init__(adata, AnnData(**parts))
+
+
+class _Cutter:
+    """Matrices are cut where they lie, since moving them would take longer than that."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        # What is read from disk shares one budget.
+        self._loaded_bytes = 0
+
+    def takes(self, X: Any) -> bool:
+        is_lazy = hasattr(X, "dask") and hasattr(X, "blocks")
+        return is_lazy or is_on_disk(X) or is_in_memory(X, device_holding(X, self._device))
+
+    def cut(self, X: Any, *masks: np.ndarray) -> Any:
+        if all(mask.all() for mask in masks):
+            return X
+        if hasattr(X, "dask"):
+            from gpunorm.matrix.dask.blocks import subset_lazily
+
+            return subset_lazily(X, *masks)
+        if not is_on_disk(X):
+            return subset_in_memory(X, *masks, device=self._device)
+        X = subset_on_disk(X, *masks, room=Budget.current().kept - self._loaded_bytes)
+        if not is_on_disk(X):
+            self._loaded_bytes += (
+                X.data.nbytes + X.indices.nbytes if hasattr(X, "nnz") else X.nbytes
+            )
+        return X

@@ -1,1 +1,0 @@
-"""The measures of `highly_variable_genes`. Each gives a table with a row a gene."""

@@ -1,0 +1,181 @@
+"""scanpy's `calculate_qc_metrics`."""
+
+import warnings
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from gpunorm.base.errors import InputError
+from gpunorm.base.options import as_count
+from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.matrix import Matrix
+from gpunorm.pp.options import gene_option, names_of
+from gpunorm.pp.reading import Slot, to_change
+from gpunorm.stats._cpu_tallies import Request
+from gpunorm.stats.tallies import tally
+
+
+@on_gpu_of_data
+def calculate_qc_metrics(
+    adata: AnnData,
+    *,
+    expr_type: str = "counts",
+    var_type: str = "genes",
+    qc_vars: Collection[str] | str = (),
+    percent_top: Collection[int] | None = (50, 100, 200, 500),
+    layer: str | None = None,
+    use_raw: bool = False,
+    inplace: bool = False,
+    log1p: bool = True,
+    parallel: bool | None = None,
+    device: DeviceLike = "auto",
+) -> tuple[pd.DataFrame, pd.DataFrame] | None:
+    """Measure the quality of cells and genes, as `scanpy.pp.calculate_qc_metrics` does.
+
+    For cells: `n_genes_by_counts`, `total_counts`, `pct_counts_in_top_50_genes` and so on, and for
+    each of `qc_vars`, such as `mt`, `total_counts_mt` and `pct_counts_mt`. For genes:
+    `n_cells_by_counts`, `mean_counts`, `pct_dropout_by_counts` and `total_counts`.
+
+    Parameters
+    ----------
+    adata
+        Its matrix may hold any values, and is not changed.
+    expr_type, var_type
+        The words that stand for "counts" and "genes" in the columns' names.
+    qc_vars
+        Boolean columns of `var`, each of which marks a set of genes.
+    percent_top
+        For each number N, the share of a cell's counts in its N most abundant genes. None leaves
+        that out.
+    layer, use_raw
+        What to describe instead of `X`.
+    inplace
+        Write the columns to `obs` and `var`, instead of returning them.
+    log1p
+        Add log(1 + x) of the totals, the means and the cells' numbers of genes, as `log1p_...`.
+    parallel
+        Has no effect, as in scanpy.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Returns
+    -------
+    Without `inplace`, a table for the cells and one for the genes.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> gn.pp.calculate_qc_metrics(adata, inplace=True)
+    >>> deep = adata[adata.obs["total_counts"] > 500]
+    """
+    if parallel is not None:
+        warnings.warn("`parallel` is deprecated, and has no effect.", FutureWarning, stacklevel=3)
+    adata = to_change(adata, inplace=inplace)
+    X, owner = _matrix_and_owner(adata, layer, use_raw)
+    n_cells, n_genes = X.shape[:2]
+    names = _listed(qc_vars, "qc_vars")
+    sets = np.array([_members(adata, owner, name) for name in names], bool)
+    ranks, places = _ranks(percent_top, n_genes), _places(adata, owner) if inplace else None
+    found = tally(X, Request.everything(ranks, sets.reshape(len(names), n_genes)), device)
+
+    obs: dict[str, np.ndarray] = {}
+    var: dict[str, np.ndarray] = {}
+
+    def add(table: dict[str, np.ndarray], name: str, values: np.ndarray) -> None:
+        table[name] = values
+        if log1p:
+            table[f"log1p_{name}"] = np.log1p(values)
+
+    summed = dtype_of_sums(X)
+    fraction = summed if summed.kind == "f" else np.dtype(np.float64)
+    with np.errstate(divide="ignore", invalid="ignore"):  # an empty cell's shares are NaN
+        add(obs, f"n_{var_type}_by_{expr_type}", _numbers(found.cell_detections, X, "csr"))
+        add(obs, f"total_{expr_type}", found.cell_totals.astype(summed))
+        for rank, top in zip(ranks[::-1], found.top_totals[::-1], strict=True):
+            obs[f"pct_{expr_type}_in_top_{rank}_{var_type}"] = top / found.cell_totals * 100
+        for name, totals in zip(names, found.set_totals, strict=True):
+            add(obs, f"total_{expr_type}_{name}", totals := totals.astype(summed))
+            obs[f"pct_{expr_type}_{name}"] = totals / obs[f"total_{expr_type}"] * 100
+        var[f"n_cells_by_{expr_type}"] = _numbers(found.gene_detections, X, "csc")
+        add(var, f"mean_{expr_type}", (found.gene_totals / n_cells).astype(fraction))
+        var[f"pct_dropout_by_{expr_type}"] = (1 - found.gene_detections / n_cells) * 100
+        add(var, f"total_{expr_type}", found.gene_totals.astype(summed))
+
+    if not inplace:
+        return pd.DataFrame(obs, names_of(adata.obs)), pd.DataFrame(var, names_of(owner.var))
+    for name, values in obs.items():
+        adata.obs[name] = values
+    for name, values in var.items():
+        adata.var[name] = values[places]
+    return None
+
+
+def dtype_of_sums(X: Matrix) -> np.dtype:
+    """As NumPy's, except that float16 would overflow."""
+    dtype = X.dtype if hasattr(X, "dtype") else np.asarray(X).dtype
+    if dtype.kind == "f":
+        return np.dtype(np.float64 if dtype.itemsize >= 8 else np.float32)
+    return np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
+
+
+def _numbers(detections: np.ndarray, X: Matrix, layout: str) -> np.ndarray:
+    """scanpy's have the type of the offsets, along the axis that has those."""
+    has_offsets = getattr(X, "format", None) == layout and hasattr(X, "indptr")
+    return detections.astype(X.indptr.dtype if has_offsets else np.int64)
+
+
+def _matrix_and_owner(adata: AnnData, layer: str | None, use_raw: bool) -> tuple[Matrix, Any]:
+    """The owner has the matrix's `var`."""
+    if not (use_raw and isinstance(adata, AnnData)):
+        return Slot(layer).get(adata), adata
+    if layer is not None:
+        raise InputError("Give `layer` or `use_raw`, not both.")
+    if adata.raw is None:
+        raise InputError("`use_raw` is set, but the AnnData has no `raw`.")
+    return adata.raw.X, adata.raw
+
+
+def _has_the_same_genes(adata: AnnData, owner: Any) -> bool:
+    return owner is adata or bool(names_of(owner.var).equals(names_of(adata.var)))
+
+
+def _members(adata: AnnData, owner: Any, name: Any) -> np.ndarray:
+    if not isinstance(name, str):
+        raise InputError(f"`qc_vars` must be names of boolean columns of var, not {name!r}.")
+    if _has_the_same_genes(adata, owner):
+        return gene_option(adata if name in adata.var else owner, name, "qc_vars")
+    if name not in owner.var:
+        raise InputError(f"`raw` has other genes than X, so `qc_vars` needs raw.var[{name!r}].")
+    return gene_option(owner, name, "qc_vars")
+
+
+def _places(adata: AnnData, owner: Any) -> slice | np.ndarray:
+    """Of the AnnData's genes among the matrix's."""
+    if _has_the_same_genes(adata, owner):
+        return slice(None)
+    names = names_of(owner.var)
+    if not names.is_unique or (places := names.get_indexer(names_of(adata.var))).min() < 0:
+        raise InputError("The genes of X cannot be found by name in `raw`. Use `inplace=False`.")
+    return places
+
+
+def _ranks(percent_top: Any, n_genes: int) -> np.ndarray:
+    ranks = {as_count(each, "percent_top") for each in _listed(percent_top, "percent_top")}
+    if n_genes and max(ranks, default=0) > n_genes:
+        raise InputError(
+            f"`percent_top` asks for the top {max(ranks):,} genes, but there are only "
+            f"{n_genes:,}. Give smaller numbers, or None."
+        )
+    return np.array(sorted(ranks, reverse=True), np.int32)
+
+
+def _listed(values: Any, option: str) -> list[Any]:
+    if values is None or values is False:
+        return []
+    if not isinstance(values, Iterable):
+        raise InputError(f"`{option}` must be a list, not {values!r}.")
+    return [values] if isinstance(values, str) else list(values)

@@ -1,0 +1,188 @@
+"""Writes fits, components and a call's parameters to an AnnData, and removes what they outdate."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from gpunorm.base import __version__
+from gpunorm.base.errors import InputError
+from gpunorm.embeddings.fit import StoredFit
+from gpunorm.embeddings.store import as_arrays, score_checksums
+from gpunorm.pp.options import gene_column, gene_names
+from gpunorm.pp.reading import OpenedLayer
+from gpunorm.stats.fit import Fit
+
+#: Those of `Fit.factor_columns`, which replace one another as a whole.
+FACTOR_COLUMNS = ("size_factors", "size_factor_status", "size_factor_se")
+
+
+# Stores what a normalization method has fitted, and removes what that outdates.
+# A fit's keys carry the method's name, and last as long as the layer or the size factors that they
+# describe. `uns["gpunorm"]["fits"][method]` lists them.
+
+
+def store_fit(
+    adata: AnnData, fit: Fit, parameters: dict[str, Any], key_added: str | None = None
+) -> dict[str, Any]:
+    """Returns the parameters, with what the method chose for itself."""
+    parameters, factors = parameters | fit.chosen_options(), fit.factor_columns()
+    method = parameters["method"]
+    notes = dict(adata.uns.get("gpunorm", {}))
+    fits = dict(notes.get("fits", {}))
+    # Size factors describe the counts, so only other size factors replace them.
+    has_factors = notes.get("size_factors", {}).get("params", {}).get("method")
+    for name, old in list(fits.items()):
+        if old.get("key_added") == key_added:
+            fits[name] = {field: value for field, value in old.items() if field != "key_added"}
+        in_use = "key_added" in fits[name] or (name == has_factors and not factors)
+        if name == method or not in_use:
+            for path in fits.pop(name).get("keys", ()):
+                remove_key(adata, path)
+
+    summary = fit.stored_in("uns") | {"keys": _write_arrays(adata, method, fit)}
+    fits[method] = _storable_result(summary | {"key_added": key_added})
+    adata.uns["gpunorm"] = notes | {"fits": fits}
+    if factors:
+        for name in FACTOR_COLUMNS:
+            if factors.get(name) is None:
+                remove_key(adata, f"obs/{name}")
+            else:
+                adata.obs[name] = _as_column(factors[name])
+        record(adata, "size_factors", parameters, **fit.notes())
+    return parameters
+
+
+def fit_keys(adata: AnnData) -> set[str]:
+    """Of all fits, such as "var/deseq_reference"."""
+    fits = adata.uns.get("gpunorm", {}).get("fits", {})
+    return {str(path) for fit in fits.values() for path in fit.get("keys", ())}
+
+
+def _write_arrays(adata: AnnData, method: str, fit: Fit) -> list[str] | None:
+    paths = []
+    for table in ("obs", "var"):
+        for name, values in fit.stored_in(table).items():
+            place, key = table if values.ndim == 1 else f"{table}m", f"{method}_{name}"
+            getattr(adata, place)[key] = _as_column(values)
+            paths.append(f"{place}/{key}")
+    return paths or None
+
+
+def _as_column(values: np.ndarray) -> Any:
+    return pd.Categorical(values) if values.ndim == 1 and values.dtype.kind in "OU" else values
+
+
+def remove_key(adata: AnnData, path: str) -> None:
+    place, key = path.split("/", 1)
+    table = getattr(adata, place)
+    if key in table:
+        # A lazy table wraps the one to change.
+        is_lazy = place in ("obs", "var") and not isinstance(table, pd.DataFrame)
+        del (table.ds if is_lazy else table)[key]
+
+
+def _storable_result(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        # Keys may be users' labels, and a slash would make a group in the file.
+        return {
+            str(name).replace("/", "_"): _storable_result(each)
+            for name, each in value.items()
+            if each is not None
+        }
+    if isinstance(value, list | tuple | np.ndarray):
+        array = np.asarray(value)
+        return array.astype(str).astype(object) if array.dtype.kind in "OU" else array
+    return value.item() if isinstance(value, np.generic) else value
+
+
+# Chooses the genes of an embedding, and writes its components under scanpy's keys.
+
+
+def default_genes(adata: AnnData, genes: Any) -> Any:
+    return "highly_variable" if genes is None and "highly_variable" in adata.var else genes
+
+
+def check_embedding_key(key_added: Any) -> None:
+    if key_added is not None:
+        check_key(key_added)
+    if key_added == "gpunorm":
+        raise InputError('uns["gpunorm"] holds the record of all steps. Change `key_added`.')
+
+
+def write_pca(
+    adata: AnnData,
+    result: Any,
+    parameters: dict[str, Any],
+    key: str | None = None,
+    batch: Any = None,
+) -> None:
+    """The result has the fields of `gpunorm.ResidualPCA`."""
+    by_column = isinstance(parameters["genes"], str) and parameters["genes"] == "highly_variable"
+    for_scanpy: dict[str, Any] = {"zero_center": True, "use_highly_variable": by_column}
+    for_scanpy |= {"mask_var": "highly_variable" if by_column else None}
+    adata.obsm[key or "X_pca"] = result.scores
+    adata.varm[key or "PCs"] = for_all_genes(result.loadings, result.genes, adata.n_vars)
+    adata.uns[key or "pca"] = {
+        "params": storable(parameters) | for_scanpy,
+        "variance": result.variance,
+        "variance_ratio": result.variance_ratio,
+    }
+    store_model(adata, result, key or "X_pca", batch)
+
+
+def store_model(adata: AnnData, result: StoredFit, key: str, batch: Any = None) -> None:
+    """To `uns["gpunorm"]["models"][key]`. The scores are in `obsm[key]`.
+
+    `batch` is kept if it names a column, under which new cells' batches are then looked for.
+    """
+    names: dict[str, Any] = {"gene_names": gene_names(adata).to_numpy(object)}
+    if "gene_ids" in adata.var:
+        names["gene_ids"] = gene_column(adata, "gene_ids", "gene_ids").to_numpy(object)
+    column = batch if isinstance(batch, str) else None
+    stored = as_arrays(replace(result, batch_column=column, **names))
+    stored["score_checksums"] = score_checksums(stored.pop("scores"))
+    notes = adata.uns.get("gpunorm", {})
+    adata.uns["gpunorm"] = {**notes, "models": {**notes.get("models", {}), key: stored}}
+
+
+def for_all_genes(values: np.ndarray, genes: np.ndarray, n_genes: int) -> np.ndarray:
+    result = np.zeros((n_genes, *values.shape[1:]))
+    result[genes] = values
+    return result
+
+
+# Records a call's parameters under `uns`, in a form that `write_h5ad` accepts.
+
+
+def check_key(key_added: Any) -> None:
+    """A slash would make a group in the file."""
+    if not isinstance(key_added, str) or not key_added or "/" in key_added:
+        raise InputError(f"`key_added` must be a name without a slash, not {key_added!r}.")
+
+
+def record(adata: AnnData, step: str, parameters: dict[str, Any], **notes: str) -> None:
+    """Write `uns["gpunorm"][step]`."""
+    entry = {"params": storable(parameters), "version": __version__, **notes}
+    adata.uns["gpunorm"] = {**adata.uns.get("gpunorm", {}), step: entry}
+
+
+def storable(parameters: dict[str, Any]) -> dict[str, Any]:
+    """None is left out. Labels, masks and generators are noted as "given"."""
+    named = {n: v.name if isinstance(v, OpenedLayer) else v for n, v in parameters.items()}
+    return {
+        name: _storable_parameter(name, value) for name, value in named.items() if value is not None
+    }
+
+
+def _storable_parameter(name: str, value: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, str | bool | float) or (isinstance(value, int) and abs(value) < 2**63):
+        return value
+    if name == "regress_out":
+        return np.array(value, object)
+    return np.atleast_1d(value) if name == "pool_sizes" else "given"

@@ -1,0 +1,1 @@
+"""Principal components of any view, whose values are never held whole."""

@@ -1,0 +1,349 @@
+"""The products and the leading eigenpairs of PCA in host memory."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numba
+import numpy as np
+import scipy.linalg
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+from gpunorm.base.slices import slices_of
+from gpunorm.device import Array, Device
+from gpunorm.device.base import sum_over
+from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.device.jit import inner_kernel, kernel
+from gpunorm.device.simd import repeated, vector_at
+from gpunorm.matrix._cpu import for_rows, gather_chosen
+from gpunorm.matrix.rows import RowArrays, Rows
+from gpunorm.matrix.view import Chunk, SparseTransform
+from gpunorm.stats.moments import by_batch
+
+# Lanczos beats a full reduction when the matrix is this many times larger than the wanted part.
+LANCZOS_FROM = 12
+TOLERANCE = 1e-6
+# Products in float32 resolve eigenvalues down to this share of the largest.
+SMALLEST_IN_FLOAT32 = 1e-4
+
+
+# Products and leading eigenpairs in host memory.
+
+
+def batch_products(
+    device: Device, terms: np.ndarray, tile: np.ndarray, batches: np.ndarray, n_batches: int
+) -> list[tuple[slice, np.ndarray, np.ndarray]]:
+    """For rows in batch order: parts of batches x terms, with terms' tile and terms' terms."""
+    n_terms, narrow = terms.shape[1], terms.astype(np.float32)
+    runs = by_batch(device, batches)[1] if n_batches > 1 else [(0, slice(None))]
+    return [
+        (slice(b * n_terms, (b + 1) * n_terms), narrow[r].T @ tile[r], terms[r].T @ terms[r])
+        for b, r in runs
+    ]
+
+
+def leading_eigenpairs(
+    device: Device, matrix: np.ndarray, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Ascending."""
+    size = len(matrix)
+    with single_threaded_blas():  # so that rounding does not depend on the number of threads
+        if size >= max(LANCZOS_FROM * count, 500):
+            values, vectors = _lanczos(matrix, count, rng, np.float32)  # it is bound by memory
+            if values[0] < SMALLEST_IN_FLOAT32 * values[-1]:
+                values, vectors = _lanczos(matrix, count, rng, np.float64)
+            # From one starting vector, Lanczos can miss copies of a repeated eigenvalue.
+            if (np.diff(values) > TOLERANCE * values[1:]).all():
+                return values, vectors
+        return scipy.linalg.eigh(matrix, subset_by_index=(size - count, size - 1))
+
+
+def _lanczos(
+    matrix: np.ndarray, count: int, rng: np.random.Generator, precision: type
+) -> tuple[np.ndarray, np.ndarray]:
+    # ARPACK's test is relative, and could never pass for an eigenvalue of 0.
+    shift, start = matrix.trace() / len(matrix) or 1.0, rng.standard_normal(len(matrix))
+    symv = scipy.linalg.get_blas_funcs("symv", dtype=precision)
+    times = partial(symv, 1.0, np.asarray(matrix, precision).T)
+    shifted = LinearOperator(matrix.shape, lambda x: times(x) + shift * x, dtype=float)
+    values, vectors = eigsh(shifted, count, which="LA", v0=start, tol=TOLERANCE / 10)
+    return values - shift, vectors
+
+
+# The product of a mostly zero matrix with itself: the hot spot of PCA on the CPU.
+# Each non-zero is multiplied only with the columns to its left. With the densest columns first,
+# droplet data takes about a fifth of the multiplications of BLAS's `syrk`.
+
+
+# A panel's row is summed in registers, and a whole panel stays in the L1 cache.
+PANEL_WIDTH = 64
+PANEL_HEIGHT = 96
+BANDS_PER_TILE, MOST_SLOTS = 2, 32
+WORD, CACHE_LINE = 32, 64
+
+
+class Gram:
+    """Adds up tile.T @ tile. Tiles are put in the slots side by side, and then added together.
+
+    The threads share out strips of the result, so its rounding does not depend on their number.
+    """
+
+    tile_height = BANDS_PER_TILE * PANEL_HEIGHT
+
+    def __init__(self, device: Device, width: int) -> None:
+        self._device = device
+        self.n_slots = min(4 * numba.get_num_threads(), MOST_SLOTS)
+        self._strips = aligned_zeros((-(-width // PANEL_WIDTH), width, PANEL_WIDTH))
+        self._panels = aligned_zeros((len(self._strips), PANEL_HEIGHT, PANEL_WIDTH))
+        self._tiles: dict[int, Array] = {}
+        bands = self.n_slots, BANDS_PER_TILE
+        # Each band's non-zeros, by column.
+        self._lists = (
+            np.empty((*bands, width + 1), np.int64),
+            np.empty((*bands, PANEL_HEIGHT * width), np.uint16),
+            np.empty((*bands, PANEL_HEIGHT * width), np.float32),
+        )
+
+    def put(self, slot: int, tile: Array) -> None:
+        self._tiles[slot] = tile
+        _list_bands(tile, *(part[slot] for part in self._lists))
+
+    def add(self, n_slots: int) -> None:
+        slots = [(self._tiles[n], *(part[n] for part in self._lists)) for n in range(n_slots)]
+
+        def add_strip(index: int) -> None:
+            """It stays in the L2 cache from one tile to the next."""
+            for arrays in slots:
+                _add_tile(*arrays, self._panels[index], self._strips[index], index * PANEL_WIDTH)
+
+        self._device.map(add_strip, range(len(self._strips)))
+
+    def write(self, out: Array) -> None:
+        """The sum, on and below the diagonal. What lies above is not meaningful."""
+
+        def write_strip(first: int) -> None:
+            strip = self._strips[first // PANEL_WIDTH]
+            out[first:, first : first + PANEL_WIDTH] = strip[first:, : len(out) - first]
+
+        self._device.map(write_strip, range(0, len(out), PANEL_WIDTH))
+
+
+def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """Float32, from the start of a cache line, so that no vector straddles two."""
+    n_bytes = 4 * math.prod(shape)
+    room = np.zeros(n_bytes + CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % CACHE_LINE :][:n_bytes].view(np.float32).reshape(shape)
+
+
+@kernel
+def _list_bands(tile: Array, bounds: Array, places: Array, weights: Array) -> None:
+    masks = np.empty((PANEL_HEIGHT // WORD, tile.shape[1]), np.uint32)
+    for index, first in enumerate(range(0, len(tile), PANEL_HEIGHT)):
+        band = tile[first : first + PANEL_HEIGHT]
+        _list_non_zeros(band, masks, bounds[index], places[index], weights[index])
+
+
+@inner_kernel
+def _add_tile(
+    tile: Array,
+    bounds: Array,
+    places: Array,
+    weights: Array,
+    panel: Array,
+    strip: Array,
+    first: int,
+) -> None:
+    for band, top in enumerate(range(0, len(tile), PANEL_HEIGHT)):
+        rows = tile[top : top + PANEL_HEIGHT]
+        _add_band(rows, bounds[band], places[band], weights[band], panel, strip, first)
+
+
+@inner_kernel
+def _list_non_zeros(
+    band: Array, masks: Array, bounds: Array, places: Array, weights: Array
+) -> None:
+    """Column by column: the non-zeros, and where their rows start in a panel."""
+    n_rows, width = band.shape
+    masks[:] = 0
+    for row in range(n_rows):
+        values, words, bit = band[row], masks[row // WORD], np.uint32(1 << (row % WORD))
+        for column in range(width):
+            words[column] |= bit if values[column] != np.float32(0) else np.uint32(0)
+    n_listed = np.uint64(0)
+    for column in range(width):
+        bounds[column] = n_listed
+        for word in range(len(masks)):
+            mask = np.uint64(masks[word, column])
+            while mask:
+                row = np.uint64(word * WORD) + trailing_zeros(mask)
+                places[n_listed], weights[n_listed] = (
+                    row * np.uint64(PANEL_WIDTH),
+                    band[row, column],
+                )
+                n_listed += np.uint64(1)
+                mask &= mask - np.uint64(1)
+    bounds[width] = n_listed
+
+
+@inner_kernel
+def _add_band(
+    band: Array,
+    bounds: Array,
+    places: Array,
+    weights: Array,
+    panel: Array,
+    strip: Array,
+    first: int,
+) -> None:
+    n_rows, width = band.shape
+    for row in range(n_rows):
+        source, target = band[row, first:], panel[row]
+        for lane in range(min(PANEL_WIDTH, width - first)):
+            target[lane] = source[lane]
+    for column in range(first, width):
+        start, end = bounds[column], bounds[column + 1]
+        _add_weighted_rows(strip, column * PANEL_WIDTH, panel, places, weights, start, end)
+
+
+@intrinsic
+def _add_weighted_rows(
+    typing_context: Any,
+    out: Any,
+    at: Any,
+    panel: Any,
+    places: Any,
+    weights: Any,
+    start: Any,
+    end: Any,
+) -> Any:
+    """out.flat[at + i] += weights[k] * panel.flat[places[k] + i], for k from start to end."""
+    row_type = ir.VectorType(ir.FloatType(), PANEL_WIDTH)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def pointer(argument: int, position: Any, kind: Any) -> Any:
+            return vector_at(
+                context, builder, signature.args[argument], arguments[argument], position, kind
+            )
+
+        target = pointer(0, arguments[1], row_type)
+        total = cgutils.alloca_once_value(builder, builder.load(target, align=4))
+        with cgutils.for_range(builder, arguments[6], start=arguments[5]) as loop:
+            place = builder.zext(
+                builder.load(pointer(3, loop.index, ir.IntType(16))), ir.IntType(64)
+            )
+            weight = repeated(
+                builder, builder.load(pointer(4, loop.index, ir.FloatType())), row_type
+            )
+            row = builder.load(pointer(2, place, row_type), align=4)
+            product = builder.fmul(row, weight, flags=["contract"])
+            builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+        builder.store(builder.load(total), target, align=4)
+
+    return types.void(out, types.int64, panel, places, weights, types.int64, types.int64), generate
+
+
+# The functions of `tile_products.py` for a sparse transform, in Numba.
+
+
+# So many vectors are taken at a time, in registers.
+LANES = 64
+ROWS_PER_SUM = 4096
+
+
+def projected(vectors: Array, origin: Array, chunk: Chunk) -> Array:
+    rows, columns = _entries(chunk)
+    out = np.empty((len(rows), vectors.shape[1]), np.float32)
+    for first in range(0, vectors.shape[1], LANES):
+        panel, scores = _panel(vectors, first), np.empty((len(rows), LANES), np.float32)
+        for_rows(_project, rows, (scores,), columns, panel)
+        out[:, first : first + LANES] = scores[:, : out.shape[1] - first]
+    out -= origin
+    return out
+
+
+def scatter_times(vectors: Array, origin: Array, chunk: Chunk, weights: Array) -> Array:
+    (rows, columns), out = _entries(chunk), np.empty(vectors.shape)
+
+    def of_panel(panel: Array, shift: Array) -> Array:
+        def term(part: slice) -> Array:
+            sums = aligned_zeros(panel.shape)
+            _scatter_times(rows[part].numba_arrays, weights[part], columns, panel, shift, sums)
+            return sums.astype(np.float64)
+
+        return sum_over(rows.device, term, slices_of(len(rows), ROWS_PER_SUM))
+
+    for first in range(0, vectors.shape[1], LANES):
+        found = of_panel(_panel(vectors, first), _panel(origin[None], first)[0])
+        out[:, first : first + LANES] = found[:, : out.shape[1] - first]
+    return out
+
+
+def _entries(chunk: Chunk) -> tuple[Rows, Array]:
+    assert isinstance(chunk.transform, SparseTransform)
+    return chunk.transform.rewritten(
+        chunk.rows, chunk.per_cell, np.float32
+    ), chunk.transform.columns
+
+
+def _panel(vectors: Array, first: int) -> Array:
+    part, panel = vectors[:, first : first + LANES], aligned_zeros((len(vectors), LANES))
+    panel[:, : part.shape[1]] = part
+    return panel
+
+
+@kernel
+def _project(rows: RowArrays, scores: Array, columns: Array, panel: Array) -> None:
+    found, places = np.empty(len(panel) + 1, np.float32), np.empty(len(panel) + 1, np.uint32)
+    for row in range(len(rows.starts)):
+        n_found = gather_chosen(rows, row, columns, found, places)
+        _combine(scores[row], panel, places, found, n_found, False)
+
+
+@kernel
+def _scatter_times(
+    rows: RowArrays, weights: Array, columns: Array, panel: Array, origin: Array, sums: Array
+) -> None:
+    found, places = np.empty(len(panel) + 1, np.float32), np.empty(len(panel) + 1, np.uint32)
+    scores = np.empty(LANES, np.float32)
+    for row in range(len(rows.starts)):
+        n_found = gather_chosen(rows, row, columns, found, places)
+        _combine(scores, panel, places, found, n_found, False)
+        for lane in range(LANES):
+            scores[lane] = (scores[lane] - origin[lane]) * weights[row]
+        _combine(scores, sums, places, found, n_found, True)
+
+
+@intrinsic(prefer_literal=True)
+def _combine(
+    typing_context: Any, line: Any, table: Any, places: Any, values: Any, count: Any, back: Any
+) -> Any:
+    """line = sum(values[k] * table[places[k]]); or with `back`, those rows += values[k] * line."""
+    vector, number = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def pointer(argument: int, position: Any, kind: Any) -> Any:
+            array = signature.args[argument], arguments[argument]
+            return vector_at(context, builder, *array, position, kind)
+
+        own = pointer(0, number(0), vector)
+        given, total = builder.load(own, align=4), cgutils.alloca_once(builder, vector)
+        builder.store(ir.Constant(vector, None), total)
+        with cgutils.for_range(builder, arguments[4]) as loop:
+            place = builder.zext(builder.load(pointer(2, loop.index, ir.IntType(32))), number)
+            value = repeated(builder, builder.load(pointer(3, loop.index, ir.FloatType())), vector)
+            row = pointer(1, builder.mul(place, number(LANES)), vector)
+            factor, target = (
+                (given, row) if back.literal_value else (builder.load(row, align=4), total)
+            )
+            product = builder.fmul(factor, value, flags=["contract"])
+            added = builder.fadd(builder.load(target, align=4), product, flags=["contract"])
+            builder.store(added, target, align=4)
+        if not back.literal_value:
+            builder.store(builder.load(total), own, align=4)
+
+    return types.void(line, table, places, values, types.int64, back), generate

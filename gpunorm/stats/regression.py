@@ -1,0 +1,215 @@
+"""Scales each gene of a view to unit variance, and regresses covariates out of it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpunorm.base.errors import InputError
+from gpunorm.base.options import Labels
+from gpunorm.base.slices import slices_of
+from gpunorm.device import Array, Device
+from gpunorm.matrix import Rows, View
+from gpunorm.matrix.scaling import fill_as_stored
+from gpunorm.matrix.source import CellArrays
+from gpunorm.matrix.view import SparseTransform, Transform
+from gpunorm.stats import _cpu, _cuda
+from gpunorm.stats._cpu import AffineTerms
+from gpunorm.stats.moments import NOT_FINITE, as_batches, gene_moments, group_sums
+
+# A covariate adds nothing if the others leave less than this share of it.
+LEAST_NEW_SHARE = 1e-7
+# What regression leaves of a gene is rounding, if it is below this share of what it took.
+ROUNDING = 1e-6
+
+
+# Transforms with parameters for each gene, which are laid over another: shifts, scales, limits.
+
+
+@dataclass(frozen=True)
+class Affine(Transform):
+    """(value + shift) * scale, clipped to plus or minus a limit.
+
+    After the inner transform's arrays, each cell has terms, with a 1 last, and a group. Its shifts
+    are `terms @ coefficients[group]`.
+    """
+
+    inner: Transform
+    #: Groups x terms x columns; groups x columns; and one a group. In float64, on the device.
+    coefficients: Array
+    scales: Array
+    limits: Array
+    #: In this many last columns, the scaled shift is taken off again, which leaves them sparse.
+    n_split: int = 0
+    remedy = "Choose fewer genes, or use gpunorm.pp.log_pca, which never holds the values whole."
+
+    @property
+    def width(self) -> int:
+        return self.inner.width
+
+    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        device, (*own, terms, groups) = rows.device, per_cell
+        terms, *arrays = (
+            each.astype(out.dtype) for each in (terms, self.coefficients, self.scales, self.limits)
+        )
+        model = AffineTerms(arrays[0], arrays[1], arrays[2], self.width - self.n_split)
+        affine_rows = device.kernels(_cpu, _cuda).affine_rows
+
+        def fill_tile(part: slice) -> None:
+            self.inner.fill(rows[part], tuple(each[part] for each in own), out[part])
+            affine_rows(device, terms[part], groups[part], model, out[part])
+
+        # A tile at a time, so that the second step finds it in the cache.
+        device.map(fill_tile, slices_of(len(rows), device.tile_bytes() // (2 * out[0].nbytes)))
+
+    def taking(self, device: Device, order: np.ndarray) -> "Affine":
+        coefficients, scales = (
+            device.asarray(each[..., device.asarray(order)])
+            for each in (self.coefficients, self.scales)
+        )
+        inner = self.inner.taking(device, order)
+        return replace(self, inner=inner, coefficients=coefficients, scales=scales)
+
+
+def shifted(view: View, coefficients: np.ndarray, terms: Any = None, groups: Any = None) -> View:
+    """By default the cells have one term, and are one group."""
+    (n_cells, width), n_groups = view.shape, len(coefficients)
+    arrays = coefficients, np.ones((n_groups, width)), np.full(n_groups, np.inf)
+    transform = Affine(view.transform, *(view.device.asarray(a, np.float64) for a in arrays))
+    terms = np.ones((n_cells, 1)) if terms is None else terms
+    groups = np.zeros(n_cells, np.int32) if groups is None else groups
+    return View(view.matrix, transform, (*view.per_cell, terms, groups))
+
+
+def scaled(view: View, scales: np.ndarray, limits: np.ndarray) -> View:
+    assert isinstance(view.transform, Affine)
+    scales, limits = (view.device.asarray(each, np.float64) for each in (scales, limits))
+    return replace(view, transform=replace(view.transform, scales=scales, limits=limits))
+
+
+@dataclass(frozen=True)
+class Capped(SparseTransform):
+    """min(value * scale, limit), for limits above 0. Each cell has a group."""
+
+    #: Groups x all genes, on the device.
+    scales: Array
+    limits: Array
+
+    def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        tables = (each.astype(out.dtype) for each in (self.scales, self.limits))
+        rows.device.kernels(_cpu, _cuda).capped_entries(rows, *per_cell, *tables, out)
+
+    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        fill_as_stored(rows, self.columns, out)
+        places = per_cell[0][:, None], rows.device.asarray(self.genes)
+        out[...] = rows.device.xp.minimum(out * self.scales[places], self.limits[places])
+
+
+def capped(view: View, scales: np.ndarray, limits: np.ndarray, groups: np.ndarray) -> View:
+    """For a view of all stored values."""
+    tables = (view.device.asarray(each, np.float64) for each in np.broadcast_arrays(scales, limits))
+    return View.sparse(view.matrix, Capped, *tables, per_cell=(groups,))
+
+
+@dataclass(frozen=True)
+class Standardized:
+    values: View
+    means: np.ndarray
+    #: Standard deviations; 1 for a constant gene.
+    deviations: np.ndarray
+
+
+@dataclass(frozen=True)
+class Regressors:
+    #: Cells x covariates, and their names.
+    values: np.ndarray
+    names: list[str]
+    #: Each has an intercept; and the name of their column, unless all cells are one.
+    groups: Labels
+    grouping: str | None
+
+    @classmethod
+    def none(cls, n_cells: int) -> "Regressors":
+        return cls(np.empty((n_cells, 0)), [], as_batches(None, n_cells), None)
+
+
+def standardized(
+    view: View, limit: float = np.inf, *, centre: bool = True, cells: np.ndarray | None = None
+) -> Standardized:
+    """Only the masked `cells` count, and are changed. Without `centre`, give stored values."""
+    groups = np.zeros(view.shape[0], np.int32) if cells is None else (~cells).astype(np.int32)
+    moments = gene_moments(view, Labels(groups, np.arange(1 + (cells is not None))))
+    means, deviations = moments.means[0], np.sqrt(moments.sample_variances[0])
+    inner = view.transform
+    if isinstance(inner, Affine) and cells is None and centre:
+        return _of_residuals(view, inner, means, deviations, limit)
+
+    deviations[deviations == 0] = 1
+    scales, limits = np.stack([1 / deviations, np.ones(len(means))]), np.array([limit, np.inf])
+    if not centre:
+        return Standardized(capped(view, scales, limits[:, None], groups), means, deviations)
+    n_groups, shifts = len(moments.means), np.stack([-means, np.zeros(len(means))])
+    centred = shifted(view, shifts[:n_groups, None], groups=groups)
+    return Standardized(scaled(centred, scales[:n_groups], limits[:n_groups]), means, deviations)
+
+
+def _of_residuals(
+    view: View, regression: Affine, means: np.ndarray, deviations: np.ndarray, limit: float
+) -> Standardized:
+    """They are centred already. As one transform with the regression, they still split."""
+    taken = np.abs(view.device.to_host(regression.coefficients)).max(axis=(0, 1))
+    deviations[deviations <= ROUNDING * taken] = 1
+    scales = np.broadcast_to(1 / deviations, regression.scales.shape)
+    return Standardized(scaled(view, scales, np.full(len(scales), limit)), means, deviations)
+
+
+def regressed(view: View, covariates: np.ndarray, groups: Labels) -> View:
+    """Each gene's residuals by least squares, with an intercept for each group.
+
+    `covariates` is cells x any number of columns.
+    """
+    (n_cells, width), n_groups = view.shape, len(groups.names)
+    basis = _orthonormal_within(covariates, groups.codes)
+    terms = np.column_stack([basis, np.ones(n_cells)])
+    coefficients = np.zeros((n_groups, terms.shape[1], width))
+    if n_groups == 1 or basis.size:
+        products = view.sum_tiles(
+            lambda tile, own: own.T @ tile, terms.astype(view.dtype), dtype=view.dtype
+        )
+        coefficients[:] = view.device.to_host(products) / n_cells
+    if n_groups > 1:
+        coefficients[:, -1] = group_sums(view, groups) / np.bincount(groups.codes)[:, None]
+    if not np.isfinite(coefficients).all():
+        raise InputError(NOT_FINITE)
+    return shifted(view, -coefficients, terms, groups.codes)
+
+
+def _orthonormal_within(covariates: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Uncorrelated columns of variance 1, which average 0 in each group and span the same."""
+    sizes, centred = np.bincount(codes), covariates.astype(np.float64)
+    for column in centred.T:
+        spread = np.linalg.norm(column - column.mean())
+        column -= (np.bincount(codes, column) / sizes)[codes]
+        column /= spread if np.ptp(column) > 0 else np.inf
+    if centred.size == 0:
+        return centred
+    basis, strengths, _ = np.linalg.svd(centred, full_matrices=False)
+    return basis[:, strengths > LEAST_NEW_SHARE] * np.sqrt(len(codes))
+
+
+# Regression in which each group of cells has slopes of its own.
+
+
+def regressed_apart(view: View, covariates: np.ndarray, groups: Labels) -> View:
+    """As `regressed`, for a view that is centred in each group. It takes a pass a covariate."""
+    sizes = np.bincount(groups.codes)[:, None]
+    terms = np.zeros((len(covariates), covariates.shape[1] + 1))
+    for group in range(len(sizes)):
+        cells = np.flatnonzero(groups.codes == group)
+        basis = _orthonormal_within(covariates[cells], np.zeros(len(cells), np.int32))
+        terms[cells, : basis.shape[1]] = basis
+    coefficients = np.zeros((len(sizes), terms.shape[1], view.shape[1]))
+    for term in np.flatnonzero(terms.any(axis=0)):
+        coefficients[:, term] = group_sums(view, groups, terms[:, term].copy()) / sizes
+    terms[:, -1] = 1
+    return shifted(view, -coefficients, terms, groups.codes)

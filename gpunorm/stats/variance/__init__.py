@@ -1,1 +1,0 @@
-"""The genes' variances against a trend on their means, as in scran."""
