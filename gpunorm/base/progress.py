@@ -3,7 +3,9 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+
+_step = ContextVar("step", default="Reading the cells")
 
 
 @contextmanager
@@ -23,11 +25,18 @@ def progress(
         yield bar.update
 
 
-def step_of(function: Any) -> str:
-    """The name of a pass over the counts: that of the method or file whose function it runs."""
-    while inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None):
-        function = inner
-    return str(function.__module__).split(".")[:3][-1].capitalize()
+@contextmanager
+def step(name: str) -> Iterator[None]:
+    """Names the passes over the cells within a block or a function. The innermost name holds."""
+    token = _step.set(name)
+    try:
+        yield
+    finally:
+        _step.reset(token)
+
+
+def current_step() -> str:
+    return _step.get()
 
 
 def is_watched() -> bool:

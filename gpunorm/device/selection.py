@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from gpunorm.base.errors import DeviceError, InputError, warn
+from gpunorm.base.progress import step
 from gpunorm.device.base import Device
 from gpunorm.device.cpu import CpuDevice
 from gpunorm.device.cuda import CudaDevice
@@ -74,7 +75,7 @@ Result = TypeVar("Result")
 
 
 def on_gpu_of_data(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """For a function or method whose first argument is a matrix or an AnnData."""
+    """Runs a public function on the GPU that holds its matrix or AnnData, as a step of its name."""
 
     @wraps(function)
     def placed(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -85,7 +86,7 @@ def on_gpu_of_data(function: Callable[Parameters, Result]) -> Callable[Parameter
             if isinstance(home := device_holding(matrix, device), CudaDevice):
                 device, number = home, home.number_of(matrix)
                 break
-        with device.in_use(number):
+        with device.in_use(number), step(function.__name__):
             return function(*args, **kwargs)
 
     return placed

@@ -64,14 +64,14 @@ class SparseSource(Source):
         return SparseSource(self._csr, self.home, self.home) if self._is_resent else None
 
     def chunks(
-        self, function: RowFunction, per_cell: CellArrays, bytes_per_row: int = 0
+        self, per_cell: CellArrays, bytes_per_row: int = 0
     ) -> Iterator[tuple[slice, Rows, CellArrays]]:
         if not self._is_resent:
-            yield from super().chunks(function, per_cell, bytes_per_row)
+            yield from super().chunks(per_cell, bytes_per_row)
             return
         slices = self.cut(bytes_per_row)
         sent = self.device.stream(map(self._arrays_of, slices))
-        for cells, arrays in zip(self.watched(function, slices), sent, strict=True):
+        for cells, arrays in zip(self.watched(slices), sent, strict=True):
             yield cells, self._rows(*arrays), self.values_of(per_cell, cells)
 
     def read(self, cells: slice | np.ndarray) -> Rows:
@@ -92,7 +92,7 @@ class SparseSource(Source):
         result = self._csr
         if not in_place:  # before the chunks are planned, which get the memory that is left
             result = self._with_values(self.home.xp.empty(self._n_entries, self.float_dtype))
-        for cells, rows, arrays in self.chunks(function, per_cell):
+        for cells, rows, arrays in self.chunks(per_cell):
             self.fill(result.data[self._entries(cells)], function, rows, arrays)
         return result.asformat(self._format)
 
@@ -198,7 +198,7 @@ class DenseSource(Source):
     def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any:
         xp = self.device.xp
         result = self.home.xp.empty(self.shape, self.float_dtype)
-        for cells in self.watched(function, self.cut(0)):
+        for cells in self.watched(self.cut(0)):
             rows, positions = rows_from_dense(self.device, self._block(cells))
             values = xp.empty(len(positions), self.float_dtype)
             function(rows, *self.values_of(per_cell, cells), values)
@@ -247,7 +247,7 @@ class FullSource(DenseSource):
         ):
             return super().computed(fill, shape[1], per_cell)
         block = self.home.xp.empty((0, shape[1]), self.float_dtype)
-        for cells, rows, arrays in self.chunks(function, per_cell):
+        for cells, rows, arrays in self.chunks(per_cell):
             if len(block) < len(rows):
                 block = self.home.xp.empty((len(rows), shape[1]), self.float_dtype)
             self.fill(block[: len(rows)], fill, rows, arrays)
@@ -298,7 +298,7 @@ class InPlaceSource(Source):
         )
 
     def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any:
-        for cells, rows, arrays in self.chunks(function, per_cell):
+        for cells, rows, arrays in self.chunks(per_cell):
             function(rows, *arrays, rows.values)
             part = self._part(cells)
             if not (part.flags.c_contiguous and self.home.kind == self.device.kind):

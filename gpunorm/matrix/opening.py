@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.errors import InputError
+from gpunorm.base.progress import step
 from gpunorm.device import Device, DeviceLike, device_holding, resolve_device
 from gpunorm.matrix import _cpu, _cuda
 from gpunorm.matrix.checks.counts import (
@@ -26,6 +27,7 @@ from gpunorm.matrix.rows import NEGATIVE, Rows, value_dtype
 from gpunorm.matrix.source import Matrix, RowMatrix, Source
 
 
+@step("Checking the counts")
 def as_counts(
     X: Matrix | Counts,
     device: DeviceLike = "auto",

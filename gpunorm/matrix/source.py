@@ -3,13 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import wraps
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from gpunorm.base.errors import TooLargeError
-from gpunorm.base.progress import progress, step_of
+from gpunorm.base.progress import current_step, progress
 from gpunorm.base.slices import slices_within
 from gpunorm.device import Array, Device
 from gpunorm.matrix.rows import Rows
@@ -92,7 +91,7 @@ class Source(ABC):
         return None
 
     def map(self, function: RowFunction, per_cell: CellArrays) -> Iterator[Any]:
-        return (function(rows, *arrays) for _, rows, arrays in self.chunks(function, per_cell))
+        return (function(rows, *arrays) for _, rows, arrays in self.chunks(per_cell))
 
     def sum(self, function: RowFunction, per_cell: CellArrays) -> Any:
         return sum(self.map(function, per_cell))
@@ -101,7 +100,7 @@ class Source(ABC):
         self, function: RowFunction, shape: tuple[int, ...], per_cell: CellArrays
     ) -> Array:
         totals = self.device.xp.zeros(shape)
-        for _, rows, arrays in self.chunks(function, per_cell):
+        for _, rows, arrays in self.chunks(per_cell):
             function(rows, *arrays, totals)
         return totals
 
@@ -115,7 +114,7 @@ class Source(ABC):
     ) -> Iterator[Any]:
         costs = np.add.reduceat(self.row_bytes()[cells], offsets[:-1]) + bytes_per_group
         blocks = slices_within(costs, self.device.chunk_bytes())
-        slices = self.watched(function, members_of(blocks, offsets))
+        slices = self.watched(members_of(blocks, offsets))
         for groups, members in zip(blocks, slices, strict=True):
             yield function(self.read(cells[members]), groups, *self.values_of(per_member, members))
 
@@ -131,7 +130,7 @@ class Source(ABC):
                 f"but only {free / 1e9:,.1f} GB of memory is free."
             )
         result = self.home.xp.empty((self.shape[0], width), self.float_dtype)
-        for cells, rows, arrays in self.chunks(function, per_cell, row_bytes):
+        for cells, rows, arrays in self.chunks(per_cell, row_bytes):
             self.fill(result[cells], function, rows, arrays)
         return result
 
@@ -154,15 +153,15 @@ class Source(ABC):
             self.home.write(target, computed)
 
     def chunks(
-        self, function: RowFunction, per_cell: CellArrays, bytes_per_row: int = 0
+        self, per_cell: CellArrays, bytes_per_row: int = 0
     ) -> Iterator[tuple[slice, Rows, CellArrays]]:
-        """Those on which the function is to be run."""
-        for cells in self.watched(function, self.cut(bytes_per_row)):
+        """Consecutive chunks of all cells: their slice, rows and part of `per_cell`."""
+        for cells in self.watched(self.cut(bytes_per_row)):
             yield cells, self.read(cells), self.values_of(per_cell, cells)
 
-    def watched(self, function: RowFunction, parts: list[slice]) -> Iterator[slice]:
+    def watched(self, parts: list[slice]) -> Iterator[slice]:
         n_cells = parts[-1].stop if parts else 0
-        with progress(step_of(function) * self.shows_progress, n_cells) as advance:
+        with progress(current_step() * self.shows_progress, n_cells) as advance:
             for part in parts:
                 yield part
                 advance(part.stop - part.start)
@@ -244,7 +243,6 @@ class RowMatrix:
     def map_and_sum(self, function: RowFunction, *per_cell: Array) -> tuple[list[Any], Any]:
         """The same, for a function that returns a pair: a result to keep, and one to add up."""
 
-        @wraps(function)
         def paired(*arguments: Any) -> _KeptAndSum:
             kept, term = function(*arguments)
             return _KeptAndSum([kept], term)
@@ -276,7 +274,6 @@ class RowMatrix:
             return function, per_cell
         at = int(cells is not None)
 
-        @wraps(function)
         def on_resampled(rows: Rows, *arguments: Any) -> Any:
             return function(resample(rows, arguments[at]), *arguments[:at], *arguments[at + 1 :])
 

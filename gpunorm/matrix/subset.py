@@ -30,7 +30,7 @@ from gpunorm.matrix.row_ops import (
     selected_lengths,
 )
 from gpunorm.matrix.rows import Rows, value_dtype
-from gpunorm.matrix.source import CellArrays, Matrix, RowFunction, RowMatrix, Source
+from gpunorm.matrix.source import CellArrays, Matrix, RowMatrix, Source
 from gpunorm.matrix.view import View
 
 Opened = TypeVar("Opened", bound=RowMatrix)
@@ -75,11 +75,11 @@ class _ChosenGenes(Source):
         return self._rows(*map(self.device.asarray, self._chosen(cells)))
 
     def chunks(
-        self, function: RowFunction, per_cell: CellArrays, bytes_per_row: int = 0
+        self, per_cell: CellArrays, bytes_per_row: int = 0
     ) -> Iterator[tuple[slice, Rows, CellArrays]]:
         sent = self.device.stream(map(self._chosen, self._slices[len(self._kept) :]))
         chunks = chain(list(self._kept), map(self._kept_if_room, sent))
-        for cells, rows in zip(self.watched(function, self._slices), chunks, strict=True):
+        for cells, rows in zip(self.watched(self._slices), chunks, strict=True):
             yield cells, rows, self.values_of(per_cell, cells)
 
     def _chosen(self, cells: slice | np.ndarray) -> tuple[np.ndarray, ...]:
@@ -297,7 +297,7 @@ def _sparse_blocks(X: Any, cells: np.ndarray, genes: np.ndarray) -> Iterator[Any
     host = CpuDevice()
     source = DiskSource(X, host, host, keep_zeros=True, once=True)
     columns, width = columns_of_mask(host, genes), int(genes.sum())
-    for part, rows, _ in source.chunks(selected, ()):
+    for part, rows, _ in source.chunks(()):
         if len(rows := selected(rows[cells[part]], columns, width)):
             arrays = rows.values.astype(X.dtype, copy=False), rows.genes, np.append(0, rows.ends)
             yield scipy.sparse.csr_matrix(arrays, (len(rows), width))

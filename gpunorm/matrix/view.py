@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import wraps
 from typing import Any, Self
 
 import numpy as np
 
 from gpunorm.base.errors import if_too_large
+from gpunorm.base.progress import step
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.device.base import sum_over
@@ -187,7 +187,6 @@ class View:
         """`function(chunk, *more)` as one of rows, `per_cell` and more arrays."""
         transform, n_own = self.transform, len(self.per_cell)
 
-        @wraps(function)
         def on_chunk(rows: Rows, *arrays: Array) -> Any:
             return function(Chunk(rows, transform, arrays[:n_own]), *arrays[n_own:])
 
@@ -202,7 +201,6 @@ class View:
     ) -> Array:
         """The sum of `function(tile, *per_cell)` over tiles of that type, in float64."""
 
-        @wraps(function)
         def add_up(chunk: Chunk, *arrays: Array) -> Array:
             def term(part: slice) -> Array:
                 own = (each[part] for each in arrays)
@@ -217,7 +215,6 @@ class View:
     ) -> np.ndarray:
         """The rows of `function(tile)` for all cells, on the host."""
 
-        @wraps(function)
         def of_chunk(chunk: Chunk) -> Array:
             device = chunk.rows.device
             parts = device.map(lambda part: function(chunk[part].tile(dtype)), chunk.parts(dtype))
@@ -228,6 +225,7 @@ class View:
     def on_host(self, dtype: Any) -> np.ndarray:
         return self.stack_tiles(lambda tile: tile, dtype)
 
+    @step("Computing the values")
     def compute(self) -> Matrix:
         """All values, where the input lives. If zeros stay zero, they are in its format."""
         with if_too_large(self.transform.remedy):
@@ -244,6 +242,6 @@ class View:
         ):
             write, width = transform.rewrite, 0
         function, per_cell = self.matrix.bound(
-            wraps(write)(lambda rows, *arrays: write(rows, arrays[:-1], arrays[-1])), self.per_cell
+            lambda rows, *arrays: write(rows, arrays[:-1], arrays[-1]), self.per_cell
         )
         return function, width or None, per_cell

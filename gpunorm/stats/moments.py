@@ -9,6 +9,7 @@ import numpy as np
 
 from gpunorm.base.errors import NotFiniteError
 from gpunorm.base.options import Labels, as_labels
+from gpunorm.base.progress import step
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.matrix import Rows, View
@@ -51,6 +52,7 @@ def group_sums(view: View, groups: Labels | None = None, weights: Any = None) ->
     return _sums(view, groups, weights, weighted_gene_sums, lambda tile, weights: weights @ tile)
 
 
+@step("Summing each gene")
 def power_sums(
     view: View, groups: Labels | None = None, weights: Any = None, most_in_tile: float = np.inf
 ) -> np.ndarray:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from gpunorm.base.progress import step
 from gpunorm.device import Array, Device, DeviceLike, device_holding, resolve_device
 from gpunorm.matrix import Matrix, RowMatrix, Rows
 from gpunorm.matrix import _cpu as matrix_cpu
@@ -34,6 +35,7 @@ class Tallies:
     gene_detections: np.ndarray
 
 
+@step("Counting")
 def tally(X: Matrix, request: Request, device: DeviceLike) -> Tallies:
     chosen = resolve_device(device)
     home = device_holding(X, chosen)

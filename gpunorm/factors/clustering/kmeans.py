@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.options import Seed, as_generator
+from gpunorm.base.progress import step
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, CpuDevice, Device
 from gpunorm.device.cpu import single_threaded_blas
@@ -31,6 +32,7 @@ SMALLEST_SAMPLE, LARGEST_SAMPLE = 3000, 20_000
 BYTES_PER_POINT = 32 * MOST_CENTRES
 
 
+@step("Clustering")
 def rough_clusters(
     counts: Counts, rng: Seed, n_batches: int = 1, cells: np.ndarray | None = None
 ) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import Seed, as_generator
+from gpunorm.base.progress import step
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.factors.clustering import _cpu, _cuda
@@ -25,6 +26,7 @@ LARGEST_TREE = 4000
 # Builds and cuts the tree on a sample of bounded size, and assigns the other cells.
 
 
+@step("Clustering")
 def rank_clusters(
     counts: Counts, min_mean: float, rng: Seed, cells: np.ndarray | None = None
 ) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpunorm.base.errors import warn
 from gpunorm.base.options import Seed, as_generator, takes
-from gpunorm.base.progress import progress
+from gpunorm.base.progress import progress, step
 from gpunorm.device import Array, CpuDevice, DeviceLike, on_gpu_of_data
 from gpunorm.factors.pooling.design import (
     Design,
@@ -111,6 +111,7 @@ class WithinGroups:
         return too_small & (self.groups.means(self.estimated) > 0)
 
 
+@step("Pooling")
 def pool_within_groups(design: Design) -> WithinGroups:
     counts, sizes = design.counts, design.pool_sizes
     cells, has_counts = design.cells, counts.totals > 0

@@ -17,19 +17,20 @@ from dask.task_spec import DataNode, Task, TaskRef
 from scipy.sparse import issparse
 
 from gpunorm.base.errors import DeviceError
-from gpunorm.base.progress import step_of
+from gpunorm.base.progress import current_step
 from gpunorm.device import Device
 from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.matrix.disk.budget import Budget
 
 
 class Graph:
-    """The tasks of one pass, named after its function for Dask's dashboard."""
+    """The tasks of one pass, named after the current step for Dask's dashboard."""
 
-    def __init__(self, function: Any, device: Device, threads: int = 1) -> None:
+    def __init__(self, device: Device, threads: int = 1) -> None:
         self._device = device
         self.tasks: dict[Any, Any] = {}
-        self._prefix, self._token, self._threads = step_of(function).lower(), uuid4().hex, threads
+        self._prefix = current_step().lower().replace(" ", "_")
+        self._token, self._threads = uuid4().hex, threads
 
     def name(self, step: str) -> str:
         return f"{self._prefix}_{step}-{self._token}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial, wraps
+from functools import partial
 from itertools import chain
 from operator import getitem
 from typing import Any, TypeAlias
@@ -71,7 +71,7 @@ class DaskSource(Source):
     def map(self, function: RowFunction, per_cell: CellArrays) -> Iterator[Any]:
         measure = self._piece_bytes is None
         work = partial(map_and_measure if measure else map_run, self._opener, function)
-        scheduler, graph, results = self._over_runs(function, work, per_cell)
+        scheduler, graph, results = self._over_runs(work, per_cell)
         parts = scheduler.compute(self._inputs | graph.tasks, results)
         if measure:
             parts, sizes, block_bytes = map(list, zip(*parts, strict=True))
@@ -80,7 +80,7 @@ class DaskSource(Source):
 
     def sum(self, function: RowFunction, per_cell: CellArrays) -> Any:
         work = partial(sum_run, self._opener, function)
-        scheduler, graph, terms = self._over_runs(function, work, per_cell)
+        scheduler, graph, terms = self._over_runs(work, per_cell)
         while len(terms) > 1:
             terms = [
                 graph.add((graph.name("sum"), len(graph.tasks)), add_terms, *terms[part])
@@ -91,7 +91,6 @@ class DaskSource(Source):
     def accumulate(
         self, function: RowFunction, shape: tuple[int, ...], per_cell: CellArrays
     ) -> Any:
-        @wraps(function)
         def term(rows: Rows, *arrays: Any) -> Any:
             function(rows, *arrays, totals := rows.device.xp.zeros(shape))
             return totals
@@ -117,7 +116,7 @@ class DaskSource(Source):
         )
 
         for part in slices_within(np.array([sizes[each].sum() for each in bundles]), in_pass):
-            graph = Graph(function, self.device, cluster.threads)
+            graph = Graph(self.device, cluster.threads)
             members = members_of(bundles[part], offsets)
             pieces = self._pieces(graph, [cells[each] for each in members])
             shared = graph.share(work)
@@ -136,11 +135,7 @@ class DaskSource(Source):
             yield from chain.from_iterable(cluster.compute(self._inputs | graph.tasks, results))
 
     def computed(self, function: RowFunction, width: int | None, per_cell: CellArrays) -> da.Array:
-        graph, blocks, dtype = (
-            Graph(function, self.device),
-            block_cells(self._array),
-            self.float_dtype,
-        )
+        graph, blocks, dtype = Graph(self.device), block_cells(self._array), self.float_dtype
         shared = graph.share(partial(computed_block, self._opener, function, dtype, width))
         name = graph.name("block")
         for index, (key, cells) in enumerate(blocks.items()):
@@ -159,13 +154,13 @@ class DaskSource(Source):
         return computed_blocks(self.computed(function, width, per_cell))
 
     def _over_runs(
-        self, function: RowFunction, work: RowFunction, per_cell: CellArrays
+        self, work: RowFunction, per_cell: CellArrays
     ) -> tuple[Scheduler, Graph, list[TaskRef]]:
         scheduler = Scheduler(self.device, self._task_bytes())
         if self._in_columns is not None and scheduler.is_in_process:
             self._array, self._in_columns = through_scratch(self._in_columns, self._array), None
             self._inputs, self._runs = plan_runs(self._array)
-        graph = Graph(function, self.device, scheduler.threads)
+        graph = Graph(self.device, scheduler.threads)
         shared, name = graph.share(work), graph.name("run")
         results = [
             graph.call((name, index), shared, run.argument, self._on_host(per_cell, run.cells))
@@ -254,7 +249,7 @@ def map_and_measure(
     results, sizes, block_bytes = [], [], 0
     for source, arrays in opener.each(run, per_cell):
         block_bytes = max(block_bytes, int(source.row_bytes().sum()))
-        for _, rows, values in source.chunks(function, arrays):
+        for _, rows, values in source.chunks(arrays):
             results.append(function(rows, *values))
             sizes.append(piece_bytes(rows))
     return results, np.concatenate(sizes), block_bytes
@@ -289,7 +284,7 @@ def cut_into_pieces(
     """`cells` ascend, counted from the first source's first row; `bundles` are theirs."""
     pieces: dict[int, Piece] = {bundle: [] for bundle in np.unique(bundles).tolist()}
     start = 0
-    for rows in (rows for source in sources for _, rows, _ in source.chunks(len, ())):
+    for rows in (rows for source in sources for _, rows, _ in source.chunks(())):
         first, last = np.searchsorted(cells, [start, start + len(rows)])
         order = first + np.argsort(bundles[first:last], kind="stable")
         picked = _on_host(rows)[cells[order] - start]

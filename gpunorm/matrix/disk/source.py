@@ -295,14 +295,14 @@ class DiskSource(Source):
         self._use(self._stored.without_duplicates(self._budget))
 
     def chunks(
-        self, function: RowFunction, per_cell: CellArrays, bytes_per_row: int = 0
+        self, per_cell: CellArrays, bytes_per_row: int = 0
     ) -> Iterator[tuple[slice, Rows, CellArrays]]:
         costs = self.row_bytes() + bytes_per_row
         slices = slices_within(costs, self._chunk_bytes(), self.most_cells)
         chunks: Iterator[Rows] = map(self.read, slices)
         if self._whole is None:
             chunks = (self._rows(*c) for c in self.device.stream(self._stored.read_each(slices)))
-        for cells, rows in zip(self.watched(function, slices), chunks, strict=True):
+        for cells, rows in zip(self.watched(slices), chunks, strict=True):
             yield cells, rows, self.values_of(per_cell, cells)
 
     def map_groups(
@@ -330,7 +330,7 @@ class DiskSource(Source):
         streamed: Iterator[Any] = (map(self.device.asarray, gathered.read(s)) for s in slices)
         if has_room:
             streamed = self.device.stream(gathered.read_each(slices))
-        for groups, members in zip(blocks, self.watched(function, slices), strict=True):
+        for groups, members in zip(blocks, self.watched(slices), strict=True):
             rows = self._rows(*next(streamed))
             yield function(rows, groups, *self.values_of(per_member, members))
             del rows
@@ -339,7 +339,7 @@ class DiskSource(Source):
         self, function: RowFunction, width: int | None, per_cell: CellArrays
     ) -> Iterator[Any]:
         row_bytes = (width or self.shape[1] * (not self._is_sparse)) * self.float_dtype.itemsize
-        for cells, rows, arrays in self.chunks(function, per_cell, row_bytes):
+        for cells, rows, arrays in self.chunks(per_cell, row_bytes):
             block = np.empty((len(rows), width) if width else len(rows.values), self.float_dtype)
             self.fill(block, function, rows, arrays)
             if width:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from gpunorm.base.progress import step
 from gpunorm.base.settings import ThreadPool
 from gpunorm.base.slices import offsets_of, slices_within
 from gpunorm.matrix.disk.budget import scratch_folder, writing_scratch
@@ -167,6 +168,7 @@ def to_scratch(blocks: Iterable[Any], shape: Shape) -> Any:
     return sparse_dataset(stored) if isinstance(stored, h5py.Group) else stored
 
 
+@step("Writing")
 def write_blocks(
     writer: Writer, name: str, blocks: Iterable[Any], shape: Shape, options: dict[str, Any]
 ) -> None:

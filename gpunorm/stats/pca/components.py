@@ -10,6 +10,7 @@ import scipy.linalg
 
 from gpunorm.base.errors import ConvergenceError, InputError
 from gpunorm.base.options import as_count
+from gpunorm.base.progress import step
 from gpunorm.device import Array, Device
 from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.matrix import View
@@ -59,6 +60,7 @@ def components_of(
     return Components(scores, axes.loadings, axes.variance, axes.variance_ratio, axes.mean)
 
 
+@step("Finding the components")
 def principal_axes(
     view: View,
     n_comps: int,
@@ -80,6 +82,7 @@ def principal_axes(
     return Axes(mean, with_fixed_signs(vectors), np.maximum(values, 0) / divisor, total / divisor)
 
 
+@step("Scoring the cells")
 def project(view: View, axes: np.ndarray, mean: np.ndarray | None = None) -> np.ndarray:
     """Cells x components, in float32."""
     narrow = view.device.asarray(axes, np.float32)
@@ -180,7 +183,7 @@ def leading_by_passes(
     xp, block_size = device.xp, min(n_wanted + EXTRA_VECTORS, size)
     basis, images = xp.empty((size, 0)), xp.empty((size, 0))
     projected, block = np.empty((0, 0)), device.asarray(rng.standard_normal((size, block_size)))
-    for step in range(1, MOST_STEPS):
+    for n_done in range(1, MOST_STEPS):
         block = _orthonormal(device, block[:, : size - basis.shape[1]], basis)
         image = multiply(block)
         basis, images = (
@@ -195,7 +198,7 @@ def leading_by_passes(
         block = best_images - best * device.asarray(values)
         errors = np.sqrt(device.to_host((block * block).sum(axis=0)))
         converged = (errors <= TOLERANCE * values + ROUNDING * values[0])[:n_wanted].all()
-        if converged or step == n_steps or basis.shape[1] == size:
+        if converged or n_done == n_steps or basis.shape[1] == size:
             return values[:n_wanted], device.to_host(best[:, :n_wanted])
         if basis.shape[1] >= max(BASIS_FACTOR * n_wanted, SMALLEST_BASIS):
             values, rotation = _leading(projected, 3 * block_size)
