@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from gpunorm.base.anndata_internals import admit_as_matrix
 from gpunorm.base.errors import InputError
 from gpunorm.cli.filtering import opened_and_filtered
 from gpunorm.cli.input import (
@@ -40,7 +41,7 @@ from gpunorm.pp.reading import OpenedLayer, counts_of, other_features
 
 
 # Lets a layer wait in an AnnData, to be computed as it is written.
-anndata.abc.CSRDataset.register(View)
+admit_as_matrix(View)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from functools import cache, wraps
 from importlib.util import find_spec
 from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
+from gpunorm.base.anndata_internals import viewed
 from gpunorm.base.errors import DeviceError, InputError, warn
 from gpunorm.base.progress import step
 from gpunorm.device.base import Device
@@ -94,8 +95,7 @@ def on_gpu_of_data(function: Callable[Parameters, Result]) -> Callable[Parameter
 
 def _matrix_of(data: Any, options: dict[str, Any]) -> Any:
     if hasattr(data, "obs_names") and hasattr(data, "is_view"):
-        # A view would be copied to look at it, and lies where the whole does.
-        data = data._adata_ref if data.is_view else data
+        data = viewed(data)
         for mapping, name in (data.layers, options.get("layer")), (data.obsm, options.get("obsm")):
             if isinstance(name, str):
                 return _matrix_of(mapping.get(name), {})

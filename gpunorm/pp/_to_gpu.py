@@ -3,6 +3,7 @@
 import numpy as np
 from anndata import AnnData
 
+from gpunorm.base.anndata_internals import viewed
 from gpunorm.base.errors import InputError, TooLargeError
 from gpunorm.base.settings import in_words
 from gpunorm.device import CpuDevice, Device, device_holding, resolve_device
@@ -75,7 +76,7 @@ def to_host(adata: AnnData) -> None:
     """
     if not isinstance(adata, AnnData):
         raise InputError(f"This function takes an AnnData, not {type(adata).__name__}.")
-    whole = adata._adata_ref if adata.is_view else adata
+    whole = viewed(adata)
     held = [*whole.layers.values(), *whole.obsm.values(), *whole.obsp.values()]
     held += [] if whole.isbacked else [whole.X]
     if not any(map(_is_on_gpu, held)):

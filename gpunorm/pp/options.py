@@ -263,7 +263,3 @@ def names_of(table: Any) -> pd.Index:
 
 def in_memory(table: Any) -> pd.DataFrame:
     return table if isinstance(table, pd.DataFrame) else table.to_memory()
-
-
-def is_lazy_table(table: Any) -> bool:
-    return hasattr(table, "true_index")

@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from gpunorm.base.anndata_internals import is_lazy_table, replace_contents
 from gpunorm.base.errors import InputError, NotCountsError, listed, warn
 from gpunorm.device import CpuDevice, DeviceLike, device_holding
 from gpunorm.io.study import MEASURED
 from gpunorm.matrix import Counts, Matrix, as_counts
 from gpunorm.matrix.checks.counts import Check, check_counts
 from gpunorm.matrix.disk.files import is_on_disk
-from gpunorm.pp.options import gene_column, gene_option, is_lazy_table, known_spike_ins, named_like
+from gpunorm.pp.options import gene_column, gene_option, known_spike_ins, named_like
 
 # Finds the counts in an AnnData, or says where they might be.
 
@@ -218,7 +219,7 @@ class Slot:
             adata.obsm[self.obsm] = matrix
         elif adata.isbacked:
             # Assigning X would overwrite the counts in the file.
-            AnnData.__init__(adata, **parts_of(adata) | {"X": matrix})
+            replace_contents(adata, AnnData(**parts_of(adata) | {"X": matrix}))
         elif matrix is not adata.X:
             adata.X = matrix
 

@@ -9,6 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base import __version__
+from gpunorm.base.anndata_internals import remove_entry
 from gpunorm.base.errors import InputError
 from gpunorm.embeddings.fit import StoredFit
 from gpunorm.embeddings.store import as_arrays, score_checksums
@@ -78,11 +79,8 @@ def _as_column(values: np.ndarray) -> Any:
 
 def remove_key(adata: AnnData, path: str) -> None:
     place, key = path.split("/", 1)
-    table = getattr(adata, place)
-    if key in table:
-        # A lazy table wraps the one to change.
-        is_lazy = place in ("obs", "var") and not isinstance(table, pd.DataFrame)
-        del (table.ds if is_lazy else table)[key]
+    if key in (table := getattr(adata, place)):
+        remove_entry(table, key)
 
 
 def _storable_result(value: Any) -> Any:

@@ -17,6 +17,7 @@ from dask.array.core import Array
 from dask.core import flatten
 from dask.task_spec import Alias, Task, TaskRef
 
+from gpunorm.base.anndata_internals import lazily_read_from
 from gpunorm.base.progress import progress
 from gpunorm.base.slices import offsets_of, slices_within
 from gpunorm.device import CpuDevice, device_holding
@@ -116,11 +117,8 @@ def checked_csr(block: Any) -> Any:
 # Their blocks show no damage: anndata reads a lost file as zeros, and drops stray indices.
 
 
-READER = "make_dask_chunk"
-
-
 def check_files_of(array: da.Array) -> None:
-    for place, name, *_ in _readers_in(array):
+    for place, name in _readers_in(array):
         if is_sparse_on_disk(place):
             checked_offsets(place.group, indices=True)
         elif isinstance(place, PathLike | str):
@@ -132,11 +130,9 @@ def check_files_of(array: da.Array) -> None:
 
 
 def _readers_in(array: da.Array) -> Iterator[tuple[Any, ...]]:
-    """The arguments of anndata's function for a block: a file or a matrix, and its name."""
     for layer in getattr(array.__dask_graph__(), "layers", {}).values():
-        for argument, _ in getattr(layer, "indices", ()):
-            if isinstance(argument, partial) and getattr(argument.func, "__name__", "") == READER:
-                yield argument.args
+        arguments = (argument for argument, _ in getattr(layer, "indices", ()))
+        yield from filter(None, map(lazily_read_from, arguments))
 
 
 # Under `array.query-planning`, a Dask array is an expression, whose keys change as it is planned.

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from anndata import AnnData
 
+from gpunorm.base.anndata_internals import replace_contents
 from gpunorm.base.errors import InputError, listed
 from gpunorm.device import Device, DeviceLike, device_holding, on_gpu_of_data, resolve_device
 from gpunorm.matrix import Matrix
@@ -192,7 +193,7 @@ def _keep(adata: AnnData, cells: np.ndarray, genes: np.ndarray, device: DeviceLi
     if "raw" in parts:
         parts["raw"]["X"] = cutter.cut(parts["raw"]["X"], cells)
     # Only now, so that an error leaves the AnnData as it was. This also detaches a backing file.
-    AnnData.__init__(adata, AnnData(**parts))
+    replace_contents(adata, AnnData(**parts))
 
 
 class _Cutter:
