@@ -1,4 +1,4 @@
-"""Memory budgets, the folder for temporary files and the check of counts: `gn.settings`."""
+"""Memory budgets, the folder for temporary files and the checks of input: `gn.settings`."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from typing import Any
 from gpunorm.base.errors import InputError
 
 _POWER_OF_PREFIX = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-NAMES = ("assume_counts", "gpu_memory", "memory", "scratch")
+NAMES = ("assume_cells", "assume_counts", "gpu_memory", "memory", "scratch")
 _for_all_threads: dict[str, Any] = dict.fromkeys(NAMES)
 _overridden: ContextVar[dict[str, Any] | None] = ContextVar("overridden", default=None)
 
@@ -28,9 +28,11 @@ class _Setting:
         return (_overridden.get() or {}).get(self._name, _for_all_threads[self._name])
 
     def __set__(self, _: object, value: Any) -> None:
-        check = {"scratch": _as_folder, "assume_counts": _as_switch}.get(self._name, as_bytes)
+        if self._name.startswith("assume") and not isinstance(value, bool | None):
+            raise InputError(f"`{self._name}` must be True or False, not {value!r}.")
+        check = {"scratch": _as_folder, "memory": as_bytes, "gpu_memory": as_bytes}.get(self._name)
         values = _for_all_threads if (own := _overridden.get()) is None else own
-        values[self._name] = None if value is None else check(value)
+        values[self._name] = value if value is None or check is None else check(value)
 
     def __delete__(self, settings: object) -> None:
         self.__set__(settings, None)
@@ -49,13 +51,16 @@ class Settings:
         free.
     scratch
         The folder for temporary files. By default `TMPDIR`, or else `/var/tmp`.
+    assume_cells
+        If True, every barcode is taken as a cell, even if most look like empty droplets. Values
+        that look normalized or log-transformed are still refused.
     assume_counts
-        If True, a matrix is taken as the raw counts of cells, even if it looks normalized,
-        log-transformed or full of empty droplets.
+        If True, a matrix is taken as the raw counts of cells, whatever it looks like. That also
+        lets log values in.
     """
 
     __slots__ = ()
-    assume_counts, gpu_memory, memory, scratch = map(_Setting, NAMES)
+    assume_cells, assume_counts, gpu_memory, memory, scratch = map(_Setting, NAMES)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in NAMES:
@@ -72,7 +77,7 @@ class Settings:
         Parameters
         ----------
         **values
-            Any of `memory`, `gpu_memory`, `scratch` and `assume_counts`.
+            Any of `memory`, `gpu_memory`, `scratch`, `assume_cells` and `assume_counts`.
 
         Examples
         --------
@@ -106,12 +111,6 @@ def in_words(size: float) -> str:
         if size >= factor:
             return f"{size / factor:,.1f} {unit}"
     return f"{size:.0f} bytes"
-
-
-def _as_switch(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"`assume_counts` must be True or False, not {value!r}.")
-    return value
 
 
 def _as_folder(name: Any) -> Path:

@@ -88,7 +88,13 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
         "--assume-counts",
         action="store_true",
         default=None,
-        help="even if the matrix looks normalized or unfiltered",
+        help="even if the matrix looks normalized or log-transformed",
+    )
+    parser.add_argument(
+        "--assume-cells",
+        action="store_true",
+        default=None,
+        help="even if most barcodes look like empty droplets",
     )
     filters = parser.add_argument_group("filters, whose cells and genes are left out of the output")
     for flag, meaning in [

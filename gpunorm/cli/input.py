@@ -17,7 +17,7 @@ import scipy.sparse
 from anndata import AnnData
 
 from gpunorm.base.errors import DeviceError, InputError, NotCountsError, warn
-from gpunorm.base.settings import settings
+from gpunorm.base.settings import NAMES, settings
 from gpunorm.io.h5ad import Input, opened_anndata
 from gpunorm.io.read import format_of, read_with_notes
 from gpunorm.io.samples import SAMPLE, Found, study_of
@@ -50,7 +50,7 @@ def announce(source: Input, paths: list[Path]) -> None:
 
 
 def with_settings(arguments: argparse.Namespace) -> AbstractContextManager[None]:
-    options = {name: getattr(arguments, name) for name in ("memory", "gpu_memory", "assume_counts")}
+    options = {name: getattr(arguments, name) for name in NAMES if name != "scratch"}
     # The output's disk is the one that is known to be meant for data of this size.
     scratch = arguments.scratch or settings.scratch or arguments.output.resolve().parent
     given = {name: value for name, value in options.items() if value is not None}

@@ -1,8 +1,8 @@
 """Validated counts, samples of their cells, and their random halves."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,15 +33,19 @@ class Counts(RowMatrix):
     totals: np.ndarray
     #: Whether other features than those genes have negative values, as scaled antibodies do.
     has_negatives: bool = False
+    #: What has been found out about these counts, by name, so that several steps find it once.
+    findings: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    @cached_property
+    @property
     def gene_totals(self) -> np.ndarray:
-        """Of all columns."""
-        return self.device.to_host(self.sum(gene_totals))
+        """Each column's total, whether it is among the `genes` or not."""
+        if "gene totals" not in self.findings:
+            self.note_gene_totals(self.device.to_host(self.sum(gene_totals)))
+        return self.findings["gene totals"]
 
     def note_gene_totals(self, totals: np.ndarray) -> None:
-        """From a pass that has found them on its way."""
-        vars(self).setdefault("gene_totals", totals)
+        """Keeps the totals from a pass that has found them on its way."""
+        self.findings.setdefault("gene totals", totals)
 
     def restricted_to(self, mask: np.ndarray) -> "Counts":
         """The same matrix, in which only the masked ones of the present `genes` count."""

@@ -111,8 +111,15 @@ def _outnumbering(ascending: np.ndarray) -> Iterator[tuple[float, float, bool]]:
 
 def describe_empty_droplets(counts: Counts) -> str | None:
     """What shows them, and the remedy; or None. Barcodes without any counts do no harm."""
-    if settings.assume_counts:
+    # The test rests on the noise of counts, which values that are only assumed to be so may lack.
+    if settings.assume_cells or settings.assume_counts:
         return None
+    if "empty droplets" not in counts.findings:
+        counts.findings["empty droplets"] = _description(counts)
+    return counts.findings["empty droplets"]
+
+
+def _description(counts: Counts) -> str | None:
     totals = counts.totals
     crowd = next((each for each in suspect_crowds(totals) if _is_empty(counts, each)), None)
     if crowd is None:
@@ -124,7 +131,7 @@ def describe_empty_droplets(counts: Counts) -> str | None:
         f"only {len(cells):,} look like cells, with a median of {crowd.depth_of_cells:,.0f}. Empty "
         "droplets would set the scale for the cells. Use the filtered matrix, or filter this one, "
         f"as with sc.pp.filter_cells(adata, min_counts={least}) (--min-counts {least} on the "
-        "command line). If all are cells, set gn.settings.assume_counts = True (--assume-counts)."
+        "command line). If all are cells, set gn.settings.assume_cells = True (--assume-cells)."
     )
 
 

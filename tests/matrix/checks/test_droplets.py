@@ -139,3 +139,13 @@ def test_the_profiles_decide_on_every_device(fast_device):
     empty = drawn_from(CELLS, shallow.sum(axis=1).A1)
     assert described(CELLS, shallow, device=fast_device) is None
     assert "unfiltered" in described(CELLS, empty, device=fast_device)
+
+
+def test_assuming_cells_lets_empty_droplets_in_but_not_log_values():
+    X = with_empty_droplets(sp.csr_matrix(small_counts(60, 200, depth=2)[0]), 400)
+    with pytest.raises(gn.InputError, match="assume_cells = True"):
+        gn.size_factors(X)
+    with gn.settings.override(assume_cells=True):
+        assert gn.embed(X, 2).scores.shape == (460, 2)
+        with pytest.raises(gn.InputError, match="looks already log"):
+            gn.embed(X.astype(float).log1p(), 2)
