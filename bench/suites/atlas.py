@@ -28,7 +28,7 @@ IN_MEMORY = """
 import sys
 import anndata
 import gpunorm as gn
-from gpunorm.cli.timing import stage
+from gpunorm.cli.stages import stage
 with stage("Read"):
     adata = anndata.read_h5ad(sys.argv[1])
 for step in gn.pp.normalize, gn.pp.highly_deviant_genes, gn.pp.embed:

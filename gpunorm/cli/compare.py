@@ -10,8 +10,7 @@ from threadpoolctl import threadpool_limits
 from gpunorm import pl
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import as_gene_mask
-from gpunorm.cli.filtering import opened_and_filtered
-from gpunorm.cli.input import counts_in, inputs_in_words, raw_as_counts, with_settings
+from gpunorm.cli.input import counted, inputs_in_words, opened, with_settings
 from gpunorm.cli.normalize import concentrations
 from gpunorm.cli.stages import stage
 from gpunorm.comparison import Comparison, compare
@@ -39,9 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     amounts = concentrations(arguments)
     options = {name: value for name in PASSED_ON if (value := getattr(arguments, name)) is not None}
     with threadpool_limits(numba.get_num_threads()):  # holds scikit-learn to --threads
-        with with_settings(arguments), opened_and_filtered(arguments, device) as source:
-            layer, in_raw = counts_in(source, arguments)
-            adata = raw_as_counts(source.adata) if in_raw else source.adata
+        with with_settings(arguments), opened(arguments, device) as source:
+            adata, layer = counted(source, arguments)
             _mark_spike_ins(adata, arguments.spike_ins, amounts)
             with stage(f"Compared the methods on {device.describe()}"):
                 table = compare(adata, layer=layer, device=device, **options)

@@ -1,4 +1,4 @@
-"""Opens the input of a command: one file or a study, here or on a Dask cluster."""
+"""Opens the input of a command: a file or a study, its filters, and a Dask cluster for it."""
 
 import argparse
 import os
@@ -13,24 +13,30 @@ from pathlib import Path
 from typing import Any
 
 import anndata
+import numpy as np
 import scipy.sparse
 from anndata import AnnData
 
 from gpunorm.base.errors import DeviceError, InputError, NotCountsError, warn
 from gpunorm.base.settings import NAMES, settings
-from gpunorm.io.h5ad import Input, opened_anndata
+from gpunorm.device import CpuDevice, Device
+from gpunorm.io.h5ad import Dropped, Input, opened_anndata, with_all_that_follows_axes
 from gpunorm.io.read import format_of, read_with_notes
 from gpunorm.io.samples import SAMPLE, Found, study_of
+from gpunorm.io.slots import MAPPINGS, TABLES, elements_of, subset_of
 from gpunorm.io.study import RAW, Study, matrix_of, write_study
 from gpunorm.matrix.checks.droplets import describe_empty_droplets
 from gpunorm.matrix.disk.budget import Budget, scratch_folder, writing_scratch
 from gpunorm.matrix.disk.files import check_all_stored, is_on_disk, is_sparse_on_disk
-from gpunorm.pp.reading import counts_of
+from gpunorm.matrix.subset import Subset
+from gpunorm.pp.options import known_spike_ins
+from gpunorm.pp.raw import raw_counts
+from gpunorm.pp.reading import counts_of, other_features, own_genes
+from gpunorm.pp.writing import record
+from gpunorm.stats.tallies import CellLimits, Request, tally
 
+LIMITS = ("min_counts", "min_genes", "min_cells")
 READING_OPTIONS = ("genome", "feature_types", "cells_in_rows", "annotation")
-
-
-# Opens the input of a command.
 
 
 def inputs_in_words(arguments: argparse.Namespace) -> str:
@@ -38,7 +44,7 @@ def inputs_in_words(arguments: argparse.Namespace) -> str:
     return (first.name or str(first)) + f" and {len(others):,} more" * bool(others)
 
 
-def announce(source: Input, paths: list[Path]) -> None:
+def _announce(source: Input, paths: list[Path]) -> None:
     origin = (
         f"{source.n_samples:,} sample{'s' * (source.n_samples > 1)}"
         if source.n_samples
@@ -58,7 +64,16 @@ def with_settings(arguments: argparse.Namespace) -> AbstractContextManager[None]
 
 
 @contextmanager
-def opened(arguments: argparse.Namespace) -> Iterator[Input]:
+def opened(arguments: argparse.Namespace, device: Device) -> Iterator[Input]:
+    """The input without what the filters drop. Says what was read, and what was kept."""
+    with _opened_whole(arguments) as source:
+        _announce(source, arguments.inputs)
+        has_limits = any(getattr(arguments, name) for name in LIMITS)
+        yield _filtered(source, arguments, device) if has_limits else source
+
+
+@contextmanager
+def _opened_whole(arguments: argparse.Namespace) -> Iterator[Input]:
     options = {name: getattr(arguments, name) for name in READING_OPTIONS}
     if (study := study_of(arguments.inputs, arguments.output)) is not None:
         with opened_study(study, arguments, options) as found:
@@ -73,24 +88,75 @@ def opened(arguments: argparse.Namespace) -> Iterator[Input]:
         yield Input(reading.adata, notes=reading.notes)
         return
     with opened_anndata(path, kind) as found:
-        counts = f"layers/{arguments.layer}" if arguments.layer else "X"
-        check_all_stored(found.root, read_later=["raw/X" if arguments.raw else counts])
+        check_all_stored(found.root, read_later=[_named_element(arguments)])
         yield found
 
 
-def counts_in(source: Input, arguments: argparse.Namespace) -> tuple[str | None, bool]:
-    """The layer with the counts, and whether they are in raw.X. Joining has put them in X."""
-    return (None, False) if source.n_samples else (arguments.layer, arguments.raw)
+def counts_path(source: Input, arguments: argparse.Namespace) -> str:
+    """Where the counts are in the input's file. Joining has put those of a study in X."""
+    return "X" if source.n_samples else _named_element(arguments)
 
 
-def raw_of(adata: anndata.AnnData) -> Any:
-    if adata.raw is None:
-        raise InputError("--raw was given, but the file has no raw.X.")
-    return adata.raw
+def _named_element(arguments: argparse.Namespace) -> str:
+    return RAW if arguments.raw else f"layers/{arguments.layer}" if arguments.layer else "X"
 
 
-def raw_as_counts(adata: anndata.AnnData) -> anndata.AnnData:
-    return anndata.AnnData(raw_of(adata).X, obs=adata.obs, var=adata.raw.var)
+def counted(source: Input, arguments: argparse.Namespace) -> tuple[AnnData, str | None]:
+    """The AnnData to work on, and its layer of counts. With `--raw`, it is not the input's own."""
+    if (path := counts_path(source, arguments)) == RAW:
+        return raw_counts(source.adata, None)
+    return source.adata, None if path == "X" else arguments.layer
+
+
+def _filtered(source: Input, arguments: argparse.Namespace, device: Device) -> Input:
+    """Matrices on disk stay there, and are cut as they are read."""
+    work, layer = counted(source, arguments)
+    cells, genes, totals = _good_cells_and_genes(work, layer, arguments, device)
+    kept = [f"{mask.sum():,} of {len(mask):,}" for mask in (cells, genes)]
+    print(f"  kept {kept[0]} cells, and {kept[1]} genes")
+    dropped = Dropped(work.obs[~cells], totals[~cells], int((~genes).sum()))
+    is_copied = source.is_partial and not getattr(arguments, "results_only", True)
+    adata = with_all_that_follows_axes(source) if is_copied else source.adata
+    in_x = genes if work.var_names.equals(adata.var_names) else np.ones(adata.n_vars, bool)
+    in_raw = None if work is source.adata else genes
+    adata = subset_of(adata, cells, in_x, device, genes_of_raw=in_raw, lazily=True)
+    filtered = {
+        path: value.copy() if path in TABLES else value  # the tables are about to get results
+        for path, value in elements_of(adata).items()
+        if path not in ("raw", "raw/varm", *MAPPINGS, "uns/gpunorm", "uns/log1p")
+    }
+    record(adata, "filter", {name: getattr(arguments, name) for name in LIMITS})
+    return replace(source, adata=adata, dropped=dropped, filtered=filtered)
+
+
+def _good_cells_and_genes(
+    adata: AnnData, layer: str | None, arguments: argparse.Namespace, device: Device
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Their masks, and every cell's total. Features that are not genes neither count nor go."""
+    own = own_genes(adata)
+    limits = CellLimits(own, arguments.min_counts or 0, arguments.min_genes or 0)
+    request = Request(cell_totals=True, cell_detections=True, gene_detections=True)
+    if (matrix := adata.X if layer is None else adata.layers.get(layer)) is None:
+        counts_of(adata, layer, device)  # which says where the counts may be
+    found = tally(matrix, request, device, limits)
+    totals, detections = found.cell_totals, found.cell_detections
+    cells = limits.met_by(totals, detections)
+    reached = {
+        "min_counts": ("cell", totals),
+        "min_genes": ("cell", detections[totals >= limits.least_total]),
+        "min_cells": ("gene", found.gene_detections[own]),
+    }
+    most = {name: numbers.max(initial=0) for name, (_, numbers) in reached.items()}
+    missed = [name for name in LIMITS if most[name] < (getattr(arguments, name) or 0)]
+    if missed or not ((totals >= 0) & np.isfinite(totals)).all():
+        counts_of(adata, layer, device)  # values that are not counts would be the real cause
+    for name in missed:
+        raise InputError(
+            f"No {reached[name][0]} reaches --{name.replace('_', '-')} {getattr(arguments, name)}. "
+            f"The most is {most[name]:,.0f}."
+        )
+    genes = found.gene_detections >= (arguments.min_cells or 0)
+    return cells, genes | known_spike_ins(adata) | other_features(adata), totals
 
 
 # Many inputs: joins them into one temporary file, which the command then streams.
@@ -121,8 +187,7 @@ def opened_study(
 def _join(
     found: Found, arguments: argparse.Namespace, options: Mapping[str, Any], path: Path
 ) -> list[str]:
-    element = RAW if arguments.raw else f"layers/{arguments.layer}" if arguments.layer else "X"
-    study = Study(found, options, element)
+    study = Study(found, options, _named_element(arguments))
     with writing_scratch():
         is_filtered = bool(arguments.min_counts or arguments.min_genes)
         write_study(study, path, partial(_check, is_filtered))
@@ -252,6 +317,8 @@ def _place(adata: anndata.AnnData, layer: str | None, matrix: Any) -> None:
 def _as_dask(matrix: Any) -> Any:
     import dask.array as da
 
+    if isinstance(matrix, Subset):
+        return Subset(_as_dask(matrix.whole), *matrix.choices).taken(CpuDevice(), 0)
     if is_sparse_on_disk(matrix):
         chunks = _chunks(matrix.shape, matrix.group["data"].size, matrix.format == "csc")
         return anndata.experimental.read_elem_lazy(matrix.group, chunks)

@@ -24,8 +24,8 @@ SOURCES = {"pooled": " (Lun, Bach and Marioni 2016)", "refined": " (gpunorm's ow
 def run(arguments: argparse.Namespace) -> int:
     device = resolve_device(arguments.device)
     check_options(arguments)
-    with rewriting(arguments, device) as (adata, layer, _):
-        add_normalized_layer(adata, layer, device, with_batch(arguments, adata))
+    with rewriting(arguments, device) as job:
+        add_normalized_layer(job.adata, job.layer, device, with_batch(arguments, job.adata))
     return 0
 
 
@@ -59,8 +59,6 @@ def add_normalized_layer(
 ) -> None:
     divides = method_named(arguments.method).divides
     started = time.perf_counter()
-    if arguments.log_in_x and LOG_LAYER in adata.layers:
-        raise InputError(f"--log-in-x needs the name {LOG_LAYER!r}, which a layer has. Rename it.")
     pp.normalize(
         adata,
         method=arguments.method,

@@ -1,142 +1,152 @@
 """The output of a command: the input with its results, a report, and the closing lines."""
 
 import argparse
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-import anndata
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.base.anndata_internals import admit_as_matrix
 from gpunorm.base.errors import InputError
-from gpunorm.cli.filtering import opened_and_filtered
 from gpunorm.cli.input import (
     batch_column,
+    counted,
     counts_as_dask,
-    counts_in,
+    counts_path,
     inputs_in_words,
     is_study,
     joined,
-    raw_of,
+    opened,
     study_budget,
     with_settings,
 )
-from gpunorm.cli.raw import RAW_LAYER, carry_back, on_raw_genes, places_in_x
 from gpunorm.cli.stages import stage
 from gpunorm.device import Device
 from gpunorm.io.copying import Duplicate, duplicating
 from gpunorm.io.h5ad import Input
 from gpunorm.io.output import check_output, replacing
 from gpunorm.io.samples import SAMPLE
-from gpunorm.io.write import TABLES, Arrangement, Snapshot, in_other_genes, save, save_results
-from gpunorm.matrix import View
+from gpunorm.io.slots import TABLES, Snapshot
+from gpunorm.io.write import Arrangement, save, save_results
 from gpunorm.pp.options import known_spike_ins
+from gpunorm.pp.raw import carry_back, in_genes_of_x, places_in_raw
 from gpunorm.pp.reading import OpenedLayer, counts_of, other_features
 
-# The frame of a command that reads counts and writes them back with its results.
-
-
-# Lets a layer wait in an AnnData, to be computed as it is written.
-admit_as_matrix(View)
+#: With --log-in-x, the layer in which the log values wait to be written.
+LOG_LAYER = "X"
+COUNTS = "layers/counts"
 
 
 @contextmanager
-def rewriting(
-    arguments: argparse.Namespace, device: Device
-) -> Iterator[tuple[anndata.AnnData, OpenedLayer, Callable[[str], None]]]:
-    """Yields the input and its layer of counts, and then writes it, as changed, to the output.
-
-    The third item takes the name of a layer that is finished, and may begin to write it.
-    """
+def rewriting(arguments: argparse.Namespace, device: Device) -> Iterator["Job"]:
+    """The frame of a command: opens the input, and after the block writes it with its results."""
     _check_output(arguments)
-    check_report(arguments)
+    _check_report(arguments)
     with with_settings(arguments), ExitStack() as stack:
-        if on_cluster := arguments.scheduler is not None:
+        if arguments.scheduler is not None:
             stack.enter_context(joined(arguments.scheduler, arguments.inputs))
         with stage("Checked the counts"):
-            source = stack.enter_context(opened_and_filtered(arguments, device))
-            adata, (layer, in_raw), places = source.adata, counts_in(source, arguments), None
-            if in_raw:
-                if not raw_of(adata).var_names.equals(adata.var_names):
-                    places = None if arguments.results_only else places_in_x(adata)
-                    adata = on_raw_genes(adata)
-                adata.layers[layer := RAW_LAYER] = source.adata.raw.X
-            with (
-                counts_as_dask(replace(source, adata=adata), layer)
-                if on_cluster
-                else nullcontext(),
-                study_budget(source),
-            ):
-                counts = counts_of(adata, layer, device)
-            _announce_other_features(adata)
-        before, duplicate = Snapshot(adata), None
+            job = Job(arguments, stack.enter_context(opened(arguments, device)), device)
         if not arguments.results_only:
-            copying = duplicating(source, arguments.output, arguments.compression)
-            duplicate = stack.enter_context(copying)
+            copying = duplicating(job.source, arguments.output, arguments.compression)
+            job.duplicate = stack.enter_context(copying)
+        yield job
+        job.finish()
 
-        def write_ahead(name: str) -> None:
-            if duplicate is not None and places is None and not arguments.log_in_x:
-                duplicate.add(f"layers/{name}", adata.layers[name])
 
-        opened = OpenedLayer(layer, counts, defers_results=counts.source.is_streamed)
-        yield adata, opened, write_ahead
-        if in_raw:
-            del adata.layers[RAW_LAYER]
-        counts_path = "raw/X" if in_raw else "X" if layer is None else f"layers/{layer}"
-        results = list(before.changed(adata))
-        with reporting(arguments, source, adata, counts.totals, results):
-            if arguments.results_only:
-                _write_results(arguments, adata, before)
-                results = [path for path in results if not path.startswith("layers/")]
-            else:
-                _write(arguments, source, adata, before, counts_path, places, duplicate)
-        say_what_is_next(
-            arguments, adata if arguments.results_only else source.adata, results, counts_path
+class Job:
+    """A command's work on its input: `adata` gets the results of the counts in `layer`."""
+
+    #: The copy of the input's files that is under way, if the output can start as one.
+    duplicate: Duplicate | None = None
+
+    def __init__(self, arguments: argparse.Namespace, source: Input, device: Device) -> None:
+        self._arguments, self.source, self._counts_path = (
+            arguments,
+            source,
+            counts_path(source, arguments),
         )
+        self.adata, layer = counted(source, arguments)
+        if arguments.log_in_x and LOG_LAYER in source.adata.layers:
+            raise InputError(
+                f"--log-in-x needs the name {LOG_LAYER!r}, which a layer has. Rename it."
+            )
+        is_carried_back = self.adata is not source.adata and not arguments.results_only
+        #: Of the input's genes among those of raw, where the results are to be carried back.
+        self._places = places_in_raw(source.adata) if is_carried_back else None
+        self._has_own_genes = self.adata.var_names.equals(source.adata.var_names)
+        is_local = arguments.scheduler is None
+        as_dask = (
+            nullcontext() if is_local else counts_as_dask(replace(source, adata=self.adata), layer)
+        )
+        with as_dask, study_budget(source):
+            counts = counts_of(self.adata, layer, device)
+        self.layer = OpenedLayer(layer, counts, defers_results=counts.source.is_streamed)
+        _announce_other_features(self.adata)
+        self._before = Snapshot(self.adata)
+
+    def write_ahead(self, layer: str) -> None:
+        """Takes the name of a layer that is finished, and may begin to write it."""
+        if self.duplicate is not None and self._has_own_genes and not self._arguments.log_in_x:
+            self.duplicate.add(f"layers/{layer}", self.adata.layers[layer])
+
+    def finish(self) -> None:
+        """Writes the output and the report, and says where the results are."""
+        arguments, adata = self._arguments, self.adata
+        results = list(self._before.changed(adata))
+        with _reporting(arguments, self.source, adata, self.layer.counts.totals, results):
+            if arguments.results_only:
+                results = [path for path in results if not path.startswith("layers/")]
+                with self._writing(adata, results) as partial:
+                    save_results(adata, self._before, partial, arguments.compression)
+            else:
+                self._write_all()
+        written = adata if arguments.results_only else self.source.adata
+        _say_what_is_next(arguments, written, results, self._counts_path)
+
+    def _write_all(self) -> None:
+        source, before, layout = self.source, self._before, Arrangement()
+        if self._places is not None:
+            before = Snapshot(source.adata)
+            self._carry_back(self._places)
+        if self._arguments.log_in_x:
+            raw = None if self._places is None else in_genes_of_x(source.adata.raw.X, self._places)
+            _put_logs_in_x(source.adata, self._counts_path, raw, layout)
+        changed = before.changed(source.adata) | layout.added
+        existing = () if source.n_samples else source.root or ()
+        replaced = [path for path in changed if path in existing and path not in layout.moved]
+        with self._writing(source.adata, changed) as partial:
+            save(source, before, layout, partial, self._arguments.compression, self.duplicate)
+        if replaced:
+            print(f"  with new values for the input's {', '.join(replaced)}")
+        for old, new in layout.moved.items():
+            if old != self._counts_path:
+                print(f"  with the input's {_in_python(old)} in {_in_python(new)}")
+
+    def _carry_back(self, places: np.ndarray) -> None:
+        adata, changed = self.source.adata, self._before.changed(self.adata)
+        carry_back(self.adata, self._before, adata, places, self.layer.counts.device)
+        columns = {path[4:]: each for path, each in changed.items() if path.startswith("var/")}
+        if columns and not self._has_own_genes:  # they hold the marked genes that X lacks
+            table = pd.DataFrame(columns, self.adata.var_names.rename(None))
+            adata.uns["gpunorm"] = {**adata.uns["gpunorm"], "raw_var": table}
+
+    @contextmanager
+    def _writing(self, adata: AnnData, changed: Collection[str]) -> Iterator[Path]:
+        for table in TABLES:  # a file keeps a table's index among its columns
+            if f"{table}/{(name := getattr(adata, table).index.name)}" in changed:
+                raise InputError(
+                    f"The index of {table} is called {name!r}, as a result is. Rename it."
+                )
+        output = self._arguments.output
+        with stage(f"Wrote {output}"), replacing(output, self._arguments.force) as partial:
+            yield partial
 
 
-def _write_results(arguments: argparse.Namespace, adata: anndata.AnnData, before: Snapshot) -> None:
-    _require_free_names(adata, before.changed(adata))
-    output = arguments.output
-    with stage(f"Wrote {output}"), replacing(output, arguments.force) as partial:
-        save_results(adata, before, partial, arguments.compression)
-
-
-def _write(
-    arguments: argparse.Namespace,
-    source: Input,
-    work: anndata.AnnData,
-    before: Snapshot,
-    counts_path: str,
-    places: np.ndarray | None,
-    duplicate: Duplicate | None,
-) -> None:
-    """With `places`, the work was on raw's genes, which lie there among those of X."""
-    adata, output, layout = source.adata, arguments.output, Arrangement()
-    if places is not None:
-        of_work, before = before, Snapshot(adata)
-        layout.added = carry_back(work, of_work, adata, places)
-    if arguments.log_in_x:
-        raw = adata.raw.X if counts_path == "raw/X" else None
-        raw = raw if places is None else in_other_genes(raw, places, adata.n_vars)
-        put_logs_in_x(source, counts_path, raw, layout)
-    _require_free_names(adata, changed := before.changed(adata) | layout.added)
-    existing = () if source.n_samples else source.root or ()
-    replaced = [path for path in changed if path in existing and path not in layout.moved]
-    with stage(f"Wrote {output}"), replacing(output, arguments.force) as partial:
-        save(source, before, layout, partial, arguments.compression, duplicate)
-    if replaced:
-        print(f"  with new values for the input's {', '.join(replaced)}")
-    for old, new in layout.moved.items():
-        if old != counts_path:
-            print(f"  with the input's {in_python(old)} in {in_python(new)}")
-
-
-def _announce_other_features(adata: anndata.AnnData) -> None:
+def _announce_other_features(adata: AnnData) -> None:
     spike_ins = known_spike_ins(adata)
     others = "other features, such as antibodies or controls,"
     for mask, kind in (spike_ins, "spike-ins"), (other_features(adata) & ~spike_ins, others):
@@ -159,24 +169,8 @@ def _check_output(arguments: argparse.Namespace) -> None:
     check_output(output, arguments.force)
 
 
-def _require_free_names(adata: anndata.AnnData, changed: Collection[str]) -> None:
-    """A file keeps a table's index among its columns."""
-    for table in TABLES:
-        if f"{table}/{(name := getattr(adata, table).index.name)}" in changed:
-            raise InputError(f"The index of {table} is called {name!r}, as a result is. Rename it.")
-
-
-# Where the results go in the output, and the last lines, which say so.
-
-
-#: With --log-in-x, the layer in which the log values wait to be written.
-LOG_LAYER = "X"
-COUNTS = "layers/counts"
-
-
-def put_logs_in_x(source: Input, counts: str, raw_counts: object, layout: Arrangement) -> None:
-    """As scanpy expects them. `counts` is their path. What is in the way gets another name."""
-    adata = source.adata
+def _put_logs_in_x(adata: AnnData, counts: str, raw_counts: object, layout: Arrangement) -> None:
+    """Lays the output out as scanpy expects. What is in the way gets another name."""
     taken = {f"layers/{name}" for name in adata.layers}
 
     def set_aside(path: str) -> None:
@@ -185,10 +179,7 @@ def put_logs_in_x(source: Input, counts: str, raw_counts: object, layout: Arrang
             new += "_"
         layout.moved[path] = new
 
-    logs = f"layers/{LOG_LAYER}"
-    layout.added["X"] = (
-        layout.added.pop(logs) if logs in layout.added else adata.layers.pop(LOG_LAYER)
-    )
+    layout.added["X"] = adata.layers.pop(LOG_LAYER)
     adata.uns["log1p"] = {"base": None}
     if counts != COUNTS:
         if COUNTS in taken:
@@ -201,12 +192,12 @@ def put_logs_in_x(source: Input, counts: str, raw_counts: object, layout: Arrang
         set_aside("X")
 
 
-def in_python(path: str) -> str:
+def _in_python(path: str) -> str:
     place, _, name = path.partition("/")
     return "raw.X" if path == "raw/X" else f'{place}["{name}"]' if name else place
 
 
-def say_what_is_next(
+def _say_what_is_next(
     arguments: argparse.Namespace, adata: AnnData, written: Collection[str], counts: str
 ) -> None:
     """`written` are the paths of the results, and `counts` that of the counts."""
@@ -224,7 +215,7 @@ def say_what_is_next(
     print(f"{arguments.output} holds")
     for what, path in places.items():
         if path:
-            print(f"  {what} in {in_python(path)}")
+            print(f"  {what} in {_in_python(path)}")
     print("Next, in Python:\n  import gpunorm as gn, scanpy as sc")
     print(f"  adata = gn.read({str(arguments.output)!r})")
     if embedding is not None:
@@ -246,10 +237,7 @@ def say_what_is_next(
         print(f'  sc.tl.rank_genes_groups(adata, "leiden"{layer}{raw})')
 
 
-# `--report`: the page that shows a run.
-
-
-def check_report(arguments: argparse.Namespace) -> None:
+def _check_report(arguments: argparse.Namespace) -> None:
     if (path := arguments.report) is None:
         return
     if path.suffix.lower() not in (".html", ".htm"):
@@ -260,7 +248,7 @@ def check_report(arguments: argparse.Namespace) -> None:
 
 
 @contextmanager
-def reporting(
+def _reporting(
     arguments: argparse.Namespace,
     source: Input,
     adata: AnnData,
@@ -271,10 +259,7 @@ def reporting(
     if arguments.report is None:
         yield
         return
-    from gpunorm.pl.pages import (
-        Run,  # matplotlib takes a second to load
-        run_report,
-    )
+    from gpunorm.pl.pages import Run, run_report  # matplotlib takes a second to load
 
     column = SAMPLE if is_study(adata) else batch_column(arguments, adata)
     dropped = source.dropped

@@ -39,11 +39,12 @@ def run(arguments: argparse.Namespace) -> int:
     unused = {flag: None for flag, name in SHARED.items() if not takes(arguments, name)}
     for_factors = argparse.Namespace(**vars(arguments) | unused)
     check_options(for_factors)
-    with rewriting(arguments, device) as (adata, layer, write_ahead):
+    with rewriting(arguments, device) as job:
+        adata, layer = job.adata, job.layer
         for_factors = with_batch(for_factors, adata)
         arguments.batch = batch_column(arguments, adata)
         add_normalized_layer(adata, layer, device, for_factors)
-        write_ahead(arguments.key_added)
+        job.write_ahead(arguments.key_added)
         if arguments.embedding == "sctransform":
             _sctransform(adata, layer, device, arguments)
         else:

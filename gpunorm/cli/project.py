@@ -23,10 +23,10 @@ def run(arguments: argparse.Namespace) -> int:
     reference = _read_reference(arguments)
     names = "key", "labels", "n_neighbors", "batch", "key_added"
     options = {name: getattr(arguments, name) for name in names}
-    with rewriting(arguments, device) as (adata, layer, _):
+    with rewriting(arguments, device) as job:
         with stage(f"Placed the cells in {arguments.reference}"):
-            pp.project(adata, reference, layer=layer, device=device, **options)
-        _describe(adata, arguments.labels)
+            pp.project(job.adata, reference, layer=job.layer, device=device, **options)
+        _describe(job.adata, arguments.labels)
     return 0
 
 

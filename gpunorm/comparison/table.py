@@ -249,7 +249,7 @@ def compare(
     if not isinstance(adata, AnnData):
         raise InputError(f"`compare` takes an AnnData, not {type(adata).__name__}.")
     if as_switch(use_raw, "use_raw"):
-        adata = raw_counts(adata, layer)
+        adata, layer = raw_counts(adata, layer)
     known = _known_of_cells(adata, labels, true_factors)
     counts = counts_of(adata, layer, device)
     refuse_empty_droplets(counts)

@@ -14,7 +14,7 @@ from gpunorm.matrix import Counts, Matrix, Rows, View, as_counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
 from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.source import CellArrays
-from gpunorm.matrix.subset import reading_only
+from gpunorm.matrix.subset import restricted
 from gpunorm.matrix.view import Split, Transform
 from gpunorm.stats.deviance import N_TOP_GENES, gene_deviance, most_deviant
 from gpunorm.stats.fit import cell_sizes, chosen_genes, require_any_counts
@@ -229,7 +229,7 @@ def embed(
     n_comps = as_n_comps(n_comps, n_cells, len(order), N_COMPS)
     model = _saturation(chosen[order], means[order], counts.n_genes)
 
-    of_chosen = reading_only(counts, chosen)
+    of_chosen = restricted(counts, chosen)
     values = View(of_chosen, model.on(counts.device), (sizes, np.ones_like(sizes)))
     axes = principal_axes(values, n_comps, rng, np.minimum(sizes, LARGEST_WEIGHT, dtype=np.float64))
     loadings = np.zeros((len(chosen), n_comps))

@@ -11,7 +11,7 @@ from gpunorm.embeddings.fit import Model, NewCells, Sizes, StoredFit, linear_sco
 from gpunorm.matrix import Counts, Matrix, View
 from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.scaling import Scaled, divided
-from gpunorm.matrix.subset import view_reading_only
+from gpunorm.matrix.subset import restricted_view
 from gpunorm.stats.pca.components import components_of
 from gpunorm.stats.regression import Affine, Regressors, regressed, scaled, shifted, standardized
 
@@ -140,7 +140,7 @@ def fit_log_pca(
     """`logs` has all genes. Without a `limit`, which may be infinite, they are not scaled."""
     values = logs.taking(genes)
     if isinstance(logs.transform, Scaled):  # other methods may read a cell's other genes
-        values = view_reading_only(values, genes)
+        values = restricted_view(values, genes)
     if regressors is not None:
         values = regressed(values, regressors.values, regressors.groups)
     if limit is not None:

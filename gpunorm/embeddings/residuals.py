@@ -23,7 +23,7 @@ from gpunorm.matrix import Counts, Matrix, Rows, View, as_counts
 from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.source import CellArrays
-from gpunorm.matrix.subset import view_reading_only
+from gpunorm.matrix.subset import restricted_view
 from gpunorm.matrix.view import Split, Transform
 from gpunorm.stats.fit import cell_sizes, chosen_genes, require_any_counts
 from gpunorm.stats.moments import as_batches, group_sums
@@ -262,9 +262,7 @@ def principal_components(
     seen = np.flatnonzero(counts.device.to_host(residuals.transform.shares).any(axis=0))
     seen = seen if n_comps <= len(seen) else np.arange(width)
     read = np.flatnonzero(counts.device.to_host(residuals.transform.columns) >= 0)
-    found = components_of(
-        view_reading_only(residuals.taking(seen), read), n_comps, as_generator(rng)
-    )
+    found = components_of(restricted_view(residuals.taking(seen), read), n_comps, as_generator(rng))
     loadings, mean = np.zeros((width, n_comps)), np.zeros(width)
     loadings[seen], mean[seen] = found.loadings, found.mean
     return replace(found, loadings=loadings, mean=mean)

@@ -122,7 +122,7 @@ def deseq_size_factors(
     require_choice(variant, DESEQ_VARIANTS, "variant")
     counts = in_genes(counts, genes)
     n_cells = len(cells_with_counts(counts))
-    n_detected = cells_per_gene(counts, counts.totals > 0) * counts.genes
+    n_detected = cells_per_gene(counts)
     log_sums = counts.device.to_host(counts.sum(_sums_of_logs))
     usable = n_detected >= (n_cells if variant == "plain" else 1)
     if not usable.any():

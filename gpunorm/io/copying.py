@@ -5,6 +5,7 @@ import math
 import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -18,6 +19,7 @@ import numpy as np
 import zarr
 
 from gpunorm.base.errors import InputError
+from gpunorm.base.progress import step
 from gpunorm.base.settings import ThreadPool
 from gpunorm.io.h5ad import Input
 from gpunorm.io.output import temporary_beside
@@ -25,6 +27,7 @@ from gpunorm.matrix import View
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.disk.files import reading
 from gpunorm.matrix.disk.writing import Writer, create_array, hdf5_writer, write_blocks, write_rows
+from gpunorm.matrix.subset import Subset
 
 # Copies elements, known to anndata or not, between HDF5 files and zarr stores.
 
@@ -35,7 +38,7 @@ def copy_element(
     """`path` is "" for the root. Arrays of numbers are copied a block at a time."""
     if hasattr(element, "keys"):
         if path:
-            writer.start(lambda root: root.create_group(path))
+            writer.start(lambda root: root.require_group(path))
         for name in element:
             child = f"{path}/{name}".lstrip("/")
             if child not in leave_out:
@@ -129,21 +132,28 @@ def _for_hdf5(value: Any) -> Any:
     return json.dumps(value) if value is None or isinstance(value, dict) else value
 
 
-# An output that starts as a copy of the input's files, which is made while the command works.
-
-
 BYTES_AT_A_TIME = 1 << 20
 
 
 class Duplicate:
+    """An output that is begun while the command works, from a copy of the input's files.
+
+    That of a filtered input starts empty instead, and gets the input's matrices as they are cut.
+    """
+
     def __init__(self, path: Path, pool: ThreadPool, source: Input) -> None:
         root, self._path, self._pool = source.root, path, pool
         self._input = root
-        files = Path(root.store.root if isinstance(root, zarr.Group) else root.filename)
-        #: The paths of the results that it has been given.
+        #: The paths of the matrices that it has been given.
         self.added: set[str] = set()
         self.abandoned = threading.Event()
-        self._steps = [pool.submit(_copy, files, path, source.is_temporary, self.abandoned)]
+        self._steps: list[Future[None]] = []
+        for name, value in source.filtered.items():
+            if isinstance(value, Subset) and name.startswith(("X", "layers/", "raw/X")):
+                self._write_ahead(name, value)
+        if not source.filtered:
+            files = Path(root.store.root if isinstance(root, zarr.Group) else root.filename)
+            self._steps.append(pool.submit(_copy, files, path, source.is_temporary, self.abandoned))
 
     def add(self, name: str, value: Any) -> None:
         """Has a finished result written behind the copy, if it is a matrix that streams to h5ad.
@@ -154,32 +164,40 @@ class Duplicate:
         if not isinstance(value, View) or isinstance(self._input, zarr.Group):
             return
         if name not in self._input and (source := value.matrix.source.in_background()) is not None:
-            view = replace(value, matrix=replace(value.matrix, source=source))
-            self._steps.append(self._pool.submit(self._write, name, view, numba.get_num_threads()))
-            self.added.add(name)
+            self._write_ahead(name, replace(value, matrix=replace(value.matrix, source=source)))
 
     def finish(self, path: Path) -> None:
         """Waits for all of it, and gives it a name."""
-        for step in self._steps:
-            step.result()
-        self._path.rename(path)
+        for each in self._steps:
+            each.result()
+        if self._steps:
+            self._path.rename(path)
 
-    def _write(self, name: str, view: View, n_threads: int) -> None:
-        if self.abandoned.is_set() or self._steps[0].exception() is not None:
+    def _write_ahead(self, name: str, matrix: View | Subset) -> None:
+        earlier, n_threads = list(self._steps), numba.get_num_threads()
+        self._steps.append(self._pool.submit(self._write, name, matrix, earlier, n_threads))
+        self.added.add(name)
+
+    @step("")  # the stage in the foreground has the progress bar
+    def _write(
+        self, name: str, matrix: View | Subset, earlier: list[Future[None]], n_threads: int
+    ) -> None:
+        if self.abandoned.is_set() or any(each.exception() for each in earlier):
             return
         numba.set_num_threads(n_threads)  # each thread has its own number
-        blocks = takewhile(lambda _: not self.abandoned.is_set(), view.blocks())
+        blocks, options = blocks_to_write(matrix, {})
         with hdf5_writer(self._path) as writer:
             writer.start(make_room, name)
-            write_blocks(writer, name, blocks, view.shape, {})
+            blocks = takewhile(lambda _: not self.abandoned.is_set(), blocks)
+            write_blocks(writer, name, blocks, matrix.shape, options)
 
 
 @contextmanager
 def duplicating(source: Input, output: Path, compression: str | None) -> Iterator[Duplicate | None]:
-    """None where the input has to be converted, element by element."""
+    """Yields None where the input has to be converted, element by element."""
     to_zarr, root = output.suffix.lower() == ".zarr", source.root
     as_it_is = source.is_partial and isinstance(root, zarr.Group) == to_zarr and not compression
-    if not (as_it_is and (to_zarr or _is_self_contained(root))):
+    if not (as_it_is and (not source.filtered if to_zarr else _is_self_contained(root))):
         yield None
         return
     with temporary_beside(output) as temporary, ThreadPool(1) as pool:
@@ -188,6 +206,19 @@ def duplicating(source: Input, output: Path, compression: str | None) -> Iterato
             yield duplicate
         finally:
             duplicate.abandoned.set()
+
+
+def blocks_to_write(
+    matrix: View | Subset, options: dict[str, Any]
+) -> tuple[Iterator[Any], dict[str, Any]]:
+    """Its blocks and HDF5's options. By default, a subset is compressed as its whole is."""
+    if isinstance(matrix, View):
+        return matrix.blocks(), options
+    values = matrix.whole.group["data"] if hasattr(matrix.whole, "group") else matrix.whole
+    kind = getattr(values, "compression", None)
+    return matrix.stored_blocks(), options or (
+        {"compression": kind} if kind in ("gzip", "lzf") else {}
+    )
 
 
 def _is_self_contained(file: h5py.File) -> bool:

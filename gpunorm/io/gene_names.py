@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -106,6 +107,23 @@ def match(lists: Sequence[GeneList], paths: Sequence[Path]) -> Matching:
     names, each = [labels[key] for key in order], [columns[id(genes)] for genes in lists]
     _require_overlap(each, names, lists, paths)
     return Matching(names, [key[0] or None for key in order], each, by_id)
+
+
+def places_among(var: pd.DataFrame, others: pd.DataFrame) -> np.ndarray:
+    """For each gene of one table, its row in the other, or -1. By name, or else by id."""
+    if var.index.equals(others.index):
+        return np.arange(len(var))
+    own, other = gene_list(var), gene_list(others)
+    pairs = [(var.index, others.index), (own.ids, other.ids), (own.names, other.names)]
+    found = [_places(*pair) for pair in pairs if all(each is not None for each in pair)]
+    return max(found, key=lambda each: (each >= 0).sum())
+
+
+def _places(names: Any, among: Any) -> np.ndarray:
+    """A repeated name has no place."""
+    names, places = pd.Index(names), pd.Series(np.arange(len(among)), among)
+    found = places[~places.index.duplicated(keep=False)].reindex(names, fill_value=-1)
+    return np.where(names.duplicated(keep=False), -1, found)
 
 
 def _overlap(first: list[str] | None, second: list[str] | None) -> bool:

@@ -2,9 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from anndata.io import read_elem, sparse_dataset
 
 from gpunorm.base.errors import InputError
 from gpunorm.io.inputs import BLOCK_ENTRIES, Reading, assemble, hdf5_values, sparse_rows
+from gpunorm.io.slots import AXES, follows_axes, from_slots, slots_of
 from gpunorm.matrix.disk.files import check_all_stored
 
 # Opens an h5ad file or a zarr store, and leaves its matrices on disk.
@@ -48,6 +49,8 @@ class Input:
     #: Whether `root` is the command's own file, which may become the output.
     is_temporary: bool = False
     dropped: Dropped | None = None
+    #: What stands in for elements of `root` after filtering, by their paths.
+    filtered: Mapping[str, Any] = field(default_factory=dict)
 
 
 @contextmanager
@@ -108,6 +111,28 @@ def _needed_part(root: Any) -> anndata.AnnData:
     if hasattr(root.get("raw"), "keys") and _is_matrix(root["raw"].get("X")):
         parts["raw"] = {"X": _matrix(root["raw/X"]), "var": read_elem(root["raw/var"])}
     return with_names(anndata.AnnData(**parts))
+
+
+def with_all_that_follows_axes(source: Input) -> anndata.AnnData:
+    """The needed part, and all else in its file that a subset changes. Matrices stay on disk."""
+    root, slots = source.root, slots_of(source.adata)
+    with _reading(Path(getattr(root, "filename", None) or root.store.root)):
+        for slot in AXES:
+            if isinstance(entries := slots.get(slot), dict) and slot in root:
+                entries |= {name: _unloaded(root[slot][name]) for name in root[slot]}
+        for name in root.get("uns", ()):
+            if follows_axes(name, entry := root["uns"][name]):
+                slots["uns"][name] = read_elem(entry)
+        return from_slots(slots)
+
+
+def _unloaded(element: Any) -> Any:
+    is_numeric = not hasattr(element, "keys") and element.dtype.kind in "biufc" and element.size
+    return _matrix(element) if is_numeric or _is_sparse(element) else read_elem(element)
+
+
+def _is_sparse(element: Any) -> bool:
+    return element.attrs.get("encoding-type") in ("csr_matrix", "csc_matrix")
 
 
 def _is_matrix(element: Any) -> bool:

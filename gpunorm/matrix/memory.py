@@ -12,7 +12,7 @@ from gpunorm.base.slices import offsets_of, slices_by_spending, slices_of
 from gpunorm.device import Array, Device
 from gpunorm.matrix.checks.structure import check_sparse
 from gpunorm.matrix.rows import Rows, rows_from_dense, value_dtype
-from gpunorm.matrix.source import CellArrays, RowFunction, Source
+from gpunorm.matrix.source import CellArrays, Matrix, RowFunction, Source
 
 BYTES_PER_ROW = 16
 
@@ -26,6 +26,27 @@ def as_csr(matrix: Any, home: Device) -> Any:
         values = home.asarray(matrix.data, value_dtype(matrix.dtype))
         matrix = type(matrix)((values, (matrix.row, matrix.col)), shape=matrix.shape)
     return matrix.tocsr()
+
+
+def lies_by_gene(X: Matrix, home: Device) -> bool:
+    """Whether a matrix is in memory, and its transpose has rows that need no copying."""
+    if home.sparse.issparse(X):
+        return bool(X.format == "csc")
+    is_dense = isinstance(X, home.xp.ndarray) and X.ndim == 2
+    return is_dense and X.flags.f_contiguous and not X.flags.c_contiguous
+
+
+def transposed(X: Matrix, home: Device) -> Matrix:
+    """The transpose of a CSR, CSC or dense matrix, without a copy."""
+    if not home.sparse.issparse(X):
+        return X.T
+    kind = sparse_type(X, home, "csr" if X.format == "csc" else "csc")
+    return kind((X.data, X.indices, X.indptr), shape=X.shape[::-1])
+
+
+def sparse_type(like: Matrix, home: Device, layout: str) -> Any:
+    flavour = "array" if isinstance(like, home.sparse.sparray) else "matrix"
+    return getattr(home.sparse, f"{layout}_{flavour}")
 
 
 class SparseSource(Source):

@@ -183,24 +183,3 @@ def for_one_pass(X: Matrix, device: Device) -> Source:
     if isinstance(source, FullSource):
         return _WholeRows(source._matrix, source.home, device)
     return source
-
-
-def lies_by_gene(X: Matrix, home: Device) -> bool:
-    """Whether a matrix is in memory, and its transpose has rows that need no copying."""
-    if home.sparse.issparse(X):
-        return bool(X.format == "csc")
-    is_dense = isinstance(X, home.xp.ndarray) and X.ndim == 2
-    return is_dense and X.flags.f_contiguous and not X.flags.c_contiguous
-
-
-def transposed(X: Matrix, home: Device) -> Matrix:
-    """Of a CSR, CSC or dense matrix, without a copy."""
-    if not home.sparse.issparse(X):
-        return X.T
-    kind = sparse_type(X, home, "csr" if X.format == "csc" else "csc")
-    return kind((X.data, X.indices, X.indptr), shape=X.shape[::-1])
-
-
-def sparse_type(like: Matrix, home: Device, layout: str) -> Any:
-    flavour = "array" if isinstance(like, home.sparse.sparray) else "matrix"
-    return getattr(home.sparse, f"{layout}_{flavour}")

@@ -1,6 +1,9 @@
-"""Some cells and genes of a matrix."""
+"""Some cells and genes of a matrix, wherever it lies.
 
-import copy
+`Subset` is that part of a user's matrix, for filters and writers. `restricted` is that part of a
+matrix that is already open, for a method's samples of cells and its chosen genes.
+"""
+
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,17 +14,16 @@ from typing import Any, TypeVar
 import numpy as np
 import scipy.sparse
 
-from gpunorm.base.progress import progress
-from gpunorm.base.slices import offsets_of, slices_of, slices_within
+from gpunorm.base.progress import current_step, progress
+from gpunorm.base.slices import slices_of, slices_within
 from gpunorm.device import Array, CpuDevice, Device, device_holding
+from gpunorm.device.transfers import ahead
 from gpunorm.matrix.counts import CELLS_PER_READ
 from gpunorm.matrix.disk.budget import Budget
-from gpunorm.matrix.disk.files import is_sparse_on_disk, reading
-from gpunorm.matrix.disk.packed import PackedRows
-from gpunorm.matrix.disk.source import DiskSource
+from gpunorm.matrix.disk.files import BlockMatrix, is_on_disk, reading
+from gpunorm.matrix.disk.source import DiskSource, as_stored, stored_rows
 from gpunorm.matrix.disk.writing import joined, joined_if_small, to_scratch
-from gpunorm.matrix.memory import SparseSource
-from gpunorm.matrix.opening import lies_by_gene, sparse_type, transposed
+from gpunorm.matrix.memory import SparseSource, lies_by_gene, sparse_type, transposed
 from gpunorm.matrix.row_ops import (
     columns_of_mask,
     copy_selected,
@@ -36,207 +38,149 @@ from gpunorm.matrix.view import View
 Opened = TypeVar("Opened", bound=RowMatrix)
 
 
-# For a matrix too large for the GPU: sends only the genes that a method's passes read.
+class Subset(BlockMatrix):
+    """Some rows and columns of an array or a view, of which nothing is read until it is used.
 
-
-def reading_only(matrix: Opened, genes: np.ndarray) -> Opened:
-    """The matrix, for passes that read only these of its columns. The others may be missing."""
-    on_host = None if matrix.resample else matrix.source.on_host()
-    if on_host is None or len(genes) == matrix.n_genes:
-        return matrix
-    return replace(matrix, source=_ChosenGenes(matrix.source, on_host, genes))
-
-
-def view_reading_only(view: View, genes: np.ndarray) -> View:
-    return replace(view, matrix=reading_only(view.matrix, genes))
-
-
-class _ChosenGenes(Source):
-    """The host drops the other genes, and renumbers none. The chunks that fit stay on the GPU."""
-
-    def __init__(self, whole: Source, on_host: Source, genes: np.ndarray) -> None:
-        like = SimpleNamespace(shape=whole.shape, dtype=whole.float_dtype)
-        super().__init__(like, whole.home, whole.device)
-        self._on_host, self._columns = on_host, np.full(whole.shape[1], -1, np.int32)
-        self._columns[genes] = genes
-        # A device that is streamed to holds the chunk in use, and those before and after it.
-        most = min(self.home.chunk_bytes(), self.device.chunk_bytes() // 3)
-        self._slices = slices_within(self.row_bytes(), most, whole.most_cells)
-        self._kept: list[Rows] = []
-        self._room = self.device.free_bytes() // 2
-
-    def on_host(self) -> Source:
-        return self._on_host
-
-    def row_bytes(self) -> np.ndarray:
-        return self._on_host.row_bytes()
-
-    def read(self, cells: slice | np.ndarray) -> Rows:
-        return self._rows(*map(self.device.asarray, self._chosen(cells)))
-
-    def chunks(
-        self, per_cell: CellArrays, bytes_per_row: int = 0
-    ) -> Iterator[tuple[slice, Rows, CellArrays]]:
-        sent = self.device.stream(map(self._chosen, self._slices[len(self._kept) :]))
-        chunks = chain(list(self._kept), map(self._kept_if_room, sent))
-        for cells, rows in zip(self.watched(self._slices), chunks, strict=True):
-            yield cells, rows, self.values_of(per_cell, cells)
-
-    def _chosen(self, cells: slice | np.ndarray) -> tuple[np.ndarray, ...]:
-        rows = selected(self._on_host.read(cells), self._columns, self.shape[1])
-        return rows.values, rows.genes, np.append(rows.starts, len(rows.values))
-
-    def _kept_if_room(self, arrays: tuple[Array, ...]) -> Rows:
-        rows = self._rows(*arrays)
-        self._room -= sum(array.nbytes for array in arrays)
-        if self._room >= 0:
-            self._kept.append(rows)
-        return rows
-
-    def _rows(self, values: Array, genes: Array, offsets: Array) -> Rows:
-        return Rows(self.device, self.shape[1], values, genes, offsets[:-1], offsets[1:])
-
-
-# Some cells of a matrix, for methods that pass over a few of their genes many times.
-
-
-# Float32 values and their genes; and a row's bounds.
-BYTES_PER_ENTRY, BYTES_PER_ROW = 8, 16
-
-
-def part_of(matrix: RowMatrix, cells: np.ndarray, genes: np.ndarray) -> RowMatrix:
-    """The ascending `cells`, for passes that read only these columns, and as float32.
-
-    Rows that are at hand stay where they are. Others are fetched once, into a packed copy.
+    There is a mask for the rows, and there may be one for the columns. In its place, column numbers
+    choose and order the columns, and -1 among them gives a column of zeros.
     """
-    on_host = matrix.source.on_host()
-    nearest = RowMatrix(on_host or matrix.source, resample=matrix.resample)
-    if nearest.source.is_at_hand and matrix.resample is None:
-        source: Source = _SomeCells(nearest.source, cells, matrix.device)
-    else:
-        source = _Copy(_fetched(nearest, cells, genes), (len(cells), matrix.n_genes), matrix.device)
-    return reading_only(RowMatrix(source), genes)
+
+    def __init__(self, whole: Any, *choices: np.ndarray) -> None:
+        self.whole, self.choices = whole, choices
+        lengths = (int(each.sum()) if each.dtype == bool else len(each) for each in choices)
+        self.shape = (*lengths, *whole.shape[len(choices) :])
+        self.dtype, self.ndim = np.dtype(whole.dtype), len(self.shape)
+        self.format = getattr(whole, "format", None)
+
+    def taken(self, device: Device, room: int) -> Matrix:
+        """The subset as an ordinary matrix, which lies where the whole does.
+
+        One from disk is loaded if it takes at most `room` bytes, or else goes to a scratch file.
+        """
+        if hasattr(self.whole, "dask"):
+            return _of_dask_array(self.whole, *self.choices)
+        if not is_on_disk(self.whole):
+            return subset_in_memory(self.whole, *self.choices, device=device)
+        shape, dtype = self.shape, self.dtype
+        if 0 in shape:
+            return (scipy.sparse.csr_matrix if self.format else np.empty)(shape, dtype=dtype)
+        if self.format:
+            return joined_if_small(self.blocks(), shape, dtype, room)
+        if math.prod(shape) * dtype.itemsize <= room or dtype.kind not in "biufc":
+            return joined(self.blocks(), shape, dtype, None)
+        return to_scratch(self.blocks(), shape)
+
+    def blocks(self) -> Iterator[Any]:
+        return _kept_of(_row_blocks(self.whole), *self.choices)
+
+    def stored_blocks(self) -> Iterator[Any]:
+        """As `blocks`, but a CSC matrix in a file comes as CSC blocks of columns, to stay one."""
+        cells, genes = (*self.choices, np.ones(self.whole.shape[-1], bool))[:2]
+        is_in_file = is_on_disk(self.whole) and not isinstance(self.whole, BlockMatrix)
+        if self.format != "csc" or not is_in_file or genes.dtype != bool:
+            return self.blocks()
+        return (block.T for block in _kept_of(_sparse_blocks(self.whole, True), genes, cells))
 
 
-class _Part(Source):
-    """Its rows lie on the device that is its home."""
-
-    def __init__(self, row_bytes: np.ndarray, n_genes: int, home: Device, device: Device) -> None:
-        like = SimpleNamespace(shape=(len(row_bytes), n_genes), dtype=np.dtype(np.float32))
-        super().__init__(like, home, device)
-        self._row_bytes = row_bytes
-
-    def row_bytes(self) -> np.ndarray:
-        return self._row_bytes
-
-    def on_host(self) -> Source | None:
-        if not self.sends_to_gpu:
-            return None
-        source = copy.copy(self)
-        source.device = self.home
-        return source
-
-    def _delivered(self, rows: Rows) -> Rows:
-        if not self.sends_to_gpu:
-            return rows
-        arrays = selected(rows, None, rows.n_genes).arrays
-        return Rows(self.device, rows.n_genes, *map(self.device.asarray, arrays))
+def _kept_of(blocks: Iterator[Any], rows: np.ndarray, *others: np.ndarray) -> Iterator[Any]:
+    start = 0
+    with progress(current_step(), len(rows), "rows") as advance:
+        for block in blocks:
+            if (own := rows[start : start + block.shape[0]]).any():
+                yield subset_in_memory(block, own, *others)
+            start += len(own)
+            advance(len(own))
 
 
-class _SomeCells(_Part):
-    def __init__(self, whole: Source, cells: np.ndarray, device: Device) -> None:
-        super().__init__(whole.row_bytes()[cells], whole.shape[1], whole.device, device)
-        self._whole, self._cells = whole, cells
-
-    def read(self, cells: slice | np.ndarray) -> Rows:
-        return self._delivered(self._whole.read(self._cells[cells]))
-
-
-class _Copy(_Part):
-    def __init__(
-        self, pieces: Iterator[tuple[np.ndarray, ...]], shape: tuple[int, int], device: Device
-    ) -> None:
-        self._budget, lengths = Budget.current(), []
-        self._packed = PackedRows(np.dtype(np.float32), shape[0], self._budget.block)
-        for values, genes, starts, ends in pieces:
-            self._packed.append(values, genes, starts, ends)
-            lengths.append(ends - starts)
-        self._lengths = np.concatenate(lengths)
-        row_bytes = self._lengths * BYTES_PER_ENTRY + BYTES_PER_ROW
-        super().__init__(row_bytes, shape[1], CpuDevice(), device)
-
-    @property
-    def is_at_hand(self) -> bool:
-        return False
-
-    def cut(self, bytes_per_row: int) -> list[slice]:
-        most = min(self._budget.chunk, self.device.chunk_bytes())
-        return slices_within(self._row_bytes + bytes_per_row, most)
-
-    def read(self, cells: slice | np.ndarray) -> Rows:
-        if isinstance(cells, slice):
-            return self._delivered(self._unpacked(cells))
-        # A stretch at a time, since the rows between the wanted ones are unpacked too.
-        stretches = self.cut(0)
-        cuts = np.searchsorted(cells, [each.stop for each in stretches[:-1]])
-        parts = [
-            selected(self._unpacked(each)[own - each.start], None, self.shape[1])
-            for each, own in zip(stretches, np.split(cells, cuts), strict=True)
-            if len(own)
-        ]
-        values, genes = (np.concatenate([part.arrays[k] for part in parts]) for k in range(2))
-        return self._delivered(self._rows(values, genes, offsets_of(self._lengths[cells])))
-
-    def _unpacked(self, cells: slice) -> Rows:
-        offsets = offsets_of(self._lengths[cells])
-        values, genes = np.empty(offsets[-1], np.float32), np.empty(offsets[-1], np.int32)
-        self._packed.unpack(cells, offsets[:-1], offsets[1:], values, genes)
-        return self._rows(values, genes, offsets)
-
-    def _rows(self, values: Array, genes: Array, offsets: Array) -> Rows:
-        return Rows(self.home, self.shape[1], values, genes, offsets[:-1], offsets[1:])
+def _row_blocks(X: Any) -> Iterator[Any]:
+    if isinstance(X, BlockMatrix | View):
+        return X.blocks()
+    if not is_on_disk(X):
+        return iter([X.tocsr() if scipy.sparse.issparse(X) else X])
+    return _sparse_blocks(X, X.format == "csr") if hasattr(X, "format") else _dense_blocks(X)
 
 
-def _fetched(
-    matrix: RowMatrix, cells: np.ndarray, genes: np.ndarray
-) -> Iterator[tuple[np.ndarray, ...]]:
-    columns = np.full(matrix.n_genes, -1, np.int32)
-    columns[genes] = genes
-
-    def chosen(rows: Rows, _: slice) -> tuple[np.ndarray, ...]:
-        kept = selected(rows, rows.device.asarray(columns), rows.n_genes)
-        return tuple(map(rows.device.to_host, kept.arrays))
-
-    offsets = np.append(np.arange(0, len(cells), CELLS_PER_READ), len(cells))
-    return matrix.map_groups(chosen, cells, offsets)
+def _sparse_blocks(X: Any, as_it_lies: bool) -> Iterator[Any]:
+    """CSR blocks of a sparse matrix on disk. Read as it lies, a CSC matrix gives its transpose."""
+    budget, dtype = Budget.current(), X.dtype.newbyteorder("=")
+    stored = as_stored(X, dtype) if as_it_lies else stored_rows(X, budget, keep_zeros=True)
+    slices = slices_within(stored.row_bytes(), budget.chunk)
+    for values, genes, offsets in ahead(stored.read_each(slices)):
+        arrays = values.astype(dtype, copy=False), genes, offsets
+        yield scipy.sparse.csr_matrix(arrays, (len(offsets) - 1, stored.n_genes))
 
 
-# Some rows and columns of an array in memory, in its own format and type, where it lies.
-# Masks are on the host. Of an array with more axes than masks, the others are kept whole.
+def _dense_blocks(X: Any) -> Iterator[np.ndarray]:
+    row_bytes = max(math.prod(X.shape[1:]) * X.dtype.itemsize, 1)
+    for part in slices_of(X.shape[0], Budget.current().block // 2 // row_bytes):
+        with reading():
+            block = X[part]
+        yield block
 
 
-def subset_in_memory(X: Matrix, *masks: np.ndarray, device: Device | None = None) -> Matrix:
+def _of_dask_array(X: Any, *choices: np.ndarray) -> Any:
+    """The result is lazy too, and no entries move between blocks."""
+    import dask.array as da
+
+    if choices[-1].dtype != bool:
+        X = _of_dask_array(X, choices[0]).rechunk({1: -1})
+        chunks = X.chunks[0], (len(choices[1]),)
+        return X.map_blocks(_in_order, choices[1], chunks=chunks, meta=X._meta)
+    axes, arguments, lengths = tuple(range(X.ndim)), [], {}
+    for axis, mask in enumerate(choices):
+        pieces = np.split(mask, np.cumsum(X.chunks[axis])[:-1])
+        # Empty blocks trip other libraries, and would be read in vain.
+        used = [index for index, piece in enumerate(pieces) if piece.any()] or [0]
+        if len(used) < len(pieces):
+            X = X.blocks[(*[slice(None)] * axis, used)]
+        mask = np.concatenate([pieces[index] for index in used])
+        arguments += [da.from_array(mask, chunks=(X.chunks[axis],)), (axis,)]
+        lengths[axis] = tuple(int(pieces[index].sum()) for index in used)
+    return da.blockwise(
+        subset_in_memory, axes, X, axes, *arguments, adjust_chunks=lengths, meta=X._meta
+    )
+
+
+def subset_in_memory(X: Matrix, *choices: np.ndarray, device: Device | None = None) -> Matrix:
+    """A copy of the `Subset` of a matrix in host or GPU memory, in its own format and type."""
     home = device_holding(X, device or CpuDevice())
     is_sparse = home.sparse.issparse(X)
-    if len(masks) == 1 and (is_sparse or X.ndim == 2):
-        masks = masks[0], np.ones(X.shape[1], bool)
+    if choices[-1].dtype != bool:
+        X = X if choices[0].all() else subset_in_memory(X, choices[0], device=home)
+        return _in_order(X, choices[1], home)
+    if len(choices) == 1 and (is_sparse or X.ndim == 2):
+        choices = choices[0], np.ones(X.shape[1], bool)
     if lies_by_gene(X, home):
-        return transposed(subset_in_memory(transposed(X, home), *masks[::-1], device=home), home)
+        return transposed(subset_in_memory(transposed(X, home), *choices[::-1], device=home), home)
     if not is_sparse:
-        for axis, mask in enumerate(masks):
+        for axis, mask in enumerate(choices):
             if not mask.all():
                 X = X.take(home.asarray(np.flatnonzero(mask)), axis=axis)
         return X
     if X.format != "csr":
-        return subset_in_memory(X.tocsr(), *masks, device=home).asformat(X.format)
+        return subset_in_memory(X.tocsr(), *choices, device=home).asformat(X.format)
     if 0 in X.shape or X.dtype.kind not in "biuf" or X.dtype.itemsize > 8:
-        cells, genes = (home.asarray(np.flatnonzero(mask)) for mask in masks)
+        cells, genes = (home.asarray(np.flatnonzero(mask)) for mask in choices)
         return X[cells][:, genes]
-    return _of_csr(X, home, *masks)
+    return _of_csr(X, home, *choices)
+
+
+def _in_order(X: Matrix, numbers: np.ndarray, device: Device | None = None) -> Matrix:
+    """The columns with these numbers, and a column of zeros for each -1."""
+    home = device_holding(X, device or CpuDevice())
+    is_absent = home.asarray(numbers < 0)
+    if not home.sparse.issparse(X):
+        return home.xp.where(is_absent, 0, X.take(home.asarray(numbers), axis=1)).astype(X.dtype)
+    taken = X.tocsr()[:, home.asarray(np.maximum(numbers, 0))]
+    if (numbers < 0).any():
+        taken.data[is_absent[taken.indices]] = 0
+        taken.eliminate_zeros()
+    taken.sort_indices()
+    return taken.asformat(X.format)
 
 
 def _of_csr(X: Matrix, home: Device, cells: np.ndarray, genes: np.ndarray) -> Matrix:
-    """Counts first, so that each chunk is copied straight to its place."""
+    """The kept entries are counted first, so that each chunk is copied straight to its place."""
     xp, kind = home.xp, sparse_type(X, home, "csr")
     source = SparseSource(_as_movable(X, home), home, home)
     columns, parts = columns_of_mask(home, genes), source.cut(0)
@@ -270,45 +214,121 @@ def _as_movable(X: Matrix, home: Device) -> Matrix:
     return sparse_type(X, home, "csr")((values, X.indices, X.indptr), shape=X.shape)
 
 
-# Some rows and columns of an array on disk, which is read once and never changed.
+def restricted(matrix: Opened, genes: np.ndarray, cells: np.ndarray | None = None) -> Opened:
+    """The matrix, for passes that read only these columns. The others may be missing.
+
+    Of a matrix that is too large for the GPU, only those columns are sent there. `cells` ascend,
+    and are for a plain `RowMatrix`. If they are not at hand, they are fetched into a packed copy.
+    """
+    source, device = matrix.source, matrix.device
+    nearest = source.on_host() or source
+    if cells is None and (matrix.resample or nearest is source or len(genes) == matrix.n_genes):
+        return matrix
+    columns = np.full(matrix.n_genes, -1, np.int32)
+    columns[genes] = genes
+    if cells is not None and (matrix.resample or not nearest.is_at_hand):
+        sample = _Sample(replace(matrix, source=nearest), cells, columns)
+        nearest, cells = DiskSource(sample, CpuDevice(), CpuDevice(), once=True), None
+    return replace(matrix, source=_Restricted(nearest, device, columns, cells), resample=None)
 
 
-def subset_on_disk(X: Any, *masks: np.ndarray, room: int) -> Any:
-    """In memory if it takes at most `room` bytes, and otherwise in a scratch file."""
-    shape = (*(int(mask.sum()) for mask in masks), *X.shape[len(masks) :])
-    is_sparse, dtype = is_sparse_on_disk(X), np.dtype(X.dtype)
-    if 0 in shape:
-        return (scipy.sparse.csr_matrix if is_sparse else np.empty)(shape, dtype=dtype)
-    blocks = subset_blocks(X, *masks)
-    if is_sparse:
-        return joined_if_small(blocks, shape, dtype, room)
-    fits = math.prod(shape) * dtype.itemsize <= room or dtype.kind not in "biufc"
-    return joined(blocks, shape, dtype, None) if fits else to_scratch(blocks, shape)
+def restricted_view(view: View, genes: np.ndarray) -> View:
+    return replace(view, matrix=restricted(view.matrix, genes))
 
 
-def subset_blocks(X: Any, *masks: np.ndarray) -> Iterator[Any]:
-    """Consecutive rows, in the type of the input. Sparse ones are CSR."""
-    if not is_sparse_on_disk(X):
-        return _dense_blocks(X, *masks)
-    return _sparse_blocks(X, masks[0], masks[1] if masks[1:] else np.ones(X.shape[1], bool))
+class _Sample(BlockMatrix):
+    """Some cells of an open matrix, as float32, with the genes whose `columns` are not -1."""
+
+    format, dtype = "csr", np.dtype(np.float32)
+
+    def __init__(self, matrix: RowMatrix, cells: np.ndarray, columns: np.ndarray) -> None:
+        self._matrix, self._cells, self._columns = matrix, cells, columns
+        self.shape = len(cells), matrix.n_genes
+
+    def blocks(self) -> Iterator[Any]:
+        columns, n_cells = self._columns, len(self._cells)
+
+        def chosen(rows: Rows, _: slice) -> scipy.sparse.csr_matrix:
+            arrays = _chosen_on_host(rows, rows.device.asarray(columns))
+            return scipy.sparse.csr_matrix(arrays, (len(rows), rows.n_genes))
+
+        offsets = np.append(np.arange(0, n_cells, CELLS_PER_READ), n_cells)
+        return self._matrix.map_groups(chosen, self._cells, offsets)
 
 
-def _sparse_blocks(X: Any, cells: np.ndarray, genes: np.ndarray) -> Iterator[Any]:
-    host = CpuDevice()
-    source = DiskSource(X, host, host, keep_zeros=True, once=True)
-    columns, width = columns_of_mask(host, genes), int(genes.sum())
-    for part, rows, _ in source.chunks(()):
-        if len(rows := selected(rows[cells[part]], columns, width)):
-            arrays = rows.values.astype(X.dtype, copy=False), rows.genes, np.append(0, rows.ends)
-            yield scipy.sparse.csr_matrix(arrays, (len(rows), width))
+class _Restricted(Source):
+    """Some cells of a source, or all of them, delivered on `device`.
+
+    On the way to a GPU, the host drops the genes whose `columns` are -1, and renumbers none. The
+    chunks that fit then stay on the GPU.
+    """
+
+    def __init__(
+        self, whole: Source, device: Device, columns: np.ndarray, cells: np.ndarray | None
+    ) -> None:
+        shape = whole.shape if cells is None else (len(cells), whole.shape[1])
+        super().__init__(
+            SimpleNamespace(shape=shape, dtype=whole.float_dtype), whole.device, device
+        )
+        self._whole, self._columns, self._cells = whole, columns, cells
+        self._row_bytes = whole.row_bytes() if cells is None else whole.row_bytes()[cells]
+        if self.sends_to_gpu:
+            # A device that is streamed to holds the chunk in use, and those before and after it.
+            most = min(self.home.chunk_bytes(), device.chunk_bytes() // 3)
+            self._slices = slices_within(self._row_bytes, most, whole.most_cells)
+            self._kept: list[Rows] = []
+            self._room = device.free_bytes() // 2
+
+    @property
+    def is_at_hand(self) -> bool:
+        return self._whole.is_at_hand
+
+    def on_host(self) -> Source | None:
+        is_resent = self.sends_to_gpu
+        return (
+            _Restricted(self._whole, self.home, self._columns, self._cells) if is_resent else None
+        )
+
+    def row_bytes(self) -> np.ndarray:
+        return self._row_bytes
+
+    def cut(self, bytes_per_row: int) -> list[slice]:
+        return self._whole.cut(bytes_per_row) if self._cells is None else super().cut(bytes_per_row)
+
+    def read(self, cells: slice | np.ndarray) -> Rows:
+        if not self.sends_to_gpu:
+            return self._at_home(cells)
+        return self._rows(*map(self.device.asarray, self._chosen(cells)))
+
+    def chunks(
+        self, per_cell: CellArrays, bytes_per_row: int = 0
+    ) -> Iterator[tuple[slice, Rows, CellArrays]]:
+        if not self.sends_to_gpu:
+            yield from super().chunks(per_cell, bytes_per_row)
+            return
+        sent = self.device.stream(map(self._chosen, self._slices[len(self._kept) :]))
+        chunks = chain(list(self._kept), map(self._kept_if_room, sent))
+        for cells, rows in zip(self.watched(self._slices), chunks, strict=True):
+            yield cells, rows, self.values_of(per_cell, cells)
+
+    def _at_home(self, cells: slice | np.ndarray) -> Rows:
+        return self._whole.read(cells if self._cells is None else self._cells[cells])
+
+    def _chosen(self, cells: slice | np.ndarray) -> tuple[np.ndarray, ...]:
+        return _chosen_on_host(self._at_home(cells), self._columns)
+
+    def _kept_if_room(self, arrays: tuple[Array, ...]) -> Rows:
+        rows = self._rows(*arrays)
+        self._room -= sum(array.nbytes for array in arrays)
+        if self._room >= 0:
+            self._kept.append(rows)
+        return rows
+
+    def _rows(self, values: Array, genes: Array, offsets: Array) -> Rows:
+        return Rows(self.device, self.shape[1], values, genes, offsets[:-1], offsets[1:])
 
 
-def _dense_blocks(X: Any, cells: np.ndarray, *others: np.ndarray) -> Iterator[np.ndarray]:
-    row_bytes = math.prod(X.shape[1:]) * X.dtype.itemsize
-    with progress("Subsetting", len(cells)) as advance:
-        for part in slices_of(len(cells), Budget.current().block // 2 // row_bytes):
-            if cells[part].any():
-                with reading():
-                    block = X[part]
-                yield subset_in_memory(block, cells[part], *others)
-            advance(part.stop - part.start)
+def _chosen_on_host(rows: Rows, columns: Array) -> tuple[np.ndarray, ...]:
+    """The values, genes and offsets of the entries whose genes' `columns` are not -1."""
+    values, genes, _, ends = map(rows.device.to_host, selected(rows, columns, rows.n_genes).arrays)
+    return values, genes, np.append(0, ends)

@@ -67,7 +67,7 @@ class Shares:
         #: Turn counts into shares. 0 for empty cells.
         self.multipliers = np.divide(1, totals, out=np.zeros(len(totals)), where=totals > 0)
         #: Each gene's number of non-zeros, and its sum of shares. 0 for genes that do not count.
-        self.detections = cells_per_gene(counts, totals > 0) * counts.genes
+        self.detections = cells_per_gene(counts)
         self.sums = group_sums(stored(counts), weights=self.multipliers)[0] * counts.genes
 
     def log_moments(self, genes: np.ndarray) -> Moments:

@@ -59,8 +59,9 @@ def pseudobulk(
     """
     if not isinstance(adata, AnnData):
         raise InputError(f"This function takes an AnnData, not {type(adata).__name__}.")
+    parameters = {"layer": layer, "use_raw": use_raw or None}
     if as_switch(use_raw, "use_raw"):
-        adata = raw_counts(adata, layer)
+        adata, layer = raw_counts(adata, layer)
     names = _names(by)
     codes, firsts = _groups(adata, names)
     counts = counts_of(adata, layer, device)
@@ -68,7 +69,7 @@ def pseudobulk(
     X = sums.astype(np.int64) if (sums == np.floor(sums)).all() else sums
     obs = _described(in_memory(adata.obs), names, codes, firsts)
     result = AnnData(np.ascontiguousarray(X), obs, in_memory(adata.var).copy())
-    record(result, "pseudobulk", {"layer": layer, "use_raw": use_raw or None})
+    record(result, "pseudobulk", parameters)
     result.uns["gpunorm"]["pseudobulk"]["params"]["by"] = names
     return result
 

@@ -13,6 +13,7 @@ from anndata import AnnData
 from gpunorm.base.anndata_internals import is_lazy_table, replace_contents
 from gpunorm.base.errors import InputError, NotCountsError, listed, warn
 from gpunorm.device import CpuDevice, DeviceLike, device_holding
+from gpunorm.io.slots import from_slots, slots_of
 from gpunorm.io.study import MEASURED
 from gpunorm.matrix import Counts, Matrix, as_counts
 from gpunorm.matrix.checks.counts import Check, check_counts
@@ -33,6 +34,8 @@ class OpenedLayer:
 
 
 Layer: TypeAlias = str | OpenedLayer | None
+#: The name of the layer in which `use_raw` hands the counts to a function.
+RAW = "raw.X"
 
 
 def counts_of(
@@ -60,6 +63,8 @@ def counts_of(
     try:
         return as_counts(matrix, device, check, own_genes(adata))
     except NotCountsError as error:
+        if layer == RAW:
+            raise NotCountsError(f"{RAW} does not hold counts. {error}") from None
         where = "X" if layer is None else f"Layer {layer!r}"
         raise NotCountsError(
             f"{where} does not hold counts. {error} {_other_counts(adata, layer, device)}"
@@ -219,7 +224,7 @@ class Slot:
             adata.obsm[self.obsm] = matrix
         elif adata.isbacked:
             # Assigning X would overwrite the counts in the file.
-            replace_contents(adata, AnnData(**parts_of(adata) | {"X": matrix}))
+            replace_contents(adata, from_slots(slots_of(adata) | {"X": matrix}))
         elif matrix is not adata.X:
             adata.X = matrix
 
@@ -230,13 +235,10 @@ def to_change(adata: AnnData, *, inplace: bool = True, copy: bool = False) -> An
         raise InputError("`copy=True` cannot be used with `inplace=False`.")
     if not inplace or not isinstance(adata, AnnData):
         return adata
-    if adata.is_view and adata.isbacked:
-        raise InputError(
-            "A view of a backed AnnData cannot hold results. Load it with `.to_memory()`."
-        )
+    refuse_backed_view(adata)
     if copy:
         on_disk = any(map(is_on_disk, [adata.X, *adata.layers.values()]))
-        return AnnData(**_copied(parts_of(adata))) if on_disk else adata.copy()
+        return from_slots(_copied(slots_of(adata))) if on_disk else adata.copy()
     if adata.is_view:
         warn("The AnnData was a view, and is now a copy.")
         adata.uns = deepcopy(dict(adata.uns))  # setting an attribute detaches a view
@@ -254,15 +256,6 @@ def _overlap(first: Any, second: Any) -> bool:
     ]
     in_memory = home.kind == other.kind and all(isinstance(v, home.xp.ndarray) for v in values)
     return in_memory and bool(home.xp.may_share_memory(*values))
-
-
-def parts_of(adata: AnnData) -> dict[str, Any]:
-    parts = {name: getattr(adata, name) for name in ("X", "obs", "var", "uns")}
-    for name in "layers", "obsm", "varm", "obsp", "varp":
-        parts[name] = {key: each for key, each in getattr(adata, name).items() if key is not None}
-    if (raw := adata.raw) is not None:
-        parts["raw"] = {"X": raw.X, "var": raw.var, "varm": dict(raw.varm)}
-    return parts
 
 
 def _copied(part: Any) -> Any:

@@ -7,19 +7,15 @@ import numpy as np
 
 from gpunorm.base.progress import step
 from gpunorm.device import Array, Device, DeviceLike, device_holding, resolve_device
-from gpunorm.matrix import Matrix, RowMatrix, Rows
-from gpunorm.matrix import _cpu as matrix_cpu
-from gpunorm.matrix import _cuda as matrix_cuda
+from gpunorm.matrix import Counts, Matrix, RowMatrix, Rows
 from gpunorm.matrix.checks.structure import check_lengths, check_offsets, refuse
-from gpunorm.matrix.counts import Counts
-from gpunorm.matrix.opening import for_one_pass, lies_by_gene, transposed
-from gpunorm.matrix.row_ops import weighted_gene_sums
-from gpunorm.matrix.rows import GENE_OUT_OF_RANGE, MAYBE_DUPLICATE
+from gpunorm.matrix.memory import lies_by_gene, transposed
+from gpunorm.matrix.opening import for_one_pass
+from gpunorm.matrix.row_ops import columns_of_mask, selected
+from gpunorm.matrix.rows import GENE_OUT_OF_RANGE, MAYBE_DUPLICATE, rows_from_dense
 from gpunorm.matrix.subset import subset_in_memory
 from gpunorm.stats import _cpu_tallies, _cuda
 from gpunorm.stats._cpu_tallies import Request
-
-# Runs the tallying kernels over a matrix in any storage.
 
 
 @dataclass(frozen=True)
@@ -35,32 +31,75 @@ class Tallies:
     gene_detections: np.ndarray
 
 
+@dataclass(frozen=True)
+class CellLimits:
+    """What a cell must reach, over the masked `genes`, to be kept."""
+
+    genes: np.ndarray
+    least_total: float
+    least_detections: int
+
+    def met_by(self, totals: np.ndarray, detections: np.ndarray) -> np.ndarray:
+        return (totals >= self.least_total) & (detections >= self.least_detections)
+
+
 @step("Counting")
-def tally(X: Matrix, request: Request, device: DeviceLike) -> Tallies:
+def tally(
+    X: Matrix, request: Request, device: DeviceLike, limits: CellLimits | None = None
+) -> Tallies:
+    """With `limits`, cells are tallied over its genes, and genes over the cells that reach it."""
     chosen = resolve_device(device)
     home = device_holding(X, chosen)
-    if lies_by_gene(X, home) and not len(request.ranks):
+    if lies_by_gene(X, home) and not len(request.ranks) and limits is None:
         return _of_transpose(X, request, home, chosen)
     matrix = RowMatrix(for_one_pass(X, chosen))
-    parts, genes = matrix.map_and_sum(partial(_of_rows, request, True))
+    of_rows = partial(_of_rows, request) if limits is None else partial(_within, limits, request)
+    parts, genes = matrix.map_and_sum(partial(of_rows, True))
     flags = np.bitwise_or.reduce([flags for _, flags in parts])
     if flags & GENE_OUT_OF_RANGE:
         refuse("its indices are out of range")
     if flags & MAYBE_DUPLICATE:
         matrix.source.add_up_duplicates()
-        parts, genes = matrix.map_and_sum(partial(_of_rows, request, False))
+        parts, genes = matrix.map_and_sum(partial(of_rows, False))
     cells = np.concatenate([cells for cells, _ in parts]).T if request.cells else np.zeros((2, 0))
     genes = chosen.to_host(genes) if request.gene_columns else np.zeros((1, 0))
     sets, tops = np.split(cells[2:], [len(request.sets)])
     return Tallies(cells[0], cells[1], sets, tops, genes[0], genes[-1])
 
 
-def _of_rows(request: Request, check: bool, rows: Rows) -> tuple[tuple[np.ndarray, int], object]:
+def cells_per_gene(counts: Counts) -> np.ndarray:
+    """The number of cells in which each gene has counts, or 0 if the gene does not count."""
+    request = Request(gene_detections=True)
+    found = counts.sum(lambda rows: _of_rows(request, False, rows)[1])
+    return counts.device.to_host(found)[0] * counts.genes
+
+
+def _of_rows(request: Request, check: bool, rows: Rows) -> tuple[tuple[np.ndarray, int], Array]:
     """The kernels check the indices themselves, which spares a pass over nearly every matrix."""
     if not request.needs_genes:
         rows = replace(rows, genes=rows.genes[:0])
     cells, genes, flags = rows.device.kernels(_cpu_tallies, _cuda).tally_rows(rows, request, check)
     return (rows.device.to_host(cells), flags), genes
+
+
+def _within(
+    limits: CellLimits, request: Request, check: bool, rows: Rows
+) -> tuple[tuple[np.ndarray, int], Array]:
+    """Usually few cells fail, so the genes are tallied over all, and again over those."""
+    device, ((cells, flags), genes) = rows.device, _of_rows(request, check, rows)
+    if flags:
+        return (cells, flags), genes
+    if (columns := columns_of_mask(device, limits.genes)) is not None:
+        listed = rows if len(rows.genes) or not len(rows.values) else _with_genes(rows)
+        of_cells = replace(request, gene_totals=False, gene_detections=False)
+        cells = _of_rows(of_cells, False, selected(listed, columns, rows.n_genes))[0][0]
+    if len(failing := np.flatnonzero(~limits.met_by(cells[:, 0], cells[:, 1]))):
+        genes = genes - _of_rows(request, False, rows[device.asarray(failing)])[1]
+    return (cells, flags), genes
+
+
+def _with_genes(whole_rows: Rows) -> Rows:
+    return rows_from_dense(whole_rows.device, whole_rows.values.reshape(len(whole_rows), -1))[0]
 
 
 def _of_transpose(X: Matrix, request: Request, home: Device, device: Device) -> Tallies:
@@ -83,26 +122,3 @@ def _of_transpose(X: Matrix, request: Request, home: Device, device: Device) -> 
             totals[:] = tally(own, Request(gene_totals=True), device).gene_totals
     cells = found.gene_totals, found.gene_detections, sets, sets[:0]
     return Tallies(*cells, found.cell_totals, found.cell_detections)
-
-
-# How many genes each cell has counts of, and how many cells each gene.
-
-
-def genes_per_cell(counts: Counts) -> np.ndarray:
-    """Of the genes that count."""
-    row_totals = counts.device.kernels(matrix_cpu, matrix_cuda).row_totals
-    genes = counts.device.asarray(counts.genes)
-    return counts.stack(lambda rows: row_totals(_detected(rows), genes))
-
-
-def cells_per_gene(counts: Counts, cells: np.ndarray) -> np.ndarray:
-    """Among the masked cells."""
-
-    def add_up(rows: Rows, weights: Array) -> Array:
-        return weighted_gene_sums(_detected(rows), weights, np.array([0, len(rows)]))[0]
-
-    return counts.device.to_host(counts.sum(add_up, cells.astype(float)))
-
-
-def _detected(rows: Rows) -> Rows:
-    return replace(rows, values=(rows.values > 0).astype(rows.values.dtype))

@@ -1,6 +1,7 @@
 """`--min-counts`, `--min-genes` and `--min-cells` give what filtering beforehand gives."""
 
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import scipy.sparse as sp
 
 import gpunorm as gn
+from gpunorm.matrix.checks import counts, droplets
 from tests.annotated import assert_same
 from tests.matrices import small_counts, with_empty_droplets
 
@@ -26,6 +28,8 @@ def with_everything(form):
     rng = np.random.default_rng(0)
     adata = anndata.AnnData(form(X), uns={"note": "kept"})
     adata.obs["donor"] = pd.Categorical(rng.choice(["a", "b"], 460))
+    adata.obs["kind"] = pd.Categorical(np.where(CELLS, "cell", "ambient"))
+    adata.uns["kind_colors"] = np.array(["grey", "red"], object)
     adata.var["number"] = np.arange(200)
     adata.layers["twice"] = sp.csc_matrix(2 * X)
     adata.obsm["place"], adata.varm["load"] = rng.random((460, 2)), rng.random((200, 3))
@@ -59,6 +63,8 @@ def test_every_element_is_filtered(run, form, kind, output):
     gn.pp.normalize(expected)
     assert written.uns["gpunorm"]["filter"]["params"]["min_cells"] == 25
     assert written.uns["note"] == "kept"
+    assert list(written.obs["kind"].cat.categories) == ["cell"]
+    assert list(written.uns["kind_colors"]) == ["red"]
     for part in "X", "layers", "obs", "var", "obsm", "varm", "obsp", "varp":
         assert_same(getattr(written, part), getattr(expected, part), part)
     assert_same(written.raw.X, expected.raw.X)
@@ -122,3 +128,48 @@ def test_an_earlier_glm_pca_still_names_its_genes(run, kind):
         np.testing.assert_array_equal(after[name], before[name][stays])
     np.testing.assert_array_equal(after["batch_effects"], before["batch_effects"][:, stays])
     assert after["params"]["family"] == "negative_binomial"
+    gn.pp.filter_genes(adata, min_cells=25)
+    assert_same(adata.uns["glmpca"]["genes"], after["genes"])
+    assert_same(adata.uns["glmpca"]["intercepts"], after["intercepts"])
+
+
+@pytest.mark.parametrize("more", [["--results-only"], [], ["--compression", "gzip"]])
+def test_no_copy_is_made_and_each_check_runs_once(run, monkeypatch, more):
+    with_everything(sp.csr_matrix).write_h5ad("in.h5ad")
+    (scratch := Path("scratch")).mkdir()
+    calls = Counter()
+
+    def counted(module, name):
+        def noting(*arguments, **options):
+            calls[name] += 1
+            assert list(scratch.iterdir()) == []
+            return function(*arguments, **options)
+
+        function = getattr(module, name)
+        monkeypatch.setattr(module, name, noting)
+
+    counted(counts, "_evidence_of_normalizing")
+    counted(droplets, "suspect_crowds")
+    options = *LIMITS, "--scratch", scratch, "--n-comps", 3, *more
+    assert run("preprocess", "in.h5ad", "-o", "out.h5ad", *options)[0] == 0
+    assert calls == {"_evidence_of_normalizing": 1, "suspect_crowds": 1}
+
+
+@pytest.mark.parametrize("form", [sp.csr_matrix, np.asarray])
+@pytest.mark.parametrize(("fault", "cause"), [("NaN", "NaN values"), ("logs", "already log")])
+def test_values_that_are_not_counts_are_named_and_not_filtered_away(run, form, fault, cause):
+    values = np.log1p(X[CELLS]) if fault == "logs" else X.astype(float)
+    values[0, 0] = np.nan if fault == "NaN" else 0
+    anndata.AnnData(form(values)).write_h5ad("in.h5ad")
+    status, _, err = run("normalize", "in.h5ad", "-o", "out.h5ad", "--min-counts", 400)
+    assert (status, cause in err) == (1, True), err
+
+
+@pytest.mark.parametrize("form", [sp.csr_matrix, sp.csc_matrix])
+def test_large_integers_and_compression_are_kept(run, form):
+    adata = anndata.AnnData(sp.csr_matrix(X), layers={"ids": form((X > 0) * (2**60 + 1))})
+    adata.write_h5ad("in.h5ad", compression="gzip")
+    assert run("normalize", "in.h5ad", "-o", "out.h5ad", *LIMITS)[0] == 0
+    assert set(gn.read("out.h5ad").layers["ids"].data.tolist()) == {2**60 + 1}
+    with pytest.importorskip("h5py").File("out.h5ad") as file:
+        assert file["layers/ids/data"].compression == file["X/data"].compression == "gzip"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gpunorm as gn
+from gpunorm.cli import main
 from tests.matrices import dense
 
 anndata = pytest.importorskip("anndata")
@@ -46,9 +47,43 @@ def test_mistakes(pair):
     counts, adata = pair
     with pytest.raises(gn.InputError, match="needs an AnnData that has `raw`"):
         gn.pp.embed(counts, use_raw=True)
-    adata.var_names = ["other", *adata.var_names[1:]]
-    with pytest.raises(gn.InputError, match="raw lacks genes of X: 'other'"):
+    adata.var_names = [f"other{number}" for number in range(adata.n_vars)]
+    with pytest.raises(gn.InputError, match="has none of the genes of X"):
         gn.pp.embed(adata, use_raw=True)
+    adata.raw = adata
+    with pytest.raises(gn.InputError, match=r"raw\.X does not hold counts"):
+        gn.pp.embed(adata, use_raw=True)
+
+
+@pytest.mark.parametrize("storage", ["sparse", "dense", "backed", "lazy"])
+def test_a_gene_that_raw_lacks_gets_zeros_as_in_the_command(pair, storage, tmp_path):
+    counts, adata = pair
+    adata.var_names = ["other", *adata.var_names[1:]]
+    if storage == "dense":
+        adata.raw = anndata.AnnData(dense(counts.X), var=counts.var)
+    adata.write_h5ad(path := tmp_path / "a.h5ad")
+    if storage == "backed":
+        adata = anndata.read_h5ad(path, backed="r")
+    elif storage == "lazy":
+        pytest.importorskip("xarray")
+        adata = anndata.experimental.read_lazy(path)
+    command = f"preprocess {path} -o {tmp_path}/b.h5ad --raw --method library --n-comps 3"
+    assert main(command.split()) == 0
+    for function, options in (
+        (gn.pp.normalize, {"method": "library"}),
+        (gn.pp.highly_deviant_genes, {"n_top_genes": 30}),
+        (gn.pp.calculate_qc_metrics, {"percent_top": None, "inplace": True}),
+    ):
+        with pytest.warns(gn.GpunormWarning, match=r"1 genes of X are not in raw\.X.*'other'"):
+            function(adata, use_raw=True, **options)
+    gn.pp.normalize(counts, method="library")
+    expected = dense(counts.layers["normalized"])[:, KEPT] * (np.arange(100) > 0)
+    for each in adata, gn.read(tmp_path / "b.h5ad"):
+        layer = each.layers["normalized"]
+        layer = layer.compute() if hasattr(layer, "compute") else layer
+        np.testing.assert_allclose(dense(layer), expected, rtol=1e-6)
+        assert list(np.isnan(each.var["binomial_deviance"])) == [True] + [False] * 99
+    assert np.isnan(np.asarray(adata.var["total_counts"])[0])
 
 
 @pytest.mark.parametrize("storage", ["view", "backed", "lazy"])

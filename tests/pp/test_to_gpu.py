@@ -11,7 +11,7 @@ import gpunorm as gn
 from gpunorm.cli import main
 from gpunorm.device import selection
 from gpunorm.matrix import as_counts
-from gpunorm.matrix.subset import reading_only
+from gpunorm.matrix.subset import restricted
 from tests.annotated import OnGpu
 from tests.matrices import dense
 
@@ -121,7 +121,7 @@ def test_other_components_are_the_same_on_a_card_too_small(card_of, method, form
 
 def test_chosen_genes_that_do_not_all_fit_are_sent_again(card_of):
     transfers, is_chosen = card_of(ENTRY_BYTES).transfers, np.arange(N_GENES) % 5 > 0
-    counts = reading_only(as_counts(sp.csr_matrix(COUNTS)), np.flatnonzero(is_chosen))
+    counts = restricted(as_counts(sp.csr_matrix(COUNTS)), np.flatnonzero(is_chosen))
     sent = [transfers.pinned]
     for _ in range(2):
         np.testing.assert_array_equal(counts.weighted_totals(np.ones(N_GENES)), COUNTS @ is_chosen)

@@ -7,7 +7,7 @@ import scipy.sparse as sp
 from gpunorm import InputError
 from gpunorm.device import CpuDevice
 from gpunorm.stats._cpu_tallies import Request
-from gpunorm.stats.tallies import tally
+from gpunorm.stats.tallies import CellLimits, tally
 from tests.matrices import GPU_FORMS, HOST_FORMS, awkward_counts
 
 COUNTS = awkward_counts(21, 70)[0]
@@ -91,3 +91,17 @@ def test_stray_indices_are_refused(device, form, stray):
     X.indices[9] = stray
     with pytest.raises(InputError, match="out of range"):
         tally(X, Request.everything(RANKS[:0], SETS), device)
+
+
+@pytest.mark.parametrize("form", [sp.csr_matrix, sp.csc_matrix, np.asarray])
+@pytest.mark.parametrize("n_others", [0, 7])
+def test_genes_are_tallied_over_the_cells_that_reach_the_limits(device, form, n_others):
+    X = np.random.default_rng(0).poisson(0.7, (60, 40)).astype(np.float32)
+    own = np.arange(40) >= n_others
+    request = Request(cell_totals=True, cell_detections=True, gene_detections=True)
+    found = tally(form(X), request, device, limits := CellLimits(own, 24, 17))
+    totals, detections = X[:, own].sum(axis=1), np.count_nonzero(X[:, own], axis=1)
+    kept = limits.met_by(totals, detections)
+    assert 5 < kept.sum() < 55
+    np.testing.assert_array_equal([found.cell_totals, found.cell_detections], [totals, detections])
+    np.testing.assert_array_equal(found.gene_detections, np.count_nonzero(X[kept], axis=0))

@@ -52,7 +52,7 @@ from gpunorm.embeddings.glmpca.result import GLMPCA, Fitted, as_result
 from gpunorm.matrix import Matrix, RowMatrix, Rows, as_counts
 from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.scaling import stored
-from gpunorm.matrix.subset import part_of, reading_only
+from gpunorm.matrix.subset import restricted
 from gpunorm.stats.fit import cell_sizes, chosen_genes, require_any_counts
 from gpunorm.stats.moments import as_batches, group_sums
 from gpunorm.stats.pca.components import as_n_comps, leading_by_passes
@@ -143,7 +143,7 @@ def glm_pca(
     values, names = as_covariates(covariates, counts.n_cells)
     design = make_design(sizes, batches, values, names)
 
-    matrix = reading_only(counts, chosen)
+    matrix = restricted(counts, chosen)
     gene_totals = group_sums(stored(matrix).taking(chosen), batches).T
     # A gene without counts has no optimum, and tells nothing about the cells.
     seen = np.flatnonzero(gene_totals.any(axis=1))
@@ -319,7 +319,8 @@ def from_samples(
     """From the null model, where the sweeps over the matrix start. The samples are nested, and
     the largest comes first."""
     device, (sample, *smaller) = matrix.device, samples
-    part = part_of(matrix, sample, np.flatnonzero(device.to_host(genes.columns) >= 0))
+    plain = RowMatrix(matrix.source, resample=matrix.resample)
+    part = restricted(plain, np.flatnonzero(device.to_host(genes.columns) >= 0), sample)
     some = Cells(cells.terms[device.asarray(sample)], cells.batches[sample])
     # The loss grows with the number of cells, but the balanced factors' squares with its root.
     penalty = max(task.penalty * (len(sample) / matrix.n_cells) ** 0.5, LEAST_PENALTY)

@@ -13,7 +13,7 @@ from gpunorm.embeddings.sctransform.fit import SampleModels
 from gpunorm.embeddings.sctransform.residuals import Residuals, parameters_of
 from gpunorm.matrix import Counts, Matrix, View
 from gpunorm.matrix.rows import columns_of
-from gpunorm.matrix.subset import view_reading_only
+from gpunorm.matrix.subset import restricted_view
 from gpunorm.stats.pca.components import components_of
 from gpunorm.stats.regression import (
     LEAST_NEW_SHARE,
@@ -141,7 +141,7 @@ def fit_pca(
             "of `batch`. Drop the smallest samples, or raise `n_top_genes`."
         )
     values, apart = models.residuals(counts, samples.codes).taking(genes), len(samples.names) > 1
-    values = view_reading_only(values, genes)
+    values = restricted_view(values, genes)
     design = regressors or Regressors.none(counts.n_cells)
     design = _within(samples, design) if apart else design
     if regressors is not None:

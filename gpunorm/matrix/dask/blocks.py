@@ -12,7 +12,6 @@ from uuid import uuid4
 import dask.array.core as da
 import numpy as np
 import scipy.sparse
-from dask.array import blockwise
 from dask.array.core import Array
 from dask.core import flatten
 from dask.task_spec import Alias, Task, TaskRef
@@ -25,7 +24,6 @@ from gpunorm.matrix.checks.structure import check_sparse
 from gpunorm.matrix.disk.files import checked_offsets, is_sparse_on_disk, reading
 from gpunorm.matrix.disk.packed import Spool
 from gpunorm.matrix.memory import as_csr
-from gpunorm.matrix.subset import subset_in_memory
 
 # Runs depend on the array alone, not on the workers, so that sums repeat exactly.
 LEAST_RUNS = 16
@@ -204,22 +202,3 @@ class _StoredBlock:
     def __reduce__(self) -> tuple[Any, ...]:
         """A lazy result may be computed in another process, which cannot read the file."""
         return partial, (pickle.loads, pickle.dumps(self()))
-
-
-# Some rows and columns of a Dask array, lazily, and without moving entries between blocks.
-
-
-def subset_lazily(X: Any, *masks: np.ndarray) -> Any:
-    axes, arguments, chunks = tuple(range(X.ndim)), [], {}
-    for axis, mask in enumerate(masks):
-        pieces = np.split(mask, np.cumsum(X.chunks[axis])[:-1])
-        # Empty blocks trip other libraries, and would be read in vain.
-        used = [index for index, piece in enumerate(pieces) if piece.any()] or [0]
-        if len(used) < len(pieces):
-            X = X.blocks[(*[slice(None)] * axis, used)]
-        mask = np.concatenate([pieces[index] for index in used])
-        arguments += [da.from_array(mask, chunks=(X.chunks[axis],)), (axis,)]
-        chunks[axis] = tuple(int(pieces[index].sum()) for index in used)
-    return blockwise(
-        subset_in_memory, axes, X, axes, *arguments, adjust_chunks=chunks, meta=X._meta
-    )

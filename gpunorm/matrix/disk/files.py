@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,8 +16,22 @@ from gpunorm.matrix.checks.structure import check_indices, check_lengths, check_
 from gpunorm.matrix.disk.budget import Budget, Recycler
 
 
+class BlockMatrix(ABC):
+    """A matrix that is made a block at a time as it is read, and is treated like one on disk."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    #: "csr" or "csc", or None for a dense one.
+    format: str | None
+
+    @abstractmethod
+    def blocks(self) -> Iterator[Any]:
+        """Consecutive rows in host memory, as CSR matrices or dense arrays."""
+
+
 def is_on_disk(matrix: object) -> bool:
-    return is_sparse_on_disk(matrix) or _is(matrix, "h5py", "Dataset") or is_zarr(matrix)
+    is_dense = _is(matrix, "h5py", "Dataset") or is_zarr(matrix)
+    return is_dense or is_sparse_on_disk(matrix) or isinstance(matrix, BlockMatrix)
 
 
 def is_sparse_on_disk(matrix: object) -> bool:

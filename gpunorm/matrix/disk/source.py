@@ -28,6 +28,7 @@ from gpunorm.matrix.disk.budget import (
     scratch_folder,
 )
 from gpunorm.matrix.disk.files import (
+    BlockMatrix,
     Flattened,
     StoredArray,
     checked_offsets,
@@ -136,27 +137,34 @@ class StoredRows:
 
 
 def stored_rows(matrix: Any, budget: Budget, keep_zeros: bool) -> StoredRows:
-    """CSR is read where it lies, and so is a dense matrix with its zeros. Others are rewritten."""
+    """CSR is read where it lies, and so is a dense matrix with its zeros. Others are packed."""
     dtype, (n_cells, n_genes) = value_dtype(matrix.dtype), matrix.shape
-    if keep_zeros and not is_sparse_on_disk(matrix):
-        genes = np.broadcast_to(np.arange(n_genes, dtype=np.int32), matrix.shape)
-        offsets = np.arange(n_cells + 1, dtype=np.int64) * n_genes
-        arrays = Flattened(matrix, dtype), Flattened(genes, np.int32)
-        return StoredRows(arrays, offsets, dtype, n_genes)
-    if not is_sparse_on_disk(matrix):
-        return _packed(_dense_chunks(matrix, budget), matrix.shape, dtype, budget)
-    if matrix.format == "csr":
-        return _compressed(matrix.group, matrix.shape, dtype)
-    columns = _compressed(matrix.group, matrix.shape[::-1], dtype)
-    return _packed(_transposed_chunks(columns, budget), matrix.shape, dtype, budget)
+    if isinstance(matrix, BlockMatrix):
+        chunks: Iterator[Chunk] = (
+            chunk for block in matrix.blocks() for chunk in _chunks_of(block, budget)
+        )
+    elif not is_sparse_on_disk(matrix):
+        if keep_zeros:
+            genes = np.broadcast_to(np.arange(n_genes, dtype=np.int32), matrix.shape)
+            offsets = np.arange(n_cells + 1, dtype=np.int64) * n_genes
+            arrays = Flattened(matrix, dtype), Flattened(genes, np.int32)
+            return StoredRows(arrays, offsets, dtype, n_genes)
+        chunks = _dense_chunks(matrix, budget)
+    elif matrix.format == "csr":
+        return as_stored(matrix, dtype)
+    else:
+        chunks = _transposed_chunks(as_stored(matrix, dtype), budget)
+    return _packed(chunks, matrix.shape, dtype, budget)
 
 
-def _compressed(group: Any, shape: tuple[int, int], dtype: np.dtype) -> StoredRows:
+def as_stored(matrix: Any, dtype: np.dtype) -> StoredRows:
+    """The rows of a CSR matrix on disk, or the columns of a CSC matrix as rows."""
+    group, width = matrix.group, matrix.shape[matrix.format == "csr"]
     offsets = checked_offsets(group, indices=False)
     with reading():
         values, genes = flat_array(group, "data"), flat_array(group, "indices")
     arrays = StoredArray(values, dtype), StoredArray(genes, np.int32)
-    return StoredRows(arrays, offsets, dtype, shape[1])
+    return StoredRows(arrays, offsets, dtype, width)
 
 
 def _packed(
@@ -173,11 +181,17 @@ def _packed(
     return StoredRows(None, offsets_of(np.concatenate(lengths)), dtype, shape[1], packed)
 
 
+def _chunks_of(block: Any, budget: Budget) -> Iterator[Chunk]:
+    if scipy.sparse.issparse(block):
+        return iter([(block.data, block.indices, block.indptr)])
+    return _dense_chunks(block, budget)
+
+
 def _dense_chunks(matrix: Any, budget: Budget) -> Iterator[Chunk]:
     n_cells, n_genes = matrix.shape
     budget.require(BYTES_PER_ENTRY * n_genes, "one cell")
     height = max(budget.block // (n_genes * matrix.dtype.itemsize), 1)
-    if matrix.chunks and matrix.chunks[0] < height:
+    if getattr(matrix, "chunks", None) and matrix.chunks[0] < height:
         height -= height % matrix.chunks[0]  # so that no chunk of the file is decoded twice
     for start in range(0, n_cells, height):
         with reading():
@@ -233,7 +247,7 @@ class DiskSource(Source):
         """With `once`, nothing is kept for a later pass."""
         super().__init__(matrix, home, device)
         self._once = once
-        self._is_sparse = is_sparse_on_disk(matrix)
+        self._is_sparse = getattr(matrix, "format", None) is not None
         self._budget = Budget.current()
         self._use(stored_rows(matrix, self._budget, keep_zeros))
 
@@ -277,6 +291,9 @@ class DiskSource(Source):
     def row_bytes(self) -> np.ndarray:
         return self._stored.row_bytes()
 
+    def cut(self, bytes_per_row: int) -> list[slice]:
+        return slices_within(self.row_bytes() + bytes_per_row, self._chunk_bytes(), self.most_cells)
+
     def read(self, cells: slice | np.ndarray) -> Rows:
         whole, stored = self._whole, self._stored
         if not isinstance(cells, slice):
@@ -297,8 +314,7 @@ class DiskSource(Source):
     def chunks(
         self, per_cell: CellArrays, bytes_per_row: int = 0
     ) -> Iterator[tuple[slice, Rows, CellArrays]]:
-        costs = self.row_bytes() + bytes_per_row
-        slices = slices_within(costs, self._chunk_bytes(), self.most_cells)
+        slices = self.cut(bytes_per_row)
         chunks: Iterator[Rows] = map(self.read, slices)
         if self._whole is None:
             chunks = (self._rows(*c) for c in self.device.stream(self._stored.read_each(slices)))

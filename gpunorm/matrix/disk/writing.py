@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from gpunorm.base.progress import step
 from gpunorm.base.settings import ThreadPool
 from gpunorm.base.slices import offsets_of, slices_within
 from gpunorm.matrix.disk.budget import scratch_folder, writing_scratch
@@ -168,16 +167,17 @@ def to_scratch(blocks: Iterable[Any], shape: Shape) -> Any:
     return sparse_dataset(stored) if isinstance(stored, h5py.Group) else stored
 
 
-@step("Writing")
 def write_blocks(
     writer: Writer, name: str, blocks: Iterable[Any], shape: Shape, options: dict[str, Any]
 ) -> None:
-    """Each is written while the next is computed."""
+    """Writes blocks of rows, or CSC blocks of columns, each while the next is computed."""
     lengths, filled = [], 0
     for number, block in enumerate(blocks):
         is_sparse = scipy.sparse.issparse(block)
         if number == 0:
-            writer.start(_create_csr if is_sparse else _create_dense, name, block, shape, options)
+            writer.start(
+                _create_sparse if is_sparse else _create_dense, name, block, shape, options
+            )
         if is_sparse:
             writer.start(_append_entries, name, block)
             lengths.append(np.diff(block.indptr))
@@ -192,9 +192,9 @@ def _create_dense(root: Any, name: str, first: Any, shape: Shape, options: dict[
     create_array(root, name, shape, first.dtype, options).attrs.update(encoding_of(None, shape))
 
 
-def _create_csr(root: Any, name: str, first: Any, shape: Shape, options: dict[str, Any]) -> None:
+def _create_sparse(root: Any, name: str, first: Any, shape: Shape, options: dict[str, Any]) -> None:
     group = root.create_group(name)
-    group.attrs.update(encoding_of("csr", shape))
+    group.attrs.update(encoding_of(first.format, shape))
     expected = first.nnz if first.shape == shape else math.prod(shape)
     for part, dtype in ("data", first.dtype), ("indices", np.dtype(np.int32)):
         create_array(group, part, (0,), dtype, options, grows_to=expected)

@@ -8,14 +8,11 @@ from anndata import AnnData
 
 from gpunorm.base.anndata_internals import replace_contents
 from gpunorm.base.errors import InputError, listed
-from gpunorm.device import Device, DeviceLike, device_holding, on_gpu_of_data, resolve_device
+from gpunorm.device import DeviceLike, on_gpu_of_data, resolve_device
+from gpunorm.io.slots import subset_of
 from gpunorm.matrix import Matrix
-from gpunorm.matrix.disk.budget import Budget
-from gpunorm.matrix.disk.files import is_on_disk
-from gpunorm.matrix.scaling import is_in_memory
-from gpunorm.matrix.subset import subset_in_memory, subset_on_disk
 from gpunorm.pp.dropins.qc_metrics import dtype_of_sums
-from gpunorm.pp.reading import Slot, parts_of, to_change
+from gpunorm.pp.reading import Slot, to_change
 from gpunorm.stats._cpu_tallies import Request
 from gpunorm.stats.tallies import tally
 
@@ -130,7 +127,7 @@ def _filter(
     kept = numbers >= bound if side == "min" else numbers <= bound
     if not (is_annotated and inplace):
         return kept, numbers
-    (keep_cells if axis == "cells" else keep_genes)(data, kept, device)
+    keep(data, axis, kept, device)
     (data.obs if axis == "cells" else data.var)[f"n_{unit}"] = numbers[kept]
     return data if copy else None
 
@@ -155,71 +152,10 @@ def _numbers(X: Matrix, axis: str, totals: bool, device: DeviceLike) -> np.ndarr
     return numbers.astype(dtype_of_sums(X) if totals else np.int64)
 
 
-# Drops cells or genes from an AnnData, in place.
-
-
-def keep_cells(adata: AnnData, cells: np.ndarray, device: DeviceLike) -> None:
-    """Those of a mask."""
-    _keep(adata, np.asarray(cells, bool), np.ones(adata.n_vars, bool), device)
-
-
-def keep_genes(adata: AnnData, genes: np.ndarray, device: DeviceLike) -> None:
-    """Those of a mask. `raw` keeps all of its own."""
-    _keep(adata, np.ones(adata.n_obs, bool), np.asarray(genes, bool), device)
-
-
-def _keep(adata: AnnData, cells: np.ndarray, genes: np.ndarray, device: DeviceLike) -> None:
-    if cells.all() and genes.all():
-        return
-    parts, cutter = parts_of(to_change(adata)), _Cutter(resolve_device(device))
-    masks = {"layers": (cells, genes), "obsm": (cells,), "varm": (genes,)}
-    masks |= {"obsp": (cells, cells), "varp": (genes, genes)}
-    # What is not a matrix is left to anndata, which also knows about categories and colours.
-    others = {
-        name: {key: each for key, each in parts[name].items() if not cutter.takes(each)}
-        for name in masks
-    }
-    rest = AnnData(obs=parts["obs"], var=parts["var"], uns=parts["uns"], **others)
-    rest = rest[tuple(slice(None) if mask.all() else mask for mask in (cells, genes))].copy()
-
-    parts |= {"obs": rest.obs, "var": rest.var, "uns": rest.uns}
-    if parts["X"] is not None:
-        parts["X"] = cutter.cut(parts["X"], cells, genes)
-    for name, own in masks.items():
-        parts[name] = {
-            key: getattr(rest, name)[key] if key in others[name] else cutter.cut(each, *own)
-            for key, each in parts[name].items()
-        }
-    if "raw" in parts:
-        parts["raw"]["X"] = cutter.cut(parts["raw"]["X"], cells)
-    # Only now, so that an error leaves the AnnData as it was. This also detaches a backing file.
-    replace_contents(adata, AnnData(**parts))
-
-
-class _Cutter:
-    """Matrices are cut where they lie, since moving them would take longer than that."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        # What is read from disk shares one budget.
-        self._loaded_bytes = 0
-
-    def takes(self, X: Any) -> bool:
-        is_lazy = hasattr(X, "dask") and hasattr(X, "blocks")
-        return is_lazy or is_on_disk(X) or is_in_memory(X, device_holding(X, self._device))
-
-    def cut(self, X: Any, *masks: np.ndarray) -> Any:
-        if all(mask.all() for mask in masks):
-            return X
-        if hasattr(X, "dask"):
-            from gpunorm.matrix.dask.blocks import subset_lazily
-
-            return subset_lazily(X, *masks)
-        if not is_on_disk(X):
-            return subset_in_memory(X, *masks, device=self._device)
-        X = subset_on_disk(X, *masks, room=Budget.current().kept - self._loaded_bytes)
-        if not is_on_disk(X):
-            self._loaded_bytes += (
-                X.data.nbytes + X.indices.nbytes if hasattr(X, "nnz") else X.nbytes
-            )
-        return X
+def keep(adata: AnnData, axis: str, mask: np.ndarray, device: DeviceLike) -> None:
+    """Drops the "cells" or the "genes" that are not in the mask. `raw` keeps all of its genes."""
+    if not (mask := np.asarray(mask, bool)).all():
+        masks = {"cells": np.ones(adata.n_obs, bool), "genes": np.ones(adata.n_vars, bool)}
+        cells, genes = (masks | {axis: mask}).values()
+        # Only once the subset is made, so that an error leaves the AnnData as it was.
+        replace_contents(adata, subset_of(to_change(adata), cells, genes, resolve_device(device)))

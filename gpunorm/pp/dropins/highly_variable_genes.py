@@ -22,7 +22,7 @@ from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.view import SparseTransform
 from gpunorm.pp._embed import log_values
-from gpunorm.pp.dropins.filter import keep_genes
+from gpunorm.pp.dropins.filter import keep
 from gpunorm.pp.dropins.normalize import fit_pearson, pearson_counts
 from gpunorm.pp.options import cell_option
 from gpunorm.pp.reading import Slot, counts_of, to_change
@@ -312,7 +312,7 @@ def highly_variable_genes(
         {"computed_on": slot.name} if flavor == PEARSON else {}
     )
     if subset:
-        keep_genes(adata, chosen, device)
+        keep(adata, "genes", chosen, device)
     return None
 
 

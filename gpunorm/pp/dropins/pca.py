@@ -13,7 +13,7 @@ from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Matrix
 from gpunorm.matrix.opening import as_matrix
 from gpunorm.matrix.scaling import stored
-from gpunorm.matrix.subset import view_reading_only
+from gpunorm.matrix.subset import restricted_view
 from gpunorm.pp.options import gene_option
 from gpunorm.pp.reading import Slot, to_change
 from gpunorm.pp.writing import check_embedding_key, for_all_genes
@@ -108,7 +108,7 @@ def pca(
     genes = np.flatnonzero(
         as_gene_mask(range(n_genes) if mask is None else mask, n_genes, "mask_var")
     )
-    view = view_reading_only(view.taking(genes), genes)
+    view = restricted_view(view.taking(genes), genes)
     found = components_of(view, n_comps, as_generator(random_state), zero_center)
     scores = found.scores.astype(dtype, copy=False)
     if not isinstance(data, AnnData):

@@ -13,6 +13,7 @@ from gpunorm.base.options import as_count
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Matrix
 from gpunorm.pp.options import gene_option, names_of
+from gpunorm.pp.raw import for_genes_of_x, places_in_raw, raw_of
 from gpunorm.pp.reading import Slot, to_change
 from gpunorm.stats._cpu_tallies import Request
 from gpunorm.stats.tallies import tally
@@ -75,11 +76,13 @@ def calculate_qc_metrics(
     if parallel is not None:
         warnings.warn("`parallel` is deprecated, and has no effect.", FutureWarning, stacklevel=3)
     adata = to_change(adata, inplace=inplace)
-    X, owner = _matrix_and_owner(adata, layer, use_raw)
+    owner = raw_of(adata, layer) if use_raw else adata
+    X = owner.X if use_raw else Slot(layer).get(adata)
     n_cells, n_genes = X.shape[:2]
     names = _listed(qc_vars, "qc_vars")
     sets = np.array([_members(adata, owner, name) for name in names], bool)
-    ranks, places = _ranks(percent_top, n_genes), _places(adata, owner) if inplace else None
+    ranks = _ranks(percent_top, n_genes)
+    places = places_in_raw(adata) if use_raw and inplace else np.arange(n_genes)
     found = tally(X, Request.everything(ranks, sets.reshape(len(names), n_genes)), device)
 
     obs: dict[str, np.ndarray] = {}
@@ -110,7 +113,7 @@ def calculate_qc_metrics(
     for name, values in obs.items():
         adata.obs[name] = values
     for name, values in var.items():
-        adata.var[name] = values[places]
+        adata.var[name] = for_genes_of_x(values, places)
     return None
 
 
@@ -128,39 +131,14 @@ def _numbers(detections: np.ndarray, X: Matrix, layout: str) -> np.ndarray:
     return detections.astype(X.indptr.dtype if has_offsets else np.int64)
 
 
-def _matrix_and_owner(adata: AnnData, layer: str | None, use_raw: bool) -> tuple[Matrix, Any]:
-    """The owner has the matrix's `var`."""
-    if not (use_raw and isinstance(adata, AnnData)):
-        return Slot(layer).get(adata), adata
-    if layer is not None:
-        raise InputError("Give `layer` or `use_raw`, not both.")
-    if adata.raw is None:
-        raise InputError("`use_raw` is set, but the AnnData has no `raw`.")
-    return adata.raw.X, adata.raw
-
-
-def _has_the_same_genes(adata: AnnData, owner: Any) -> bool:
-    return owner is adata or bool(names_of(owner.var).equals(names_of(adata.var)))
-
-
 def _members(adata: AnnData, owner: Any, name: Any) -> np.ndarray:
     if not isinstance(name, str):
         raise InputError(f"`qc_vars` must be names of boolean columns of var, not {name!r}.")
-    if _has_the_same_genes(adata, owner):
+    if owner is adata or names_of(owner.var).equals(names_of(adata.var)):
         return gene_option(adata if name in adata.var else owner, name, "qc_vars")
     if name not in owner.var:
         raise InputError(f"`raw` has other genes than X, so `qc_vars` needs raw.var[{name!r}].")
     return gene_option(owner, name, "qc_vars")
-
-
-def _places(adata: AnnData, owner: Any) -> slice | np.ndarray:
-    """Of the AnnData's genes among the matrix's."""
-    if _has_the_same_genes(adata, owner):
-        return slice(None)
-    names = names_of(owner.var)
-    if not names.is_unique or (places := names.get_indexer(names_of(adata.var))).min() < 0:
-        raise InputError("The genes of X cannot be found by name in `raw`. Use `inplace=False`.")
-    return places
 
 
 def _ranks(percent_top: Any, n_genes: int) -> np.ndarray:

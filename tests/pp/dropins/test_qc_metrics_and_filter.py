@@ -12,7 +12,7 @@ import zarr
 
 import gpunorm as gn
 from gpunorm.matrix.disk.files import is_on_disk
-from gpunorm.pp.dropins.filter import keep_cells, keep_genes
+from gpunorm.pp.dropins.filter import keep
 from gpunorm.pp.options import in_memory
 from tests.annotated import annotated, assert_same
 from tests.matrices import dense
@@ -125,7 +125,7 @@ def test_columns_and_types(dtype, options):
 def test_raw_with_more_genes():
     adata = full()
     expected = gn.pp.calculate_qc_metrics(adata, **QC)
-    keep_genes(adata, kept := np.arange(40) % 2 == 1, "cpu")
+    keep(adata, "genes", kept := np.arange(40) % 2 == 1, "cpu")
     gn.pp.calculate_qc_metrics(adata, use_raw=True, inplace=True, **QC)
     assert_same(adata.obs[expected[0].columns], expected[0])
     assert_same(adata.var[expected[1].columns], expected[1][kept])
@@ -149,7 +149,7 @@ def test_what_the_filters_return(name, bound):
 
 def test_unused_categories_go_with_their_colours():
     adata = full()
-    keep_cells(adata, (adata.obs["batch"] != "b").to_numpy(), "cpu")
+    keep(adata, "cells", (adata.obs["batch"] != "b").to_numpy(), "cpu")
     assert list(adata.obs["batch"].cat.categories) == ["z", "m"]
     assert list(adata.uns["batch_colors"]) == ["red", "blue"]
 
@@ -176,9 +176,11 @@ def test_what_exceeds_the_budget_goes_to_scratch(form, tmp_path):
         X = file["X"] if form == "dense" else anndata.io.sparse_dataset(file["X"])
         adata = anndata.AnnData(X, layers={"counts": X})
         with gn.settings.override(memory=100_000, scratch=tmp_path):
-            keep_cells(adata, cells := np.arange(400) % 9 > 0, "cpu")
+            keep(adata, "cells", cells := np.arange(400) % 9 > 0, "cpu")
             assert is_on_disk(adata.X)
-            keep_genes(adata, genes := np.arange(120) % (2 if form == "dense" else 6) == 0, "cpu")
+            keep(
+                adata, "genes", genes := np.arange(120) % (2 if form == "dense" else 6) == 0, "cpu"
+            )
     # Either would fit alone.
     assert (is_on_disk(adata.X), is_on_disk(adata.layers["counts"])) == (False, True)
     for found in adata.X, adata.layers["counts"]:

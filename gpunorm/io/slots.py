@@ -1,0 +1,205 @@
+"""The slots of an AnnData, and the axes that each follows: for subsets, and for finding changes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from gpunorm.base.anndata_internals import admit_as_matrix
+from gpunorm.base.errors import warn
+from gpunorm.device import Device, device_holding
+from gpunorm.matrix import View
+from gpunorm.matrix.disk.budget import Budget
+from gpunorm.matrix.disk.files import is_on_disk
+from gpunorm.matrix.scaling import is_in_memory
+from gpunorm.matrix.subset import Subset
+
+#: What the first axes of a slot follow, or those of its entries. Slots are named as in a file.
+AXES = {
+    "X": ("cells", "genes"),
+    "obs": ("cells",),
+    "var": ("genes",),
+    "layers": ("cells", "genes"),
+    "obsm": ("cells",),
+    "varm": ("genes",),
+    "obsp": ("cells", "cells"),
+    "varp": ("genes", "genes"),
+    "raw/X": ("cells", "genes of raw"),
+    "raw/var": ("genes of raw",),
+    "raw/varm": ("genes of raw",),
+}
+TABLES = ("obs", "var")
+MAPPINGS = ("layers", "obsm", "varm", "obsp", "varp", "uns")
+#: The arrays of a GLM-PCA in `uns` that follow its `genes`, and the axis along which they do.
+GLMPCA_AXES = {"intercepts": 0, "batch_effects": 1, "coefficients": 0, "theta": 0}
+
+# A command's matrices wait in its AnnData, to be computed or cut as they are written.
+admit_as_matrix(View, Subset)
+
+
+def slots_of(adata: AnnData) -> dict[str, Any]:
+    """Each slot's value, or the dictionary of its entries. Nothing is copied."""
+    slots = {"X": adata.X, "obs": adata.obs, "var": adata.var}
+    slots |= {mapping: _entries_of(adata, mapping) for mapping in MAPPINGS}
+    if (raw := adata.raw) is not None:
+        slots |= {"raw/X": raw.X, "raw/var": raw.var, "raw/varm": dict(raw.varm)}
+    return slots
+
+
+def from_slots(slots: Mapping[str, Any]) -> AnnData:
+    raw = {slot[4:]: value for slot, value in slots.items() if slot.startswith("raw/")}
+    own = {slot: value for slot, value in slots.items() if not slot.startswith("raw/")}
+    return AnnData(**own, raw=raw or None)
+
+
+def elements_of(adata: AnnData) -> dict[str, Any]:
+    """All that the AnnData holds, by the paths in a file. A group comes first, as an empty one."""
+    elements: dict[str, Any] = {} if adata.raw is None else {"raw": {}}
+    for slot, value in slots_of(adata).items():
+        if isinstance(value, dict):
+            elements |= {slot: {}} | {f"{slot}/{name}": each for name, each in value.items()}
+        elif value is not None:
+            elements[slot] = value
+    return elements
+
+
+def _entries_of(adata: AnnData, mapping: str) -> dict[str, Any]:
+    entries = getattr(adata, mapping)
+    # anndata 0.13 lists X as a layer without a name.
+    return {name: entries[name] for name in entries if name is not None}
+
+
+def subset_of(
+    adata: AnnData,
+    cells: np.ndarray,
+    genes: np.ndarray,
+    device: Device,
+    *,
+    genes_of_raw: np.ndarray | None = None,
+    lazily: bool = False,
+) -> AnnData:
+    """A new AnnData of the masked cells and genes. By default, `raw` keeps all of its own genes.
+
+    Matrices are cut where they lie, since moving them would take longer than that. With `lazily`,
+    one on disk stays there, behind a `Subset`.
+    """
+    slots, cut = slots_of(adata), _cutter(device, lazily)
+    if genes_of_raw is None:
+        genes_of_raw = np.ones(0 if adata.raw is None else adata.raw.X.shape[1], bool)
+    masks = {"cells": cells, "genes": genes, "genes of raw": genes_of_raw}
+    # What is not a matrix is left to anndata, which also drops emptied categories and colours.
+    others = {
+        slot: {name: each for name, each in slots[slot].items() if not _is_matrix(each, device)}
+        for slot in MAPPINGS
+        if slot in AXES
+    }
+    rest = AnnData(obs=slots["obs"], var=slots["var"], uns=slots["uns"], **others)
+    rest = rest[tuple(slice(None) if mask.all() else mask for mask in (cells, genes))].copy()
+    done = slots_of(rest)
+    kept = {"obs": rest.obs, "var": rest.var}
+    kept["uns"] = {name: _renumbered(name, each, genes) for name, each in rest.uns.items()}
+    for slot in [slot for slot in AXES if slot not in TABLES and slots.get(slot) is not None]:
+        own = [masks[axis] for axis in AXES[slot]]
+        if isinstance(value := slots[slot], dict):
+            kept[slot] = {
+                name: done[slot][name] if name in others.get(slot, ()) else cut(each, *own)
+                for name, each in value.items()
+            }
+        else:
+            kept[slot] = cut(value, *own)
+    return from_slots(kept)
+
+
+def _is_matrix(X: Any, device: Device) -> bool:
+    is_lazy = hasattr(X, "dask") and hasattr(X, "blocks")
+    return is_lazy or is_on_disk(X) or is_in_memory(X, device_holding(X, device))
+
+
+def _cutter(device: Device, lazily: bool) -> Callable[..., Any]:
+    loaded_bytes = 0  # what is read from disk shares one budget
+
+    def cut(X: Any, *masks: np.ndarray) -> Any:
+        nonlocal loaded_bytes
+        if all(mask.all() for mask in masks):
+            return X
+        if not _is_matrix(X, device):  # the tables of `raw`
+            return X[masks[0]]
+        if not is_on_disk(X):
+            return Subset(X, *masks).taken(device, 0)
+        if lazily:
+            return Subset(X, *masks)
+        X = Subset(X, *masks).taken(device, Budget.current().kept - loaded_bytes)
+        if not is_on_disk(X):
+            loaded_bytes += X.data.nbytes + X.indices.nbytes if hasattr(X, "nnz") else X.nbytes
+        return X
+
+    return cut
+
+
+def follows_axes(name: str, entry: Any) -> bool:
+    """Whether a subset can change this entry of `uns`, which may still be in its file."""
+    return name.endswith("_colors") or _is_glmpca(entry)
+
+
+def _is_glmpca(entry: Any) -> bool:
+    return hasattr(entry, "keys") and all(name in entry for name in ("genes", "intercepts"))
+
+
+def _renumbered(name: str, entry: Any, kept: np.ndarray) -> Any:
+    """An entry of `uns` for the kept genes. A GLM-PCA names its genes by their column numbers."""
+    genes = np.asarray(entry["genes"] if isinstance(entry, Mapping) and _is_glmpca(entry) else None)
+    if kept.all() or genes.dtype.kind not in "iu":
+        return entry
+    if (genes >= len(kept)).any():
+        warn(f'uns["{name}"] was fitted to other genes than the input has, and is left as it is.')
+        return entry
+    stays = kept[genes]
+    arrays = {
+        key: np.compress(stays, entry[key], axis)
+        for key, axis in GLMPCA_AXES.items()
+        if key in entry
+    }
+    return {**entry, **arrays, "genes": (np.cumsum(kept) - 1)[genes[stays]]}
+
+
+class Snapshot:
+    """The state of an AnnData, against which its later changes are found."""
+
+    def __init__(self, adata: AnnData) -> None:
+        self._columns = {path: column.copy() for path, column in _columns(adata).items()}
+        self._entries = _entries(adata)
+
+    def changed(self, adata: AnnData) -> dict[str, Any]:
+        """The new or changed elements, by their paths in a file."""
+        columns = {
+            path: column.values
+            for path, column in _columns(adata).items()
+            if not column.equals(self._columns.get(path))
+        }
+        return columns | {
+            path: value
+            for path, value in _entries(adata).items()
+            if value is not self._entries.get(path)
+        }
+
+    def removed(self, adata: AnnData) -> list[str]:
+        """The paths of the elements that are gone."""
+        before = self._columns.keys() | self._entries.keys()
+        return sorted(before - _columns(adata).keys() - _entries(adata).keys())
+
+
+def _entries(adata: AnnData) -> dict[str, Any]:
+    return {
+        f"{mapping}/{name}": entry
+        for mapping in MAPPINGS
+        for name, entry in _entries_of(adata, mapping).items()
+    }
+
+
+def _columns(adata: AnnData) -> dict[str, Any]:
+    return {
+        f"{table}/{name}": column
+        for table in TABLES
+        for name, column in getattr(adata, table).items()
+    }
