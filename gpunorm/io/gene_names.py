@@ -1,4 +1,4 @@
-"""Matches the samples' genes: by id, or else by name, and never by position."""
+"""Matches genes by id, or else by name: of a study's samples, a query and its reference, or raw."""
 
 import re
 from collections import Counter
@@ -18,12 +18,15 @@ from gpunorm.device.jit import kernel
 from gpunorm.io.cellranger import GENE_EXPRESSION
 
 ID_COLUMNS = r"gene[-_. ]?ids?|ensembl([-_. ]?gene)?([-_. ]?ids?)?|feature_id|accession"
-SYMBOL_COLUMNS = r"feature_name|(gene[-_. ]?)?(symbol|name)s?"
+SURE_SYMBOL_COLUMNS = r"feature_name|(gene[-_. ]?)?symbols?"
+#: A column of "names" may also spell out what a symbol stands for.
+SYMBOL_COLUMNS = SURE_SYMBOL_COLUMNS + r"|(gene[-_. ]?)?names?"
 #: The group tells the species. Cell Ranger can put a genome's name in front.
 STABLE_ID = re.compile(r"(?:.*_)?(ENS[A-Z]*G|FBgn|WBGene|AT(?=\dG))\d")
 VERSION = re.compile(r"(?<=G\d{11})\.\d+")
 #: Samples that share less of the shorter list are of other species, or name their genes otherwise.
 LEAST_SHARE = 0.2
+MISSING = ("", "nan", "None", "<NA>", "NA")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class GeneList:
 
 @dataclass(frozen=True)
 class Matching:
-    #: Of all genes, in the order of the names.
+    #: The names and ids of all the samples' genes, sorted by name.
     names: list[str]
     ids: list[str | None]
     #: For each sample, the place of each of its genes among those.
@@ -53,6 +56,12 @@ def gene_list(var: pd.DataFrame) -> GeneList:
     names, ids = labels, _column(var, ID_COLUMNS)
     if _species(labels):
         names, ids = _column(var, SYMBOL_COLUMNS) or labels, labels
+    elif (
+        ids is None
+        and (symbols := _column(var, SURE_SYMBOL_COLUMNS))
+        and not _overlap(labels, symbols)
+    ):
+        names, ids = symbols, labels  # the ids of another database
     elif ids is not None and (ids == labels or 2 * len(set(ids)) <= len(ids)):
         ids = None  # a copy of the names, or a placeholder
     if "feature_types" in var:  # an antibody may have its gene's name
@@ -67,12 +76,12 @@ def gene_list(var: pd.DataFrame) -> GeneList:
 def _column(var: pd.DataFrame, pattern: str) -> list[str] | None:
     for name, column in var.items():
         if re.fullmatch(pattern, str(name), re.IGNORECASE):
-            return ["" if pd.isna(value) else str(value) for value in column.tolist()]
+            return ["" if text in MISSING else text for text in map(str, column.tolist())]
     return None
 
 
 def _species(ids: list[str]) -> str | None:
-    """The start that most ids have."""
+    """The prefix that most of the ids have, which tells the species; or None if they are names."""
     some = ids[:: len(ids) // 500 + 1]
     starts = Counter(found[1] for each in some if (found := STABLE_ID.match(each)))
     if 2 * starts.total() <= len(some):
@@ -84,18 +93,11 @@ def match(lists: Sequence[GeneList], paths: Sequence[Path]) -> Matching:
     """Samples with equal lists may share one object, which is then looked at once."""
     _require_one_species(lists, paths)
     distinct = {id(genes): genes for genes in lists}
-    with_ids = [genes for genes in distinct.values() if genes.ids is not None]
-    # Ids from different databases match nothing.
-    by_id = bool(with_ids) and all(_overlap(with_ids[0].ids, each.ids) for each in with_ids)
-    known = _ids_by_name(with_ids if by_id else [])
+    found, by_id = _keys(list(distinct.values()))
+    keys = dict(zip(distinct, found, strict=True))
     labels: dict[tuple[str, str], str] = {}
-    keys = {}
-    for number, genes in distinct.items():
-        ids = genes.ids if by_id and genes.ids else [""] * len(genes.names)
-        ids = [own or known.get(name, "") for own, name in zip(ids, genes.names, strict=True)]
-        keys[number] = [(i, "" if i else name) for i, name in zip(ids, genes.names, strict=True)]
-        for key, label in zip(keys[number], genes.labels, strict=True):
-            labels.setdefault(key, label)
+    for number, genes in reversed(distinct.items()):  # so that the first sample's labels hold
+        labels.update(reversed(list(zip(keys[number], genes.labels, strict=True))))
     # Where only some samples name their genes by id, the others' symbols are easier to read.
     if not all(_species(genes.labels) for genes in distinct.values()):
         for number, genes in reversed(distinct.items()):
@@ -110,20 +112,39 @@ def match(lists: Sequence[GeneList], paths: Sequence[Path]) -> Matching:
 
 
 def places_among(var: pd.DataFrame, others: pd.DataFrame) -> np.ndarray:
-    """For each gene of one table, its row in the other, or -1. By name, or else by id."""
-    if var.index.equals(others.index):
-        return np.arange(len(var))
-    own, other = gene_list(var), gene_list(others)
-    pairs = [(var.index, others.index), (own.ids, other.ids), (own.names, other.names)]
-    found = [_places(*pair) for pair in pairs if all(each is not None for each in pair)]
-    return max(found, key=lambda each: (each >= 0).sum())
+    """For each gene of one table, its row in the other, or -1.
+
+    Genes are matched as a study's are, unless the tables' plain names match more of them.
+    """
+    found, _ = _keys([gene_list(var), gene_list(others)])
+    by_key = [[own or name for own, name in keys] for keys in found]
+    places = _places(*by_key), _places(var.index, others.index)
+    return max(places, key=lambda each: (each >= 0).sum())
 
 
 def _places(names: Any, among: Any) -> np.ndarray:
-    """A repeated name has no place."""
-    names, places = pd.Index(names), pd.Series(np.arange(len(among)), among)
-    found = places[~places.index.duplicated(keep=False)].reindex(names, fill_value=-1)
-    return np.where(names.duplicated(keep=False), -1, found)
+    own = _numbered(names)
+    return np.where(own.get_level_values(0).isin(MISSING), -1, _numbered(among).get_indexer(own))
+
+
+def _numbered(names: Any) -> pd.MultiIndex:
+    """A repeated name is matched in order, and only to as many repeats: else any could be meant."""
+    names = pd.Series(np.asarray(names, object).astype(str))
+    alike = names.groupby(names)
+    return pd.MultiIndex.from_arrays([names, alike.cumcount(), alike.transform("size")])
+
+
+def _keys(lists: Sequence[GeneList]) -> tuple[list[list[tuple[str, str]]], bool]:
+    """Each gene's id or, without one, its name, as a pair; and whether ids are used at all."""
+    with_ids = [genes for genes in lists if genes.ids is not None]
+    # Ids from different databases match nothing.
+    by_id = bool(with_ids) and all(_overlap(with_ids[0].ids, each.ids) for each in with_ids)
+    known, keys = _ids_by_name(with_ids if by_id else []), []
+    for genes in lists:
+        ids = genes.ids if by_id and genes.ids else [""] * len(genes.names)
+        ids = [own or known.get(name, "") for own, name in zip(ids, genes.names, strict=True)]
+        keys.append([(i, "" if i else name) for i, name in zip(ids, genes.names, strict=True)])
+    return keys, by_id
 
 
 def _overlap(first: list[str] | None, second: list[str] | None) -> bool:
@@ -133,13 +154,13 @@ def _overlap(first: list[str] | None, second: list[str] | None) -> bool:
 
 
 def _ids_by_name(lists: Sequence[GeneList]) -> dict[str, str]:
-    """A name that several ids have leads to none."""
+    """The id of each name, and of each id. A name that several ids have leads to none."""
     ids: dict[str, str] = {}
     for genes in lists:
         for name, own in zip(genes.names, genes.ids or (), strict=True):
             if own and ids.setdefault(name, own) != own:
                 ids[name] = ""
-    return ids
+    return {own: own for genes in lists for own in genes.ids or ()} | ids
 
 
 def _require_one_species(lists: Sequence[GeneList], paths: Sequence[Path]) -> None:
@@ -156,7 +177,7 @@ def _require_one_species(lists: Sequence[GeneList], paths: Sequence[Path]) -> No
 def _require_overlap(
     columns: list[np.ndarray], names: list[str], lists: Sequence[GeneList], paths: Sequence[Path]
 ) -> None:
-    """With the sample whose genes are the most usual ones. Any species may have spike-ins."""
+    """Each sample must share genes with the most usual one. Spike-ins do not count."""
     is_gene = np.array([not name.startswith("ERCC-") for name in names])
     own = [np.unique(each[is_gene[each]]) for each in columns]
     n_samples = np.bincount(np.concatenate(own), minlength=len(names))
