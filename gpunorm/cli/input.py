@@ -35,6 +35,10 @@ from gpunorm.pp.reading import counts_of, other_features, own_genes
 from gpunorm.pp.writing import record
 from gpunorm.stats.tallies import CellLimits, Request, tally
 
+#: The default budget of a study's counts.
+MOST_BYTES = 10**9
+#: The counts go to a cluster in blocks of about this size, and in at least so many.
+ENTRIES_PER_BLOCK, LEAST_BLOCKS = 10_000_000, 16
 LIMITS = ("min_counts", "min_genes", "min_cells")
 READING_OPTIONS = ("genome", "feature_types", "cells_in_rows", "annotation")
 
@@ -109,7 +113,7 @@ def counted(source: Input, arguments: argparse.Namespace) -> tuple[AnnData, str 
 
 
 def _filtered(source: Input, arguments: argparse.Namespace, device: Device) -> Input:
-    """Matrices on disk stay there, and are cut as they are read."""
+    """Applies the filters. Matrices on disk stay there, and are cut as they are read."""
     work, layer = counted(source, arguments)
     cells, genes, totals = _good_cells_and_genes(work, layer, arguments, device)
     kept = [f"{mask.sum():,} of {len(mask):,}" for mask in (cells, genes)]
@@ -132,7 +136,7 @@ def _filtered(source: Input, arguments: argparse.Namespace, device: Device) -> I
 def _good_cells_and_genes(
     adata: AnnData, layer: str | None, arguments: argparse.Namespace, device: Device
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Their masks, and every cell's total. Features that are not genes neither count nor go."""
+    """The masks of what is kept, and each cell's total. Other features neither count nor go."""
     own = own_genes(adata)
     limits = CellLimits(own, arguments.min_counts or 0, arguments.min_genes or 0)
     request = Request(cell_totals=True, cell_detections=True, gene_detections=True)
@@ -159,17 +163,11 @@ def _good_cells_and_genes(
     return cells, genes | known_spike_ins(adata) | other_features(adata), totals
 
 
-# Many inputs: joins them into one temporary file, which the command then streams.
-
-
-MOST_BYTES = 10**9
-
-
 @contextmanager
 def opened_study(
     found: Found, arguments: argparse.Namespace, options: Mapping[str, Any]
 ) -> Iterator[Input]:
-    """In the output's format, so that the file can become the output."""
+    """Joins the samples into one temporary file, in the output's format, to be streamed."""
     for sample in found.samples:
         own = sample.path.resolve()
         for output in filter(None, [arguments.output, getattr(arguments, "tsv", None)]):
@@ -198,7 +196,7 @@ def _join(
 
 
 def _check(is_filtered: bool, path: Path, adata: AnnData, element: str, matrix: Any) -> None:
-    """Among the joined cells, one normalized or unfiltered sample could pass unnoticed."""
+    """Checks one sample. Among the joined cells, a normalized or unfiltered one could pass."""
     logged: dict[str, Any] = {"log1p": {}} if element == "X" and "log1p" in adata.uns else {}
     try:
         counts = counts_of(
@@ -213,7 +211,7 @@ def _check(is_filtered: bool, path: Path, adata: AnnData, element: str, matrix: 
 
 
 def study_budget(source: Input) -> AbstractContextManager[Any]:
-    """For opening the counts. A study's tables need room, and its joined file is quick to read."""
+    """Limits the memory of a study's counts: its tables need room, and its file reads quickly."""
     if not source.n_samples or settings.memory is not None:
         return nullcontext()
     return settings.override(memory=min(Budget.current().total, MOST_BYTES))
@@ -230,15 +228,8 @@ def is_study(adata: AnnData) -> bool:
     return "study" in adata.uns.get("gpunorm", {}) and SAMPLE in adata.obs
 
 
-# `--scheduler`: joins a Dask cluster, and hands the counts to its workers.
-
-
-ENTRIES_PER_BLOCK = 10_000_000
-LEAST_BLOCKS = 16
-
-
 @contextmanager
-def joined(address: str, paths: list[Path]) -> Iterator[None]:
+def on_cluster(address: str, paths: list[Path]) -> Iterator[None]:
     """Makes the cluster Dask's current scheduler. `paths` are the inputs."""
     if find_spec("distributed") is None:
         raise InputError('--scheduler needs Dask. Install gpunorm with `pip install ".[dask]"`.')
@@ -276,7 +267,7 @@ def _require_of_workers(client: Any, lack: str, test: Any, subject: str) -> None
 
 @contextmanager
 def counts_as_dask(source: Input, layer: str | None) -> Iterator[None]:
-    """While the counts are opened. Afterwards the input is as it was, to be copied as it is."""
+    """Makes the counts a Dask array while they are opened, and then puts the input's own back."""
     adata = source.adata
     matrix = adata.X if layer is None else adata.layers.get(layer)
     if matrix is None or 0 in adata.shape:  # which opening reports

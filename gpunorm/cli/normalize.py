@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def check_options(arguments: argparse.Namespace) -> None:
-    """Before the input is read, which can take minutes."""
+    """Checks the options before the input is read, which can take minutes."""
     method = method_named(arguments.method)
     method.with_defaults(method_options(arguments))
     check_target_sum(arguments.target_sum, method)
@@ -48,7 +48,7 @@ def takes(arguments: argparse.Namespace, option: str) -> bool:
 
 
 def with_batch(arguments: argparse.Namespace, adata: AnnData) -> argparse.Namespace:
-    """For the size factors, whose method may have no use for the default batch."""
+    """The arguments for the size factors, whose method may have no use for the default batch."""
     is_wanted = takes(arguments, "batch") and "batch" not in dict(arguments.option)
     batch = batch_column(arguments, adata) if is_wanted else None
     return argparse.Namespace(**vars(arguments) | {"batch": batch})

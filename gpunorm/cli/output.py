@@ -18,7 +18,7 @@ from gpunorm.cli.input import (
     counts_path,
     inputs_in_words,
     is_study,
-    joined,
+    on_cluster,
     opened,
     study_budget,
     with_settings,
@@ -47,7 +47,7 @@ def rewriting(arguments: argparse.Namespace, device: Device) -> Iterator["Job"]:
     _check_report(arguments)
     with with_settings(arguments), ExitStack() as stack:
         if arguments.scheduler is not None:
-            stack.enter_context(joined(arguments.scheduler, arguments.inputs))
+            stack.enter_context(on_cluster(arguments.scheduler, arguments.inputs))
         with stage("Checked the counts"):
             job = Job(arguments, stack.enter_context(opened(arguments, device)), device)
         if not arguments.results_only:
@@ -75,7 +75,7 @@ class Job:
                 f"--log-in-x needs the name {LOG_LAYER!r}, which a layer has. Rename it."
             )
         is_carried_back = self.adata is not source.adata and not arguments.results_only
-        #: Of the input's genes among those of raw, where the results are to be carried back.
+        #: The places of the input's genes in raw, if results are to be carried back from there.
         self._places = places_in_raw(source.adata) if is_carried_back else None
         self._has_own_genes = self.adata.var_names.equals(source.adata.var_names)
         is_local = arguments.scheduler is None
@@ -200,7 +200,7 @@ def _in_python(path: str) -> str:
 def _say_what_is_next(
     arguments: argparse.Namespace, adata: AnnData, written: Collection[str], counts: str
 ) -> None:
-    """`written` are the paths of the results, and `counts` that of the counts."""
+    """Prints where the results are, and what to call next. `written` and `counts` are paths."""
     values = next((path for path in written if path.startswith("layers/") and path != COUNTS), None)
     # A method's own results can be in obsm too, but `project` writes nothing else there.
     prefix = "obsm/" if arguments.command == "project" else "obsm/X_"
@@ -255,7 +255,7 @@ def _reporting(
     totals: np.ndarray,
     results: Collection[str],
 ) -> Iterator[None]:
-    """The page is drawn first, and appears only if the block succeeds."""
+    """Draws the page of `--report`, which is written only if the block succeeds."""
     if arguments.report is None:
         yield
         return

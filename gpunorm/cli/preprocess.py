@@ -78,7 +78,7 @@ def _announce_genes(adata: AnnData) -> None:
 def _sctransform(
     adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace
 ) -> None:
-    """It chooses its own genes."""
+    """Embeds the cells by sctransform, which chooses its own genes."""
     options = {name: getattr(arguments, name) for name in ("n_top_genes", "n_comps", "batch")}
     given = {name: value for name, value in options.items() if value is not None}
     with stage("Chose the genes and embedded the cells by sctransform"):

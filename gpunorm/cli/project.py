@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _read_reference(arguments: argparse.Namespace) -> Any:
-    """Before the query, which can take minutes to read."""
+    """Reads the reference before the query, which can take minutes."""
     path, output = arguments.reference, arguments.output.resolve()
     if output in (path.resolve(), *path.resolve().parents) or path.resolve() in output.parents:
         raise InputError(f"{arguments.output} would change the reference. Choose another name.")

@@ -29,13 +29,11 @@ from gpunorm.matrix.disk.files import reading
 from gpunorm.matrix.disk.writing import Writer, create_array, hdf5_writer, write_blocks, write_rows
 from gpunorm.matrix.subset import Subset
 
-# Copies elements, known to anndata or not, between HDF5 files and zarr stores.
-
 
 def copy_element(
     writer: Writer, path: str, element: Any, options: dict[str, Any], leave_out: Any = ()
 ) -> None:
-    """`path` is "" for the root. Arrays of numbers are copied a block at a time."""
+    """Copies an element, known to anndata or not, to HDF5 or zarr. `path` is "" for the root."""
     if hasattr(element, "keys"):
         if path:
             writer.start(lambda root: root.require_group(path))
@@ -63,7 +61,7 @@ def _copy_numbers(writer: Writer, path: str, array: Any, options: dict[str, Any]
 
 
 def _read_small(array: Any) -> Any:
-    """Text, records and scalars, which each format stores in its own way."""
+    """Reads text, records and scalars, which each format stores in its own way."""
     with reading(), warnings.catch_warnings():
         warnings.simplefilter("ignore", anndata.OldFormatWarning)
         if "encoding-type" in array.attrs:
@@ -233,7 +231,7 @@ def _is_self_contained(file: h5py.File) -> bool:
 
 
 def _copy(source: Path, target: Path, may_link: bool, abandoned: threading.Event) -> None:
-    """Without their permissions, since the input may be read-only."""
+    """Copies files without their permissions, since the input may be read-only."""
     if source.is_dir():
         target.mkdir()
         for entry in source.iterdir():

@@ -90,7 +90,7 @@ def _species(ids: list[str]) -> str | None:
 
 
 def match(lists: Sequence[GeneList], paths: Sequence[Path]) -> Matching:
-    """Samples with equal lists may share one object, which is then looked at once."""
+    """Matches the samples' genes. Equal lists may be one object, which is then looked at once."""
     _require_one_species(lists, paths)
     distinct = {id(genes): genes for genes in lists}
     found, by_id = _keys(list(distinct.values()))
@@ -193,11 +193,8 @@ def _require_overlap(
             )
 
 
-# Moves the columns of a CSR matrix to the places that their genes have in another list.
-
-
 def renumbered(matrix: sp.csr_matrix, places: np.ndarray, width: int) -> sp.csr_matrix:
-    """Columns with the same place are added up, and those with -1 are left out."""
+    """Moves each column to its place, or drops it for -1. Those that meet are added up."""
     values, genes = np.empty(matrix.nnz, matrix.dtype), np.empty(matrix.nnz, np.int32)
     offsets = np.zeros(matrix.shape[0] + 1, np.int64)
     given = matrix.data, matrix.indices, matrix.indptr

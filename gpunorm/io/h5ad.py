@@ -22,8 +22,6 @@ from gpunorm.io.inputs import BLOCK_ENTRIES, Reading, assemble, hdf5_values, spa
 from gpunorm.io.slots import AXES, follows_axes, from_slots, slots_of
 from gpunorm.matrix.disk.files import check_all_stored
 
-# Opens an h5ad file or a zarr store, and leaves its matrices on disk.
-
 
 @dataclass(frozen=True)
 class Dropped:
@@ -36,6 +34,8 @@ class Dropped:
 
 @dataclass(frozen=True)
 class Input:
+    """What a command has opened."""
+
     adata: anndata.AnnData
     #: The h5ad file or zarr store, if the input is one.
     root: Any = None
@@ -44,7 +44,7 @@ class Input:
     is_partial: bool = False
     #: How another format was understood, and what was left out.
     notes: Sequence[str] = ()
-    #: How many were joined, with their counts in X. 0 for a single input.
+    #: How many samples were joined, with their counts in X; or 0 for a single input.
     n_samples: int = 0
     #: Whether `root` is the command's own file, which may become the output.
     is_temporary: bool = False
@@ -55,6 +55,7 @@ class Input:
 
 @contextmanager
 def opened_anndata(path: Path, kind: str) -> Iterator[Input]:
+    """Opens an h5ad file or a zarr store, and leaves its matrices on disk."""
     with ExitStack() as files:
         with _reading(path):
             found = _open_anndata(path, kind, files)
@@ -128,11 +129,8 @@ def with_all_that_follows_axes(source: Input) -> anndata.AnnData:
 
 def _unloaded(element: Any) -> Any:
     is_numeric = not hasattr(element, "keys") and element.dtype.kind in "biufc" and element.size
-    return _matrix(element) if is_numeric or _is_sparse(element) else read_elem(element)
-
-
-def _is_sparse(element: Any) -> bool:
-    return element.attrs.get("encoding-type") in ("csr_matrix", "csc_matrix")
+    is_sparse = element.attrs.get("encoding-type") in ("csr_matrix", "csc_matrix")
+    return _matrix(element) if is_numeric or is_sparse else read_elem(element)
 
 
 def _is_matrix(element: Any) -> bool:
@@ -146,11 +144,16 @@ def _matrix(element: Any) -> Any:
 
 
 @contextmanager
+def _accepting_old_layouts() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        warnings.simplefilter("ignore", anndata.OldFormatWarning)
+        yield
+
+
+@contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", anndata.OldFormatWarning)
-            warnings.simplefilter("ignore", FutureWarning)
+        with _accepting_old_layouts():
             yield
     except (MemoryError, InputError):
         raise
@@ -158,9 +161,6 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(
             f"Could not read {path}: it is damaged, or does not hold an AnnData ({error})."
         ) from error
-
-
-# AnnData's own formats, which are read as they were saved.
 
 
 def is_zarr_store(path: Path) -> bool:
@@ -179,9 +179,7 @@ def read_zarr(path: Path) -> Reading:
 
 
 def _read(reader: Callable[[Path], anndata.AnnData], path: Path, name: str) -> Reading:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", anndata.OldFormatWarning)
-        warnings.simplefilter("ignore", FutureWarning)
+    with _accepting_old_layouts():
         return Reading(with_names(reader(path)), [name])
 
 
@@ -193,15 +191,13 @@ def with_names(adata: anndata.AnnData) -> anndata.AnnData:
     return adata
 
 
-# Loom files, which hold genes x cells densely.
-
-
-#: The attributes that hold the names, best first.
+#: The attributes of a loom file that hold the names, best first.
 CELL_NAMES = ["CellID", "obs_names", "cell_id", "cell_names", "Barcode"]
 GENE_NAMES = ["Gene", "var_names", "gene_name", "gene_names", "Accession"]
 
 
 def read_loom(path: Path) -> Reading:
+    """Reads a loom file, which holds genes x cells densely."""
     with h5py.File(path, "r") as file:
         X = _cells_by_genes(file["matrix"])
         obs, obsm = _attributes(file.get("col_attrs", {}), X.shape[0], CELL_NAMES)

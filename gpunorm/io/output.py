@@ -14,7 +14,7 @@ SECONDS_BETWEEN_FLUSHES = 0.05
 
 
 def check_output(path: Path, overwrite: bool) -> None:
-    """Fail now, rather than after the work."""
+    """Refuses a path that cannot be written now, rather than after the work."""
     if path.suffix.lower() == ".zarr":
         from gpunorm.io.h5ad import is_zarr_store  # brings anndata, which the demo can spare
 
@@ -55,7 +55,7 @@ def replacing(path: Path, overwrite: bool) -> Iterator[Path]:
 
 @contextmanager
 def temporary_beside(path: Path) -> Iterator[Path]:
-    """A free name. What is left under it is removed."""
+    """Yields a free name beside the path, and afterwards removes what is left under it."""
     partial = path.resolve().with_name(f".gpunorm-{secrets.token_hex(4)}.partial{path.suffix}")
     done = threading.Event()
     try:

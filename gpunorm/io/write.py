@@ -42,6 +42,7 @@ def save(
     compression: str | None,
     duplicate: Duplicate | None,
 ) -> None:
+    """Writes the input with all that has changed since `before`."""
     options = {"compression": compression} if compression else {}
     if not source.is_partial:
         with writing(path) as writer:
@@ -72,7 +73,7 @@ def save(
 def save_results(
     adata: anndata.AnnData, before: Snapshot, path: Path, compression: str | None
 ) -> None:
-    """The tables of cells and genes, and what is new, without any matrix of cells x genes."""
+    """Writes the tables of cells and genes and what is new, without any matrix of cells x genes."""
     options = {"compression": compression} if compression else {}
     new = before.changed(adata).items()
     elements: dict[str, Any] = {
@@ -139,7 +140,7 @@ def _write_whole(
 
 
 def _without_slashes(table: pd.DataFrame, path: str) -> pd.DataFrame:
-    """Old files have such columns, but anndata no longer writes them."""
+    """Renames the columns with a slash, which old files have but anndata no longer writes."""
     names = list(table.columns)
     for place, name in enumerate(table.columns):
         if "/" in str(name):
@@ -158,7 +159,7 @@ def mark_as_anndata(root: Any) -> None:
 
 
 def _mark_as_matrix(root: Any, path: str, matrix: Any) -> None:
-    """Old layouts lack these attributes."""
+    """Adds the attributes of a matrix, which old layouts lack."""
     root[path].attrs.update(encoding_of(getattr(matrix, "format", None), matrix.shape))
 
 

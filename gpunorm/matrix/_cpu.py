@@ -19,12 +19,9 @@ from gpunorm.matrix.rows import (
     Rows,
 )
 
-ROWS_PER_TASK = 1024
-# See `Segments` in row_ops.py.
+ROWS_PER_TASK, VALUES_PER_TASK = 1024, 1 << 20
+# How `sums_by_group` in row_ops.py cuts a group of rows.
 ROWS_PER_SEGMENT, MOST_SEGMENTS = 1024, 64
-
-
-# Sums over rows and genes, and the validating pass, in Numba.
 
 
 def for_rows(
@@ -40,7 +37,7 @@ def for_rows(
 def for_segments(
     compiled: Callable[..., None], rows: Rows, per_row: Array, offsets: np.ndarray, *last: Any
 ) -> None:
-    """Run `compiled(rows, per_row, *last)` on each segment; the very last, on its sums."""
+    """Run `compiled(rows, per_row, *last)` on each segment. The last array has a row for each."""
     *shared, sums = last
 
     def add_up(segment: int) -> None:
@@ -62,7 +59,7 @@ def survey_rows(rows: Rows) -> tuple[Array, Array]:
 
 
 def index_flags(rows: Rows) -> Array:
-    """Those of the survey that need no look at the values."""
+    """The survey's flags for faults in each row's genes, without a look at the values."""
     for_rows(_all_index_flags, rows, (flags := np.empty(len(rows), np.int32),), rows.n_genes)
     return flags
 
@@ -136,9 +133,6 @@ def _add_weighted_rows(rows: RowArrays, weights: Array, sums: Array) -> None:
             sums[rows.genes[entry]] += rows.values[entry] * weight
 
 
-# Picks a row's entries of the chosen genes, for Numba kernels.
-
-
 @inner_kernel
 def gather_chosen(
     rows: RowArrays, row: int, columns: Array, found: Array, places: Array
@@ -153,9 +147,6 @@ def gather_chosen(
         found[n_found], places[n_found] = rows.values[entry], column
         n_found += np.uint64(column >= 0)
     return n_found
-
-
-# Counts and copies the entries of chosen genes, in Numba.
 
 
 def count_chosen(rows: Rows, columns: Array) -> Array:
@@ -213,10 +204,8 @@ def _copy_row(
         entry += np.uint64(1)
 
 
-# The random split of counts, in Numba. kernels/resampling.cu makes the same draws.
-
-
-# Larger counts are split by the normal approximation.
+# The random split of counts makes the same draws as kernels/resampling.cu. A count is split by a
+# toss for each molecule or, if it is larger than this, by the normal approximation.
 MOST_TOSSES = 64
 STEP = np.uint64(0x9E3779B97F4A7C15)
 
@@ -270,17 +259,11 @@ def _uniform(key: np.uint64, number: int) -> float:
 
 @kernel
 def _mixed(bits: np.uint64) -> np.uint64:
-    """A step of SplitMix64."""
+    """Scrambles the bits by a step of SplitMix64."""
     bits += STEP
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return bits ^ bits >> np.uint64(31)
-
-
-# Scaling and log(1 + x), in Numba.
-
-
-VALUES_PER_TASK = 1 << 20
 
 
 def scale_rows(rows: Rows, multipliers: Array, take_log: bool, out: Array) -> None:

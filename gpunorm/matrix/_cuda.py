@@ -11,13 +11,10 @@ from gpunorm.matrix.rows import Rows
 WARPS_PER_BLOCK = 4
 # With more genes than bits, some share a bit, and a row may be checked for duplicates in vain.
 MOST_BITMAP_WORDS = 3000
-# See row_ops.py. A long group has two blocks for each multiprocessor of an H100.
+# For `sums_by_group`. A long group has two blocks for each multiprocessor of an H100.
 ROWS_PER_SEGMENT, MOST_SEGMENTS = 128, 264
 # As in kernels/common.cuh.
 MOST_SEGMENT_THREADS = 512
-
-
-# Sums over rows and genes, and the validating pass, in CUDA.
 
 
 def for_rows(file: str, kernel: str, rows: Rows, *arguments: Any, **options: int) -> None:
@@ -76,9 +73,6 @@ def weighted_gene_sums(rows: Rows, weights: Array, offsets: np.ndarray, sums: Ar
     for_segments("counts.cu", "weighted_gene_sums", rows, weights, offsets, sums)
 
 
-# Counts and copies the entries of chosen genes, in CUDA.
-
-
 def count_chosen(rows: Rows, columns: Array) -> Array:
     lengths = rows.device.xp.empty(len(rows), np.int64)
     for_rows("selection.cu", "count_chosen", rows, columns, lengths)
@@ -90,14 +84,8 @@ def copy_chosen(rows: Rows, columns: Array, out: Rows) -> None:
     for_rows("selection.cu", "copy_chosen", rows, *arguments)
 
 
-# The random split of counts, in CUDA.
-
-
 def split_rows(rows: Rows, cells: Array, seed: int, tilts: Array, second: bool, half: Rows) -> None:
     for_rows("resampling.cu", "split_rows", rows, cells, Split(seed, tilts, second), half)
-
-
-# Launches kernels/scaling.cu.
 
 
 def scale_rows(rows: Rows, multipliers: Array, take_log: bool, out: Array) -> None:

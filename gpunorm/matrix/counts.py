@@ -12,21 +12,21 @@ from gpunorm.base.errors import InputError
 from gpunorm.base.options import Seed, as_generator
 from gpunorm.device import Array
 from gpunorm.matrix import _cpu, _cuda
-from gpunorm.matrix.row_ops import gene_totals
+from gpunorm.matrix.row_ops import empty_rows, gene_totals
 from gpunorm.matrix.rows import N_TEMPORARIES, Rows, entries_of, tiles_of
 from gpunorm.matrix.source import RowMatrix
 
+CELLS_PER_READ, N_RUNS, RUN_LENGTH = 8, 4, 64
 NO_GENE_LEFT = (
     "No gene is left: all of the chosen genes are spike-ins, or other features such as antibodies. "
     "To work on those, take them out as a matrix of their own."
 )
 
 
-# Validated counts, with their genes and totals.
-
-
 @dataclass(frozen=True)
 class Counts(RowMatrix):
+    """A matrix that has passed the checks of counts, with the genes that count and the totals."""
+
     #: The genes that count. Methods leave the others out of everything that they estimate.
     genes: np.ndarray
     #: Each cell's total over those genes.
@@ -67,16 +67,10 @@ class Counts(RowMatrix):
         return self.stack(lambda rows: row_totals(rows, on_device))
 
 
-# Reads some of the cells, from wherever the counts lie.
-
-
-CELLS_PER_READ, N_RUNS, RUN_LENGTH = 8, 4, 64
-
-
 def map_sample(
     counts: RowMatrix, cells: np.ndarray, function: Callable[..., Any], *per_cell: np.ndarray
 ) -> list[Any]:
-    """`function(rows, *per_cell)` for consecutive parts of the given cells."""
+    """Runs `function(rows, *per_cell)` on consecutive parts of the given cells."""
     return list(
         counts.map_groups(
             lambda rows, _, *values: function(rows, *values),
@@ -98,7 +92,7 @@ def spread_sample(matrix: RowMatrix) -> scipy.sparse.csr_matrix:
 
 
 def rows_on_host(counts: RowMatrix, cells: np.ndarray) -> scipy.sparse.csr_matrix:
-    """In float64, without explicit zeros."""
+    """The given cells as a float64 CSR matrix without explicit zeros."""
 
     def in_tiles(rows: Rows) -> list[scipy.sparse.csr_matrix]:
         return [_on_host(rows[tile]) for tile in tiles_of(rows, n_arrays=N_TEMPORARIES)]
@@ -115,22 +109,15 @@ def _on_host(rows: Rows) -> scipy.sparse.csr_matrix:
     return scipy.sparse.csr_matrix((values, places), (len(rows), rows.n_genes))
 
 
-# A few of the cells, with only the genes that count.
-
-
 def evenly(cells: np.ndarray, most: int) -> np.ndarray:
-    """At most this many, from all parts of the list."""
+    """At most so many of the cells, taken from all parts of the list."""
     return cells[np.linspace(0, len(cells) - 1, min(most, len(cells))).round().astype(int)]
 
 
 def sample_of_genes(counts: Counts, cells: np.ndarray, most: int) -> scipy.sparse.csr_matrix:
+    """A few of the cells on the host, with only the genes that count."""
     sample = rows_on_host(counts, evenly(cells, most))
     return sample if counts.genes.all() else sample[:, counts.genes]
-
-
-# Deals every count at random into two halves, which are made a chunk at a time when used.
-# A draw depends on the seed, the cell and the gene alone: not on the chunks, the form of the matrix
-# or the device.
 
 
 def split_counts(
@@ -141,6 +128,9 @@ def split_counts(
     The split is binomial, so the halves of Poisson counts are independent. Given each gene's
     negative binomial dispersion, it is wider, so that the halves of such counts are uncorrelated.
     The fraction of a count goes whole to one half.
+
+    The halves are made a chunk at a time when they are used. A draw depends on the seed, the cell
+    and the gene alone: not on the chunks, the form of the matrix or the device.
     """
     seed = int(as_generator(rng).integers(1 << 62))
     dispersions = np.zeros(counts.n_genes) if dispersions is None else dispersions
@@ -148,21 +138,14 @@ def split_counts(
     tilts = np.sqrt(dispersions / (1 + dispersions)) / 2
 
     def half(second: bool) -> Counts:
-        return replace(counts, resample=partial(_half, seed, tilts, second)).summed_over(
-            counts.genes
-        )
+        resampled = replace(counts, resample=partial(_half, seed, tilts, second))
+        return resampled.summed_over(counts.genes)
 
     return half(False), half(True)
 
 
 def _half(seed: int, tilts: np.ndarray, second: bool, rows: Rows, cells: Array) -> Rows:
-    """The entries of the result lie in row order, without gaps."""
-    device, xp = rows.device, rows.device.xp
-    lengths = rows.ends - rows.starts
-    ends = xp.cumsum(lengths)
-    n_entries = int(ends[-1])  # synchronizes
-    values, genes = xp.empty(n_entries, rows.values.dtype), xp.empty(n_entries, np.int32)
-    half = Rows(device, rows.n_genes, values, genes, ends - lengths, ends)
-    split_rows = device.kernels(_cpu, _cuda).split_rows
-    split_rows(rows, cells, seed, device.asarray(tilts), second, half)
+    """One half of the rows' counts, whose entries lie in row order, without gaps."""
+    device, half = rows.device, empty_rows(rows, rows.ends - rows.starts, rows.n_genes)
+    device.kernels(_cpu, _cuda).split_rows(rows, cells, seed, device.asarray(tilts), second, half)
     return half

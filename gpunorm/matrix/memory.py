@@ -15,13 +15,16 @@ from gpunorm.matrix.rows import Rows, rows_from_dense, value_dtype
 from gpunorm.matrix.source import CellArrays, Matrix, RowFunction, Source
 
 BYTES_PER_ROW = 16
-
-
-# Sparse counts in host or GPU memory.
+# A dense block without zeros needs its copy, the positions and their remainders, values and genes.
+BYTES_PER_ENTRY = 40
+# One that keeps its zeros needs no positions, but room for a result.
+BYTES_PER_FULL_ENTRY = 20
+# These are few enough to be added up in float32.
+COLUMNS_PER_TILE = 256
 
 
 def as_csr(matrix: Any, home: Device) -> Any:
-    """Converting COO adds up duplicates, which must not overflow a small integer type."""
+    """The matrix as CSR. Adding up the duplicates of COO must not overflow a small integer type."""
     if matrix.format == "coo" and matrix.dtype != value_dtype(matrix.dtype):
         values = home.asarray(matrix.data, value_dtype(matrix.dtype))
         matrix = type(matrix)((values, (matrix.row, matrix.col)), shape=matrix.shape)
@@ -50,14 +53,16 @@ def sparse_type(like: Matrix, home: Device, layout: str) -> Any:
 
 
 class SparseSource(Source):
-    """Chunks are views where the device holds the whole matrix, and converted copies otherwise."""
+    """A sparse matrix in host or GPU memory.
+
+    Chunks are views where the device holds the whole matrix, and converted copies otherwise.
+    """
 
     def __init__(self, matrix: Any, home: Device, device: Device) -> None:
         super().__init__(matrix, home, device)
         offsets = check_sparse(matrix, home, column_indices=False)  # the survey checks those
         self._format = matrix.format
-        is_array = isinstance(matrix, home.sparse.sparray)
-        self._csr_type = home.sparse.csr_array if is_array else home.sparse.csr_matrix
+        self._csr_type = sparse_type(matrix, home, "csr")
         self._use(as_csr(matrix, home), offsets)
 
     def _use(self, csr: Any, offsets: np.ndarray | None = None) -> None:
@@ -138,9 +143,8 @@ class SparseSource(Source):
                 return None
             upload = self.device.upload
             return self._rows(upload(values, self._dtype), upload(genes, np.int32), self._offsets)
-        return self._rows(
-            self._downloaded(values, self._dtype), self._downloaded(genes, np.int32), self._offsets
-        )
+        values, genes = self._downloaded(values, self._dtype), self._downloaded(genes, np.int32)
+        return self._rows(values, genes, self._offsets)
 
     def _downloaded(self, array: Array, dtype: Any) -> np.ndarray:
         copy = np.empty(self._n_entries, dtype)
@@ -170,7 +174,7 @@ class SparseSource(Source):
         device = self.device
         offsets = device.asarray(offsets, np.int64)
         values, genes = device.asarray(values, self._dtype), device.asarray(genes, np.int32)
-        return Rows(device, self.shape[1], values, genes, offsets[:-1], offsets[1:])
+        return Rows.of(device, self.shape[1], values, genes, offsets)
 
     def _bytes_of_first(self, n_rows: int) -> int:
         return int(self._offsets[n_rows]) * self._entry_bytes + n_rows * BYTES_PER_ROW
@@ -184,17 +188,8 @@ class SparseSource(Source):
         return self._csr_type((values, genes, offsets), shape=self.shape)
 
 
-# Dense matrices in host or GPU memory, as rows a chunk at a time.
-
-
-# A block without zeros: its copy, the positions and their remainders, the values and the genes.
-BYTES_PER_ENTRY = 40
-# Without the positions, and with room for a result.
-BYTES_PER_FULL_ENTRY = 20
-
-
 class DenseSource(Source):
-    """Its rows hold the non-zeros."""
+    """A dense matrix in host or GPU memory, whose rows are delivered as their non-zeros."""
 
     def __init__(self, matrix: Array, home: Device, device: Device) -> None:
         super().__init__(matrix, home, device)
@@ -230,15 +225,14 @@ class DenseSource(Source):
 
     def _block(self, cells: slice | np.ndarray) -> Array:
         if self._on_device is not None:
-            return self._on_device[
-                cells if isinstance(cells, slice) else self.device.asarray(cells)
-            ]
+            index = cells if isinstance(cells, slice) else self.device.asarray(cells)
+            return self._on_device[index]
         block = self._matrix[cells if isinstance(cells, slice) else self.home.asarray(cells)]
         return self.device.fetch(self.home.asarray(block, value_dtype(block.dtype)), self.home)
 
 
 class FullSource(DenseSource):
-    """Its rows hold every entry, and so are views of a matrix in C's order."""
+    """A dense matrix whose rows hold every entry, and so are views of a matrix in C's order."""
 
     def __init__(self, matrix: Array, home: Device, device: Device) -> None:
         super().__init__(matrix, home, device)
@@ -253,19 +247,15 @@ class FullSource(DenseSource):
             self._genes = xp.empty(block.size, np.int32)
             self._genes.reshape(block.shape)[...] = xp.arange(n_genes, dtype=np.int32)
         offsets, genes = xp.arange(len(block) + 1, dtype=np.int64) * n_genes, self._genes
-        return Rows(
-            self.device, n_genes, block.ravel(), genes[: block.size], offsets[:-1], offsets[1:]
-        )
+        return Rows.of(self.device, n_genes, block.ravel(), genes[: block.size], offsets)
 
     def computed(self, function: RowFunction, width: int | None, per_cell: CellArrays) -> Any:
         def fill(rows: Rows, *arrays: Array) -> None:
             function(rows, *arrays[:-1], arrays[-1] if width else arrays[-1].ravel())
 
         shape = self.shape[0], width or self.shape[1]
-        if not self.overwrites or (self._matrix.shape, self._matrix.dtype) != (
-            shape,
-            self.float_dtype,
-        ):
+        is_alike = self._matrix.shape == shape and self._matrix.dtype == self.float_dtype
+        if not (self.overwrites and is_alike):
             return super().computed(fill, shape[1], per_cell)
         block = self.home.xp.empty((0, shape[1]), self.float_dtype)
         for cells, rows, arrays in self.chunks(per_cell):
@@ -276,20 +266,16 @@ class FullSource(DenseSource):
         return self._matrix
 
 
-# Floats in host or GPU memory, whose values are overwritten where they lie.
-
-
-# Few enough to be added up in float32.
-COLUMNS_PER_TILE = 256
-
-
 class InPlaceSource(Source):
-    """Its rows have no genes. Without `by_row`, they are whatever runs the layout has."""
+    """Floats in host or GPU memory, whose values are overwritten where they lie.
+
+    Its rows have no genes. Without `by_row`, they are whatever runs the layout has.
+    """
 
     def __init__(self, matrix: Any, home: Device, device: Device, by_row: bool) -> None:
         super().__init__(matrix, home, device)
         self.matrix = matrix
-        #: Of a column-major array, as pandas leaves one. Copying its rows takes 25 times as long.
+        #: The parts of a column-major array, as pandas leaves one, whose rows are slow to copy.
         self.column_tiles: list[Array] = []
         if home.sparse.issparse(matrix):
             self._array = matrix.data[:, None]
@@ -310,13 +296,11 @@ class InPlaceSource(Source):
         return np.diff(self._offsets) * self.shape[1] * self._array.dtype.itemsize
 
     def read(self, cells: Any) -> Rows:
-        """A view where the layout allows, and otherwise a copy."""
+        """The rows are a view where the layout allows, and otherwise a copy."""
         values = self.device.fetch(self.home.asarray(self._part(cells)), self.home).ravel()
         bounds = self._offsets[cells.start : cells.stop + 1] - self._offsets[cells.start]
         bounds = self.device.asarray(bounds * self.shape[1], np.int64)
-        return Rows(
-            self.device, 0, values, self.device.xp.empty(0, np.int32), bounds[:-1], bounds[1:]
-        )
+        return Rows.of(self.device, 0, values, self.device.xp.empty(0, np.int32), bounds)
 
     def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any:
         for cells, rows, arrays in self.chunks(per_cell):

@@ -54,7 +54,7 @@ def as_counts(
 
 
 def may_have_duplicates(source: Source) -> bool:
-    """Also checks the indices."""
+    """Whether a row may hold a gene twice. Indices out of range are an error."""
     index_flags = source.device.kernels(_cpu, _cuda).index_flags
     flags = RowMatrix(source).stack(index_flags)
     check_structure(survey := Survey(np.zeros(len(flags)), flags))
@@ -62,7 +62,7 @@ def may_have_duplicates(source: Source) -> bool:
 
 
 def as_source(X: Matrix, device: Device, keep_zeros: bool = False) -> Source:
-    """`keep_zeros` is for dense values, which may have few."""
+    """The source for a matrix in any storage. With `keep_zeros`, dense rows hold every entry."""
     if isinstance(X, getattr(sys.modules.get("dask.array"), "Array", ())):
         from gpunorm.matrix.dask.blocks import checked_with_known_shape
         from gpunorm.matrix.dask.source import DaskSource
@@ -77,9 +77,8 @@ def as_source(X: Matrix, device: Device, keep_zeros: bool = False) -> Source:
     _check_shape_and_type(X)
     if on_disk:
         return DiskSource(X, home, device, keep_zeros)
-    return (SparseSource if is_sparse else FullSource if keep_zeros else DenseSource)(
-        X, home, device
-    )
+    kind = SparseSource if is_sparse else FullSource if keep_zeros else DenseSource
+    return kind(X, home, device)
 
 
 def _check_shape_and_type(X: Matrix) -> None:
@@ -114,16 +113,11 @@ def _survey(source: Source) -> Survey:
 
 
 def _survey_on_host(rows: Rows) -> list[np.ndarray]:
-    return [
-        rows.device.to_host(part) for part in rows.device.kernels(_cpu, _cuda).survey_rows(rows)
-    ]
-
-
-# Opens a matrix of any values, counts or not.
+    return list(map(rows.device.to_host, rows.device.kernels(_cpu, _cuda).survey_rows(rows)))
 
 
 def as_matrix(X: Matrix, device: DeviceLike, integers_as: Any = np.float32) -> RowMatrix:
-    """Only its structure is checked. The rows of a dense matrix keep their zeros."""
+    """Opens a matrix of any values, and checks only its structure. Dense rows keep their zeros."""
     source = as_source(X, resolve_device(device), keep_zeros=True)
     is_sparse = hasattr(X, "format")
     # Each block of a Dask array is looked at when it is computed.
@@ -134,11 +128,8 @@ def as_matrix(X: Matrix, device: DeviceLike, integers_as: Any = np.float32) -> R
     return RowMatrix(source)
 
 
-# Opens a matrix for work that reads it once, and that checks the indices as it goes.
-
-
 class _WholeRows(FullSource):
-    """Its rows have no `genes`, since listing them takes longer than adding up the values."""
+    """Dense rows without `genes`, since listing those takes longer than adding up the values."""
 
     def row_bytes(self) -> np.ndarray:
         return np.full(self.shape[0], value_dtype(self._matrix.dtype).itemsize * self.shape[1])
@@ -148,7 +139,7 @@ class _WholeRows(FullSource):
         block = self.device.asarray(self._matrix[cells]) if as_is else self._block(cells)
         n_genes = self.shape[1]
         offsets = self.device.xp.arange(len(block) + 1, dtype=np.int64) * n_genes
-        return Rows(self.device, n_genes, block.ravel(), self._genes, offsets[:-1], offsets[1:])
+        return Rows.of(self.device, n_genes, block.ravel(), self._genes, offsets)
 
 
 class _SparseRows(SparseSource):
@@ -168,9 +159,10 @@ def _is_read_as_it_is(dtype: np.dtype, source: Source) -> bool:
 
 
 def for_one_pass(X: Matrix, device: Device) -> Source:
-    """Rows may hold a gene twice, or one out of range. Those without `genes` hold all, in order.
+    """Opens a matrix for work that reads it once, and that checks the indices as it goes.
 
-    On the CPU, their values may be integers of any type.
+    Rows may hold a gene twice, or one out of range. Those without `genes` hold all, in order. On
+    the CPU, their values may be integers of any type.
     """
     home, on_disk = device_holding(X, device), is_on_disk(X)
     # What is not usable is refused further down.

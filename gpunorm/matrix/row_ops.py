@@ -1,7 +1,7 @@
 """Work on chunks of rows: copying some genes, moving and joining, and sums over cells."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,6 @@ from gpunorm.matrix import _cpu, _cuda
 from gpunorm.matrix.checks.structure import refuse
 from gpunorm.matrix.rows import Rows, columns_of
 
-# Copies some genes of some rows, so that later work does not have to skip the others.
-
 
 def selected(rows: Rows, columns: Array | None, width: int) -> Rows:
     """New rows of `width` genes, whose entries lie one after another in their former order.
@@ -22,12 +20,17 @@ def selected(rows: Rows, columns: Array | None, width: int) -> Rows:
     `columns` is on the device: each gene's new number or -1, as from `columns_of`. None keeps all.
     To choose rows, pass `rows[cells]`.
     """
-    xp, offsets = rows.device.xp, device_offsets(rows.device, selected_lengths(rows, columns))
-    n_entries = int(offsets[-1])  # synchronizes
-    values, genes = xp.empty(n_entries, rows.values.dtype), xp.empty(n_entries, np.int32)
-    result = Rows(rows.device, width, values, genes, offsets[:-1], offsets[1:])
+    result = empty_rows(rows, selected_lengths(rows, columns), width)
     copy_selected(rows, columns, result)
     return result
+
+
+def empty_rows(like: Rows, lengths: Array, n_genes: int) -> Rows:
+    """Room for rows of these lengths, with the device and the type of values of `like`."""
+    xp, offsets = like.device.xp, device_offsets(like.device, lengths)
+    n_entries = int(offsets[-1])  # synchronizes
+    values, genes = xp.empty(n_entries, like.values.dtype), xp.empty(n_entries, np.int32)
+    return Rows.of(like.device, n_genes, values, genes, offsets)
 
 
 def selected_lengths(rows: Rows, columns: Array | None) -> Array:
@@ -41,13 +44,14 @@ def selected_lengths(rows: Rows, columns: Array | None) -> Array:
 
 
 def copy_selected(rows: Rows, columns: Array | None, out: Rows) -> None:
-    """Into rows that have the `selected_lengths`."""
+    """Copies the chosen entries into rows that have the `selected_lengths`."""
     if len(out.values) and len(rows):
         columns = rows.device.xp.empty(0, np.int32) if columns is None else columns
         _kernels(rows).copy_chosen(rows, columns, out)
 
 
 def columns_of_mask(device: Device, genes: np.ndarray) -> Array | None:
+    """Each gene's new number or -1, on the device; or None if the mask keeps all genes."""
     return None if genes.all() else device.asarray(columns_of(np.flatnonzero(genes), len(genes)))
 
 
@@ -61,17 +65,17 @@ def _kernels(rows: Rows) -> Any:
     return rows.device.kernels(_cpu, _cuda)
 
 
-# Moves and joins rows that own their entries, which lie one row after another.
-
-
 def moved(rows: Rows, device: Device) -> Rows:
     arrays = {name: device.fetch(each, rows.device) for name, each in rows.arrays._asdict().items()}
     return replace(rows, device=device, **arrays)
 
 
 def joined(device: Device, parts: Iterable[Rows], expected: int = 0) -> Rows:
-    """On the host, where only the pages in use count, room for the `expected` entries is taken at
-    once and grows in place. So the entries are never held twice."""
+    """Joins rows that own their entries, which lie one row after another.
+
+    On the host, where only the pages in use count, room for the `expected` entries is taken at once
+    and grows in place. So the entries are never held twice.
+    """
     xp, on_device = device.xp, (moved(part, device) for part in parts)
     if device.kind != "cpu":
         held = list(on_device)
@@ -92,18 +96,7 @@ def joined(device: Device, parts: Iterable[Rows], expected: int = 0) -> Rows:
             filled += len(part.values)
         values, genes = values[:filled], genes[:filled]
     offsets = device_offsets(device, xp.concatenate(lengths))
-    return Rows(device, n_genes, values, genes, offsets[:-1], offsets[1:])
-
-
-# Sums over groups of rows, cut into segments so that even one group occupies a whole device.
-
-
-@dataclass(frozen=True)
-class Segments:
-    """Segment s is the rows from `offsets[s]` up to `offsets[s + 1]`, of the group `groups[s]`."""
-
-    offsets: np.ndarray
-    groups: np.ndarray
+    return Rows.of(device, n_genes, values, genes, offsets)
 
 
 def sums_by_group(
@@ -112,36 +105,35 @@ def sums_by_group(
     shape: tuple[int, ...],
     add_up: Callable[[np.ndarray, Array], None],
 ) -> Array:
-    """Groups x `shape`, where group g is the rows from `offsets[g]` up to `offsets[g + 1]`.
+    """The sums of each group, as groups x `shape`. Each offset is the first row of a group.
 
-    `add_up(offsets, sums)` does the same for some segments, into zeroed sums. How a group is cut
-    and added depends on its length alone, and so does the rounding.
+    Groups are cut into segments, so that even one occupies a whole device. `add_up(offsets, sums)`
+    adds up some segments, into zeroed sums. How a group is cut and added depends on its length
+    alone, and so does the rounding.
     """
     kernels = device.kernels(_cpu, _cuda)
-    segments = _cut(offsets, kernels.ROWS_PER_SEGMENT, kernels.MOST_SEGMENTS)
+    bounds, groups = _segments(offsets, kernels.ROWS_PER_SEGMENT, kernels.MOST_SEGMENTS)
     totals = device.xp.zeros((len(offsets) - 1, *shape))
-    for part in slices_of(len(segments.groups), device.chunk_bytes() // (2 * totals[0].nbytes)):
+    for part in slices_of(len(groups), device.chunk_bytes() // (2 * totals[0].nbytes)):
         sums = device.xp.zeros((part.stop - part.start, *shape))
-        add_up(segments.offsets[part.start : part.stop + 1], sums)
-        kernels.add_segments(device, sums, segments.groups[part], totals)
+        add_up(bounds[part.start : part.stop + 1], sums)
+        kernels.add_segments(device, sums, groups[part], totals)
         del sums  # so that the next part can take its memory
     return totals
 
 
-def _cut(offsets: np.ndarray, rows_per_segment: int, most_per_group: int) -> Segments:
+def _segments(offsets: np.ndarray, length: int, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets of the segments, and their groups. A group has at `most` so many."""
     lengths = np.diff(offsets)
-    in_group = np.minimum(-(-lengths // rows_per_segment), most_per_group)
+    in_group = np.minimum(-(-lengths // length), most)
     groups = np.repeat(np.arange(len(lengths)), in_group)
     index = np.arange(len(groups)) - offsets_of(in_group)[groups]
     starts = offsets[groups] + index * lengths[groups] // in_group[groups]
-    return Segments(np.append(starts, offsets[-1]).astype(np.int64), groups)
-
-
-# Each gene's sum over some rows.
+    return np.append(starts, offsets[-1]).astype(np.int64), groups
 
 
 def weighted_gene_sums(rows: Rows, weights: Array, offsets: np.ndarray) -> Array:
-    """Groups x genes, where group g is the rows from `offsets[g]` up to `offsets[g + 1]`."""
+    """Each gene's weighted sum, as groups x genes. Each offset is the first row of a group."""
     add_up = partial(rows.device.kernels(_cpu, _cuda).weighted_gene_sums, rows, weights)
     return sums_by_group(rows.device, offsets, (rows.n_genes,), add_up)
 

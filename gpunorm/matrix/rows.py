@@ -10,6 +10,10 @@ from gpunorm.device import Array, Device
 
 #: Kernels are compiled for these; other types are converted a chunk at a time.
 VALUE_DTYPES = (np.dtype(np.int32), np.dtype(np.float32), np.dtype(np.float64))
+#: About this many arrays of a tile's size are alive at once in work on its entries.
+N_TEMPORARIES = 16
+#: What a row holds, as bits. kernels/counts.cu has the same values.
+NEGATIVE, FRACTIONAL, GENE_OUT_OF_RANGE, MAYBE_DUPLICATE, HAS_ONE = 1, 2, 4, 8, 16
 
 
 def value_dtype(dtype: np.dtype) -> np.dtype:
@@ -44,6 +48,13 @@ class Rows:
     starts: Array  # int64
     ends: Array  # int64
 
+    @classmethod
+    def of(
+        cls, device: Device, n_genes: int, values: Array, genes: Array, offsets: Array
+    ) -> "Rows":
+        """The rows of CSR's three arrays."""
+        return cls(device, n_genes, values, genes, offsets[:-1], offsets[1:])
+
     def __len__(self) -> int:
         return len(self.starts)
 
@@ -60,8 +71,9 @@ class Rows:
 
     @property
     def numba_arrays(self) -> RowArrays:
-        """Unsigned indices spare Numba the test for negative ones, which stops vectorization.
+        """The arrays for a Numba kernel, as read-only views with unsigned indices.
 
+        Those spare Numba the test for negative ones, which stops vectorization.
         Read-only views protect the input, and give every input the same compiled signature.
         """
         views = RowArrays(
@@ -84,7 +96,7 @@ def rows_from_dense(device: Device, block: Array) -> tuple[Rows, Array]:
     offsets = offsets.astype(np.int64, copy=False)
     values = block.ravel()[positions].astype(value_dtype(block.dtype), copy=False)
     genes = (positions % n_genes).astype(np.int32)
-    return Rows(device, n_genes, values, genes, offsets[:-1], offsets[1:]), positions
+    return Rows.of(device, n_genes, values, genes, offsets), positions
 
 
 def columns_of(chosen: np.ndarray, n_genes: int) -> np.ndarray:
@@ -95,22 +107,15 @@ def columns_of(chosen: np.ndarray, n_genes: int) -> np.ndarray:
 
 
 def narrowed(array: Array) -> Array:
-    """Nearly all counts and gene numbers fit 16 bits, which halves what is held and sent."""
+    """The array in 16 bits if it fits them, as nearly all counts and gene numbers do."""
     with np.errstate(invalid="ignore"):
         narrow = array.astype(np.uint16)
     return narrow if (narrow == array).all() else array
 
 
-# Sparse rows as flat lists of entries, for methods that are written in array operations.
-
-
-#: About this many arrays of a tile's size are alive at once in work on its entries.
-N_TEMPORARIES = 16
-
-
 @dataclass(frozen=True)
 class Entries:
-    """Values may be zero."""
+    """Rows as flat lists, for methods that are written in array operations. Values may be zero."""
 
     rows: Array
     genes: Array
@@ -139,13 +144,3 @@ def tiles_of(rows: Rows, numbers_per_row: int = 0, n_arrays: int = 1) -> list[sl
     """Slices of rows whose entries, and further numbers, make arrays of a handy size."""
     lengths = rows.device.to_host(rows.ends - rows.starts)
     return slices_within(8 * n_arrays * (lengths + numbers_per_row), rows.device.tile_bytes())
-
-
-# What a row holds, as bits. kernels/counts.cu has the same values.
-
-
-NEGATIVE = 1
-FRACTIONAL = 2
-GENE_OUT_OF_RANGE = 4
-MAYBE_DUPLICATE = 8
-HAS_ONE = 16

@@ -21,15 +21,14 @@ CellArrays: TypeAlias = tuple[Array, ...]
 RowFunction: TypeAlias = Callable[..., Any]
 
 
-# A store of rows, and how functions are run over it. `RowMatrix` documents the operations.
-
-
 def members_of(blocks: list[slice], offsets: np.ndarray) -> list[slice]:
-    """For slices of groups, those of their members."""
+    """The slices of the groups' members, for slices of groups."""
     return [slice(int(offsets[block.start]), int(offsets[block.stop])) for block in blocks]
 
 
 class Source(ABC):
+    """A store of rows, and how functions are run over it. `RowMatrix` documents the operations."""
+
     #: Whether the matrix may be larger than memory. Such a source also has `blocks`.
     is_streamed = False
     shows_progress = True
@@ -67,7 +66,7 @@ class Source(ABC):
         """The given rows, in the given order."""
 
     def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any:
-        """For `computed`: a matrix in memory like the input, with new non-zeros."""
+        """Serves `computed` with a matrix in memory like the input, which has new non-zeros."""
         raise NotImplementedError
 
     def add_up_duplicates(self) -> None:
@@ -83,11 +82,11 @@ class Source(ABC):
         return n_bytes <= self.device.free_bytes() // 2
 
     def on_host(self) -> "Source | None":
-        """If each pass sends the rows to a GPU again: a source that leaves them on the host."""
+        """A source that leaves the rows on the host, if each pass sends them to a GPU again."""
         return None
 
     def in_background(self) -> "Source | None":
-        """If another thread may pass over the rows beside the caller: a source for it."""
+        """A source for another thread, if that may pass over the rows beside the caller."""
         return None
 
     def map(self, function: RowFunction, per_cell: CellArrays) -> Iterator[Any]:
@@ -119,7 +118,7 @@ class Source(ABC):
             yield function(self.read(cells[members]), groups, *self.values_of(per_member, members))
 
     def computed(self, function: RowFunction, width: int | None, per_cell: CellArrays) -> Any:
-        """`function(rows, *per_cell, out)` fills dense rows or, without a width, the non-zeros."""
+        """The matrix that `function(rows, *per_cell, out)` fills: `width` columns, or non-zeros."""
         if width is None:
             return self.transformed(function, per_cell)
         row_bytes = width * self.float_dtype.itemsize
@@ -137,7 +136,7 @@ class Source(ABC):
     def blocks(
         self, function: RowFunction, width: int | None, per_cell: CellArrays
     ) -> Iterator[Any]:
-        """The same, as consecutive blocks in host memory."""
+        """The result of `computed`, as consecutive blocks in host memory."""
         raise NotImplementedError
 
     def fill(self, target: Array, function: RowFunction, rows: Rows, arrays: CellArrays) -> None:
@@ -175,9 +174,6 @@ class Source(ABC):
         return tuple(self.device.asarray(array[cells]) for array in per_cell)
 
 
-# A matrix in any storage, and the ways to run a function over it.
-
-
 @dataclass(frozen=True)
 class _KeptAndSum:
     """Sources add up their chunks in order, so what is kept stays in order."""
@@ -194,11 +190,11 @@ class _KeptAndSum:
 
 @dataclass(frozen=True)
 class RowMatrix:
-    """A function that is run over the matrix gets a chunk of `Rows` and, on the device, that
-    chunk's part of each `per_cell` array.
+    """A matrix in any storage, and the ways to run a function over it.
 
-    It may run in another process. So it returns what it finds, changes nothing outside itself, and
-    refers to no `RowMatrix` and to no array with an entry for every cell.
+    The function gets a chunk of `Rows` and, on the device, that chunk's part of each `per_cell`
+    array. It may run in another process. So it returns what it finds, changes nothing outside
+    itself, and refers to no `RowMatrix` and to no array with an entry for every cell.
     """
 
     source: Source
@@ -218,11 +214,11 @@ class RowMatrix:
         return self.source.shape[1]
 
     def map(self, function: Callable[..., Result], *per_cell: Array) -> list[Result]:
-        """`function(rows, *per_cell)` for consecutive chunks of all cells."""
+        """The results of `function(rows, *per_cell)` for consecutive chunks of all cells."""
         return list(self.source.map(*self.bound(function, per_cell)))
 
     def stack(self, function: RowFunction, *per_cell: Array) -> np.ndarray:
-        """The same, for a function that returns a device array with an entry or row a cell."""
+        """Stacks the chunks' results, which are device arrays with an entry or row a cell."""
         stacked, filled = np.empty(0), 0
         for part in map(self.device.to_host, self.source.map(*self.bound(function, per_cell))):
             if filled == 0:
@@ -232,16 +228,16 @@ class RowMatrix:
         return stacked
 
     def sum(self, function: RowFunction, *per_cell: Array) -> Array:
-        """The same, for a function whose results are to be added up."""
+        """Adds up the chunks' results."""
         return self.source.sum(*self.bound(function, per_cell))
 
     def accumulate(self, function: RowFunction, shape: tuple[int, ...], *per_cell: Array) -> Array:
-        """The same for a large sum: `function(rows, *per_cell, totals)` adds to it in place."""
+        """Makes a large sum, to which `function(rows, *per_cell, totals)` adds in place."""
         function, per_cell = self.bound(function, per_cell)
         return self.source.accumulate(function, shape, per_cell)
 
     def map_and_sum(self, function: RowFunction, *per_cell: Array) -> tuple[list[Any], Any]:
-        """The same, for a function that returns a pair: a result to keep, and one to add up."""
+        """Runs a function that returns a pair, and keeps the first results and adds the second."""
 
         def paired(*arguments: Any) -> _KeptAndSum:
             kept, term = function(*arguments)
@@ -258,7 +254,7 @@ class RowMatrix:
         *per_member: Array,
         bytes_per_group: int = 0,
     ) -> Iterator[Result]:
-        """`function(rows, groups, *per_member)` for consecutive slices of whole groups.
+        """Runs `function(rows, groups, *per_member)` on consecutive slices of whole groups.
 
         Group g is `cells[offsets[g]:offsets[g + 1]]`, in that order, and is not empty.
         `per_member` arrays are in the order of `cells`.

@@ -192,7 +192,7 @@ def _of_csr(X: Matrix, home: Device, cells: np.ndarray, genes: np.ndarray) -> Ma
     offsets, shape = device_offsets(home, xp.concatenate(lengths)), (cells.sum(), genes.sum())
     n_entries = int(offsets[-1])  # synchronizes
     values, indices = xp.empty(n_entries, _moved_as(X.dtype)), xp.empty(n_entries, np.int32)
-    out, filled = Rows(home, int(shape[1]), values, indices, offsets[:-1], offsets[1:]), 0
+    out, filled = Rows.of(home, int(shape[1]), values, indices, offsets), 0
     for part, own in zip(parts, lengths, strict=True):
         copy_selected(kept(part), columns, out[filled : filled + len(own)])
         filled += len(own)
@@ -228,7 +228,10 @@ def restricted(matrix: Opened, genes: np.ndarray, cells: np.ndarray | None = Non
     columns[genes] = genes
     if cells is not None and (matrix.resample or not nearest.is_at_hand):
         sample = _Sample(replace(matrix, source=nearest), cells, columns)
-        nearest, cells = DiskSource(sample, CpuDevice(), CpuDevice(), once=True), None
+        nearest, cells = (
+            DiskSource(sample, CpuDevice(), CpuDevice(), keep_zeros=False, once=True),
+            None,
+        )
     return replace(matrix, source=_Restricted(nearest, device, columns, cells), resample=None)
 
 
@@ -325,7 +328,7 @@ class _Restricted(Source):
         return rows
 
     def _rows(self, values: Array, genes: Array, offsets: Array) -> Rows:
-        return Rows(self.device, self.shape[1], values, genes, offsets[:-1], offsets[1:])
+        return Rows.of(self.device, self.shape[1], values, genes, offsets)
 
 
 def _chosen_on_host(rows: Rows, columns: Array) -> tuple[np.ndarray, ...]:

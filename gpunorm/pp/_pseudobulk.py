@@ -11,7 +11,7 @@ from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import Labels, as_labels, as_switch
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix.scaling import stored
-from gpunorm.pp.options import cell_option, in_memory
+from gpunorm.pp.options import cell_option, in_memory, require_anndata
 from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.writing import record
@@ -57,8 +57,7 @@ def pseudobulk(
     >>> gn.pp.pseudobulk(adata, "label").shape
     (3, 500)
     """
-    if not isinstance(adata, AnnData):
-        raise InputError(f"This function takes an AnnData, not {type(adata).__name__}.")
+    require_anndata(adata)
     parameters = {"layer": layer, "use_raw": use_raw or None}
     if as_switch(use_raw, "use_raw"):
         adata, layer = raw_counts(adata, layer)

@@ -10,6 +10,7 @@ from gpunorm.device import CpuDevice, Device, device_holding, resolve_device
 from gpunorm.matrix import Matrix
 from gpunorm.matrix.checks.structure import check_sparse
 from gpunorm.matrix.memory import as_csr
+from gpunorm.pp.options import require_anndata
 from gpunorm.pp.reading import Slot, to_change
 
 LARGEST_EXACT_IN_FLOAT32 = 2**24
@@ -74,8 +75,7 @@ def to_host(adata: AnnData) -> None:
     >>> gn.pp.to_host(adata)
     >>> adata.write_h5ad("simulated.h5ad")
     """
-    if not isinstance(adata, AnnData):
-        raise InputError(f"This function takes an AnnData, not {type(adata).__name__}.")
+    require_anndata(adata)
     whole = viewed(adata)
     held = [*whole.layers.values(), *whole.obsm.values(), *whole.obsp.values()]
     held += [] if whole.isbacked else [whole.X]

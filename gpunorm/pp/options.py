@@ -21,9 +21,6 @@ from gpunorm.stats.regression import Regressors
 ERCC_NAME = r"ERCC-|(?:.+_)?ERCC[-._]\d{5}"
 
 
-# Finds the columns of `obs` and `var`, and the genes, that options name.
-
-
 def known_spike_ins(adata: AnnData) -> np.ndarray:
     """The mask `var["spike_in"]`, or without that column the genes that are named as ERCC's."""
     if "spike_in" in adata.var:
@@ -38,6 +35,11 @@ def named_as_ercc(adata: AnnData) -> np.ndarray:
 
 def named_like(adata: AnnData, pattern: str) -> np.ndarray:
     return np.asarray(gene_names(adata).astype(str).str.match(pattern, na=False), bool)
+
+
+def require_anndata(adata: Any) -> None:
+    if not isinstance(adata, AnnData):
+        raise InputError(f"This function takes an AnnData, not {type(adata).__name__}.")
 
 
 def gene_names(adata: AnnData) -> pd.Index:
@@ -104,12 +106,10 @@ def _flags(var: pd.DataFrame, name: str) -> np.ndarray:
     return values.to_numpy(bool)
 
 
-# Looks up the columns and genes that a method's options name, by the axes that it declares.
-
-
 def looked_up(
     adata: AnnData, function: Callable[..., Any], options: dict[str, Any]
 ) -> dict[str, Any]:
+    """Looks up the columns and genes that a method's options name, by the axes that it declares."""
     found, declared = dict(options), options_of(function)
     for name, axis in axes_of(function).items():
         value = options.get(name, declared[name].default)
@@ -126,11 +126,8 @@ def looked_up(
     return found
 
 
-# Finds the spike-ins of an AnnData, and their concentrations.
-
-
 def spike_in_option(adata: AnnData, spike_ins: Any) -> Any:
-    """A mask or column numbers; None if none are given and the default finds none."""
+    """The spike-ins as a mask or column numbers; or None if none are given and none are found."""
     if spike_ins is None:
         marked = known_spike_ins(adata)
         mask = marked if marked.any() else named_as_ercc(adata)
@@ -150,7 +147,7 @@ def spike_in_option(adata: AnnData, spike_ins: Any) -> Any:
 
 
 def concentration_option(adata: AnnData, concentration: Any, spike_ins: Any) -> Any:
-    """An array, from one, from a column of `var`, from a table's path, or from names' amounts."""
+    """The spike-ins' amounts: from an array, a column of `var`, a table's path or a mapping."""
     if concentration is None and "spike_concentration" in adata.var:
         concentration = "spike_concentration"
     if concentration is None or spike_ins is None:
@@ -178,11 +175,8 @@ def concentration_option(adata: AnnData, concentration: Any, spike_ins: Any) -> 
     return np.array([concentration.get(name, np.nan) for name in gene_names(adata)])
 
 
-# Turns columns of `obs` into the covariates of a regression.
-
-
 def regressors(adata: AnnData, keys: Any, option: str) -> Regressors:
-    """Of several columns of labels, that with the most makes the groups."""
+    """Columns of `obs` as covariates. Of those with labels, that with the most makes the groups."""
     names = [keys] if isinstance(keys, str) else keys
     if not (hasattr(names, "__len__") and len(names) and all(isinstance(n, str) for n in names)):
         raise InputError(f"`{option}` must name one or more columns of obs, not {keys!r}.")
@@ -205,7 +199,7 @@ def regressors(adata: AnnData, keys: Any, option: str) -> Regressors:
 
 
 def covariate_table(adata: AnnData, covariates: Any) -> Any:
-    """Labels become an indicator for each but the first. An array is returned as it is."""
+    """A table in which labels are an indicator for each but the first. An array stays as it is."""
     if isinstance(covariates, pd.Series):
         covariates = covariates.to_frame()
     if isinstance(covariates, pd.DataFrame):
@@ -250,11 +244,8 @@ def covariates_named(adata: AnnData, names: list[str]) -> pd.DataFrame:
     return pd.DataFrame(columns, range(adata.n_obs))
 
 
-# `obs` and `var`, which in a lazy AnnData are not pandas.
-
-
 def names_of(table: Any) -> pd.Index:
-    """A lazy table whose index is not loaded has numbers as its `index`."""
+    """The index of `obs` or `var`. That of a lazy table may be numbers, if it is not loaded."""
     if isinstance(table, pd.DataFrame):
         return table.index
     names = table.true_index

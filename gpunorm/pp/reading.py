@@ -18,14 +18,36 @@ from gpunorm.io.study import MEASURED
 from gpunorm.matrix import Counts, Matrix, as_counts
 from gpunorm.matrix.checks.counts import Check, check_counts
 from gpunorm.matrix.disk.files import is_on_disk
-from gpunorm.pp.options import gene_column, gene_option, known_spike_ins, named_like
+from gpunorm.pp.options import (
+    gene_column,
+    gene_option,
+    known_spike_ins,
+    named_like,
+    require_anndata,
+)
 
-# Finds the counts in an AnnData, or says where they might be.
+#: CELLxGENE keeps biotypes, such as "lncRNA" and "spike-in", under the last two names. Joining
+#: samples puts each one's key after the name.
+TYPE_COLUMNS = r"(feature_types|feature_type|feature_biotype)(-.+)?"
+GENE_TYPES = r"gene[ _]expression|gex"
+#: These also occur among biotypes, beside other kinds of genes.
+RNA_TYPES = r"m?rna"
+MISSING_TYPES = ("", "nan", "na", "<na>", "none")
+OTHER_TYPES = (
+    r".*(antibod|antigen|capture|codeword|control|crispr|guide|hashtag|multiplex|peak|spike).*"
+    r"|ab|abseq|adt|atac|blank|cmo|hto|s?grna|prot|protein([ _]expression)?"
+)
+#: How Xenium, MERSCOPE, CosMx, Cell Ranger ARC, BioLegend and BD name features that are no genes.
+OTHER_NAMES = (
+    r"(NegControlProbe|NegControlCodeword|UnassignedCodeword|DeprecatedCodeword)[-_]"
+    r"|(BLANK|Blank)[-_]\d+$|(NegPrb|Negative|SystemControl|FalseCode)\d+$"
+    r"|chr\w+[:_-]\d+[_-]\d+$|.+[-_]TotalSeq[ABC]$|.+\|pAbO$"
+)
 
 
 @dataclass(frozen=True)
 class OpenedLayer:
-    """In place of a layer's name: its counts, opened and checked once for several steps."""
+    """Stands in for a layer's name, with its counts opened and checked once for several steps."""
 
     name: str | None
     counts: Counts
@@ -110,42 +132,20 @@ def _is_counts(matrix: Matrix, device: DeviceLike, genes: Any = None) -> bool:
     return True
 
 
-# Tells genes from the other features of a matrix: spike-ins, antibodies, peaks and controls.
-
-
-#: CELLxGENE keeps biotypes, such as "lncRNA" and "spike-in", under the last two names. Joining
-#: samples puts each one's key after the name.
-TYPE_COLUMNS = r"(feature_types|feature_type|feature_biotype)(-.+)?"
-GENE_TYPES = r"gene[ _]expression|gex"
-#: These also occur among biotypes, beside other kinds of genes.
-RNA_TYPES = r"m?rna"
-MISSING_TYPES = ("", "nan", "na", "<na>", "none")
-OTHER_TYPES = (
-    r".*(antibod|antigen|capture|codeword|control|crispr|guide|hashtag|multiplex|peak|spike).*"
-    r"|ab|abseq|adt|atac|blank|cmo|hto|s?grna|prot|protein([ _]expression)?"
-)
-#: As Xenium, MERSCOPE, CosMx, Cell Ranger ARC, BioLegend and BD name them.
-OTHER_NAMES = (
-    r"(NegControlProbe|NegControlCodeword|UnassignedCodeword|DeprecatedCodeword)[-_]"
-    r"|(BLANK|Blank)[-_]\d+$|(NegPrb|Negative|SystemControl|FalseCode)\d+$"
-    r"|chr\w+[:_-]\d+[_-]\d+$|.+[-_]TotalSeq[ABC]$|.+\|pAbO$"
-)
-
-
 def own_genes(adata: AnnData) -> np.ndarray:
     """The mask of the features that count as the cells' own genes."""
     return ~(known_spike_ins(adata) | other_features(adata) | unshared_genes(adata))
 
 
 def unshared_genes(adata: AnnData) -> np.ndarray:
-    """Those that some of the joined samples did not measure, so that their zeros are no counts."""
+    """The mask of the genes that some joined samples did not measure, whose zeros are no counts."""
     if MEASURED not in adata.var:
         return np.zeros(adata.n_vars, bool)
     return ~gene_option(adata, MEASURED)
 
 
 def other_features(adata: AnnData) -> np.ndarray:
-    """Those that `var` marks as not genes or, where it gives them no type, that are named so.
+    """The features that `var` marks as not genes or, without a type, that are named so.
 
     A matrix without any gene, such as one of antibodies alone, is taken as it is.
     """
@@ -174,22 +174,20 @@ def _types(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     return np.append(given, False)[codes], np.append(given & is_other, False)[codes]
 
 
-# The matrix that a drop-in reads and replaces: `X`, a layer or an entry of `obsm`.
-
-
 @dataclass(frozen=True)
 class Slot:
+    """The matrix that a drop-in reads and replaces: `X`, a layer or an entry of `obsm`."""
+
     layer: str | None = None
     obsm: str | None = None
 
     @property
     def name(self) -> str:
-        """As scanpy records it under `computed_on`."""
+        """The name that scanpy records under `computed_on`."""
         return self.layer or self.obsm or "adata.X"
 
     def get(self, adata: AnnData) -> Matrix:
-        if not isinstance(adata, AnnData):
-            raise InputError(f"This function takes an AnnData, not {type(adata).__name__}.")
+        require_anndata(adata)
         if self.layer is not None and self.obsm is not None:
             raise InputError("Give `layer` or `obsm`, not both.")
         if self.layer is None and self.obsm is None:
@@ -205,7 +203,7 @@ class Slot:
         return matrix.to_numpy(copy=True) if isinstance(matrix, pd.DataFrame) else matrix
 
     def is_shared(self, adata: AnnData) -> bool:
-        """As after `adata.raw = adata` or `adata.layers["counts"] = csr_matrix(adata.X)`."""
+        """Whether another slot holds the same values, as after `adata.raw = adata`."""
         layers = [layer for name, layer in adata.layers.items() if name is not None]
         held = [*layers, *adata.obsm.values()]
         if not adata.isbacked:  # where these would be read from the file
@@ -259,7 +257,7 @@ def _overlap(first: Any, second: Any) -> bool:
 
 
 def _copied(part: Any) -> Any:
-    """What is on disk is shared, since we never write to it."""
+    """A deep copy that shares what is on disk, since that is never written to."""
     if isinstance(part, dict):
         return {key: _copied(each) for key, each in part.items()}
     return part if is_on_disk(part) else deepcopy(part)

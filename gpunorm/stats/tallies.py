@@ -20,11 +20,11 @@ from gpunorm.stats._cpu_tallies import Request
 
 @dataclass(frozen=True)
 class Tallies:
-    """In float64, on the host. What was not requested is empty or meaningless."""
+    """The sums, in float64 on the host. What was not requested is empty or meaningless."""
 
     cell_totals: np.ndarray
     cell_detections: np.ndarray
-    #: Sets x cells, and ranks x cells.
+    #: These are sets x cells, and ranks x cells.
     set_totals: np.ndarray
     top_totals: np.ndarray
     gene_totals: np.ndarray
@@ -47,7 +47,7 @@ class CellLimits:
 def tally(
     X: Matrix, request: Request, device: DeviceLike, limits: CellLimits | None = None
 ) -> Tallies:
-    """With `limits`, cells are tallied over its genes, and genes over the cells that reach it."""
+    """Makes the sums. With `limits`, cells count its genes, and genes the cells that reach it."""
     chosen = resolve_device(device)
     home = device_holding(X, chosen)
     if lies_by_gene(X, home) and not len(request.ranks) and limits is None:
@@ -103,7 +103,7 @@ def _with_genes(whole_rows: Rows) -> Rows:
 
 
 def _of_transpose(X: Matrix, request: Request, home: Device, device: Device) -> Tallies:
-    """Rearranging the matrix by cell would take many times as long."""
+    """Tallies a matrix that lies by gene. Rearranging it by cell would take many times as long."""
     if home.sparse.issparse(X):
         check_lengths(X.data, X.indices)
         check_offsets(home.to_host(X.indptr), X.shape[1], len(X.data), "column")

@@ -21,9 +21,6 @@ LARGEST_CHUNK_BYTES = 64 << 20
 SMALLEST_BYTES = 100_000
 
 
-# How the host's memory budget is shared out.
-
-
 @dataclass(frozen=True)
 class Budget:
     total: int
@@ -36,22 +33,22 @@ class Budget:
 
     @property
     def kept(self) -> int:
-        """For the counts that stay in memory between passes; and for a result."""
+        """The share of the counts that stay in memory between passes, or of a result."""
         return self.total // 2
 
     @property
     def packed(self) -> int:
-        """For the packed copy of larger counts, which are unpacked a few chunks at a time."""
+        """The share of the packed copy of larger counts, which are unpacked as they are used."""
         return self.total * 3 // 8
 
     @property
     def block(self) -> int:
-        """For cells gathered from all over the file. Up to three blocks exist at a time."""
+        """The share of some cells from all over the file. Up to three blocks exist at a time."""
         return self.total // 8
 
     @property
     def chunk(self) -> int:
-        """For consecutive cells. Chunks are read, converted, used and written at the same time."""
+        """The share of consecutive cells. Several chunks are read, used and written at once."""
         return min(self.total // 32, LARGEST_CHUNK_BYTES)
 
     def require(self, needed: int, purpose: str) -> None:
@@ -64,7 +61,7 @@ class Budget:
 
 
 def require_for_groups(n_groups: int, needed: int) -> None:
-    """For tables of groups x genes, which must fit the user's budget or else the free memory."""
+    """Refuses a table of groups x genes that exceeds the user's budget, or else the free memory."""
     if n_groups > 1 and settings.memory is not None:
         Budget(settings.memory).require(needed, f"a table of {n_groups:,} groups of cells by genes")
     elif n_groups > 1 and needed > (free := available_bytes()):
@@ -72,9 +69,6 @@ def require_for_groups(n_groups: int, needed: int) -> None:
             f"A table of {n_groups:,} groups of cells by genes needs {in_words(needed)}, but only "
             f"{in_words(free)} of memory is free. Use fewer batches, clusters or genes."
         )
-
-
-# The folder for temporary files.
 
 
 REMEDY = "Make room, or choose another folder with gn.settings.scratch (--scratch)."
@@ -103,11 +97,11 @@ def writing_scratch() -> Iterator[None]:
         ) from error
 
 
-# Memory for one chunk after another. Clearing fresh pages would take as long as filling them.
-
-
 class Recycler:
-    """Gives out arrays, and reuses the memory of those to which nothing refers any more."""
+    """Gives out arrays, and reuses the memory of those to which nothing refers any more.
+
+    Clearing fresh pages for each chunk would take as long as filling them.
+    """
 
     def __init__(self, most_entries: int = 0) -> None:
         self._most = most_entries

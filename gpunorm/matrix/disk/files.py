@@ -76,7 +76,7 @@ def _is_filtered(dataset: Any) -> bool:
 
 
 def _is_never_filled(dataset: Any) -> bool:
-    """Then a read skips the parts that were not written."""
+    """Whether a read skips the parts that were not written, and leaves the memory as it was."""
     import h5py
 
     return dataset.id.get_create_plist().get_fill_time() == h5py.h5d.FILL_TIME_NEVER
@@ -124,21 +124,18 @@ class Flattened:
         return flat[skipped : skipped + part.stop - part.start]
 
 
-# The checks of `checks/structure.py`, for sparse matrices in an HDF5 file or a zarr store.
-
-
 PARTS = ("data", "indices", "indptr")
 
 
 def check_all_stored(root: Any, read_later: Collection[str] = ()) -> None:
-    """Every sparse element of an AnnData. Whoever reads those named later checks their indices."""
+    """Checks the structure of each sparse element of a file, but for the indices of those named."""
     with reading():
         for group in _sparse_groups(root):
             checked_offsets(group, indices=group.name.strip("/") not in read_later)
 
 
 def checked_offsets(group: Any, *, indices: bool) -> np.ndarray:
-    """Without `indices`, the caller checks their range as it reads them."""
+    """A stored sparse matrix's offsets, checked. Without `indices`, the caller checks those."""
     name = f"The sparse matrix {group.name.strip('/')}"
     with reading():
         if lacking := [part for part in PARTS if part not in group]:
@@ -172,7 +169,7 @@ def _lacks_files(array: Any) -> bool:
 
 
 def _format_of(group: Any) -> str:
-    """The second name is that of anndata before 0.7."""
+    """The encoding of a group, which anndata before 0.7 kept under another name."""
     return str(group.attrs.get("encoding-type", group.attrs.get("h5sparse_format", "")))
 
 
@@ -189,17 +186,17 @@ def _sparse_groups(group: Any) -> Iterator[Any]:
                 yield from _sparse_groups(member)
 
 
-# When one chunk fails, zarr raises at once while its other chunks are still under way.
-# They would recreate a folder that has been cleaned up, and print their own errors at exit.
-
-
 # Two waits would wait for each other.
 _one_at_a_time = threading.Lock()
 
 
 @contextmanager
 def settling_zarr() -> Iterator[None]:
-    """Holds an error back until zarr has finished all that it started."""
+    """Holds an error back until zarr has finished all that it started.
+
+    When one chunk fails, zarr raises at once while its other chunks are still under way. They would
+    recreate a folder that has been cleaned up, and print their own errors at exit.
+    """
     try:
         yield
     except BaseException:

@@ -67,7 +67,7 @@ class PackedRows:
             self._extend(packed[: sizes.sum()], sizes)
 
     def append_from(self, other: "PackedRows", rows: np.ndarray) -> None:
-        """Some of another's rows, as they are. All that lies between them is read too."""
+        """Appends some of another's rows as they are. All that lies between them is read too."""
         starts, ends = other._positions[rows], other._positions[rows + 1]
         first = int(starts.min())
         span = other._spool[first : int(ends.max())]
@@ -87,15 +87,12 @@ class PackedRows:
         values: np.ndarray,
         genes: np.ndarray,
     ) -> None:
-        """A slice of the rows, or any of those in memory, to the given entries of two arrays."""
+        """Unpacks a slice of the rows, or any in memory, to these entries of two arrays."""
         packed, positions = self._spool.held, self._positions[rows]
         if isinstance(rows, slice):
             first, stop = self._positions[[rows.start, rows.stop]].tolist()
             packed, positions = self._spool[first:stop], positions - first
         unpack_rows(packed, positions, starts, ends, values, genes)
-
-
-# Arrays that grow past memory into a temporary file.
 
 
 @dataclass(frozen=True)
@@ -122,7 +119,7 @@ class Spool:
 
     @property
     def can_grow(self) -> bool:
-        """Not in a forked process, which would write where its parent does."""
+        """It cannot grow in a forked process, which would write where its parent does."""
         return os.getpid() == self._process
 
     @property
@@ -184,7 +181,7 @@ class Spool:
         return _Spilled(position, stored.dtype)
 
 
-# Packs rows without loss, at little over a byte for each typical count, in Numba.
+# The packing is without loss, at little over a byte for each typical count.
 # A row starts with one byte an entry: two bits for the count, and six for the step from the
 # previous gene. A field is 0 where its number does not fit. Those numbers follow, first the counts
 # and then the steps, each as one byte from 1 to 255, or as a 0 and the number's own bytes.
@@ -204,7 +201,7 @@ def most_bytes(n_entries: int, dtype: np.dtype) -> int:
 def pack_rows(
     values: Array, genes: Array, starts: Array, ends: Array, steps: Array, out: Array, sizes: Array
 ) -> None:
-    """Into `out`, one after another. `steps` is room for the longest row."""
+    """Packs the rows into `out`, one after another. `steps` is room for the longest row."""
     filled = 0
     for row in range(len(starts)):
         entries = slice(starts[row], ends[row])
@@ -217,7 +214,7 @@ def pack_rows(
 def unpack_rows(
     packed: Array, positions: Array, starts: Array, ends: Array, values: Array, genes: Array
 ) -> None:
-    """Each row, from its position, to its entries."""
+    """Unpacks each row from its position to its entries."""
     for row in range(len(starts)):
         entries = slice(starts[row], ends[row])
         _unpack_row(packed[positions[row] :], values[entries], genes[entries])
@@ -289,7 +286,7 @@ def _get_others(numbers: Array, field: np.uint8, packed: Array, at: np.uint64) -
 
 @inner_kernel
 def _zero_fields(codes: Array, first: np.uint64, n: np.uint64, field: np.uint8) -> np.uint64:
-    """A bit for each of a block's codes. A branch on each code would be a coin toss."""
+    """Has a bit for each of a block's codes whose field is 0. Branches would be coin tosses."""
     if first + BLOCK <= n:
         return _zero_fields_of_block(codes, first, field)
     marks = u64(0)

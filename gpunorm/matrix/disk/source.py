@@ -42,14 +42,14 @@ from gpunorm.matrix.memory import BYTES_PER_ENTRY
 from gpunorm.matrix.rows import Rows, rows_from_dense, value_dtype
 from gpunorm.matrix.source import CellArrays, RowFunction, Source, members_of
 
-# CSR whose entries need not be in memory, and how each layout on disk becomes one.
-
 
 @dataclass
 class StoredRows:
+    """CSR whose entries need not be in memory."""
+
     #: The values and genes in the file. Without them, all rows are packed.
     arrays: tuple[StoredArray, StoredArray] | tuple[Flattened, Flattened] | None
-    #: int64, in memory.
+    #: These are int64, and in memory.
     offsets: np.ndarray
     dtype: np.dtype
     n_genes: int
@@ -84,7 +84,7 @@ class StoredRows:
         return values, genes, offsets
 
     def read_each(self, slices: list[slice]) -> Iterator[Chunk]:
-        """In the first pass, a chunk is packed while the next is read."""
+        """Reads the slices in turn. In the first pass, one is packed while the next is read."""
         lengths = (self.offsets[cells.stop] - self.offsets[cells.start] for cells in slices)
         chunks = map(partial(self.read, memory=Recycler(int(max(lengths, default=0)))), slices)
         if self.packed is None or not self._packs_next(self.packed, slices[0]):
@@ -114,7 +114,7 @@ class StoredRows:
         self._limits = np.inf if has_room else budget.packed, per_entry
 
     def without_packing(self) -> "StoredRows":
-        """It reads the packed copy, but leaves it to this one to add to it."""
+        """The same rows, for a reader that uses the packed copy but never adds to it."""
         return replace(self, _limits=(0, 0))
 
     def _packs_next(self, packed: PackedRows, cells: slice) -> bool:
@@ -234,17 +234,13 @@ def _transposed_chunks(columns: StoredRows, budget: Budget) -> Iterator[Chunk]:
 
 
 class DiskSource(Source):
+    """A matrix on disk. With `once`, no copy is made for the sake of later passes."""
+
     is_streamed = True
 
     def __init__(
-        self,
-        matrix: Any,
-        home: Device,
-        device: Device,
-        keep_zeros: bool = False,
-        once: bool = False,
+        self, matrix: Any, home: Device, device: Device, keep_zeros: bool, once: bool = False
     ) -> None:
-        """With `once`, nothing is kept for a later pass."""
         super().__init__(matrix, home, device)
         self._once = once
         self._is_sparse = getattr(matrix, "format", None) is not None
@@ -367,10 +363,8 @@ class DiskSource(Source):
             yield csr if self._is_sparse else csr.toarray()
 
     def computed(self, function: RowFunction, width: int | None, per_cell: CellArrays) -> Any:
-        blocks, shape = (
-            self.blocks(function, width, per_cell),
-            (self.shape[0], width or self.shape[1]),
-        )
+        blocks = self.blocks(function, width, per_cell)
+        shape = self.shape[0], width or self.shape[1]
         n_entries = self._stored.n_entries if self._is_sparse and not width else None
         size = self.float_dtype.itemsize
         needed = math.prod(shape) * size if n_entries is None else n_entries * (size + 4)
@@ -391,10 +385,7 @@ class DiskSource(Source):
         return min(most, self._budget.block if on_gpu else self._budget.chunk)
 
     def _rows(self, values: Array, genes: Array, offsets: Array) -> Rows:
-        return Rows(self.device, self.shape[1], values, genes, offsets[:-1], offsets[1:])
-
-
-# Brings together cells that lie all over a file, in at most one sequential pass over it.
+        return Rows.of(self.device, self.shape[1], values, genes, offsets)
 
 
 @dataclass(frozen=True)
@@ -408,8 +399,11 @@ class _Run:
 
 
 class Gathered:
-    """Rows that are packed in memory are read where they lie. Of the others, each chunk's are
-    copied in the wanted order, so that a slice of the wanted cells is one piece of each run."""
+    """Brings together cells that lie all over a file, in at most one sequential pass over it.
+
+    Rows that are packed in memory are read where they lie. Of the others, each chunk's are copied
+    in the wanted order, so that a slice of the wanted cells is one piece of each run.
+    """
 
     def __init__(
         self, stored: StoredRows, cells: np.ndarray, budget: Budget, held_bytes: int
@@ -451,7 +445,7 @@ class Gathered:
         return map(partial(self.read, memory=Recycler(most)), slices)
 
     def read(self, members: slice, memory: Recycler = FRESH) -> Chunk:
-        """A slice of the wanted cells."""
+        """Reads a slice of the wanted cells."""
         cells, offsets = self._cells[members], offsets_of(self._lengths[members])
         arrays = self._stored.room_for(int(offsets[-1]), memory)
         if self._stored.packed is not None:
@@ -459,9 +453,7 @@ class Gathered:
             self._stored.packed.unpack(cells[held], offsets[held], offsets[held + 1], *arrays)
         for run in self._runs:
             low, high = np.searchsorted(run.members, (members.start, members.stop))
-            own, rows = (
-                run.members[low:high] - members.start,
-                slice(run.first + low, run.first + high),
-            )
+            own = run.members[low:high] - members.start
+            rows = slice(run.first + low, run.first + high)
             self._copied.unpack(rows, offsets[own], offsets[own + 1], *arrays)
         return *arrays, offsets

@@ -22,11 +22,6 @@ STORED_CHUNK_BYTES = 1 << 20
 Shape = tuple[int, ...]
 
 
-# Writes HDF5 files and zarr stores so that a full disk or an interrupt is an ordinary exception.
-# When a write fails under it, HDF5 can lose the error in a destructor, and crashes the process at
-# exit. So it writes through a file object that never fails in its sight.
-
-
 class Writer:
     """Runs steps in order on a thread of its own, since signals raise in the main one.
 
@@ -52,7 +47,11 @@ class Writer:
 
 @contextmanager
 def hdf5_writer(path: Path) -> Iterator[Writer]:
-    """Creates the file, or adds to it."""
+    """Creates the file or adds to it, and turns a full disk into an ordinary exception.
+
+    When a write fails under it, HDF5 can lose the error in a destructor, and crashes the process at
+    exit. So it writes through a file object that never fails in its sight.
+    """
     import h5py
 
     exists = path.exists()
@@ -102,7 +101,7 @@ class _Sink(io.FileIO):
 
 
 def joined(blocks: Iterable[Any], shape: Shape, dtype: np.dtype, n_entries: int | None) -> Any:
-    """Dense blocks, or CSR ones with so many entries, as one matrix in memory."""
+    """Joins dense blocks, or CSR ones with so many entries, into one matrix in memory."""
     if n_entries is None:
         dense, filled = np.empty(shape, dtype), 0
         for block in blocks:
@@ -119,7 +118,7 @@ def joined(blocks: Iterable[Any], shape: Shape, dtype: np.dtype, n_entries: int 
 
 
 def joined_if_small(blocks: Iterator[Any], shape: Shape, dtype: np.dtype, room: int) -> Any:
-    """CSR blocks of unknown size: in memory if they fit the room, and otherwise in a scratch file.
+    """Joins CSR blocks of unknown size: in memory if they fit the room, or else in a scratch file.
 
     The room costs nothing until it is written to. A list of the blocks would have to be copied.
     """
@@ -153,7 +152,7 @@ def _in_blocks(
 
 
 def to_scratch(blocks: Iterable[Any], shape: Shape) -> Any:
-    """An on-disk matrix, whose file has no name and goes when the matrix does."""
+    """Writes the blocks to a matrix on disk, whose file has no name and goes when it does."""
     import h5py
     from anndata.io import sparse_dataset
 
@@ -216,7 +215,7 @@ def create_array(
     options: dict[str, Any],
     grows_to: int | None = None,
 ) -> Any:
-    """An array in an HDF5 or a zarr group, in chunks of whole rows. `options` are for HDF5."""
+    """Creates an array in an HDF5 or zarr group, in chunks of rows. `options` are for HDF5."""
     n_rows = shape[0] if grows_to is None else grows_to
     height = min(STORED_CHUNK_BYTES // max(math.prod(shape[1:]) * dtype.itemsize, 1), n_rows)
     chunks = tuple(max(int(length), 1) for length in (height, *shape[1:]))

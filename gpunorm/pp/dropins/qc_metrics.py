@@ -118,7 +118,7 @@ def calculate_qc_metrics(
 
 
 def dtype_of_sums(X: Matrix) -> np.dtype:
-    """As NumPy's, except that float16 would overflow."""
+    """The type of NumPy's sums of the matrix, except that float16 would overflow."""
     dtype = X.dtype if hasattr(X, "dtype") else np.asarray(X).dtype
     if dtype.kind == "f":
         return np.dtype(np.float64 if dtype.itemsize >= 8 else np.float32)
@@ -126,7 +126,7 @@ def dtype_of_sums(X: Matrix) -> np.dtype:
 
 
 def _numbers(detections: np.ndarray, X: Matrix, layout: str) -> np.ndarray:
-    """scanpy's have the type of the offsets, along the axis that has those."""
+    """The detections in scanpy's type, which is that of the offsets along the axis that has any."""
     has_offsets = getattr(X, "format", None) == layout and hasattr(X, "indptr")
     return detections.astype(X.indptr.dtype if has_offsets else np.int64)
 
