@@ -22,6 +22,8 @@ SUITES = [
     "survey",
     "linnorm_scnorm",
     "atlas",
+    "filters",
+    "regressions",
     "study",
     "sctransform",
     "glmpca_atlas",

@@ -1,4 +1,4 @@
-"""Runs a script in a new process, on this checkout or on release 0.2.0."""
+"""Runs a script in a new process, on this checkout or on an earlier release."""
 
 import io
 import os
@@ -14,7 +14,9 @@ from pathlib import Path
 from bench.measure import report
 
 CHECKOUT = Path(__file__).parents[1]
-RELEASE, RELEASE_COMMIT = "0.2.0", "2f3b18e"
+COMMITS = {"0.2.0": "2f3b18e", "0.3.0": "fb068f4"}
+#: The one with which the suites compare, unless they name another.
+RELEASE = "0.2.0"
 PRINT_PEAK = """
 import re
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
@@ -42,17 +44,19 @@ class Run:
 
 
 @cache
-def _unpacked_release() -> tempfile.TemporaryDirectory:
+def _unpacked(release: str) -> tempfile.TemporaryDirectory:
     folder = tempfile.TemporaryDirectory()
-    command = ["git", "archive", RELEASE_COMMIT, "gpunorm", "kernels"]
+    command = ["git", "archive", COMMITS[release], "gpunorm", "kernels"]
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command, cwd=CHECKOUT))) as tar:
         tar.extractall(folder.name, filter="data")
     return folder
 
 
-def in_new_process(script: str, *arguments: object, release: bool = False, threads: int = 2) -> Run:
+def in_new_process(
+    script: str, *arguments: object, release: str | None = None, threads: int = 2
+) -> Run:
     """The first run of the release compiles its kernels, so give it a small input first."""
-    code = _unpacked_release().name if release else CHECKOUT
+    code = _unpacked(release).name if release else CHECKOUT
     limits = dict.fromkeys(("NUMBA_NUM_THREADS", "OMP_NUM_THREADS"), str(threads))
     command = [sys.executable, "-c", script + PRINT_PEAK, *map(str, arguments)]
     started = time.perf_counter()

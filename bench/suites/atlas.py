@@ -64,7 +64,7 @@ def write_grown(path, n_cells):
 def million_cells(folder, n_cells=1_000_000):
     counts, streamed, held = (folder / f"{name}.h5ad" for name in ("counts", "streamed", "held"))
     write_grown(counts, CELLS_PER_BLOCK)
-    for release in True, False:
+    for release in RELEASE, None:
         in_new_process(ON_DISK, counts, streamed, "--memory", "200MB", release=release)  # compiles
         streamed.unlink()
     counts.unlink()
@@ -72,10 +72,10 @@ def million_cells(folder, n_cells=1_000_000):
     report(f"{n_cells:,} cells in an uncompressed h5ad", f"{counts.stat().st_size / 1e9:.1f} GB")
     times = []
     for name, script, release, output, *options in (
-        (f"gpunorm preprocess, release {RELEASE}", ON_DISK, True, streamed),
-        ("gpunorm preprocess", ON_DISK, False, streamed),
-        ("gpunorm preprocess --results-only", ON_DISK, False, streamed, "--results-only"),
-        ("in memory, without writing the matrices", IN_MEMORY, False, held),
+        (f"gpunorm preprocess, release {RELEASE}", ON_DISK, RELEASE, streamed),
+        ("gpunorm preprocess", ON_DISK, None, streamed),
+        ("gpunorm preprocess --results-only", ON_DISK, None, streamed, "--results-only"),
+        ("in memory, without writing the matrices", IN_MEMORY, None, held),
     ):
         output.unlink(missing_ok=True)
         read_into_cache(counts)

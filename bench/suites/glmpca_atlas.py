@@ -37,7 +37,7 @@ def run(n_cells=1_000_000, path=None):
         np.save(chosen, genes)
         print(f"{adata.n_obs:,} cells x {N_GENES:,} genes, {N_COMPS} components, two threads")
         results, stored = [], Path(folder, "fit.npz")
-        for name, release in ("this checkout", False), (f"release {RELEASE}", True):
+        for name, release in ("this checkout", None), (f"release {RELEASE}", RELEASE):
             process = in_new_process(FIT, Path(path).resolve(), chosen, stored, release=release)
             seconds, spent, n_sweeps, converged = process.lines[-1].split()
             with np.load(stored) as fit:

@@ -75,7 +75,9 @@ def beside_release(n_cells):
         write_cells(folder, n_cells)
 
         def seconds(release):
-            lines = in_new_process(TIMING, folder, release, release=release, threads=1).lines
+            lines = in_new_process(
+                TIMING, folder, release, release=RELEASE if release else None, threads=1
+            ).lines
             return [float(line) for line in lines]
 
         before, now = np.min([[seconds(True), seconds(False)] for _ in range(N_ROUNDS)], axis=0)
