@@ -173,3 +173,16 @@ def test_large_integers_and_compression_are_kept(run, form):
     assert set(gn.read("out.h5ad").layers["ids"].data.tolist()) == {2**60 + 1}
     with pytest.importorskip("h5py").File("out.h5ad") as file:
         assert file["layers/ids/data"].compression == file["X/data"].compression == "gzip"
+
+
+@pytest.mark.parametrize("more", [[], ["--raw"]])
+def test_a_cluster_gets_the_filtered_counts(run, more):
+    distributed = pytest.importorskip("distributed")
+    with_everything(sp.csr_matrix).write_h5ad("in.h5ad")
+    command = "normalize", "in.h5ad", "--method", "library", *LIMITS, *more, "-o"
+    assert run(*command, "local.h5ad")[0] == 0
+    options = {"processes": False, "n_workers": 1, "dashboard_address": None}
+    with distributed.LocalCluster(**options) as cluster:
+        assert run(*command, "out.h5ad", "--scheduler", cluster.scheduler_address)[0] == 0
+    for part in "X", "layers", "obs":
+        assert_same(*(getattr(gn.read(name), part) for name in ("out.h5ad", "local.h5ad")), part)
