@@ -1,7 +1,11 @@
-"""The size factors of bulk RNA-seq, DESeq's and TMM: robust averages of ratios to a reference."""
+"""The size factors of bulk RNA-seq, DESeq's and TMM: robust averages of ratios to a reference.
+
+Both work on tiles: sparse rows padded to a rectangle, in which one sort orders many cells' values.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -25,77 +29,22 @@ from gpunorm.stats.fit import (
 from gpunorm.stats.moments import group_sums
 from gpunorm.stats.tallies import cells_per_gene
 
-DESEQ_VARIANTS = ("poscounts", "plain", "nonzero")
-
-
-# Sparse rows padded to rectangles, in which one sort orders the values of many cells.
-
-
+DESEQ_VARIANTS, TMM_VARIANTS = ("poscounts", "plain", "nonzero"), ("tmm", "tmmwsp")
+# The shares of the genes that TMM drops at each end, by log-ratio (M) and by abundance (A).
+RATIO_TRIM, ABUNDANCE_TRIM = 0.3, 0.05
+# Below these, a log-ratio and a cell's upper quartile count as 0.
+NEGLIGIBLE, SMALLEST_QUARTILE = 1e-6, 1e-20
 # Room for the sixteen or so float64 arrays that are made from a tile.
 BYTES_PER_ENTRY = 128
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Cells x the length of the longest. Padding has the value 0, and any gene."""
+    """Cells x the most non-zeros that any of them has. Padding has the value 0, and any gene."""
 
     device: Device
     values: Array  # float64
     genes: Array
-    lengths: Array
-
-
-def similar_rows(rows: Rows) -> list[np.ndarray]:
-    """Row numbers, in blocks that fit a tile and need little padding."""
-    lengths = np.maximum(rows.device.to_host(rows.ends - rows.starts), 1)  # synchronizes
-    order = np.argsort(-lengths, kind="stable")
-    descending, budget = lengths[order], rows.device.tile_bytes() // BYTES_PER_ENTRY
-    blocks, start = [], 0
-    while start < len(order):
-        width = int(descending[start])
-        half_as_long = len(order) - np.searchsorted(descending[::-1], width // 2, "right")
-        stop = min(start + max(budget // width, 1), int(half_as_long))
-        blocks.append(order[start:stop])
-        start = stop
-    return blocks
-
-
-def tile_of(rows: Rows, gene_mask: Array) -> Tile:
-    """Genes outside the mask get the value 0."""
-    device, xp = rows.device, rows.device.xp
-    lengths = rows.ends - rows.starts
-    width = int(lengths.max())  # synchronizes
-    if width == 0:
-        return Tile(device, xp.zeros((len(rows), 1)), xp.zeros((len(rows), 1), np.intp), lengths)
-    columns = xp.arange(width)
-    entries = xp.minimum(rows.starts[:, None] + columns, xp.maximum(rows.ends - 1, 0)[:, None])
-    genes = rows.genes.take(entries).astype(np.intp)
-    counted = (columns < lengths[:, None]) & gene_mask.take(genes)
-    return Tile(device, rows.values.take(entries).astype(np.float64) * counted, genes, lengths)
-
-
-def for_tiles(
-    function: Callable[..., Array], rows: Rows, gene_mask: Array, *per_row: Array
-) -> Array:
-    """`function(tile, *per_row)`, which gives an entry or a row a cell, in the order of `rows`."""
-    device, blocks = rows.device, similar_rows(rows)
-
-    def apply(block: np.ndarray) -> Array:
-        members = device.asarray(block)
-        with np.errstate(divide="ignore", invalid="ignore"):  # in padding, which is masked
-            return function(tile_of(rows[members], gene_mask), *(a[members] for a in per_row))
-
-    results = device.xp.concatenate(device.map(apply, blocks))
-    return results[device.asarray(np.argsort(np.concatenate(blocks)))]
-
-
-def entries_at(tile: Tile, array: Array, columns: Array) -> Array:
-    """One entry of each row, as a column. Places beyond an end give the entry at that end."""
-    xp = tile.device.xp
-    return xp.take_along_axis(array, xp.clip(columns, 0, array.shape[1] - 1)[:, None], axis=1)
-
-
-# DESeq's median of ratios.
 
 
 @dataclass(frozen=True)
@@ -130,13 +79,10 @@ def deseq_size_factors(
             'Every gene is zero in some cell, which leaves none for variant="plain". Use '
             'variant="poscounts", or method="pooled", which is made for sparse counts.'
         )
-    reference = usable * np.exp(
-        log_sums / (np.maximum(n_detected, 1) if variant == "nonzero" else n_cells)
-    )
+    n_averaged = np.maximum(n_detected, 1) if variant == "nonzero" else n_cells
+    reference = usable * np.exp(log_sums / n_averaged)
     mask, on_device = counts.device.asarray(usable), counts.device.asarray(reference)
-    medians = counts.stack(
-        lambda rows: for_tiles(lambda tile: _median_ratios(tile, on_device), rows, mask),
-    )
+    medians = counts.stack(lambda rows: for_tiles(partial(_median_ratios, on_device), rows, mask))
     warn_if_depth_is_left(medians, counts.totals, "deseq")
     return DeseqFactors(centred(medians), reference)
 
@@ -146,21 +92,12 @@ def _sums_of_logs(rows: Rows) -> Array:
     return gene_totals(replace(rows, values=logs))
 
 
-def _median_ratios(tile: Tile, reference: Array) -> Array:
+def _median_ratios(reference: Array, tile: Tile) -> Array:
     xp, detected = tile.device.xp, tile.values > 0
     ratios = xp.sort(xp.where(detected, tile.values / reference.take(tile.genes), np.inf), axis=1)
     n_ratios = detected.sum(axis=1)
     lower, upper = (entries_at(tile, ratios, (n_ratios - half) // 2)[:, 0] for half in (1, 0))
     return xp.where(n_ratios > 0, xp.sqrt(lower * upper), 0)
-
-
-# The trimmed mean of M-values.
-
-
-TMM_VARIANTS = ("tmm", "tmmwsp")
-# The shares of the genes that are dropped at each end, by log-ratio (M) and by abundance (A).
-RATIO_TRIM, ABUNDANCE_TRIM = 0.3, 0.05
-NEGLIGIBLE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -174,7 +111,7 @@ class TmmFactors(FactorFit):
 
 @dataclass(frozen=True)
 class _Reference:
-    #: One a gene.
+    #: The reference cell's counts, one a gene, and their total.
     values: Array
     total: float
     #: The values in descending order, and each gene's place among them.
@@ -205,7 +142,7 @@ def tmm_size_factors(
     trimmed_means = _tmm if variant == "tmm" else _tmmwsp
 
     def of_rows(rows: Rows, totals: Array) -> Array:
-        return for_tiles(lambda *tile: trimmed_means(reference, *tile), rows, mask, totals[:, None])
+        return for_tiles(partial(trimmed_means, reference), rows, mask, totals[:, None])
 
     logs = counts.stack(of_rows, counts.totals)[cells]
     norm_factors = np.zeros(counts.n_cells)
@@ -215,84 +152,8 @@ def tmm_size_factors(
     return TmmFactors(factors, norm_factors, reference_cell)
 
 
-def _as_reference(counts: Counts, cell: int) -> _Reference:
-    values = counts_of_cell(counts, cell)
-    order, put = np.argsort(-values, kind="stable"), counts.device.asarray
-    total = float(counts.totals[cell])
-    return _Reference(put(values), total, put(values[order]), put(np.argsort(order)))
-
-
-# Both variants rank the counts' own ratios and products, in which equal values stay equal. M and A
-# have the same order, but rounding would split their ties, differently on each device.
-
-
-def _tmm(reference: _Reference, tile: Tile, totals: Array) -> Array:
-    ours, theirs = tile.values, reference.values.take(tile.genes)
-    products = ours * theirs
-    paired = products > 0
-    kept = trimmed_by_average_rank(tile, paired, RATIO_TRIM, ours / theirs)
-    kept &= trimmed_by_average_rank(tile, paired, ABUNDANCE_TRIM, products)
-    return _weighted_means(tile, ours, theirs, totals, reference.total, kept, 0)
-
-
-def _tmmwsp(reference: _Reference, tile: Tile, totals: Array) -> Array:
-    ours, theirs = _with_singles_paired(reference, tile)
-    products = ours * theirs
-    paired = products > 0
-    shrunk = (ours + 0.5) / (theirs + 0.5)
-    kept = trimmed_by_position(tile, paired, RATIO_TRIM, ours / theirs, shrunk)
-    kept &= trimmed_by_position(tile, paired, ABUNDANCE_TRIM, products)
-    return _weighted_means(tile, ours, theirs, totals, reference.total, kept, NEGLIGIBLE)
-
-
-def _with_singles_paired(reference: _Reference, tile: Tile) -> tuple[Array, Array]:
-    """The two cells' counts: their shared genes in order, then each one's others, descending."""
-    xp, (height, width) = tile.device.xp, tile.values.shape
-    theirs = reference.values.take(tile.genes)
-    shared = tile.values * theirs > 0
-    order = xp.argsort(
-        xp.where(shared, tile.genes - len(reference.values), 1 / tile.values), axis=1
-    )
-
-    # A cell with `width` genes needs no more than the reference's `width` largest counts.
-    taken = xp.zeros((height, width + 1), np.uint8)
-    places = xp.where(shared, xp.minimum(reference.places.take(tile.genes), width), width)
-    taken[xp.arange(height)[:, None], places] = 1
-    singles = reference.descending.take(xp.argsort(taken[:, :width], axis=1, kind="stable"))
-
-    after_shared = xp.arange(width) - shared.sum(axis=1)[:, None]
-    singles = xp.take_along_axis(singles, xp.maximum(after_shared, 0), axis=1)
-    theirs = xp.where(after_shared < 0, xp.take_along_axis(theirs, order, axis=1), singles)
-    return xp.take_along_axis(tile.values, order, axis=1), theirs
-
-
-def _weighted_means(
-    tile: Tile,
-    ours: Array,
-    theirs: Array,
-    our_totals: Array,
-    their_total: float,
-    kept: Array,
-    added_variance: float,
-) -> Array:
-    """Of the kept M-values, by their precision. 0 without any, or if the two cells are alike."""
-    xp = tile.device.xp
-    ratios = xp.where(ours * theirs > 0, ours / theirs * (their_total / our_totals), 1)
-    extremes = xp.maximum(ratios.max(axis=1), 1 / ratios.min(axis=1))
-    variances = (1 / ours - 1 / our_totals) + (1 / theirs - 1 / their_total) + added_variance
-    weights = xp.where(kept, 1 / variances, 0)
-    means = (weights * xp.log2(ratios)).sum(axis=1) / weights.sum(axis=1)
-    return xp.where(kept.any(axis=1) & (xp.log2(extremes) >= NEGLIGIBLE), means, 0)
-
-
-# The cell with which TMM compares the others.
-
-
-SMALLEST_QUARTILE = 1e-20
-
-
 def choose_reference(counts: Counts, cells: np.ndarray, *, by_quartile: bool) -> int:
-    """The cell with the most typical upper quartile; if most of those are 0, the richest cell."""
+    """The cell with the most typical upper quartile; if most quartiles are 0, the richest cell."""
     n_expressed = int(np.count_nonzero(group_sums(stored(counts))[0, counts.genes]))
     mask = counts.device.asarray(counts.genes)
 
@@ -310,13 +171,8 @@ def choose_reference(counts: Counts, cells: np.ndarray, *, by_quartile: bool) ->
     return int(cells[np.argmin(np.abs(quartiles - quartiles.mean()))])
 
 
-def counts_of_cell(counts: Counts, cell: int) -> np.ndarray:
-    """One a gene, on the host."""
-    return rows_on_host(counts, np.array([cell])).toarray()[0] * counts.genes
-
-
 def _upper_quartiles(tile: Tile, n_genes: int) -> Array:
-    """Over `n_genes` values a cell, of which those that the tile lacks are 0."""
+    """Each cell's upper quartile over `n_genes` values, of which the tile may lack zeros."""
     xp, (height, width) = tile.device.xp, tile.values.shape
     place, fraction = divmod(0.75 * (n_genes - 1), 1)
     column = int(place) - (n_genes - width)
@@ -327,12 +183,75 @@ def _upper_quartiles(tile: Tile, n_genes: int) -> Array:
     return lower + fraction * (ordered[:, min(column + 1, width - 1)] - lower)
 
 
-# Marks the entries of each row that are left when a share is dropped from each end.
+def _as_reference(counts: Counts, cell: int) -> _Reference:
+    values = rows_on_host(counts, np.array([cell])).toarray()[0] * counts.genes
+    order, put = np.argsort(-values, kind="stable"), counts.device.asarray
+    total = float(counts.totals[cell])
+    return _Reference(put(values), total, put(values[order]), put(np.argsort(order)))
+
+
+def _tmm(reference: _Reference, tile: Tile, totals: Array) -> Array:
+    """Each cell's trimmed mean of log2 ratios to the reference, over the genes that both have.
+
+    Like `_tmmwsp`, it ranks the counts' own ratios and products, in which ties stay ties. M and A
+    have the same order, but rounding would split their ties, differently on each device.
+    """
+    ours, theirs = tile.values, reference.values.take(tile.genes)
+    products = ours * theirs
+    paired = products > 0
+    kept = trimmed_by_average_rank(tile, paired, RATIO_TRIM, ours / theirs)
+    kept &= trimmed_by_average_rank(tile, paired, ABUNDANCE_TRIM, products)
+    return _weighted_means(tile, (ours, theirs), (totals, reference.total), kept, 0)
+
+
+def _tmmwsp(reference: _Reference, tile: Tile, totals: Array) -> Array:
+    """TMM with singleton pairing, which also uses the counts that only one of the cells has."""
+    ours, theirs = _with_singles_paired(reference, tile)
+    products = ours * theirs
+    paired = products > 0
+    shrunk = (ours + 0.5) / (theirs + 0.5)
+    kept = trimmed_by_position(tile, paired, RATIO_TRIM, ours / theirs, shrunk)
+    kept &= trimmed_by_position(tile, paired, ABUNDANCE_TRIM, products)
+    return _weighted_means(tile, (ours, theirs), (totals, reference.total), kept, NEGLIGIBLE)
+
+
+def _with_singles_paired(reference: _Reference, tile: Tile) -> tuple[Array, Array]:
+    """The two cells' counts: their shared genes in order, then each one's others, descending."""
+    xp, (height, width) = tile.device.xp, tile.values.shape
+    theirs = reference.values.take(tile.genes)
+    shared = tile.values * theirs > 0
+    keys = xp.where(shared, tile.genes - len(reference.values), 1 / tile.values)
+    order = xp.argsort(keys, axis=1)
+
+    # A cell with `width` genes needs no more than the reference's `width` largest counts.
+    taken = xp.zeros((height, width + 1), np.uint8)
+    places = xp.where(shared, xp.minimum(reference.places.take(tile.genes), width), width)
+    taken[xp.arange(height)[:, None], places] = 1
+    singles = reference.descending.take(xp.argsort(taken[:, :width], axis=1, kind="stable"))
+
+    after_shared = xp.arange(width) - shared.sum(axis=1)[:, None]
+    singles = xp.take_along_axis(singles, xp.maximum(after_shared, 0), axis=1)
+    theirs = xp.where(after_shared < 0, xp.take_along_axis(theirs, order, axis=1), singles)
+    return xp.take_along_axis(tile.values, order, axis=1), theirs
+
+
+def _weighted_means(
+    tile: Tile, pairs: tuple[Array, Array], totals: tuple[Array, float], kept: Array, added: float
+) -> Array:
+    """The kept M-values, averaged by their precision; 0 without any, or if the cells are alike."""
+    xp, (ours, theirs), (our_totals, their_total) = tile.device.xp, pairs, totals
+    ratios = xp.where(ours * theirs > 0, ours / theirs * (their_total / our_totals), 1)
+    extremes = xp.maximum(ratios.max(axis=1), 1 / ratios.min(axis=1))
+    variances = (1 / ours - 1 / our_totals) + (1 / theirs - 1 / their_total) + added
+    weights = xp.where(kept, 1 / variances, 0)
+    means = (weights * xp.log2(ratios)).sum(axis=1) / weights.sum(axis=1)
+    return xp.where(kept.any(axis=1) & (xp.log2(extremes) >= NEGLIGIBLE), means, 0)
 
 
 def trimmed_by_average_rank(tile: Tile, present: Array, share: float, key: Array) -> Array:
-    """Tied entries have their average rank, and stay or go together."""
-    xp, (n_present, n_dropped) = tile.device.xp, _numbers(present, share)
+    """Marks what is left when a share is dropped from each end. Ties stay or go together."""
+    xp, n_present = tile.device.xp, present.sum(axis=1)
+    n_dropped = (n_present * share).astype(np.int64)
     key = xp.where(present, key, np.inf)
     ordered = xp.sort(key, axis=1)
     low, high = (entries_at(tile, ordered, at) for at in (n_dropped, n_present - n_dropped - 1))
@@ -345,13 +264,15 @@ def trimmed_by_average_rank(tile: Tile, present: Array, share: float, key: Array
 
 
 def trimmed_by_position(tile: Tile, present: Array, share: float, *keys: Array) -> Array:
-    """Ties in a key are broken by the next one, and at last by the order of the columns."""
-    n_present, n_dropped = _numbers(present, share)
+    """Trims likewise, but breaks ties in a key by the next key, and at last by column."""
+    n_present = present.sum(axis=1)
+    n_dropped = (n_present * share).astype(np.int64)
     up_to_high = _first(tile, present, n_present - n_dropped, keys)
     return up_to_high & ~_first(tile, present, n_dropped, keys)
 
 
 def _first(tile: Tile, tied: Array, wanted: Array, keys: tuple[Array, ...]) -> Array:
+    """Marks each row's `wanted` first entries among the `tied` ones, in the order of the keys."""
     xp = tile.device.xp
     chosen = xp.zeros_like(tied)
     for key in keys:
@@ -362,6 +283,51 @@ def _first(tile: Tile, tied: Array, wanted: Array, keys: tuple[Array, ...]) -> A
     return chosen | tied & (tied.cumsum(axis=1, dtype=np.int32) <= wanted[:, None])
 
 
-def _numbers(present: Array, share: float) -> tuple[Array, Array]:
-    n_present = present.sum(axis=1)
-    return n_present, (n_present * share).astype(np.int64)
+def for_tiles(
+    function: Callable[..., Array], rows: Rows, gene_mask: Array, *per_row: Array
+) -> Array:
+    """Stacks `function(tile, *per_row)`, an entry or a row a cell, in the order of `rows`."""
+    device, blocks = rows.device, similar_rows(rows)
+
+    def apply(block: np.ndarray) -> Array:
+        members = device.asarray(block)
+        with np.errstate(divide="ignore", invalid="ignore"):  # in padding, which is masked
+            return function(tile_of(rows[members], gene_mask), *(a[members] for a in per_row))
+
+    results = device.xp.concatenate(device.map(apply, blocks))
+    return results[device.asarray(np.argsort(np.concatenate(blocks)))]
+
+
+def similar_rows(rows: Rows) -> list[np.ndarray]:
+    """The row numbers, in blocks of like length that fit a tile and need little padding."""
+    lengths = np.maximum(rows.device.to_host(rows.ends - rows.starts), 1)  # synchronizes
+    order = np.argsort(-lengths, kind="stable")
+    descending, budget = lengths[order], rows.device.tile_bytes() // BYTES_PER_ENTRY
+    blocks, start = [], 0
+    while start < len(order):
+        width = int(descending[start])
+        half_as_long = len(order) - np.searchsorted(descending[::-1], width // 2, "right")
+        stop = min(start + max(budget // width, 1), int(half_as_long))
+        blocks.append(order[start:stop])
+        start = stop
+    return blocks
+
+
+def tile_of(rows: Rows, gene_mask: Array) -> Tile:
+    """The rows as a tile, in which genes outside the mask have the value 0."""
+    device, xp = rows.device, rows.device.xp
+    lengths = rows.ends - rows.starts
+    width = int(lengths.max())  # synchronizes
+    if width == 0:
+        return Tile(device, xp.zeros((len(rows), 1)), xp.zeros((len(rows), 1), np.intp))
+    columns = xp.arange(width)
+    entries = xp.minimum(rows.starts[:, None] + columns, xp.maximum(rows.ends - 1, 0)[:, None])
+    genes = rows.genes.take(entries).astype(np.intp)
+    counted = (columns < lengths[:, None]) & gene_mask.take(genes)
+    return Tile(device, rows.values.take(entries).astype(np.float64) * counted, genes)
+
+
+def entries_at(tile: Tile, array: Array, columns: Array) -> Array:
+    """One entry of each row, as a column. Places beyond an end give the entry at that end."""
+    xp = tile.device.xp
+    return xp.take_along_axis(array, xp.clip(columns, 0, array.shape[1] - 1)[:, None], axis=1)

@@ -1,4 +1,7 @@
-"""Size factors that are totals, of the genes or of the spike-ins, or that the user has."""
+"""Size factors that are totals, of the genes or of the spike-ins, or that the user gives.
+
+The checks of `spike_ins` and `spike_concentration` also serve the other methods that use spike-ins.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,13 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.errors import InputError
-from gpunorm.base.options import (
-    CellOption,
-    GeneOption,
-    SpikeInOption,
-    as_gene_indices,
-    as_gene_mask,
-)
+from gpunorm.base.options import CellOption, GeneOption, SpikeInOption, as_gene_indices
 from gpunorm.matrix import Counts
 from gpunorm.stats.fit import (
     FactorFit,
@@ -24,7 +21,7 @@ from gpunorm.stats.fit import (
     require_any_counts,
 )
 
-# Library-size factors.
+WITHOUT_SPIKE_INS = 'use method="pooled", which needs no spike-ins'
 
 
 def library_size_factors(counts: Counts, *, genes: GeneOption = None) -> FactorFit:
@@ -34,38 +31,45 @@ def library_size_factors(counts: Counts, *, genes: GeneOption = None) -> FactorF
     return FactorFit(centred(counts.totals))
 
 
-# Size factors that the user has, such as cell areas.
-
-
 def given_size_factors(counts: Counts, *, size_factors: CellOption = None) -> FactorFit:
-    """Scaled to average 1, like all others, so that their unit does not matter."""
+    """The user's factors, such as cell areas, scaled to average 1 whatever their unit."""
     require_any_counts(counts)
     return FactorFit(centred(cell_sizes(counts, size_factors)))
 
 
-# Checks the options `spike_ins` and `spike_concentration`.
+@dataclass(frozen=True)
+class SpikeInFactors(FactorFit):
+    total: InObs
 
 
-WITHOUT_SPIKE_INS = 'use method="pooled", which needs no spike-ins'
+def spike_in_size_factors(counts: Counts, *, spike_ins: SpikeInOption = None) -> SpikeInFactors:
+    """Factors in proportion to each cell's total over `spike_ins` (a mask or column numbers)."""
+    spikes = as_spike_ins(counts, spike_ins, "spike_in")
+    return SpikeInFactors(spikes.size_factors(), spikes.totals)
 
 
 @dataclass(frozen=True)
 class SpikeIns:
-    #: Their column numbers, in the caller's order.
+    #: The spike-ins' column numbers, in the caller's order.
     columns: np.ndarray
-    #: Each cell's total over them. It is 0 only where the cell has no counts at all.
+    #: Each cell's total over the spike-ins. It is 0 only where the cell has no counts at all.
     totals: np.ndarray
     #: The counts in which only the cell's own genes count.
     own: Counts
 
     def cells_with_counts(self, *, get_factors: bool = True) -> np.ndarray:
-        """Those that have any, of spike-ins or not. Warns of the others."""
+        """The cells that have any counts, of spike-ins or not. Warns of the others."""
         everything = replace(self.own, genes=np.ones(self.own.n_genes, bool), totals=self.totals)
         return cells_with_counts(everything, get_factors=get_factors)
 
+    def size_factors(self) -> np.ndarray:
+        """The spike-ins' totals, scaled to average 1. Warns of empty cells."""
+        self.cells_with_counts()
+        return centred(self.totals)
+
 
 def as_spike_ins(counts: Counts, spike_ins: Any, method: str) -> SpikeIns:
-    """From a mask or column numbers. A cell with counts, but none of spike-ins, is an error."""
+    """Checks a mask or column numbers of spike-ins. Every cell with counts must have some."""
     if spike_ins is None:
         raise InputError(
             f"The method {method!r} needs spike-ins, and none were found. Give `spike_ins` "
@@ -74,7 +78,7 @@ def as_spike_ins(counts: Counts, spike_ins: Any, method: str) -> SpikeIns:
             f"has none, {WITHOUT_SPIKE_INS}."
         )
     columns = as_gene_indices(spike_ins, counts.n_genes, "spike_ins")
-    mask = as_gene_mask(columns, counts.n_genes)
+    mask = np.isin(np.arange(counts.n_genes), columns)
     if mask.all():
         raise InputError(
             f"All {len(mask):,} genes are spike-ins, which leaves the method {method!r} none to "
@@ -97,7 +101,7 @@ def as_spike_ins(counts: Counts, spike_ins: Any, method: str) -> SpikeIns:
 
 
 def as_concentrations(concentration: Any, spikes: SpikeIns, method: str) -> np.ndarray:
-    """A positive amount for each of `spikes.columns`, from those or from one a gene."""
+    """A positive amount for each of `spikes.columns`, given one a spike-in or one a gene."""
     if concentration is None:
         raise InputError(
             f"The method {method!r} needs the spike-ins' concentrations. Put them in "
@@ -124,22 +128,3 @@ def as_concentrations(concentration: Any, spikes: SpikeIns, method: str) -> np.n
             f'({unusable.sum():,} in all) out of `spike_ins`, or use method="spike_in".'
         )
     return amounts
-
-
-# Size factors from the spike-ins' totals.
-
-
-@dataclass(frozen=True)
-class SpikeInFactors(FactorFit):
-    total: InObs
-
-
-def spike_in_size_factors(counts: Counts, *, spike_ins: SpikeInOption = None) -> SpikeInFactors:
-    """Factors in proportion to each cell's total over `spike_ins` (a mask or column numbers)."""
-    spikes = as_spike_ins(counts, spike_ins, "spike_in")
-    return SpikeInFactors(depths_of(spikes), spikes.totals)
-
-
-def depths_of(spikes: SpikeIns) -> np.ndarray:
-    spikes.cells_with_counts()
-    return centred(spikes.totals)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpunorm.base.options import Seed, SpikeInOption, as_count, as_generator, as_number
 from gpunorm.device import Array
-from gpunorm.factors.simple import as_spike_ins, depths_of
+from gpunorm.factors.simple import as_spike_ins
 from gpunorm.matrix import Counts, Rows, View
 from gpunorm.matrix.scaling import divided
 from gpunorm.matrix.source import CellArrays
@@ -55,11 +55,10 @@ def samstrt(
     molecules = as_number(spike_molecules, "spike_molecules", zero=False)
     n_resamples = as_count(n_resamples, "n_resamples")
     spikes = as_spike_ins(counts, spike_ins, "samstrt")
-    depths = depths_of(spikes)
+    depths = spikes.size_factors()
     if not resample:
-        return SamstrtFit(
-            divided(counts, spikes.totals / molecules, log=log), depths, spikes.totals
-        )
+        normalized = divided(counts, spikes.totals / molecules, log=log)
+        return SamstrtFit(normalized, depths, spikes.totals)
     common_depth = np.exp(np.log(depths[depths > 0]).mean())
     rates = np.divide(common_depth, depths, out=np.zeros(len(depths)), where=depths > 0)
     seeds = as_generator(rng).integers(2**63, size=counts.n_cells)

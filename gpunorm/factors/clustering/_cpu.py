@@ -1,4 +1,4 @@
-"""Products with the cells' log-normalized counts, which stay sparse, in Numba."""
+"""The clusterings' kernels in Numba: products with sparse log counts, and ranks within rows."""
 
 from functools import reduce
 from typing import Any
@@ -23,6 +23,8 @@ LANES = 24
 PIECE, N_CHAINS = 8, 2
 # Far more than float32 can move a cell's scores.
 MOST_ROUNDING = 1e-3
+# In ranking, whole numbers below this are tallied, and only the few others are sorted.
+N_TALLIED = 128
 
 
 def scores(features: Rows, basis: Array) -> Array:
@@ -193,14 +195,8 @@ def _add_product(builder: Any, target: Any, weight: Any, source: Any) -> None:
     builder.store(builder.fadd(old, product, flags=["contract"]), target, align=4)
 
 
-# Ranks within dense rows, in Numba.
-
-
-# Whole numbers below this are tallied, and only the few others are sorted.
-N_TALLIED = 128
-
-
 def rank_rows(device: Device, counts: Array, out: Array) -> None:
+    """Writes twice each value's rank within its row, centred, with ties sharing their mean."""
     _rank_rows(counts, out)
 
 

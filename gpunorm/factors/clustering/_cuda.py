@@ -1,4 +1,4 @@
-"""Products with the cells' log-normalized counts, as dense tiles for cuBLAS."""
+"""The clusterings' work on a GPU: products of dense tiles by cuBLAS, and kernels/ranks.cu."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,8 @@ from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.matrix._cuda import spread_rows
 from gpunorm.matrix.rows import Rows
+
+THREADS = 256
 
 
 def scores(features: Rows, basis: Array) -> Array:
@@ -35,7 +37,7 @@ def best_columns(device: Device, closeness: Array, offsets: Array) -> Array:
 
 
 def sums_by_label(device: Device, points: Array, labels: Array, n_labels: int) -> Array:
-    """A product, since atomic sums would differ from run to run."""
+    """Adds up each label's points by a product, since atomic sums would differ from run to run."""
     return (device.xp.arange(n_labels)[:, None] == labels).astype(points.dtype) @ points
 
 
@@ -47,19 +49,13 @@ def _tiles_of(features: Rows) -> Iterator[Array]:
 def _tiles(
     rows: Rows, multipliers: Array, take_log: bool, columns: Array, width: int
 ) -> Iterator[Array]:
-    """Each overwrites the last."""
+    """The rows as dense tiles, each of which overwrites the last."""
     parts = slices_of(len(rows), rows.device.tile_bytes() // (16 * width))
     scratch = rows.device.xp.empty((-(-len(rows) // len(parts)), width))
     for part in parts:
         tile = scratch[: part.stop - part.start]
         spread_rows(rows[part], multipliers[part], take_log, columns, tile)
         yield tile
-
-
-# Launches kernels/ranks.cu.
-
-
-THREADS = 256
 
 
 def rank_rows(device: Device, counts: Array, out: Array) -> None:

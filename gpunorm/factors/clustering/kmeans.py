@@ -23,13 +23,19 @@ from gpunorm.matrix.row_ops import moved, selected
 from gpunorm.matrix.rows import columns_of
 from gpunorm.stats.deviance import null_log_likelihood, saturated_sums
 
-N_COMPONENTS = 20
-POWER_ITERATIONS = 3
-MOST_CENTRES = 40
+N_GENES, N_COMPONENTS, POWER_ITERATIONS = 1000, 20, 3
+MOST_CENTRES, MOST_ITERATIONS, DRAWS_PER_CENTRE = 40, 25, 4
 # A tenth of the cells are sampled, within these limits.
 SMALLEST_SAMPLE, LARGEST_SAMPLE = 3000, 20_000
 # The working memory of a point that is compared with the centres.
 BYTES_PER_POINT = 32 * MOST_CENTRES
+
+#: A smaller cluster cannot hold the largest default pools.
+MIN_SIZE = 100
+# Below this size a cluster's profile is noisy enough to bias the rescaling between clusters, so it
+# must also be distinct: its squared distance to the next, over the cells' mean squared distance to
+# their own centre, must reach the limit. Halves of one cloud of noise are at about 0.2.
+COMFORTABLE_SIZE, LEAST_SEPARATION = 500, 0.5
 
 
 @step("Clustering")
@@ -38,7 +44,7 @@ def rough_clusters(
 ) -> np.ndarray:
     """Each cell's cluster, numbered by falling size; -1 for a cell without counts.
 
-    `cells` are those with counts, in the order that the random draws refer to.
+    `cells` lists the cells with counts, in the order that the random draws refer to.
     """
     cells = np.flatnonzero(counts.totals > 0) if cells is None else cells
     if len(cells) < 2 * MIN_SIZE:
@@ -48,7 +54,7 @@ def rough_clusters(
     drawn = cells[np.sort(rng.choice(len(cells), n_sampled, replace=False))]
     sample = np.sort(drawn)
     depth = float(np.median(counts.totals[sample]))
-    genes, parts = read_sample(counts, sample, depth)
+    genes, parts = _read_sample(counts, sample, depth)
 
     with single_threaded_blas():  # on matrices this small its threads only get in the way
         loadings, points = _leading_components(device, parts, rng)
@@ -58,7 +64,7 @@ def rough_clusters(
         points = home.asarray((points - origin)[np.searchsorted(sample, drawn)])
         # More centres than the data is likely to need: merging takes back those without use.
         n_centres = min(int(np.sqrt(len(cells) / 20)), MOST_CENTRES)
-        centres = fit_centres(home, points, n_centres, rng)
+        centres = _fit_centres(home, points, n_centres, rng)
 
         columns = device.asarray(columns_of(genes, counts.n_genes))
         space = columns, loadings, device.asarray(origin), device.fetch(centres, home)
@@ -67,55 +73,10 @@ def rough_clusters(
         return np.append(merge_small(home, sizes, centres, points, n_batches), -1)[nearest]
 
 
-def _leading_components(
-    device: Device, parts: list[Rows], rng: np.random.Generator
-) -> tuple[Array, np.ndarray]:
-    """A basis of the sample's leading subspace, by power iteration, and the cells' scores."""
-    kernels, width = device.kernels(_cpu, _cuda), parts[0].n_genes
-    n_cells = sum(len(part) for part in parts)
+def _read_sample(counts: Counts, sample: np.ndarray, depth: float) -> tuple[np.ndarray, list[Rows]]:
+    """The sample's most deviant genes, and the logs of their counts after scaling to `depth`.
 
-    def over_parts(kernel: Callable[..., Array], basis: np.ndarray) -> Iterator[np.ndarray]:
-        on_device = device.asarray(basis)
-        return (device.to_host(kernel(moved(part, device), on_device)) for part in parts)
-
-    basis = rng.standard_normal((width, min(N_COMPONENTS, width)))
-    for _ in range(POWER_ITERATIONS):
-        uncentred, sums = np.hsplit(sum(over_parts(kernels.moments, basis)), [-1])
-        basis = np.linalg.qr(uncentred - sums @ (sums.T @ basis) / n_cells)[0]
-    return device.asarray(basis), np.concatenate(list(over_parts(kernels.scores, basis)))
-
-
-def _assigning(
-    depth: float, columns: Array, loadings: Array, origin: Array, centres: Array
-) -> Callable[[Rows, Array], Array]:
-    directions, offsets = centres.T.copy(), ((centres / -2 - origin) * centres).sum(axis=1)
-
-    def assign(rows: Rows, totals: Array) -> Array:
-        """Each cell's nearest centre; or, for an empty one, the number of centres."""
-        device, xp = rows.device, rows.device.xp
-        closest = device.kernels(_cpu, _cuda).closest
-        multipliers = depth / xp.where(totals > 0, totals, np.inf)
-
-        def of_part(part: slice) -> Array:
-            return closest(rows[part], multipliers[part], columns, loadings, directions, offsets)
-
-        parts = slices_of(len(rows), device.tile_bytes() // BYTES_PER_POINT)
-        nearest = xp.concatenate(device.map(of_part, parts))
-        return xp.where(totals > 0, nearest, len(offsets)).astype(np.int8)
-
-    return assign
-
-
-# The sampled cells' log-normalized counts of their most deviant genes.
-
-
-N_GENES = 1000
-
-
-def read_sample(counts: Counts, sample: np.ndarray, depth: float) -> tuple[np.ndarray, list[Rows]]:
-    """The genes, and consecutive parts of the sample with a column for each, scaled to `depth`.
-
-    The parts are on the device if they fit there, and otherwise on the host.
+    The logs come in consecutive parts: on the device if they fit there, and otherwise on the host.
     """
     device, source = counts.device, counts.source
     room = device.chunk_bytes()
@@ -152,15 +113,26 @@ def _most_deviant(
     return candidates[np.argsort(-deviance[candidates], kind="stable")[:N_GENES]]
 
 
-# k-means on a sample's component scores.
+def _leading_components(
+    device: Device, parts: list[Rows], rng: np.random.Generator
+) -> tuple[Array, np.ndarray]:
+    """A basis of the sample's leading subspace, by power iteration, and the cells' scores."""
+    kernels, width = device.kernels(_cpu, _cuda), parts[0].n_genes
+    n_cells = sum(len(part) for part in parts)
+
+    def over_parts(kernel: Callable[..., Array], basis: np.ndarray) -> Iterator[np.ndarray]:
+        on_device = device.asarray(basis)
+        return (device.to_host(kernel(moved(part, device), on_device)) for part in parts)
+
+    basis = rng.standard_normal((width, min(N_COMPONENTS, width)))
+    for _ in range(POWER_ITERATIONS):
+        uncentred, sums = np.hsplit(sum(over_parts(kernels.moments, basis)), [-1])
+        basis = np.linalg.qr(uncentred - sums @ (sums.T @ basis) / n_cells)[0]
+    return device.asarray(basis), np.concatenate(list(over_parts(kernels.scores, basis)))
 
 
-MOST_ITERATIONS = 25
-DRAWS_PER_CENTRE = 4
-
-
-def fit_centres(device: Device, points: Array, n_centres: int, rng: np.random.Generator) -> Array:
-    """At most `n_centres` centres: fewer where the points do not differ enough."""
+def _fit_centres(device: Device, points: Array, n_centres: int, rng: np.random.Generator) -> Array:
+    """k-means, with fewer than `n_centres` centres where the points do not differ enough."""
     xp, kernels = device.xp, device.kernels(_cpu, _cuda)
     centres, labels = _spread_centres(device, points, n_centres, rng), xp.full(len(points), -1)
     with_ones = xp.concatenate([points, xp.ones((len(points), 1))], axis=1)
@@ -173,12 +145,6 @@ def fit_centres(device: Device, points: Array, n_centres: int, rng: np.random.Ge
         sums = sums[sums[:, -1] > 0]
         centres = sums[:, :-1] / sums[:, -1:]
     return centres
-
-
-def nearest_centre(points: Array, centres: Array) -> Array:
-    closeness = points @ centres.T
-    closeness -= (centres * centres).sum(axis=1) / 2
-    return closeness.argmax(axis=1)
 
 
 def _spread_centres(
@@ -206,22 +172,31 @@ def _spread_centres(
     return points[xp.concatenate(chosen)]
 
 
-# Joins clusters that are too small to be worth keeping apart.
+def _assigning(
+    depth: float, columns: Array, loadings: Array, origin: Array, centres: Array
+) -> Callable[[Rows, Array], Array]:
+    directions, offsets = centres.T.copy(), ((centres / -2 - origin) * centres).sum(axis=1)
 
+    def assign(rows: Rows, totals: Array) -> Array:
+        """Each cell's nearest centre; or, for an empty one, the number of centres."""
+        device, xp = rows.device, rows.device.xp
+        closest = device.kernels(_cpu, _cuda).closest
+        multipliers = depth / xp.where(totals > 0, totals, np.inf)
 
-#: A smaller cluster cannot hold the largest default pools.
-MIN_SIZE = 100
-# Below this size a cluster's profile is noisy enough to bias the rescaling between clusters, so it
-# must also be distinct: its squared distance to the next, over the cells' mean squared distance to
-# their own centre, must reach the limit. Halves of one cloud of noise are at about 0.2.
-COMFORTABLE_SIZE = 500
-LEAST_SEPARATION = 0.5
+        def of_part(part: slice) -> Array:
+            return closest(rows[part], multipliers[part], columns, loadings, directions, offsets)
+
+        parts = slices_of(len(rows), device.tile_bytes() // BYTES_PER_POINT)
+        nearest = xp.concatenate(device.map(of_part, parts))
+        return xp.where(totals > 0, nearest, len(offsets)).astype(np.int8)
+
+    return assign
 
 
 def merge_small(
     device: Device, sizes: np.ndarray, centres: Array, sample: Array, n_batches: int = 1
 ) -> np.ndarray:
-    """For each centre, its cluster, numbered by falling size.
+    """Joins clusters too small to keep apart. Gives each centre's cluster, by falling size.
 
     `sizes` counts all cells; `sample` holds the points that gave the centres.
     """
@@ -259,3 +234,9 @@ def _next_pair(
         if sizes[small] < MIN_SIZE or distances.min() < LEAST_SEPARATION * spreads[pair].mean():
             return pair
     return []
+
+
+def nearest_centre(points: Array, centres: Array) -> Array:
+    closeness = points @ centres.T
+    closeness -= (centres * centres).sum(axis=1) / 2
+    return closeness.argmax(axis=1)

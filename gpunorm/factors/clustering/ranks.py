@@ -1,6 +1,9 @@
-"""The clustering of Lun, Bach and Marioni (2016): rank correlation, Ward's tree, a dynamic cut."""
+"""The clustering of Lun, Bach and Marioni (2016): rank correlation, Ward's tree, a dynamic cut.
 
-from dataclasses import dataclass, field
+No size factor changes ranks. The tree is built on a sample, and the other cells are then assigned.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,9 +24,11 @@ from gpunorm.stats.moments import group_sums
 
 # The distances among so many cells take 256 MB, with the copies that the tree needs.
 LARGEST_TREE = 4000
+MOST_CELLS_PER_BLOCK = 512
 
-
-# Builds and cuts the tree on a sample of bounded size, and assigns the other cells.
+# The cut's floor is the height of this quantile of the merges. Its ceiling is a share of the way
+# from there to the top, and the other two are shares of the way to the ceiling.
+FLOOR, CEILING, MOST_SCATTER, LEAST_GAP = 0.05, 0.99, 0.73, 0.2025
 
 
 @step("Clustering")
@@ -32,7 +37,7 @@ def rank_clusters(
 ) -> np.ndarray:
     """Each cell's cluster, numbered by falling size; -1 for a cell without counts.
 
-    `cells` are those with counts, in the order that the random draw refers to.
+    `cells` lists the cells with counts, in the order that the random draw refers to.
     """
     labels = np.where(counts.totals > 0, 0, -1)
     cells = np.flatnonzero(counts.totals > 0) if cells is None else cells
@@ -66,7 +71,7 @@ def _cut_tree(device: Device, ranks: np.ndarray) -> np.ndarray:
 
 
 def _nearest_clusters(ranks: View, sample_ranks: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """By the distance to their centres, which is what Ward's tree keeps small."""
+    """Each cell's cluster by the distance to its centre, which is what Ward's tree keeps small."""
     centres = np.zeros((labels.max() + 1, ranks.shape[1]))
     for label, row in zip(labels[labels >= 0], np.flatnonzero(labels >= 0), strict=True):
         own = sample_ranks[row].astype(np.float64)
@@ -79,12 +84,6 @@ def _nearest_clusters(ranks: View, sample_ranks: np.ndarray, labels: np.ndarray)
         return nearest_centre(tile, on_device)
 
     return ranks.stack_tiles(assign, np.float64)
-
-
-# Distances between cells by Spearman's correlation, which no size factor changes.
-
-
-MOST_CELLS_PER_BLOCK = 512
 
 
 @dataclass(frozen=True)
@@ -109,8 +108,7 @@ class Ranks(Transform):
 
 
 def ranked(counts: Counts, min_mean: float) -> View:
-    """Of the genes whose average, after division by library size, reaches `min_mean`. Its tiles
-    must be asked for in float64."""
+    """Ranks the genes whose normalized average reaches `min_mean`. Ask for tiles in float64."""
     has_counts = counts.totals > 0
     weights = np.divide(1, counts.totals, out=np.zeros(counts.n_cells), where=has_counts)
     scale = counts.totals[has_counts].mean() / has_counts.sum()
@@ -125,7 +123,7 @@ def ranked(counts: Counts, min_mean: float) -> View:
 
 
 def ranks_on_host(ranks: View, cells: np.ndarray) -> np.ndarray:
-    """In float32, which holds them exactly."""
+    """The ranks of some cells, in float32, which holds them exactly."""
 
     def rank_sample(chunk: Chunk) -> list[np.ndarray]:
         device = chunk.rows.device
@@ -155,24 +153,6 @@ def rank_distances(device: Device, ranks: np.ndarray) -> np.ndarray:
     return products
 
 
-# Finds the tight, well separated branches of a tree, at whatever height they are.
-# The hybrid method of Langfelder, Zhang and Horvath (2008), Bioinformatics 24:719.
-
-
-# The floor is the height of this quantile of the merges. The ceiling is a share of the way from
-# there to the top, and the other two are shares of the way to the ceiling.
-FLOOR, CEILING, MOST_SCATTER, LEAST_GAP = 0.05, 0.99, 0.73, 0.2025
-
-
-@dataclass(frozen=True)
-class _Limits:
-    size: int
-    floor: float
-    ceiling: float
-    scatter: float
-    gap: float
-
-
 @dataclass(eq=False)
 class _Simple:
     """A branch that may become a cluster. Its cells are in the order in which they joined."""
@@ -184,6 +164,10 @@ class _Simple:
     @property
     def size(self) -> int:
         return len(self.cells)
+
+    @property
+    def parts(self) -> list["_Simple"]:
+        return [self]
 
     def scatter(self, distances: np.ndarray, min_size: int) -> float:
         """The mean distance within its core, which is the cells that joined first."""
@@ -198,12 +182,17 @@ class _Compound:
     size: int
 
 
-@dataclass
 class _Forest:
-    distances: np.ndarray
-    limits: _Limits
-    #: Cells that are to join a cluster together, and the branches from which they may choose.
-    loose: list[tuple[list[int], list[_Simple]]] = field(default_factory=list)
+    """The rules by which branches merge, and by which they count as clusters."""
+
+    def __init__(self, heights: np.ndarray, distances: np.ndarray, min_size: int) -> None:
+        self.distances, self.min_size = distances, min_size
+        self.floor = heights[max(1, round(FLOOR * len(heights))) - 1]
+        span = CEILING * (heights[-1] - self.floor)
+        self.ceiling = self.floor + span
+        self.most_scatter, self.least_gap = self.floor + MOST_SCATTER * span, LEAST_GAP * span
+        #: Cells that are to join a cluster together, and the branches from which they may choose.
+        self.loose: list[tuple[list[int], list[_Simple]]] = []
 
     def merge(
         self, first: _Simple | _Compound, second: _Simple | _Compound, height: float
@@ -212,22 +201,20 @@ class _Forest:
         for branch, other in (small, large), (large, small):
             if isinstance(branch, _Simple) and self._absorbed(branch, other, height):
                 return other
-        parts = []
         for branch in small, large:
             if isinstance(branch, _Simple):
                 branch.attached = height
-            parts += [branch] if isinstance(branch, _Simple) else branch.parts
-        return _Compound(parts, small.size + large.size)
+        return _Compound(small.parts + large.parts, small.size + large.size)
 
     def is_cluster(self, branch: _Simple) -> bool:
-        limits, scatter = self.limits, branch.scatter(self.distances, self.limits.size)
-        gap = (limits.ceiling if branch.attached is None else branch.attached) - scatter
-        return branch.size >= limits.size and scatter < limits.scatter and gap > limits.gap
+        scatter = branch.scatter(self.distances, self.min_size)
+        gap = (self.ceiling if branch.attached is None else branch.attached) - scatter
+        return branch.size >= self.min_size and scatter < self.most_scatter and gap > self.least_gap
 
     def _absorbed(self, branch: _Simple, other: _Simple | _Compound, height: float) -> bool:
-        limits, scatter = self.limits, branch.scatter(self.distances, self.limits.size)
-        is_diffuse = scatter > limits.scatter or height - scatter < limits.gap
-        if not (is_diffuse or branch.size < limits.size or height < limits.floor):
+        scatter = branch.scatter(self.distances, self.min_size)
+        is_diffuse = scatter > self.most_scatter or height - scatter < self.least_gap
+        if not (is_diffuse or branch.size < self.min_size or height < self.floor):
             return False
         if isinstance(other, _Simple):
             other.cells += branch.cells
@@ -239,35 +226,31 @@ class _Forest:
 
 
 def dynamic_cut(tree: np.ndarray, distances: np.ndarray, min_size: int) -> np.ndarray:
-    """For SciPy's linkage matrix: each cell's cluster from 0, or -1 if it fits none."""
-    heights, n_cells = tree[:, 2], len(distances)
-    floor = heights[max(1, round(FLOOR * len(tree))) - 1]
-    span = CEILING * (heights[-1] - floor)
-    limits = _Limits(min_size, floor, floor + span, floor + MOST_SCATTER * span, LEAST_GAP * span)
-    forest = _Forest(distances, limits)
+    """Each cell's cluster from 0, or -1: the tight, well separated branches of SciPy's linkage.
 
+    The hybrid method of Langfelder, Zhang and Horvath (2008), Bioinformatics 24:719.
+    """
+    heights, n_cells = tree[:, 2], len(distances)
+    forest = _Forest(heights, distances, min_size)
     tops: dict[int, _Simple | _Compound] = {cell: _Simple([cell]) for cell in range(n_cells)}
-    for node, (left, right, height, _) in enumerate(tree[heights <= limits.ceiling], n_cells):
+    for node, (left, right, height, _) in enumerate(tree[heights <= forest.ceiling], n_cells):
         tops[node] = forest.merge(tops.pop(int(left)), tops.pop(int(right)), height)
-    branches = [
-        part for top in tops.values() for part in ([top] if isinstance(top, _Simple) else top.parts)
-    ]
+    branches = [part for top in tops.values() for part in top.parts]
     return _labels(forest, list(filter(forest.is_cluster, branches)))
 
 
 def _labels(forest: _Forest, clusters: list[_Simple]) -> np.ndarray:
-    """Loose cells join the nearest of their clusters, unless even that one is far."""
+    """Each cell's cluster. Loose cells join the nearest of theirs, unless even that one is far."""
     labels = np.full(len(forest.distances), -1)
     to_cluster = [forest.distances[cluster.cells].mean(axis=0) for cluster in clusters]
     reaches = []
     for number, cluster in enumerate(clusters):
         labels[cluster.cells] = number
         widest = to_cluster[number][cluster.cells].max() * cluster.size / (cluster.size - 1)
-        reaches.append(max(widest, forest.limits.ceiling))
+        reaches.append(max(widest, forest.ceiling))
     for cells, branches in forest.loose:
-        options = [
-            (to_cluster[i][cells].mean(), i) for i, c in enumerate(clusters) if c in branches
-        ]
+        allowed = (number for number, cluster in enumerate(clusters) if cluster in branches)
+        options = [(to_cluster[number][cells].mean(), number) for number in allowed]
         if options and (nearest := min(options))[0] < reaches[nearest[1]]:
             labels[cells] = nearest[1]
     return labels

@@ -36,65 +36,22 @@ from gpunorm.factors.pooling.design import (
 from gpunorm.matrix.row_ops import joined
 from gpunorm.matrix.rows import RowArrays, Rows
 
-__all__ = ["measure_profiles", "pool_excess", "pool_medians"]
-
-
-# Sums along the ring and pool medians, in Numba.
-
-
-def pool_medians(
-    rows: Rows, cell_weights: Array, kept: Rows, arcs: np.ndarray, pool_sizes: np.ndarray
-) -> Array:
-    """Sizes x first cells. A ratio is a count times its cell's weight, over the gene's `kept`
-    value, which is the group's mean of those products."""
-    arrays, medians = rows.numba_arrays, np.zeros((len(pool_sizes), len(rows)))
-
-    def walk(arc: np.ndarray) -> None:
-        entries = slice(kept.starts[arc[GROUP]], kept.ends[arc[GROUP]])
-        profile = kept.genes[entries], kept.values[entries], rows.n_genes
-        sizes = pool_sizes[pool_sizes <= arc[RING_LENGTH]]
-        walk_arc(arrays, cell_weights, *profile, arc, sizes, medians)
-
-    # The longest tasks first, so that the threads finish together.
-    rows.device.map(walk, arcs[np.argsort(-arcs[:, N_STARTS] * arcs[:, WIDTH])])
-    return medians
-
-
-def pool_excess(device: Device, medians: Array, arcs: np.ndarray, pool_sizes: np.ndarray) -> Array:
-    excess = np.zeros(medians.shape[1])
-    device.map(lambda arc: _pool_excess(medians, arc, pool_sizes, excess[arc[FIRST_ROW] :]), arcs)
-    return excess
-
-
-@reordering_kernel
-def _pool_excess(medians: Array, arc: Array, sizes: Array, excess: Array) -> None:
-    _, first_row, ring_length, first_place, n_starts, _, _ = arc
-    for index in range(len(sizes)):
-        size = sizes[index]
-        if size > ring_length:
-            break
-        unrolled = np.empty(n_starts + size - 1)
-        place = (first_place - size + 1) % ring_length
-        for step in range(len(unrolled)):
-            unrolled[step] = medians[index, first_row + place] - size
-            place = place + 1 if place + 1 < ring_length else 0
-        # A running sum would be shorter, but the solver can amplify its rounding a millionfold.
-        for start in range(n_starts):
-            total = 0.0
-            for step in range(np.uint64(start), np.uint64(start + size)):
-                total += unrolled[step]
-            excess[first_place + start] += total
-
-
-# Each group's average profile, in Numba.
-
-
 ENTRIES_PER_TASK = 1 << 20
+
+# Genes that are not kept are added to this many spare sums, so that they do not wait on one.
+N_SPARE = 128
+# A count that is within this many ranks of the middle foretells the median well enough for a
+# window of so many keys to hold it.
+NEAR_RANKS, WINDOW_RANKS = 20, 20
+MOST_TRIES = 4
+SUMS_PER_LINE = CACHE_LINE // 8
+_PADDING = np.repeat([0, np.inf], RANKED_VALUES)
 
 
 def measure_profiles(
     rows: Rows, cell_weights: Array, offsets: np.ndarray, mean_scales: np.ndarray, recipe: Recipe
 ) -> Measured:
+    """Each group's mean of its weighted counts, times its mean scale; and the genes it keeps."""
     n_entries = np.add.reduceat(rows.ends - rows.starts, offsets[:-1])
     arrays, n_genes = rows.numba_arrays, rows.n_genes
 
@@ -157,7 +114,7 @@ def _measure(
 
 @inlined_kernel
 def _add_row(rows: RowArrays, row: int, weight: float, sums: Array, pairs: Array) -> None:
-    """Meanwhile it fetches the next row, which lies anywhere in memory."""
+    """Adds a cell to the sums, and meanwhile fetches the next, which lies anywhere in memory."""
     line, end = np.uint64(ENTRIES_PER_LINE), rows.ends[row]
     entry, ahead = rows.starts[row], rows.starts[min(row + 1, len(rows.starts) - 1)]
     with_pairs = len(pairs) > 0
@@ -185,20 +142,51 @@ def _add_entry(
         pairs[gene] += count * (count - 1)
 
 
-# Walks along an arc, adding one cell after another, and takes the pools that end on each.
-# The ratios are differences of float64 prefix sums, which are too large for the cache and seldom
-# read. Their keys come from integer copies. A pool's keys are those of the next smaller pool plus
-# the `steps` of the cells that it has more, and evenly spaced sizes share one table of steps.
+def pool_excess(device: Device, medians: Array, arcs: np.ndarray, pool_sizes: np.ndarray) -> Array:
+    """For each cell, the sum of (median - size) over the pools that hold it."""
+    excess = np.zeros(medians.shape[1])
+    device.map(lambda arc: _pool_excess(medians, arc, pool_sizes, excess[arc[FIRST_ROW] :]), arcs)
+    return excess
 
 
-# Genes that are not kept are added to this many spare sums, so that they do not wait on one.
-N_SPARE = 128
-# A count that is within this many ranks of the middle foretells the median well enough for a
-# window of so many keys to hold it.
-NEAR_RANKS, WINDOW_RANKS = 20, 20
-MOST_TRIES = 4
-SUMS_PER_LINE = CACHE_LINE // 8
-_PADDING = np.repeat([0, np.inf], RANKED_VALUES)
+@reordering_kernel
+def _pool_excess(medians: Array, arc: Array, sizes: Array, excess: Array) -> None:
+    _, first_row, ring_length, first_place, n_starts, _, _ = arc
+    for index in range(len(sizes)):
+        size = sizes[index]
+        if size > ring_length:
+            break
+        unrolled = np.empty(n_starts + size - 1)
+        place = (first_place - size + 1) % ring_length
+        for step in range(len(unrolled)):
+            unrolled[step] = medians[index, first_row + place] - size
+            place = place + 1 if place + 1 < ring_length else 0
+        # A running sum would be shorter, but the solver can amplify its rounding a millionfold.
+        for start in range(n_starts):
+            total = 0.0
+            for step in range(np.uint64(start), np.uint64(start + size)):
+                total += unrolled[step]
+            excess[first_place + start] += total
+
+
+def pool_medians(
+    rows: Rows, cell_weights: Array, kept: Rows, arcs: np.ndarray, pool_sizes: np.ndarray
+) -> Array:
+    """Each pool's median ratio, as pool sizes x the cells at which the pools start.
+
+    A ratio is a count times its cell's weight, over the group's `kept` mean of those products.
+    """
+    arrays, medians = rows.numba_arrays, np.zeros((len(pool_sizes), len(rows)))
+
+    def walk(arc: np.ndarray) -> None:
+        entries = slice(kept.starts[arc[GROUP]], kept.ends[arc[GROUP]])
+        profile = kept.genes[entries], kept.values[entries], rows.n_genes
+        sizes = pool_sizes[pool_sizes <= arc[RING_LENGTH]]
+        _walk_arc(arrays, cell_weights, *profile, arc, sizes, medians)
+
+    # The longest tasks first, so that the threads finish together.
+    rows.device.map(walk, arcs[np.argsort(-arcs[:, N_STARTS] * arcs[:, WIDTH])])
+    return medians
 
 
 class _Rings(NamedTuple):
@@ -219,7 +207,7 @@ class _Search(NamedTuple):
     keys: Array
     queue: Array
     values: Array
-    #: Those in the window around the median.
+    #: The keys in the window around the median, and their genes.
     near_keys: Array
     near_genes: Array
     #: For each size: the last median's key, and the keys between two ranks there.
@@ -233,7 +221,7 @@ class _Search(NamedTuple):
 
 
 @kernel
-def walk_arc(
+def _walk_arc(
     rows: RowArrays,
     cell_weights: Array,
     genes: Array,
@@ -243,6 +231,12 @@ def walk_arc(
     sizes: Array,
     medians: Array,
 ) -> None:
+    """Walks along an arc, adding one cell after another, and takes the pools that end on each.
+
+    The ratios are differences of float64 prefix sums, which are too large for the cache and seldom
+    read. Their keys come from integer copies. A pool's keys are those of the next smaller pool plus
+    the `steps` of the cells that it has more, and evenly spaced sizes share one table of steps.
+    """
     ring_length, width = arc[2], arc[6]
     padded = -(-width // KEY_BLOCK) * KEY_BLOCK
     slots, weights = np.empty(n_genes, np.uint32), np.empty(width)

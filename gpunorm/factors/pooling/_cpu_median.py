@@ -20,33 +20,19 @@ from gpunorm.device import Array
 from gpunorm.device.jit import inlined_kernel, inner_kernel
 from gpunorm.device.simd import everywhere, repeated, vector_at
 
-FEW_CANDIDATES = 12
-MOST_RANKED_DIRECTLY = 32
+FEW_CANDIDATES, MOST_RANKED_DIRECTLY = 12, 32
 
+#: Keys are handled this many at a time, and their arrays are padded to a multiple of it.
+KEY_BLOCK = 64
+LARGEST_KEY = 2**15 - 1
+#: This many keys, or this many exact values, are ranked in one go.
+RANKED_KEYS, RANKED_VALUES = 32, 8
 
-@inlined_kernel
-def find_between(keys: Array, low: int, high: int, queue: Array) -> tuple[int, int, int]:
-    """The numbers of keys below `low`, of those from there up to `high`, and of their blocks.
-
-    For each of these blocks, `queue` gets a bit for each such key, and then the first gene.
-    """
-    n_below = mark_between(keys, len(keys), low, high, queue)
-    n_found, filled = 0, np.uint64(0)
-    for block in range(len(keys) // KEY_BLOCK):
-        found = queue[2 * block]
-        queue[filled], queue[filled + np.uint64(1)] = found, block * KEY_BLOCK
-        filled += np.uint64(2 * (found != 0))
-        n_found += count_bits(found)
-    return n_below, n_found, int(np.int64(filled)) // 2
-
-
-@inlined_kernel
-def next_gene(queue: Array, index: int, n_blocks: int) -> tuple[np.uint64, int]:
-    """Takes a gene from a block and queues the rest behind the others, so that nothing branches."""
-    found, first = queue[np.uint64(2 * index)], queue[np.uint64(2 * index + 1)]
-    rest = found & (found - np.uint64(1))
-    queue[np.uint64(2 * n_blocks)], queue[np.uint64(2 * n_blocks + 1)] = rest, first
-    return first + trailing_zeros(found), n_blocks + (rest != 0)
+_KEYS = ir.VectorType(ir.IntType(16), KEY_BLOCK)
+_SUMS = ir.VectorType(ir.IntType(32), KEY_BLOCK)
+_FEW_KEYS = ir.VectorType(ir.IntType(16), RANKED_KEYS)
+_VALUES = ir.VectorType(ir.DoubleType(), RANKED_VALUES)
+_INDEX = types.int64
 
 
 @inner_kernel
@@ -76,14 +62,6 @@ def searched_median(
             values[n_found] = (after[gene] - before[gene]) * weights[gene]
             n_found += keys[gene] == LARGEST_KEY
     return _mean_of_ranks(values, n_found, lower_rank - n_below, upper_rank - n_below)
-
-
-@inner_kernel
-def _count_zeros(before: Array, after: Array) -> int:
-    count = 0
-    for gene in range(len(after)):
-        count += after[gene] == before[gene]
-    return count
 
 
 @inner_kernel
@@ -128,8 +106,41 @@ def _around_gap(keys: Array, pivot: int) -> tuple[int, int]:
 
 
 @inner_kernel
+def _count_zeros(before: Array, after: Array) -> int:
+    count = 0
+    for gene in range(len(after)):
+        count += after[gene] == before[gene]
+    return count
+
+
+@inlined_kernel
+def find_between(keys: Array, low: int, high: int, queue: Array) -> tuple[int, int, int]:
+    """Counts the keys below `low`, those from there up to `high`, and the blocks of the latter.
+
+    For each of these blocks, `queue` gets a bit for each such key, and then the first gene.
+    """
+    n_below = mark_between(keys, len(keys), low, high, queue)
+    n_found, filled = 0, np.uint64(0)
+    for block in range(len(keys) // KEY_BLOCK):
+        found = queue[2 * block]
+        queue[filled], queue[filled + np.uint64(1)] = found, block * KEY_BLOCK
+        filled += np.uint64(2 * (found != 0))
+        n_found += count_bits(found)
+    return n_below, n_found, int(np.int64(filled)) // 2
+
+
+@inlined_kernel
+def next_gene(queue: Array, index: int, n_blocks: int) -> tuple[np.uint64, int]:
+    """Takes a gene from a block and queues the rest behind the others, so that nothing branches."""
+    found, first = queue[np.uint64(2 * index)], queue[np.uint64(2 * index + 1)]
+    rest = found & (found - np.uint64(1))
+    queue[np.uint64(2 * n_blocks)], queue[np.uint64(2 * n_blocks + 1)] = rest, first
+    return first + trailing_zeros(found), n_blocks + (rest != 0)
+
+
+@inner_kernel
 def _mean_of_ranks(values: Array, n_values: int, lower_rank: int, upper_rank: int) -> float:
-    """Of two ranks that are equal or neighbours. Overwrites the values."""
+    """The mean of the values at two ranks that are equal or neighbours. Overwrites the values."""
     while n_values > MOST_RANKED_DIRECTLY:
         one, two, three = values[n_values // 4], values[n_values // 2], values[n_values * 3 // 4]
         pivot, n_less, n_more = max(min(one, two), min(max(one, two), three)), 0, 0
@@ -173,26 +184,12 @@ def _mean_beside(values: Array, pivot: float, with_lower: bool, with_higher: boo
     return (pivot + (lower if with_lower else higher)) / 2
 
 
-# The steps of the median that work on whole blocks, in portable vector IR.
-# Numba widens narrow integers, and no loop that LLVM vectorizes yields a bit mask. Positions are
-# flat ones, in contiguous arrays.
-
-
-#: Keys are handled this many at a time, and their arrays are padded to a multiple of it.
-KEY_BLOCK = 64
-LARGEST_KEY = 2**15 - 1
-#: As many keys, and as many exact values, as are ranked in one go.
-RANKED_KEYS, RANKED_VALUES = 32, 8
-
-_KEYS = ir.VectorType(ir.IntType(16), KEY_BLOCK)
-_SUMS = ir.VectorType(ir.IntType(32), KEY_BLOCK)
-_FEW_KEYS = ir.VectorType(ir.IntType(16), RANKED_KEYS)
-_VALUES = ir.VectorType(ir.DoubleType(), RANKED_VALUES)
-_INDEX = types.int64
-
-
 class _Writer:
-    """Emits the instructions of one intrinsic, whose arguments it knows by number."""
+    """Emits the instructions of one intrinsic, whose arguments it knows by number.
+
+    The steps below work on whole blocks, in portable vector IR: Numba widens narrow integers, and
+    no loop that LLVM vectorizes yields a bit mask. Positions are flat ones, in contiguous arrays.
+    """
 
     def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         self.context, self.builder = context, builder
@@ -312,7 +309,7 @@ def ranked_below(_: Any, values: Any, first: Any, pivot: Any) -> Any:
 
 @intrinsic
 def at_ranks(_: Any, values: Any, first: Any, lower_rank: Any, upper_rank: Any) -> Any:
-    """Of those keys or values, none of which is negative: the two that have these ranks."""
+    """The two keys or values of a block that have these ranks. None may be negative."""
     kind = _VALUES if values.dtype == types.float64 else _FEW_KEYS
     # Floats that are not negative order as their bits do.
     whole = ir.VectorType(ir.IntType(values.dtype.bitwidth), kind.count)

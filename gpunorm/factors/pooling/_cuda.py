@@ -1,6 +1,7 @@
 """Launches kernels/pooling.cu."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -40,7 +41,7 @@ def measure_profiles(
 def pool_medians(
     rows: Rows, cell_weights: Array, kept: Rows, arcs: np.ndarray, pool_sizes: np.ndarray
 ) -> Array:
-    device, xp = rows.device, rows.device.xp
+    device, xp, launch = rows.device, rows.device.xp, partial(rows.device.launch, FILE)
     medians, sizes = xp.zeros((len(pool_sizes), len(rows))), device.asarray(pool_sizes)
     columns = xp.full((len(kept), rows.n_genes), -1, np.int32)
     for_rows(FILE, "number_genes", kept, columns)
@@ -54,32 +55,19 @@ def pool_medians(
     for block in slices_within(np.maximum(prefix_lengths, budget // MOST_GRID_ROWS + 1), budget):
         longest, n_arcs = arcs[block].max(axis=0), block.stop - block.start
         offsets = offsets_of(prefix_lengths[block])
-        layout = SimpleNamespace(
-            arcs=device.asarray(arcs[block]),
-            offsets=device.asarray(offsets),
-            ticks=device.asarray(ticks[block]),
-        )
+        table, starts, units = map(device.asarray, (arcs[block], offsets, ticks[block]))
+        layout = SimpleNamespace(arcs=table, offsets=starts, ticks=units)
         prefix = xp.zeros(int(offsets[-1]), np.int64)
-        device.launch(
-            FILE,
-            "scatter_ratios",
-            *(rows, weights, layout, prefix),
-            blocks=(longest[N_CELLS], n_arcs),
-            threads=min(32 * -(-rows.n_genes // 256), THREADS),
-        )
+        grid, threads = (longest[N_CELLS], n_arcs), min(32 * -(-rows.n_genes // 256), THREADS)
+        launch("scatter_ratios", rows, weights, layout, prefix, blocks=grid, threads=threads)
         grid = -(-longest[WIDTH] // THREADS), n_arcs
-        device.launch(FILE, "accumulate_ratios", layout, prefix, blocks=grid, threads=THREADS)
+        launch("accumulate_ratios", layout, prefix, blocks=grid, threads=THREADS)
         threads = 32 * min(-(-longest[WIDTH] // GENES_PER_WARP), 8)
         quads = threads * -(-min(longest[WIDTH], MOST_CACHED_GENES) // (4 * threads))
-        device.launch(
-            FILE,
-            "pool_medians",
-            *(prefix, layout, sizes, len(sizes), POOLS_PER_BLOCK, quads, len(rows), medians),
-            blocks=(len(sizes) * -(-longest[N_STARTS] // POOLS_PER_BLOCK), n_arcs),
-            threads=threads,
-            shared_bytes=16 * quads,
-        )
-        del prefix  # so that the next block can take its memory
+        grid = len(sizes) * -(-longest[N_STARTS] // POOLS_PER_BLOCK), n_arcs
+        arguments = prefix, layout, sizes, len(sizes), POOLS_PER_BLOCK, quads, len(rows), medians
+        launch("pool_medians", *arguments, blocks=grid, threads=threads, shared_bytes=16 * quads)
+        del prefix, arguments  # so that the next block can take the memory
     return medians
 
 
@@ -87,11 +75,7 @@ def pool_excess(device: Device, medians: Array, arcs: np.ndarray, pool_sizes: np
     n_sizes, n_rows = medians.shape
     excess, sizes = device.xp.zeros(n_rows), device.asarray(pool_sizes)
     for block in slices_of(len(arcs), MOST_GRID_ROWS):
-        device.launch(
-            FILE,
-            "pool_excess",
-            *(medians, device.asarray(arcs[block]), sizes, n_sizes, n_rows, excess),
-            blocks=(-(-arcs[block, N_STARTS].max() // THREADS), block.stop - block.start),
-            threads=THREADS,
-        )
+        grid = -(-arcs[block, N_STARTS].max() // THREADS), block.stop - block.start
+        arguments = medians, device.asarray(arcs[block]), sizes, n_sizes, n_rows, excess
+        device.launch(FILE, "pool_excess", *arguments, blocks=grid, threads=THREADS)
     return excess

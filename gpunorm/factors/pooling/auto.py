@@ -21,9 +21,10 @@ from gpunorm.factors.pooling.solver import FADING_NOISE
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
 
-# Standard errors, as a share of the factor. The first is harmless and the second is too much.
+# Noise is a standard error, as a share of the factor. The first is harmless, the second too much.
 # Between them, pooling must correct the totals by this many times its noise.
 HARMLESS_NOISE, MOST_NOISE, LEAST_GAIN = 0.03, 0.07, 2
+# Batches of fewer cells make small groups, for which the refined method tends to be chosen.
 SMALL_BATCH = 5000
 LIBRARY = Estimator("library", ("library_size", "library_size"), lambda within: within.totals)
 
@@ -43,10 +44,9 @@ class ChosenFactors(PooledFactors):
 
 @takes(Options)
 def automatic_size_factors(counts: Counts, **options: Any) -> ChosenFactors:
-    """All three methods start from the same pools, so choosing costs next to nothing."""
+    """Pooled, refined or library-size factors. All start from one pooling, so choosing is cheap."""
     given = Options(**options)
     refuse_empty_droplets(counts)
-    # Small batches make small groups, for which the refined method tends to be chosen.
     design = resolve_design(counts, given)
     n_batches = 1 if design.batches is None else design.batches.max() + 1
     are_small = n_batches > 1 and len(design.cells) < SMALL_BATCH * n_batches
@@ -70,10 +70,8 @@ def _choose(within: WithinGroups) -> tuple[Estimator, str]:
             # A few failed cells are the lesser harm where pooling corrects the rest by far more.
             if noise > HARMLESS_NOISE and _correction(within) < 2 * LEAST_GAIN * noise:
                 return REFINED, "the clusters are small, and some cells too shallow to be pooled"
-            return (
-                POOLED,
-                f"the clusters are small, but so deep that pooling adds {typical:.1%} noise",
-            )
+            reason = f"the clusters are small, but so deep that pooling adds {typical:.1%} noise"
+            return POOLED, reason
         if n_cells < largest_pool:  # also too few for the gene weights of the refined method
             return LIBRARY, f"too few cells ({n_cells}) to tell their composition from noise"
         return REFINED, f"most cells are in clusters of under {largest_pool}, the largest pool size"
@@ -94,7 +92,7 @@ def _choose(within: WithinGroups) -> tuple[Estimator, str]:
 
 
 def _too_shallow(within: WithinGroups) -> int:
-    """The cells that pooling fails although it suits most, if they alone add harmful noise."""
+    """How many cells pooling fails although it suits most; 0 unless they add harmful noise."""
     device = within.groups.device
     errors = device.xp.minimum(within.errors, 1)
     failed = errors[errors > FADING_NOISE[1]]

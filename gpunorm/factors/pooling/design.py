@@ -1,4 +1,8 @@
-"""Pooling's plan: its options, the groups and their rings, and what the kernels take and give."""
+"""Pooling's plan: its options, the groups and their rings, and what the kernels take and give.
+
+Clusters are divided by batch into parts, which are dealt into groups of bounded size. A group's
+cells lie on a ring, on which a pool is a run of neighbours. Rings are cut into independent arcs.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,14 +35,20 @@ DEFAULT_POOL_SIZES = tuple(range(21, 102, 5))
 # From this median total on, counts are taken to be reads rather than molecules.
 DEEP_TOTAL = 100_000
 SMALLEST_MIN_MEAN = 1e-8
-
-
-# Pooling's options, checked and resolved against the counts.
+# The few pool sizes that fit a smaller part leave the system so nearly singular that its solution
+# is several times noisier than library sizes are among cells of one kind.
+LEAST_POOL_SIZES = 5
+# The memory of all the arrays with an entry a cell that exist at a time.
+BYTES_PER_CELL = 160
+#: The columns of the table of arcs; `Arc` in kernels/pooling.cu has the same.
+GROUP, FIRST_ROW, RING_LENGTH, FIRST_PLACE, N_STARTS, N_CELLS, WIDTH = range(7)
+# The most pools of a size in an arc. Arcs overlap by a pool, so shorter ones repeat more work.
+MOST_STARTS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Of all methods that pool. `pooled_size_factors` documents them."""
+    """The options of all methods that pool. `pooled_size_factors` documents them."""
 
     clusters: CellOption = "auto"
     batch: CellOption = None
@@ -55,18 +65,19 @@ class Options:
 
 @dataclass(frozen=True)
 class Design:
-    #: With the `genes` mask applied.
+    """The options, checked and resolved against the counts, in which only the `genes` count."""
+
     counts: Counts
     pool_sizes: np.ndarray
     min_mean: float
     max_size: int
     positive: bool
-    #: Those with counts, by the name of their batch, so that the order of samples does not matter.
+    #: The cells with counts, by their batch's name, so that the order of samples does not matter.
     cells: np.ndarray
     #: Each cell's cluster as a number, and as the user is told it.
     clusters: np.ndarray
     reported_clusters: np.ndarray
-    #: One entry a cell, or None where the option is not in use.
+    #: These three have an entry a cell, or are None where their option is not in use.
     batches: np.ndarray | None
     scaling: np.ndarray | None
     in_reference: np.ndarray | None
@@ -75,15 +86,20 @@ class Design:
 
 
 def resolve_design(counts: Counts, options: Options, expects_dispersions: bool = False) -> Design:
+    """Checks the options, and clusters the cells unless the user has."""
     sizes = _as_pool_sizes(options.pool_sizes)
     min_mean = _resolve_min_mean(options.min_mean, counts.totals)
     max_size = counts.n_cells if options.max_cluster_size is None else options.max_cluster_size
     max_size = as_count(max_size, "max_cluster_size")
     counts = in_genes(counts, options.genes)
-    scales = _resolve_scales(options.scaling, counts)
+    if (scales := options.scaling) is not None:
+        scales = as_cell_values(scales, counts.n_cells, "scaling")
+        require_positive(scales, counts.totals > 0, "scaling")
     batches, cells = _resolve_batches(options.batch, counts)
     labels = _resolve_clusters(options, counts, cells, batches, min_mean)
-    reported = _reported_clusters(options.clusters, labels, batches, cells)
+    reported = labels.names[labels.codes]
+    if batches is not None and (options.clusters is None or isinstance(options.clusters, str)):
+        reported[cells] = combined(reported[cells], batches[cells])
     return Design(
         counts=counts,
         pool_sizes=sizes,
@@ -101,9 +117,8 @@ def resolve_design(counts: Counts, options: Options, expects_dispersions: bool =
 
 
 def _as_pool_sizes(pool_sizes: Sequence[int]) -> np.ndarray:
-    sizes = sorted(
-        as_count(size, "pool_sizes") for size in np.ravel(np.array(pool_sizes, object)).tolist()
-    )
+    given = np.ravel(np.array(pool_sizes, object)).tolist()
+    sizes = sorted(as_count(size, "pool_sizes") for size in given)
     if not sizes or len(set(sizes)) < len(sizes):
         raise InputError("`pool_sizes` must be one or more distinct sizes.")
     return np.array(sizes, np.int64)
@@ -117,14 +132,6 @@ def _resolve_min_mean(min_mean: float | None, totals: np.ndarray) -> float:
     return 1.0 if may_be_deep and np.median(totals[totals > 0]) >= DEEP_TOTAL else 0.1
 
 
-def _resolve_scales(scaling: Any, counts: Counts) -> np.ndarray | None:
-    if scaling is None:
-        return None
-    scales = as_cell_values(scaling, counts.n_cells, "scaling")
-    require_positive(scales, counts.totals > 0, "scaling")
-    return scales
-
-
 def _resolve_batches(batch: Any, counts: Counts) -> tuple[np.ndarray | None, np.ndarray]:
     """Each cell's batch as a number from 0, or None unless there are several; and the cells."""
     cells = cells_with_counts(counts)
@@ -136,9 +143,8 @@ def _resolve_batches(batch: Any, counts: Counts) -> tuple[np.ndarray | None, np.
         return None, cells
     names = labels.names[present]
     codes = np.argsort(np.argsort(names.astype(str) if names.dtype == object else names))[codes]
-    return codes, cells[
-        np.argsort(codes[cells].astype(np.min_scalar_type(len(names))), kind="stable")
-    ]
+    narrow_codes = codes[cells].astype(np.min_scalar_type(len(names)))  # which sort faster
+    return codes, cells[np.argsort(narrow_codes, kind="stable")]
 
 
 def _resolve_clusters(
@@ -161,15 +167,6 @@ def _resolve_clusters(
     return Labels(numbers + 1, np.arange(-1, numbers.max() + 1))
 
 
-def _reported_clusters(
-    clusters: Any, labels: Labels, batches: np.ndarray | None, cells: np.ndarray
-) -> np.ndarray:
-    reported = labels.names[labels.codes]
-    if batches is not None and (clusters is None or isinstance(clusters, str)):
-        reported[cells] = combined(reported[cells], batches[cells])
-    return reported
-
-
 def _cells_of(cluster: Any, cluster_of_cell: np.ndarray, cells: np.ndarray) -> np.ndarray | None:
     if cluster is None:
         return None
@@ -182,19 +179,11 @@ def _cells_of(cluster: Any, cluster_of_cell: np.ndarray, cells: np.ndarray) -> n
     return cluster_of_cell == labels[labels.index(cluster)]
 
 
-# Divides clusters by batch, so that no pool mixes batches.
-
-
-# The few pool sizes that fit a smaller part leave the system so nearly singular that its solution
-# is several times noisier than library sizes are among cells of one kind.
-LEAST_POOL_SIZES = 5
-
-
 @dataclass(frozen=True)
 class Parts:
-    """A part is the cells of one cluster in one batch.
+    """A part is the cells of one cluster in one batch, so that no pool mixes batches.
 
-    Those that are too small for any pool are also too noisy to be given a level of their own. Each
+    Parts that are too small for any pool are also too noisy to be given a level of their own. Each
     cluster's are kept together as one more part, which is not pooled.
     """
 
@@ -206,12 +195,11 @@ class Parts:
     pooled: np.ndarray
 
 
-def whole_clusters(clusters: np.ndarray) -> Parts:
-    n_clusters = clusters.max() + 1
-    return Parts(clusters, np.arange(n_clusters), np.ones(n_clusters, bool))
-
-
-def divide_by_batch(clusters: np.ndarray, batches: np.ndarray, pool_sizes: np.ndarray) -> Parts:
+def divide_by_batch(design: Design, cells: np.ndarray) -> Parts:
+    clusters, pool_sizes = design.clusters[cells], design.pool_sizes
+    if design.batches is None:
+        return Parts(clusters, np.arange(clusters.max() + 1), np.ones(clusters.max() + 1, bool))
+    batches = design.batches[cells]
     codes = combined(clusters, batches)
     too_small = np.bincount(codes)[codes] < pool_sizes[0]
     codes = combined(clusters, np.where(too_small, 0, batches + 1))
@@ -223,6 +211,7 @@ def divide_by_batch(clusters: np.ndarray, batches: np.ndarray, pool_sizes: np.nd
 
 
 def least_stable_size(pool_sizes: np.ndarray) -> int:
+    """The fewest cells that enough of the pool sizes fit for a stable solution."""
     return int(pool_sizes[:LEAST_POOL_SIZES][-1])
 
 
@@ -237,13 +226,6 @@ def renumbered(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.unique(codes, return_inverse=True)
     present = np.bincount(codes) > 0
     return np.flatnonzero(present), (np.cumsum(present) - 1)[codes]
-
-
-# Deals clusters into groups of bounded size, and lays each group's cells on a ring.
-
-
-# All arrays with an entry a cell that exist at a time.
-BYTES_PER_CELL = 160
 
 
 @dataclass(frozen=True)
@@ -267,7 +249,7 @@ class Groups:
 
     @cached_property
     def members(self) -> Array:
-        """`cells`, on the device."""
+        """The array `cells`, on the device."""
         return self.device.asarray(self.cells)
 
     @cached_property
@@ -280,31 +262,25 @@ class Groups:
         return xp.searchsorted(self._offsets[1:], xp.arange(len(self.cells)), "right")
 
     def of_members(self, of_all_cells: np.ndarray) -> Array:
-        """The entries of `cells`, from a host array with one for every cell of the matrix."""
+        """Picks the entries of `cells` from a host array with one for every cell of the matrix."""
         return self.device.asarray(of_all_cells)[self.members]
 
     def for_cells(self, per_group: np.ndarray) -> Array:
-        """One value a group, repeated for each of `cells`."""
+        """Repeats each group's value for each of its `cells`."""
         return self.device.asarray(per_group)[self._numbers]
 
     def means(self, per_cell: Array) -> np.ndarray:
         """Each group's mean, of one value for each of `cells`."""
         device, values = self.device, self.device.asarray(per_cell, np.float64)
-        sums = device.kernels(_cpu, _cuda).sum_runs(
-            device, values, self._offsets[:-1], self._offsets[1:]
-        )
+        starts, ends = self._offsets[:-1], self._offsets[1:]
+        sums = device.kernels(_cpu, _cuda).sum_runs(device, values, starts, ends)
         return device.to_host(sums) / self.sizes
-
-
-def room_for(device: Device, n_bytes: int) -> Device:
-    """Where to keep that much: on the device, unless it would crowd out the counts."""
-    return device if device.kind == "cpu" or 8 * n_bytes <= device.free_bytes() else CpuDevice()
 
 
 def split_into_groups(
     device: Device, cells: np.ndarray, clusters: np.ndarray, scales: np.ndarray, max_size: int
 ) -> Groups:
-    """Group `cells`, given each one's cluster number, and the scales of all cells."""
+    """Deals the clusters of `cells` into groups, and orders each ring by the cells' `scales`."""
     device = room_for(device, BYTES_PER_CELL * len(cells))
     xp = device.xp
     members, cluster = device.asarray(cells), device.asarray(clusters)
@@ -326,46 +302,13 @@ def split_into_groups(
     rank = xp.arange(len(cells)) - start
     ring = xp.empty_like(members)
     ring[xp.where(rank % 2 == 0, start + rank // 2, end - 1 - rank // 2)] = members
-    return Groups(
-        device,
-        device.to_host(ring),
-        device.to_host(offsets).astype(np.int64),
-        np.repeat(np.arange(len(cluster_sizes)), groups_in_cluster),
-    )
+    parts = np.repeat(np.arange(len(cluster_sizes)), groups_in_cluster)
+    return Groups(device, device.to_host(ring), device.to_host(offsets).astype(np.int64), parts)
 
 
-# What both devices' `measure_profiles` take and give.
-
-
-@dataclass(frozen=True)
-class Recipe:
-    #: The mask of the genes that count, on the device.
-    genes: Array
-    min_mean: float
-    #: In which profiles are stored.
-    dtype: np.dtype
-    #: Whether `Measured.pairs` will probably be needed.
-    with_pairs: bool
-
-
-@dataclass(frozen=True)
-class Measured:
-    #: Those of consecutive groups, in parts.
-    profiles: Sequence[Rows]
-    #: For each group, the genes that reach `min_mean`, in float64.
-    kept: Rows
-    #: Each gene's sum of count x (count - 1), if it is wanted and comes cheaply.
-    pairs: np.ndarray | None
-
-
-# Cuts rings into stretches whose pools can be worked on independently.
-
-
-#: The columns of the table; `Arc` in kernels/pooling.cu has the same.
-GROUP, FIRST_ROW, RING_LENGTH, FIRST_PLACE, N_STARTS, N_CELLS, WIDTH = range(7)
-
-# Neighbouring arcs overlap by a pool, so shorter ones repeat more work.
-MOST_STARTS = 1024
+def room_for(device: Device, n_bytes: int) -> Device:
+    """Where to keep so many bytes: on the device, unless they would crowd out the counts."""
+    return device if device.kind == "cpu" or 8 * n_bytes <= device.free_bytes() else CpuDevice()
 
 
 def plan_arcs(offsets: np.ndarray, widths: np.ndarray, pool_sizes: np.ndarray) -> np.ndarray:
@@ -375,9 +318,8 @@ def plan_arcs(offsets: np.ndarray, widths: np.ndarray, pool_sizes: np.ndarray) -
     cells, going round the ring's end where they must. WIDTH is the group's number of kept genes.
     """
     lengths = np.diff(offsets)
-    arcs_in_group = np.where(
-        (lengths >= pool_sizes[0]) & (widths > 0), -(-lengths // MOST_STARTS), 0
-    )
+    has_pools = (lengths >= pool_sizes[0]) & (widths > 0)
+    arcs_in_group = np.where(has_pools, -(-lengths // MOST_STARTS), 0)
     group = np.repeat(np.arange(len(lengths)), arcs_in_group)
     index = np.arange(len(group)) - offsets_of(arcs_in_group)[group]
     length, n_arcs = lengths[group], arcs_in_group[group]
@@ -387,3 +329,24 @@ def plan_arcs(offsets: np.ndarray, widths: np.ndarray, pool_sizes: np.ndarray) -
     n_cells = n_starts + largest_pool - 1
     columns = [group, offsets[group], length, first_place, n_starts, n_cells, widths[group]]
     return np.stack(columns, axis=1).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    #: The mask of the genes that `measure_profiles` is to count, on the device.
+    genes: Array
+    min_mean: float
+    #: The type in which profiles are stored.
+    dtype: np.dtype
+    #: Whether `Measured.pairs` will probably be needed.
+    with_pairs: bool
+
+
+@dataclass(frozen=True)
+class Measured:
+    #: The profiles that `measure_profiles` has found, in parts of consecutive groups.
+    profiles: Sequence[Rows]
+    #: For each group, the genes that reach `min_mean`, in float64.
+    kept: Rows
+    #: Each gene's sum of count x (count - 1), if it is wanted and comes cheaply.
+    pairs: np.ndarray | None

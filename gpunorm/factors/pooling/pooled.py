@@ -1,4 +1,8 @@
-"""The pooling method, step by step."""
+"""The pooling method, and all that the refined method shares with it.
+
+`pool_within_groups` solves each group's pools. An `Estimator` puts the groups on one scale, and
+`as_result` adds each cell's status and, from random halves of the counts, its standard error.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,7 +24,6 @@ from gpunorm.factors.pooling.design import (
     least_stable_size,
     resolve_design,
     split_into_groups,
-    whole_clusters,
 )
 from gpunorm.factors.pooling.pools import Profiles, measure_pools
 from gpunorm.factors.pooling.rescaling import group_levels, levels_on_sure_genes
@@ -30,142 +33,12 @@ from gpunorm.matrix.counts import split_counts
 from gpunorm.matrix.row_ops import gene_totals
 from gpunorm.stats.fit import FactorFit, centred
 
-# Pooling within the groups: what is known before they are put on one scale.
-
-
 # From this standard error on, as a share of the factor, chance alone gives estimates below zero.
 OVERWHELMING_NOISE = 0.5
-
-
-@dataclass(frozen=True)
-class WithinGroups:
-    design: Design
-    parts: Parts
-    groups: Groups
-    #: The first group of the user's reference cluster.
-    reference: int | None
-    #: Each gene's sum of count x (count - 1), if the pools' pass took it.
-    pairs: np.ndarray | None
-    #: The counts of a cell with the group's mean scale.
-    profiles: Profiles
-    mean_scales: np.ndarray
-    #: For each group, the root mean square of its cells' `errors`.
-    noise: np.ndarray
-    #: For each of `groups.cells`: its scale; its factor in units of scale / mean scale; whether
-    #: that comes from its own pools; and the error that pooling would give it, as a share of it.
-    scales: Array
-    ratios: Array
-    estimated: Array
-    errors: Array
-
-    def on_host(self) -> "WithinGroups":
-        """With the arrays that have an entry a cell on the host."""
-        if (device := self.groups.device).kind == "cpu":
-            return self
-        names = "scales", "ratios", "estimated", "errors"
-        arrays: dict[str, Array] = {name: device.to_host(getattr(self, name)) for name in names}
-        return replace(self, groups=replace(self.groups, device=CpuDevice()), **arrays)
-
-    @cached_property
-    def totals(self) -> Array:
-        """Of `groups.cells`."""
-        is_scale = self.design.scaling is None
-        return self.scales if is_scale else self.groups.of_members(self.design.counts.totals)
-
-    @cached_property
-    def n_genes(self) -> int:
-        """Those that count, and have any counts."""
-        return int(np.count_nonzero(self.profiles.gene_sums(np.ones(len(self.groups)))))
-
-    @cached_property
-    def clusters(self) -> tuple[np.ndarray, Profiles, np.ndarray]:
-        """Each group's cluster, numbered from 0; and the clusters' profiles and sizes."""
-        sizes = self.groups.sizes
-        owners = np.unique(self.parts.clusters[self.groups.parts], return_inverse=True)[1]
-        return owners, self.profiles.averaged(sizes, owners), np.bincount(owners, sizes)
-
-    @cached_property
-    def levels(self) -> np.ndarray:
-        """What puts the groups on one scale.
-
-        With batches, each group is compared with its cluster's average over all batches, and those
-        with one another. A small or shallow batch is thus compared only with cells of its own kind.
-        """
-        design, profiles, sizes = self.design, self.profiles, self.groups.sizes
-        if design.batches is None:
-            return group_levels(design, profiles, sizes, self.reference)
-        owners, averages, cluster_sizes = self.clusters
-        reference = None if self.reference is None else int(owners[self.reference])
-        between = group_levels(design, averages, cluster_sizes, reference)
-        return levels_on_sure_genes(design, profiles, sizes, averages, owners) * between[owners]
-
-    @property
-    def overall_noise(self) -> float:
-        """Over all cells. A group without any usable gene counts as all noise."""
-        return float(np.sqrt(np.average(np.minimum(self.noise, 1) ** 2, weights=self.groups.sizes)))
-
-    @property
-    def ill_posed(self) -> np.ndarray:
-        """For each group, whether it was pooled although few of the pool sizes fit it."""
-        too_small = self.groups.sizes < least_stable_size(self.design.pool_sizes)
-        return too_small & (self.groups.means(self.estimated) > 0)
-
-
-@step("Pooling")
-def pool_within_groups(design: Design) -> WithinGroups:
-    counts, sizes = design.counts, design.pool_sizes
-    cells, has_counts = design.cells, counts.totals > 0
-    if np.count_nonzero(has_counts) < len(cells):  # a random half can leave a cell empty
-        cells = cells[has_counts[cells]]
-    scales = counts.totals if design.scaling is None else design.scaling
-    if design.batches is None:
-        parts = whole_clusters(design.clusters[cells])
-    else:
-        parts = divide_by_batch(design.clusters[cells], design.batches[cells], sizes)
-    groups = split_into_groups(counts.device, cells, parts.codes, scales, design.max_size)
-    scales = groups.of_members(scales)
-    mean_scales = groups.means(scales)
-    profiles, pools = measure_pools(design, groups, parts.pooled[groups.parts], scales, mean_scales)
-    depths, pool = scales / groups.for_cells(mean_scales), int(np.median(sizes))
-    typical, errors = foreseen_noise(pools.kept_sums, groups, depths, pool)
-    noisy = typical > OVERWHELMING_NOISE
-    ratios, on_bound = deconvolve(
-        groups.device, pools.excess, groups.offsets, pools.usable, noisy, sizes, design.positive
-    )
-    ratios = _with_medians_on_bound(ratios, on_bound, groups)
-    estimated = groups.for_cells(pools.usable) & ~on_bound
-    reference = _first_group_of(design.in_reference, groups)
-    of_groups = profiles, mean_scales, np.sqrt(groups.means(errors**2))
-    of_cells = scales, ratios, estimated, errors
-    return WithinGroups(design, parts, groups, reference, pools.pairs, *of_groups, *of_cells)
-
-
-def _first_group_of(chosen: np.ndarray | None, groups: Groups) -> int | None:
-    if chosen is None:
-        return None
-    return int(np.searchsorted(groups.offsets, np.argmax(chosen[groups.cells]), "right")) - 1
-
-
-def _with_medians_on_bound(ratios: Array, on_bound: Array, groups: Groups) -> Array:
-    """The bound is no estimate, so such a cell is taken to be typical of its group."""
-    shares = groups.means(on_bound)
-    if not shares.any():
-        return ratios
-    xp, n_free = groups.device.xp, np.rint((1 - shares) * groups.sizes).astype(np.int64)
-    keys = xp.stack([xp.where(on_bound, np.inf, ratios), groups.for_cells(np.arange(len(groups)))])
-    middles = groups.offsets[:-1] + np.stack([np.maximum(n_free - 1, 0), n_free]) // 2
-    medians = groups.device.to_host(ratios[xp.lexsort(keys)[groups.device.asarray(middles)]])
-    return xp.where(
-        on_bound, groups.for_cells(np.where(n_free > 0, medians.mean(axis=0), 1)), ratios
-    )
-
-
-# What the pooled and the refined method share: all but the step that gives the factors.
-
-
-EMPTY = "empty"
 # Clusters of one tissue are corrected up to about threefold against one another.
 SUSPECT_CORRECTION, FEWEST_CELLS_TO_JUDGE = 10, 20
+# Standard errors take this many splits, and are steadied by this many cells on each side in a ring.
+N_SPLITS, N_NEIGHBOURS = 10, 20
 
 
 @dataclass(frozen=True)
@@ -182,7 +55,7 @@ class PooledFactors(FactorFit):
     status: np.ndarray
     #: The `min_mean` that was used.
     min_mean: float
-    #: Those of `size_factors`, in the same units, if they were asked for.
+    #: The standard errors of `size_factors`, in the same units, if they were asked for.
     standard_errors: np.ndarray | None = None
 
     def factor_columns(self) -> dict[str, Any]:
@@ -191,46 +64,6 @@ class PooledFactors(FactorFit):
 
     def chosen_options(self) -> dict[str, Any]:
         return {"min_mean": self.min_mean}
-
-
-@dataclass(frozen=True)
-class Estimator:
-    name: str
-    #: Those of a cell without an estimate from its own pools, and with one.
-    statuses: tuple[str, str]
-    #: Gives the factors of `Groups.cells`, up to a constant, on their device.
-    factors: Callable[[WithinGroups], Array]
-    needs_dispersions: bool = False
-
-
-def fit(counts: Counts, options: Options, estimator: Estimator) -> PooledFactors:
-    design = resolve_design(counts, options, estimator.needs_dispersions)
-    return as_result(pool_within_groups(design), options, estimator)
-
-
-def as_result(within: WithinGroups, options: Options, estimator: Estimator) -> PooledFactors:
-    design, device, members = within.design, within.groups.device, within.groups.members
-    n_cells, found = design.counts.n_cells, estimator.factors(within)
-    factors, status = device.xp.zeros(n_cells), device.xp.zeros(n_cells, np.int8)
-    factors[members], status[members] = found, within.estimated.astype(np.int8) + 1
-    factors, errors = centred(device.to_host(factors)), None
-    _warn_of_large_corrections(found, within)
-    if options.standard_errors:
-        errors = resampled_errors(within, estimator.factors, factors, options.rng)
-    names = np.array([EMPTY, *estimator.statuses]).take(device.to_host(status))
-    return PooledFactors(factors, design.reported_clusters, names, design.min_mean, errors)
-
-
-def _warn_of_large_corrections(factors: Array, within: WithinGroups) -> None:
-    groups = within.groups
-    levels = groups.means(factors) / groups.means(within.totals)
-    levels = levels[(groups.sizes >= FEWEST_CELLS_TO_JUDGE) & (levels > 0)]
-    if levels.size and (spread := levels.max() / levels.min()) > SUSPECT_CORRECTION:
-        warn(
-            f"For equal totals, two clusters' size factors differ {spread:,.0f}-fold. That is "
-            "right if a few genes fill one of them, as haemoglobin does. If they share few genes, "
-            'as two species do, normalize them apart, or use method="refined" or "library".'
-        )
 
 
 @on_gpu_of_data
@@ -284,7 +117,136 @@ def pooled_size_factors(X: Matrix, *, device: DeviceLike = "auto", **options: An
     >>> result = gn.pooled_size_factors(counts)
     >>> values = gn.log_normalize(counts, result.size_factors)
     """
-    return fit(as_counts(X, device), Options(**options), POOLED)
+    counts, given = as_counts(X, device), Options(**options)
+    return as_result(pool_within_groups(resolve_design(counts, given)), given, POOLED)
+
+
+@dataclass(frozen=True)
+class WithinGroups:
+    """What pooling finds within each group, before the groups are put on one scale."""
+
+    design: Design
+    parts: Parts
+    groups: Groups
+    #: The first group of the user's reference cluster.
+    reference: int | None
+    #: Each gene's sum of count x (count - 1), if the pools' pass took it.
+    pairs: np.ndarray | None
+    #: Each group's average counts, for a cell with the group's mean scale.
+    profiles: Profiles
+    mean_scales: np.ndarray
+    #: For each group, the root mean square of its cells' `errors`.
+    noise: np.ndarray
+    #: For each of `groups.cells`: its scale; its factor in units of scale / mean scale; whether
+    #: that comes from its own pools; and the error that pooling would give it, as a share of it.
+    scales: Array
+    ratios: Array
+    estimated: Array
+    errors: Array
+
+    def on_host(self) -> "WithinGroups":
+        """The same results, with the arrays that have an entry a cell on the host."""
+        if (device := self.groups.device).kind == "cpu":
+            return self
+        names = "scales", "ratios", "estimated", "errors"
+        arrays: dict[str, Array] = {name: device.to_host(getattr(self, name)) for name in names}
+        return replace(self, groups=replace(self.groups, device=CpuDevice()), **arrays)
+
+    @cached_property
+    def totals(self) -> Array:
+        """The total count of each of `groups.cells`."""
+        is_scale = self.design.scaling is None
+        return self.scales if is_scale else self.groups.of_members(self.design.counts.totals)
+
+    @cached_property
+    def n_genes(self) -> int:
+        """The number of genes that are used and have any counts."""
+        return int(np.count_nonzero(self.profiles.gene_sums(np.ones(len(self.groups)))))
+
+    @cached_property
+    def clusters(self) -> tuple[np.ndarray, Profiles, np.ndarray]:
+        """Each group's cluster, numbered from 0; and the clusters' profiles and sizes."""
+        sizes = self.groups.sizes
+        owners = np.unique(self.parts.clusters[self.groups.parts], return_inverse=True)[1]
+        return owners, self.profiles.averaged(sizes, owners), np.bincount(owners, sizes)
+
+    @cached_property
+    def levels(self) -> np.ndarray:
+        """Each group's multiplier, which puts the groups on one scale.
+
+        With batches, each group is compared with its cluster's average over all batches, and those
+        with one another. A small or shallow batch is thus compared only with cells of its own kind.
+        """
+        design, profiles, sizes = self.design, self.profiles, self.groups.sizes
+        if design.batches is None:
+            return group_levels(design, profiles, sizes, self.reference)
+        owners, averages, cluster_sizes = self.clusters
+        reference = None if self.reference is None else int(owners[self.reference])
+        between = group_levels(design, averages, cluster_sizes, reference)
+        return levels_on_sure_genes(design, profiles, sizes, averages, owners) * between[owners]
+
+    @property
+    def overall_noise(self) -> float:
+        """The root mean square error of all cells. A group without usable genes is all noise."""
+        return float(np.sqrt(np.average(np.minimum(self.noise, 1) ** 2, weights=self.groups.sizes)))
+
+    @property
+    def ill_posed(self) -> np.ndarray:
+        """For each group, whether it was pooled although few of the pool sizes fit it."""
+        too_small = self.groups.sizes < least_stable_size(self.design.pool_sizes)
+        return too_small & (self.groups.means(self.estimated) > 0)
+
+
+@step("Pooling")
+def pool_within_groups(design: Design) -> WithinGroups:
+    """Lays the groups on rings, measures their pools, and solves for each cell's ratio."""
+    counts, sizes = design.counts, design.pool_sizes
+    cells, has_counts = design.cells, counts.totals > 0
+    if np.count_nonzero(has_counts) < len(cells):  # a random half can leave a cell empty
+        cells = cells[has_counts[cells]]
+    scales = counts.totals if design.scaling is None else design.scaling
+    parts = divide_by_batch(design, cells)
+    groups = split_into_groups(counts.device, cells, parts.codes, scales, design.max_size)
+    scales = groups.of_members(scales)
+    mean_scales = groups.means(scales)
+    profiles, pools = measure_pools(design, groups, parts.pooled[groups.parts], scales, mean_scales)
+    depths, pool = scales / groups.for_cells(mean_scales), int(np.median(sizes))
+    typical, errors = foreseen_noise(pools.kept_sums, groups, depths, pool)
+    noisy = typical > OVERWHELMING_NOISE
+    ratios, on_bound = deconvolve(
+        groups.device, pools.excess, groups.offsets, pools.usable, noisy, sizes, design.positive
+    )
+    ratios = _with_medians_on_bound(ratios, on_bound, groups)
+    estimated = groups.for_cells(pools.usable) & ~on_bound
+    reference = None
+    if design.in_reference is not None:
+        first_cell = np.argmax(design.in_reference[groups.cells])
+        reference = int(np.searchsorted(groups.offsets, first_cell, "right")) - 1
+    of_groups = profiles, mean_scales, np.sqrt(groups.means(errors**2))
+    of_cells = scales, ratios, estimated, errors
+    return WithinGroups(design, parts, groups, reference, pools.pairs, *of_groups, *of_cells)
+
+
+def _with_medians_on_bound(ratios: Array, on_bound: Array, groups: Groups) -> Array:
+    """The lower bound is no estimate, so a cell on it gets the median ratio of its group."""
+    shares = groups.means(on_bound)
+    if not shares.any():
+        return ratios
+    xp, n_free = groups.device.xp, np.rint((1 - shares) * groups.sizes).astype(np.int64)
+    keys = xp.stack([xp.where(on_bound, np.inf, ratios), groups.for_cells(np.arange(len(groups)))])
+    middles = groups.offsets[:-1] + np.stack([np.maximum(n_free - 1, 0), n_free]) // 2
+    medians = groups.device.to_host(ratios[xp.lexsort(keys)[groups.device.asarray(middles)]])
+    typical = np.where(n_free > 0, medians.mean(axis=0), 1)
+    return xp.where(on_bound, groups.for_cells(typical), ratios)
+
+
+@dataclass(frozen=True)
+class Estimator:
+    name: str
+    #: The status of a cell without an estimate from its own pools, and of a cell with one.
+    statuses: tuple[str, str]
+    #: Gives the factors of `Groups.cells`, up to a constant, on their device.
+    factors: Callable[[WithinGroups], Array]
 
 
 def _on_one_scale(within: WithinGroups) -> Array:
@@ -295,22 +257,39 @@ def _on_one_scale(within: WithinGroups) -> Array:
 POOLED = Estimator("pooled", ("library_size", "pooled"), _on_one_scale)
 
 
-# Standard errors of size factors, from the differences between random halves of the counts.
-# Each half has twice the variance of the whole, so their difference has four times.
+def as_result(within: WithinGroups, options: Options, estimator: Estimator) -> PooledFactors:
+    """The estimator's factors for all cells, with their statuses and any standard errors."""
+    design, device, members = within.design, within.groups.device, within.groups.members
+    n_cells, found = design.counts.n_cells, estimator.factors(within)
+    factors, status = device.xp.zeros(n_cells), device.xp.zeros(n_cells, np.int8)
+    factors[members], status[members] = found, within.estimated.astype(np.int8) + 1
+    factors, errors = centred(device.to_host(factors)), None
+    _warn_of_large_corrections(found, within)
+    if options.standard_errors:
+        errors = _resampled_errors(within, estimator, factors, options.rng)
+    names = np.array(["empty", *estimator.statuses]).take(device.to_host(status))
+    return PooledFactors(factors, design.reported_clusters, names, design.min_mean, errors)
 
 
-N_SPLITS = 10
-#: On each side of a cell in its ring, whose variances steady its own.
-N_NEIGHBOURS = 20
+def _warn_of_large_corrections(factors: Array, within: WithinGroups) -> None:
+    groups = within.groups
+    levels = groups.means(factors) / groups.means(within.totals)
+    levels = levels[(groups.sizes >= FEWEST_CELLS_TO_JUDGE) & (levels > 0)]
+    if levels.size and (spread := levels.max() / levels.min()) > SUSPECT_CORRECTION:
+        warn(
+            f"For equal totals, two clusters' size factors differ {spread:,.0f}-fold. That is "
+            "right if a few genes fill one of them, as haemoglobin does. If they share few genes, "
+            'as two species do, normalize them apart, or use method="refined" or "library".'
+        )
 
 
-def resampled_errors(
-    within: WithinGroups,
-    estimate: Callable[[WithinGroups], Array],
-    factors: np.ndarray,
-    rng: Seed,
+def _resampled_errors(
+    within: WithinGroups, estimator: Estimator, factors: np.ndarray, rng: Seed
 ) -> np.ndarray:
-    """`estimate` gave `factors`. The halves keep the clusters of the whole."""
+    """The standard errors of `factors`, from random halves of the counts in the same clusters.
+
+    Each half has twice the variance of the whole, so their difference has four times.
+    """
     # In half of the counts, half of the threshold keeps the same genes.
     design, rng = replace(within.design, min_mean=within.design.min_mean / 2), as_generator(rng)
     within = within.on_host()
@@ -320,7 +299,7 @@ def resampled_errors(
         found = np.zeros(half.n_cells)
         if half.totals.any():
             pooled = pool_within_groups(replace(design, counts=half))
-            found[pooled.groups.cells] = pooled.groups.device.to_host(estimate(pooled))
+            found[pooled.groups.cells] = pooled.groups.device.to_host(estimator.factors(pooled))
         return found * np.abs(factors).sum() / (np.abs(found).sum() or 1)
 
     variances = np.zeros(len(factors))
@@ -346,11 +325,8 @@ def _steadied(variances: np.ndarray, groups: Groups) -> np.ndarray:
     return trend * (1 + groups.for_cells(real) * deviations)
 
 
-# Each gene's negative binomial dispersion within the groups, by moments.
-
-
 def gene_dispersions(within: WithinGroups) -> np.ndarray:
-    """A count y with mean m has E[y (y - 1)] = (1 + dispersion) m^2."""
+    """Each gene's dispersion within the groups, from E[y (y - 1)] = (1 + dispersion) mean^2."""
     counts, groups = within.design.counts, within.groups
     pairs = within.pairs
     if pairs is None:

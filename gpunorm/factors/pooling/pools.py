@@ -24,16 +24,13 @@ from gpunorm.matrix.row_ops import joined, moved, selected, weighted_gene_sums
 from gpunorm.matrix.rows import rows_from_dense
 from gpunorm.matrix.scaling import fill_as_stored
 
-# The average counts of groups of cells, and what is asked of them.
-
-
 #: The working memory for each group and gene, where profiles are dense.
 BYTES_PER_DENSE_ENTRY = 40
 
 
 @dataclass(frozen=True)
 class Profiles:
-    """Groups x genes. Sparse, so that many small groups take no more room than their counts.
+    """The average counts of groups x genes. They are sparse, since groups can be many and small.
 
     Arguments and results are on the host unless they are dense profiles.
     """
@@ -44,10 +41,9 @@ class Profiles:
         return len(self.rows)
 
     def __getitem__(self, groups: slice | np.ndarray) -> "Profiles":
-        """Copies no entries."""
-        return Profiles(
-            self.rows[groups if isinstance(groups, slice) else self.device.asarray(groups)]
-        )
+        """Some of the profiles, without a copy of their entries."""
+        chosen = groups if isinstance(groups, slice) else self.device.asarray(groups)
+        return Profiles(self.rows[chosen])
 
     @property
     def device(self) -> Device:
@@ -71,7 +67,7 @@ class Profiles:
         return self.device.to_host(row_totals(self.rows, self.device.asarray(gene_weights)))
 
     def gene_sums(self, weights: np.ndarray) -> np.ndarray:
-        """Over the profiles, each times its weight."""
+        """Each gene's sum over the profiles, each times its weight."""
         on_device, everyone = self.device.asarray(weights, np.float64), np.array([0, len(self)])
         return self.device.to_host(weighted_gene_sums(self.rows, on_device, everyone)[0])
 
@@ -88,11 +84,8 @@ class Profiles:
 
     def averaged(self, sizes: np.ndarray, owners: np.ndarray) -> "Profiles":
         """For each owner, numbered from 0, the average over the cells of its groups."""
-        device, dtype, order = (
-            self.device,
-            self.rows.values.dtype,
-            np.argsort(owners, kind="stable"),
-        )
+        device, dtype = self.device, self.rows.values.dtype
+        order = np.argsort(owners, kind="stable")
         most_entries = np.minimum(np.bincount(owners, self.lengths), self.n_genes)
         n_entries = int(self.lengths.sum() + most_entries.sum())
         require_for_groups(len(self), (dtype.itemsize + 4) * n_entries)
@@ -105,11 +98,11 @@ class Profiles:
             sums = weighted_gene_sums(rows[members], weights[members], own)
             return rows_from_dense(device, sums.astype(dtype, copy=False))[0]
 
-        blocks = self._blocks(len(most_entries), self.n_genes)
+        blocks = self.dense_blocks(self.n_genes, len(most_entries))
         return Profiles(joined(device, map(of_block, blocks), int(most_entries.sum())))
 
     def dense(self, columns: Array | None = None, width: int | None = None) -> Array:
-        """In float64. `columns` is on the device, as from `columns_of`."""
+        """The profiles in float64. `columns`, on the device, chooses genes as `columns_of` does."""
         xp = self.device.xp
         out = xp.empty((len(self), self.n_genes if width is None else width))
         columns = xp.arange(self.n_genes, dtype=np.int32) if columns is None else columns
@@ -117,20 +110,18 @@ class Profiles:
         return out
 
     def on_host(self) -> scipy.sparse.csr_array:
-        """A copy, in float64."""
+        """A copy of the profiles on the host, in float64."""
         rows = selected(self.rows, None, self.n_genes)
         values, genes = map(self.device.to_host, (rows.values, rows.genes))
         arrays = values.astype(np.float64, copy=False), genes, offsets_of(self.lengths)
         return scipy.sparse.csr_array(arrays, shape=(len(self), self.n_genes))
 
-    def dense_blocks(self, width: int) -> list[slice]:
-        return self._blocks(len(self), width)
+    def dense_blocks(self, width: int, n_groups: int | None = None) -> list[slice]:
+        most = self.device.tile_bytes() // (BYTES_PER_DENSE_ENTRY * width)
+        return slices_of(len(self) if n_groups is None else n_groups, most)
 
     def sparse_blocks(self) -> list[slice]:
         return slices_within(self.lengths, self.device.tile_bytes() // 24)
-
-    def _blocks(self, n_groups: int, width: int) -> list[slice]:
-        return slices_of(n_groups, self.device.tile_bytes() // (BYTES_PER_DENSE_ENTRY * width))
 
 
 @dataclass(frozen=True)
@@ -140,18 +131,20 @@ class Pools:
     #: For each group, whether it has any pool and any kept gene; and the `kept_sums`.
     usable: np.ndarray
     kept_sums: np.ndarray
-    #: See `Measured`.
+    #: Each gene's sum of count x (count - 1), if the pass took it.
     pairs: np.ndarray | None
 
 
 def measure_pools(
     design: Design, groups: Groups, pooled: np.ndarray, scales: Array, mean_scales: np.ndarray
 ) -> tuple[Profiles, Pools]:
-    """Only the `pooled` groups get pools. `scales` are those of `groups.cells`."""
+    """Measures all groups' profiles, and the `pooled` ones' pools. `scales` follow their cells."""
     counts, pool_sizes, all_offsets = design.counts, design.pool_sizes, groups.offsets
     # Batches multiply the profiles, and only scran's answer needs them in full precision.
     dtype = np.dtype(np.float64 if design.batches is None else np.float32)
-    n_entries = _expected_entries(groups, counts.totals, counts.n_genes)
+    # Genes differ so much in abundance that the profiles have at most about this many entries.
+    depths = groups.means(groups.of_members(counts.totals)) * groups.sizes
+    n_entries = int((depths * counts.n_genes / (depths + counts.n_genes)).sum())
     n_bytes = (dtype.itemsize + 4) * n_entries
     require_for_groups(len(groups), n_bytes * 3 // 2)  # with room to work on them
     of_cells, of_profiles = groups.device, room_for(counts.device, n_bytes)
@@ -188,9 +181,3 @@ def measure_pools(
         np.hstack([part.kept_sums for part in parts]),
         np.sum(pairs, axis=0) if pairs else None,
     )
-
-
-def _expected_entries(groups: Groups, totals: np.ndarray, n_genes: int) -> int:
-    """Of the profiles. Genes differ so much in abundance that a group sees at most about this."""
-    sums = groups.means(groups.of_members(totals)) * groups.sizes
-    return int((sums * n_genes / (sums + n_genes)).sum())

@@ -1,4 +1,8 @@
-"""Size factors with pooling's correction for composition, and about the precision of totals."""
+"""Size factors with pooling's correction for composition, and about the precision of totals.
+
+A factor is a weighted total, times a correction for the cell's cluster, as far as the genes agree
+that its totals are off, and times one for the cell itself, from what pooling adds to the total.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,13 +15,14 @@ from gpunorm.base.options import takes
 from gpunorm.device import Array, CpuDevice, DeviceLike, on_gpu_of_data
 from gpunorm.device.jit import inner_kernel, kernel, reordering_kernel
 from gpunorm.factors.clustering.kmeans import MIN_SIZE
-from gpunorm.factors.pooling.design import Options, combined, renumbered
+from gpunorm.factors.pooling.design import Options, combined, renumbered, resolve_design
 from gpunorm.factors.pooling.pooled import (
     Estimator,
     PooledFactors,
     WithinGroups,
-    fit,
+    as_result,
     gene_dispersions,
+    pool_within_groups,
 )
 from gpunorm.factors.pooling.pools import Profiles
 from gpunorm.factors.pooling.rescaling import are_thin, levels_against, most_alike
@@ -27,9 +32,19 @@ from gpunorm.matrix.row_ops import moved
 
 # The weights allow for differences between cells that a gene's own counts are too few to show.
 LEAST_DISPERSION = 0.3
+# Where pooling is not kept positive, its estimates are raised to this share of the typical one.
+LEAST_RATIO = 0.05
 
-
-# The refined method, step by step.
+# The few genes that reach `min_mean` in shallow cells are mostly the raised ones. So at least this
+# many are used, and all that reach this share of the average gene.
+LEAST_GENES, LEAST_SHARE_OF_AVERAGE = 1000, 0.3
+# On a smaller panel, markers can outnumber the unchanged genes. Corrections grow over this range.
+PANEL_SIZES = (100, 200)
+# Pooling's level brings its noise along: this share of it brings a ninth of the variance.
+POOLED_SHARE = 1 / 3
+# A few abundant genes hardly move a weighted total. Genes that ask for more than this are thus the
+# stray counts of clusters that have none in common, such as those of two species.
+LARGEST_CORRECTION = np.log(8)
 
 
 @on_gpu_of_data
@@ -57,7 +72,9 @@ def refined_size_factors(
     >>> counts = gn.simulate(n_cells=200, n_genes=500).X
     >>> factors = gn.refined_size_factors(counts).size_factors
     """
-    return fit(as_counts(X, device), Options(**options), REFINED)
+    counts, given = as_counts(X, device), Options(**options)
+    design = resolve_design(counts, given, expects_dispersions=True)
+    return as_result(pool_within_groups(design), given, REFINED)
 
 
 def _corrected_totals(within: WithinGroups) -> Array:
@@ -65,12 +82,15 @@ def _corrected_totals(within: WithinGroups) -> Array:
     groups, dispersions = within.groups, gene_dispersions(within)
     weights = _gene_weights(within, dispersions)
     totals = within.design.counts.weighted_totals(weights)[groups.cells]
-    between = groups.for_cells(group_corrections(within, weights, dispersions))
-    return device.asarray(totals * np.exp(between + cell_corrections(within, weights, totals)))
+    between = groups.for_cells(_group_corrections(within, weights, dispersions))
+    return device.asarray(totals * np.exp(between + _cell_corrections(within, weights, totals)))
+
+
+REFINED = Estimator("refined", ("weighted_total", "refined"), _corrected_totals)
 
 
 def _gene_weights(within: WithinGroups, dispersions: np.ndarray) -> np.ndarray:
-    """Mean over variance, among cells of average depth: the weights of the least noisy total."""
+    """Each gene's mean over its variance at average depth, which gives the least noisy total."""
     profiles, sizes = within.profiles, within.groups.sizes
     depths = profiles.totals
     to_average = np.average(depths, weights=sizes) / depths
@@ -82,97 +102,47 @@ def _gene_weights(within: WithinGroups, dispersions: np.ndarray) -> np.ndarray:
     return np.minimum(weights, np.median(weights[means > 0]))
 
 
-REFINED = Estimator(
-    "refined", ("weighted_total", "refined"), _corrected_totals, needs_dispersions=True
-)
+def _cell_corrections(within: WithinGroups, weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """The log multipliers that pooling adds to the weighted `totals`. Each group's average 0."""
+    groups = within.groups
+    estimated = within.estimated & ~groups.for_cells(within.ill_posed)
+    share_estimated = groups.means(estimated.astype(float))
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        return groups.for_cells(_quotient(groups.means(values * estimated), share_estimated))
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        return (values - mean(values)) * estimated
+
+    gaps = centred(np.log(np.maximum(within.ratios, LEAST_RATIO) * within.scales / totals))
+
+    # In a group of mixed cells, the gaps follow the share of the genes with low weights.
+    makeup = centred(np.log(within.totals / totals))
+    trend = makeup * _quotient(mean(makeup * gaps), mean(makeup**2))
+    trend *= _quotient(mean(trend**2), mean(gaps**2))
+
+    # What is left is mostly pooling's noise, so the two are averaged by their precisions.
+    # Pooling has the total's noise and that of the gaps.
+    gaps -= trend
+    variances, means = (within.profiles.weighted_totals(each) for each in (weights**2, weights))
+    noise = groups.for_cells(variances / means**2)
+    corrections = trend + gaps * noise / (2 * noise + mean(gaps**2))
+    return corrections * groups.for_cells(credibility(within.noise))
 
 
-# The sets of cells that share a correction: clusters, or large batches' parts of them.
+def _quotient(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
+    """0 where the denominator is no more than rounding."""
+    return numerators / np.where(denominators > 1e-20, denominators, np.inf)
 
 
-@dataclass(frozen=True)
-class Units:
-    #: Each group's unit, and each unit's number of cells.
-    of_groups: np.ndarray
-    sizes: np.ndarray
-    #: Some units' numbers with their profiles; together, all.
-    parts: list[tuple[np.ndarray, Profiles]]
-
-    def each(self, function: Callable[[Profiles], np.ndarray]) -> np.ndarray:
-        """A value for each unit, from a function that gives one for each profile."""
-        values = np.empty(len(self.sizes))
-        for numbers, profiles in self.parts:
-            values[numbers] = function(profiles)
-        return values
-
-    def profile(self, unit: int) -> Profiles:
-        numbers, profiles = next(part for part in self.parts if unit in part[0])
-        return profiles[np.flatnonzero(numbers == unit)]
-
-
-def find_units(within: WithinGroups) -> Units | None:
-    """Those with too few counts join their neighbour. None unless two or more remain."""
-    parts, group_sizes = within.groups.parts, within.groups.sizes
-    is_large = np.bincount(parts, group_sizes)[parts] >= MIN_SIZE
-    units = combined(within.parts.clusters[parts], np.where(is_large, parts + 1, 0))
-    sizes = np.bincount(units, group_sizes)
-    found = Units(units, sizes, _profiles(within.profiles, group_sizes, units))
-    thin = np.zeros(len(sizes), bool)
-    for numbers, profiles in found.parts:
-        thin[numbers] = are_thin(within.design, profiles, sizes[numbers])
-    if np.count_nonzero(~thin) < 2:
-        return None
-    if not thin.any():
-        return found
-    profiles, stand_ins = within.profiles.averaged(group_sizes, units), np.cumsum(~thin) - 1
-    small, sound = (profiles[np.flatnonzero(mask)] for mask in (thin, ~thin))
-    stand_ins[thin] = most_alike(small, sound)
-    return Units(stand_ins[units], sizes[~thin], [(np.arange(len(sound)), sound)])
-
-
-def _profiles(
-    profiles: Profiles, sizes: np.ndarray, units: np.ndarray
-) -> list[tuple[np.ndarray, Profiles]]:
-    """With many batches, most units are a single group, whose profile need not be copied."""
-    is_alone = np.bincount(units)[units] == 1
-    alone, others = np.flatnonzero(is_alone), np.flatnonzero(~is_alone)
-    parts = [(units[alone], profiles[alone])] if alone.size else []
-    if others.size:
-        numbers, owners = renumbered(units[others])
-        parts.append((numbers, profiles[others].averaged(sizes[others], owners)))
-    return parts
-
-
-# Corrects each cluster's weighted totals, as far as its genes agree that they are off.
-
-
-# The few genes that reach `min_mean` in shallow cells are mostly the raised ones. So at least this
-# many are used, and all that reach this share of the average gene.
-LEAST_GENES, LEAST_SHARE_OF_AVERAGE = 1000, 0.3
-# On a smaller panel, markers can outnumber the unchanged genes. Corrections grow over this range.
-PANEL_SIZES = (100, 200)
-# Pooling's level brings its noise along: this share of it brings a ninth of the variance.
-POOLED_SHARE = 1 / 3
-# A few abundant genes hardly move a weighted total. Genes that ask for more than this are thus the
-# stray counts of clusters that have none in common, such as those of two species.
-LARGEST_CORRECTION = np.log(8)
-
-
-def group_corrections(
+def _group_corrections(
     within: WithinGroups, weights: np.ndarray, dispersions: np.ndarray
 ) -> np.ndarray:
     """The log of each group's multiplier. Clusters with too few counts take their neighbour's."""
-    if (units := find_units(within)) is None:
+    if (units := _find_units(within)) is None:
         return np.zeros(len(within.groups))
     fullest = np.argmax(units.each(lambda profiles: profiles.lengths))
     reference = int(fullest if within.reference is None else units.of_groups[within.reference])
-    corrections = _corrections(within, units, reference, weights, dispersions)
-    return corrections[units.of_groups] * np.interp(within.n_genes, PANEL_SIZES, (0, 1))
-
-
-def _corrections(
-    within: WithinGroups, units: Units, reference: int, weights: np.ndarray, dispersions: np.ndarray
-) -> np.ndarray:
     design, sizes, shares = within.design, units.sizes, units.sizes / units.sizes.sum()
     levels, errors = np.zeros((2, len(sizes), 2))
     target, depths = units.profile(reference), units.each(lambda profiles: profiles.totals)
@@ -195,13 +165,14 @@ def _corrections(
     estimates -= estimates[reference]
     estimates[np.abs(estimates[:, 0]) > LARGEST_CORRECTION] = 0
     pooled_share = POOLED_SHARE * float(credibility(within.overall_noise))
-    return _restrained(estimates - shares @ estimates, errors.min(axis=1), shares, pooled_share)
+    logs = _restrained(estimates - shares @ estimates, errors.min(axis=1), shares, pooled_share)
+    return logs[units.of_groups] * np.interp(within.n_genes, PANEL_SIZES, (0, 1))
 
 
 def _restrained(
     estimates: np.ndarray, errors: np.ndarray, shares: np.ndarray, pooled_share: float
 ) -> np.ndarray:
-    """The columns of `estimates` are corrections by abundant genes, by all genes and by pooling."""
+    """Blends the three columns of corrections: by abundant genes, by all genes and by pooling."""
     # The abundant genes can be the raised ones, and the rare ones the silenced. So a correction
     # goes no further than both the abundant genes and all genes ask.
     agreed = np.median(np.column_stack([estimates[:, :2], np.zeros(len(estimates))]), axis=1)
@@ -211,6 +182,61 @@ def _restrained(
     # Where the genes leave the level open, it goes partway from the weighted total to pooling's.
     fallback = pooled_share * np.clip(estimates[:, 2], -errors, errors)
     return trust * agreed + (1 - trust) * fallback
+
+
+@dataclass(frozen=True)
+class Units:
+    """The sets of cells that share a correction: clusters, or large batches' parts of them."""
+
+    #: Each group's unit, and each unit's number of cells.
+    of_groups: np.ndarray
+    sizes: np.ndarray
+    #: The units' profiles, in one or two lots, each with the numbers of its units.
+    parts: list[tuple[np.ndarray, Profiles]]
+
+    def each(self, function: Callable[[Profiles], np.ndarray]) -> np.ndarray:
+        """A value for each unit, from a function that gives one for each profile."""
+        values = np.empty(len(self.sizes))
+        for numbers, profiles in self.parts:
+            values[numbers] = function(profiles)
+        return values
+
+    def profile(self, unit: int) -> Profiles:
+        numbers, profiles = next(part for part in self.parts if unit in part[0])
+        return profiles[np.flatnonzero(numbers == unit)]
+
+
+def _find_units(within: WithinGroups) -> Units | None:
+    """Units with too few counts join the one most like them. None unless two or more remain."""
+    parts, group_sizes = within.groups.parts, within.groups.sizes
+    is_large = np.bincount(parts, group_sizes)[parts] >= MIN_SIZE
+    units = combined(within.parts.clusters[parts], np.where(is_large, parts + 1, 0))
+    sizes = np.bincount(units, group_sizes)
+    found = Units(units, sizes, _profiles(within.profiles, group_sizes, units))
+    thin = np.zeros(len(sizes), bool)
+    for numbers, profiles in found.parts:
+        thin[numbers] = are_thin(within.design, profiles, sizes[numbers])
+    if np.count_nonzero(~thin) < 2:
+        return None
+    if not thin.any():
+        return found
+    profiles, stand_ins = within.profiles.averaged(group_sizes, units), np.cumsum(~thin) - 1
+    small, sound = (profiles[np.flatnonzero(mask)] for mask in (thin, ~thin))
+    stand_ins[thin] = most_alike(small, sound)
+    return Units(stand_ins[units], sizes[~thin], [(np.arange(len(sound)), sound)])
+
+
+def _profiles(
+    profiles: Profiles, sizes: np.ndarray, units: np.ndarray
+) -> list[tuple[np.ndarray, Profiles]]:
+    """The units' profiles. With many batches, most units are one group, and need no copy."""
+    is_alone = np.bincount(units)[units] == 1
+    alone, others = np.flatnonzero(is_alone), np.flatnonzero(~is_alone)
+    parts = [(units[alone], profiles[alone])] if alone.size else []
+    if others.size:
+        numbers, owners = renumbered(units[others])
+        parts.append((numbers, profiles[others].averaged(sizes[others], owners)))
+    return parts
 
 
 @kernel
@@ -226,18 +252,15 @@ def _paired(
     pair, own, gene = np.empty((2, n_genes)), np.empty(n_genes), np.uint64(0)
     filled = np.uint64(0)
     while filled < np.uint64(n_genes):  # unwanted genes are overwritten, since a branch is slower
-        pair[0, filled], pair[1, filled], own[filled] = (
-            profile[gene],
-            target[gene],
-            dispersions[gene],
-        )
+        first, second, dispersion = profile[gene], target[gene], dispersions[gene]
+        pair[0, filled], pair[1, filled], own[filled] = first, second, dispersion
         filled += np.uint64(profile[gene] + target[gene] > 0)
         gene += np.uint64(1)
     return pair, own
 
 
 def _abundant(pair: np.ndarray, depths: np.ndarray, min_mean: float) -> np.ndarray:
-    """The genes by which pooling compares two profiles, or more."""
+    """Marks the genes by which pooling compares two profiles, and more where those are few."""
     shares = depths.mean() / 2 / depths
     average = pair[0] * shares[0] + pair[1] * shares[1]
     abundant = average >= min(min_mean, LEAST_SHARE_OF_AVERAGE * average.mean())
@@ -245,12 +268,6 @@ def _abundant(pair: np.ndarray, depths: np.ndarray, min_mean: float) -> np.ndarr
         return abundant
     lowest_rank = max(len(average) - LEAST_GENES, 0)
     return abundant | (average >= np.partition(average, lowest_rank)[lowest_rank])
-
-
-# The ratio of two profiles that their unchanged genes share.
-# Counting noise spreads the unchanged genes' ratios out, so changed genes on one side pull a plain
-# median along. Here the distribution of the true ratios is fitted first. In that, the unchanged
-# genes are a narrow peak, which holds the median in place.
 
 
 # Bins of the log ratio around a first guess: fine in the middle, and out to 150-fold.
@@ -278,9 +295,14 @@ PEAK_MARGIN = 3
 def common_ratios(
     profiles: np.ndarray, sizes: np.ndarray, dispersions: np.ndarray, abundant: np.ndarray
 ) -> np.ndarray:
-    """The log ratios, and below them their standard errors: by the `abundant` genes, then all.
+    """The log ratio of two profiles that their unchanged genes share, above its standard error.
 
-    `profiles` is 2 x genes, the averages of `sizes` cells. Every gene is in at least one.
+    The first column is by the `abundant` genes, the second by all. `profiles` is 2 x genes, the
+    averages of `sizes` cells, and every gene is in at least one.
+
+    Counting noise spreads the unchanged genes' ratios out, so changed genes on one side pull a
+    plain median along. So the distribution of the true ratios is fitted first. In that, the
+    unchanged genes are a narrow peak, which holds the median in place.
     """
     first, second = profiles.compress(abundant, axis=1) * sizes[:, None] + 0.5
     ratios = np.sort(first / second)
@@ -342,6 +364,18 @@ def _merged(
     return sums, n_genes
 
 
+def _median_and_error(
+    likelihoods: np.ndarray, n_genes: np.ndarray, classes: np.ndarray
+) -> tuple[float, float]:
+    shares, total = np.zeros(N_BINS), n_genes.sum()
+    classes = np.where(n_genes > 0, classes, -1)
+    for number, n_steps in enumerate(N_STEPS):
+        if (kinds := (classes == number).nonzero()[0]).size:
+            own = n_genes[kinds]
+            shares += own.sum() / total * _fitted_shares(likelihoods[kinds], own, n_steps)
+    return _around_peak(shares, total)
+
+
 @reordering_kernel
 def _fitted_shares(likelihoods: np.ndarray, n_genes: np.ndarray, n_steps: int) -> np.ndarray:
     """The share of the genes in each bin, from each kind's likelihood in each."""
@@ -366,26 +400,12 @@ def _fitted_shares(likelihoods: np.ndarray, n_genes: np.ndarray, n_steps: int) -
             for place in range(N_BINS):
                 gains[place] += likelihoods[kind, place] * weights[kind]
         total = 0.0
-        for place in range(N_BINS):
-            shares[place] *= gains[place] * np.sqrt(
-                gains[place]
-            )  # half as far again as a plain step
+        for place in range(N_BINS):  # half as far again as a plain step
+            shares[place] *= gains[place] * np.sqrt(gains[place])
             total += shares[place]
         for place in range(N_BINS):
             shares[place] /= total
     return shares
-
-
-def _median_and_error(
-    likelihoods: np.ndarray, n_genes: np.ndarray, classes: np.ndarray
-) -> tuple[float, float]:
-    shares, total = np.zeros(N_BINS), n_genes.sum()
-    classes = np.where(n_genes > 0, classes, -1)
-    for number, n_steps in enumerate(N_STEPS):
-        if (kinds := (classes == number).nonzero()[0]).size:
-            own = n_genes[kinds]
-            shares += own.sum() / total * _fitted_shares(likelihoods[kinds], own, n_steps)
-    return _around_peak(shares, total)
 
 
 @kernel
@@ -412,49 +432,9 @@ def _around_peak(shares: np.ndarray, n_genes: float) -> tuple[float, float]:
 
 @inner_kernel
 def _interpolated(at: float, xs: np.ndarray, ys: np.ndarray) -> float:
-    """As `np.interp`, which takes Numba seconds to compile."""
+    """Does what `np.interp` does, which takes Numba seconds to compile."""
     at, right = min(max(at, xs[0]), xs[N_BINS]), 1
     for place in range(1, N_BINS):
         right += xs[place] <= at
     slope = (ys[right] - ys[right - 1]) / (xs[right] - xs[right - 1])
     return ys[right - 1] + slope * (at - xs[right - 1])
-
-
-# Takes from each cell's pooled estimate what it adds to the weighted total.
-
-
-# Where pooling is not kept positive, its estimates are raised to this share of the typical one.
-LEAST_RATIO = 0.05
-
-
-def cell_corrections(within: WithinGroups, weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    """The logs of the multipliers of the weighted `totals`. They average 0 in every group."""
-    groups = within.groups
-    estimated = within.estimated & ~groups.for_cells(within.ill_posed)
-    share_estimated = groups.means(estimated.astype(float))
-
-    def mean(values: np.ndarray) -> np.ndarray:
-        return groups.for_cells(_quotient(groups.means(values * estimated), share_estimated))
-
-    def centred(values: np.ndarray) -> np.ndarray:
-        return (values - mean(values)) * estimated
-
-    gaps = centred(np.log(np.maximum(within.ratios, LEAST_RATIO) * within.scales / totals))
-
-    # In a group of mixed cells, the gaps follow the share of the genes with low weights.
-    makeup = centred(np.log(within.totals / totals))
-    trend = makeup * _quotient(mean(makeup * gaps), mean(makeup**2))
-    trend *= _quotient(mean(trend**2), mean(gaps**2))
-
-    # What is left is mostly pooling's noise, so the two are averaged by their precisions.
-    # Pooling has the total's noise and that of the gaps.
-    gaps -= trend
-    variances, means = (within.profiles.weighted_totals(each) for each in (weights**2, weights))
-    noise = groups.for_cells(variances / means**2)
-    corrections = trend + gaps * noise / (2 * noise + mean(gaps**2))
-    return corrections * groups.for_cells(credibility(within.noise))
-
-
-def _quotient(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
-    """0 where the denominator is no more than rounding."""
-    return numerators / np.where(denominators > 1e-20, denominators, np.inf)

@@ -24,19 +24,17 @@ LEAST_GENES = 100
 # Two profiles have no genes in common, as with two species, where the median is this many times
 # from the ratio of the totals, and this share of the genes is as far on the other side.
 FAR, OPPOSED_SHARE = 8, 0.1
-
-
-# Puts the groups on one scale, by the median ratio of each one's profile to a reference.
+# `rescale_batches` warns of a median over fewer genes, which can be that of a few markers.
+FEWEST_GENES = 10
 
 
 def group_levels(
     design: Design, profiles: Profiles, sizes: np.ndarray, reference: int | None
 ) -> np.ndarray:
-    """For groups of `sizes` cells. The default reference is the first of the profiles with the most
-    non-zero genes.
+    """Each group's median ratio to the reference, by default the profile with the most genes.
 
-    In a group with few counts, the genes that reach `min_mean` are those that chance has raised.
-    If it is also too small for any pool, it takes its level from the group that it is most like.
+    The groups have `sizes` cells. In one with few counts, the genes that reach `min_mean` are those
+    that chance has raised. If it is also too small for any pool, the group most like it stands in.
     """
     thin = are_thin(design, profiles, sizes)
     if thin.all():
@@ -99,15 +97,11 @@ def most_alike(profiles: Profiles, others: Profiles) -> np.ndarray:
 
 
 def levels_on_sure_genes(
-    design: Design,
-    profiles: Profiles,
-    sizes: np.ndarray,
-    targets: Profiles,
-    which: np.ndarray,
+    design: Design, profiles: Profiles, sizes: np.ndarray, targets: Profiles, which: np.ndarray
 ) -> np.ndarray:
     """Each profile's ratio to `targets[which]`, on the genes that it has measured well."""
     device, of_totals = profiles.device, profiles.totals / targets.totals[which]
-    # Only these can reach `min_mean` in any target.
+    # Only these genes can reach `min_mean` in any target.
     rows = targets.rows
     can_count = device.xp.zeros(rows.n_genes, bool)
     can_count[rows.genes[rows.values >= np.float32(0.99 * design.min_mean)]] = True
@@ -131,8 +125,10 @@ def levels_on_sure_genes(
 def _median_ratios(
     device: Device, profiles: Array, targets: Array, used: Array, of_totals: np.ndarray
 ) -> np.ndarray:
-    """Over the used genes; or the ratio of the totals, where that median is 0 or infinite, or is
-    set by stray counts."""
+    """Each profile's median ratio to its target, over the used genes.
+
+    The ratio of the totals stands in where that median is 0 or infinite, or is set by stray counts.
+    """
     if used.size == 0:
         return of_totals
     xp = device.xp
@@ -149,13 +145,6 @@ def _median_ratios(
     stray = n_opposed >= xp.maximum(OPPOSED_SHARE * n_used, LEAST_GENES)
     sound = (medians > 0) & xp.isfinite(medians) & ~stray
     return device.to_host(xp.where(sound, medians, fallback))
-
-
-# Puts the size factors of batches that were normalized apart on one scale.
-
-
-# A median over fewer genes can be that of a few markers.
-FEWEST_GENES = 10
 
 
 @on_gpu_of_data

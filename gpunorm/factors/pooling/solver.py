@@ -11,32 +11,88 @@ from gpunorm.factors.pooling.design import Groups
 from gpunorm.matrix import Rows, _cpu, _cuda
 from gpunorm.matrix.row_ops import device_offsets
 
-#: In units of the library-size solution, as all values here.
+#: The least positive factor. Like all values here, it is in units of the library-size solution.
 LOWER_BOUND = 0.05
-# On the preconditioned residual, which bounds the error in the norm of the system's matrix.
+#: The weight of the equations that pull each cell toward its library size.
+RIDGE = 1e-6
+# The largest preconditioned residual, which bounds the error in the norm of the system's matrix.
 TOLERANCE = 1e-8
 # A bound or a multiplier must be violated by more than rounding before a cell changes sides.
 SLACK = 1e-7
-BLOCK_TRIALS = 3
-MOST_ROUNDS = 2000
+BLOCK_TRIALS, MOST_ROUNDS = 3, 2000
 BYTES_PER_CELL = 256
 # Where noise alone takes more cells than this below the bound, the others' estimates are worthless
 # too, and the work would grow with the square of their number.
 MOST_BOUND_BY_NOISE = 100
+_UNSOLVED = (
+    "The pooling system could not be solved. It is nearly singular when there are few pool sizes "
+    "or they share a factor; use the default `pool_sizes`."
+)
 
 
-# The normal matrices of the pooling systems, for a batch of rings of different lengths.
-# Each is a circulant, so multiplying by it or by its inverse is a circular convolution. Padding all
-# rings to one length, at least twice the longest, lets a single batched FFT serve them all.
+# Noise is foreseen with the dispersion of the paper's simulations. It matters only at high counts.
+DISPERSION = 0.1
+# The noise of the deconvolved medians over that of a weighted mean of the same genes. It is a
+# property of the default pool sizes, found on simulated counts.
+AMPLIFICATION = 1.4
+# Over this range of noise, pooling's errors turn from chance into a bias toward abundant genes.
+FADING_NOISE = (0.1, 0.2)
 
 
-#: The weight of the equations that pull each cell toward its library size.
-RIDGE = 1e-6
+def deconvolve(
+    device: Device,
+    excess: Array,
+    offsets: np.ndarray,
+    usable: np.ndarray,
+    noisy: np.ndarray,
+    pool_sizes: np.ndarray,
+    positive: bool,
+) -> tuple[Array, Array]:
+    """Each cell's ratio, and whether it ended on the bound. Unusable groups get ratios of 1.
+
+    All cells of a `noisy` group count as bound where very many would be.
+    """
+    xp, lengths, beyond = device.xp, np.diff(offsets), len(excess)
+    # The padding of all rings shares one more entry.
+    ratios, on_bound = xp.ones(beyond + 1), xp.zeros(beyond + 1, bool)
+    excess = xp.concatenate([excess, xp.zeros(1)])
+
+    def solve(groups: np.ndarray) -> None:
+        matrices = _normal_matrices(device, lengths[groups], pool_sizes)
+        places = device.asarray(offsets[groups, None]) + xp.arange(matrices.on_ring.shape[1])
+        cells = xp.where(matrices.on_ring, places, beyond)
+        target = excess[cells]
+        floor = LOWER_BOUND - 1 if positive else -np.inf
+        given_up = noisy[groups] & positive
+        if given_up.any():
+            below = matrices.solve(target) < floor
+            given_up &= device.to_host(below.sum(axis=1)) > MOST_BOUND_BY_NOISE
+            target = xp.where(device.asarray(given_up)[:, None], 0.0, target)
+        shifts, bound = _bounded_solution(matrices, target, floor)
+        ratios[cells], on_bound[cells] = 1 + shifts, bound | device.asarray(given_up)[:, None]
+
+    device.map(solve, _batches(np.flatnonzero(usable), lengths, device.tile_bytes()))
+    return ratios[:beyond], on_bound[:beyond]
+
+
+def _batches(groups: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
+    """Groups of like length, as many as fit the budget once padded to the longest."""
+    groups = groups[np.argsort(-lengths[groups], kind="stable")]
+    batches = []
+    while groups.size:
+        count = max(budget // (BYTES_PER_CELL * lengths[groups[0]]), 1)
+        batches.append(groups[:count])
+        groups = groups[count:]
+    return batches
 
 
 @dataclass(frozen=True)
 class Circulants:
-    """Vectors are rings x the longest ring, and zero beyond each ring's end."""
+    """The normal matrices of several rings' systems. Vectors are rings x places, padded with 0.
+
+    Multiplying by a circulant or its inverse is a circular convolution. Padding all rings to one
+    length, at least twice the longest, lets a single batched FFT serve them all.
+    """
 
     device: Device
     padded_length: int
@@ -61,7 +117,7 @@ class Circulants:
         return product[:, : vectors.shape[1]] * self.on_ring
 
 
-def normal_matrices(device: Device, lengths: np.ndarray, pool_sizes: np.ndarray) -> Circulants:
+def _normal_matrices(device: Device, lengths: np.ndarray, pool_sizes: np.ndarray) -> Circulants:
     longest = int(lengths.max())
     padded_length = scipy.fft.next_fast_len(2 * longest, real=True)
     distinct, which = np.unique(lengths, return_inverse=True)
@@ -89,61 +145,12 @@ def _first_column(length: int, pool_sizes: np.ndarray) -> np.ndarray:
     return column
 
 
-# Least squares with a lower bound, for many groups at once.
-# Block principal pivoting (Judice and Pires 1994) finds the cells that lie on the bound. For each
-# trial set, conjugate gradients solve for the others. The circulant's inverse is their
-# preconditioner, and is exact while no cell is bound.
+def _bounded_solution(matrices: Circulants, target: Array, floor: float) -> tuple[Array, Array]:
+    """Minimizes x'Hx / 2 - target'x subject to x >= floor. Returns x and where it is bound.
 
-
-def deconvolve(
-    device: Device,
-    excess: Array,
-    offsets: np.ndarray,
-    usable: np.ndarray,
-    noisy: np.ndarray,
-    pool_sizes: np.ndarray,
-    positive: bool,
-) -> tuple[Array, Array]:
-    """Each cell's ratio, and whether it ended on the bound. Unusable groups get ratios of 1.
-
-    All cells of a `noisy` group count as bound where very many would be.
+    Block principal pivoting (Judice and Pires 1994) finds the bound cells. Conjugate gradients
+    solve for the others, preconditioned by the inverse of H, which is exact while none is bound.
     """
-    xp, lengths, beyond = device.xp, np.diff(offsets), len(excess)
-    # The padding of all rings shares one more entry.
-    ratios, on_bound = xp.ones(beyond + 1), xp.zeros(beyond + 1, bool)
-    excess = xp.concatenate([excess, xp.zeros(1)])
-
-    def solve(groups: np.ndarray) -> None:
-        matrices = normal_matrices(device, lengths[groups], pool_sizes)
-        places = device.asarray(offsets[groups, None]) + xp.arange(matrices.on_ring.shape[1])
-        cells = xp.where(matrices.on_ring, places, beyond)
-        target = excess[cells]
-        floor = LOWER_BOUND - 1 if positive else -np.inf
-        given_up = noisy[groups] & positive
-        if given_up.any():
-            below = matrices.solve(target) < floor
-            given_up &= device.to_host(below.sum(axis=1)) > MOST_BOUND_BY_NOISE
-            target = xp.where(device.asarray(given_up)[:, None], 0.0, target)
-        shifts, bound = bounded_solution(matrices, target, floor)
-        ratios[cells], on_bound[cells] = 1 + shifts, bound | device.asarray(given_up)[:, None]
-
-    device.map(solve, _batches(np.flatnonzero(usable), lengths, device.tile_bytes()))
-    return ratios[:beyond], on_bound[:beyond]
-
-
-def _batches(groups: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
-    """Groups of like length, as many as fit the budget once padded to the longest."""
-    groups = groups[np.argsort(-lengths[groups], kind="stable")]
-    batches = []
-    while groups.size:
-        count = max(budget // (BYTES_PER_CELL * lengths[groups[0]]), 1)
-        batches.append(groups[:count])
-        groups = groups[count:]
-    return batches
-
-
-def bounded_solution(matrices: Circulants, target: Array, floor: float) -> tuple[Array, Array]:
-    """Minimize x'Hx / 2 - target'x subject to x >= floor. Returns x and where it is bound."""
     device, xp = matrices.device, matrices.device.xp
     solution, bound = xp.zeros(target.shape), xp.zeros(target.shape, bool)
     n_rings, longest = target.shape
@@ -192,24 +199,6 @@ def _conjugate_gradients(system: Circulants, target: Array, x: Array, free: Arra
     raise ConvergenceError(_UNSOLVED)
 
 
-_UNSOLVED = (
-    "The pooling system could not be solved. It is nearly singular when there are few pool sizes "
-    "or they share a factor; use the default `pool_sizes`."
-)
-
-
-# How noisy pooled factors are, foreseen from a group's average profile and its cells' depths.
-
-
-# That of the paper's simulations. It only matters for genes with many counts.
-DISPERSION = 0.1
-# The noise of the deconvolved medians over that of a weighted mean of the same genes. It is a
-# property of the default pool sizes, found on simulated counts.
-AMPLIFICATION = 1.4
-# Over this range of noise, pooling's errors turn from chance into a bias toward abundant genes.
-FADING_NOISE = (0.1, 0.2)
-
-
 def kept_sums(kept: Rows) -> np.ndarray:
     """Over each group's kept genes: their number, the sum of their weights, and the weighted
     averages of the share of the variance that counting causes and of one over the mean.
@@ -253,14 +242,12 @@ def foreseen_noise(
 
 
 def _sums_over_pools(values: Array, groups: Groups, pool: int) -> Array:
-    """For each cell, over the pool that is centred on it in its group's ring."""
+    """For each cell, the sum of the values in the pool that is centred on it in its ring."""
     sizes, starts = groups.for_cells(groups.sizes), groups.for_cells(groups.offsets[:-1])
     # In whole numbers, since a GPU's running sum of floats differs from run to run.
     xp, tick = groups.device.xp, values.sum() / 2.0**62
-    widths, running = (
-        xp.minimum(sizes, pool),
-        device_offsets(groups.device, (values / tick).astype(np.int64)),
-    )
+    running = device_offsets(groups.device, (values / tick).astype(np.int64))
+    widths = xp.minimum(sizes, pool)
     first = (xp.arange(len(values)) - starts - widths // 2) % sizes
     last = xp.minimum(first + widths, sizes)
     wrapped = running[starts + first + widths - last] - running[starts]
