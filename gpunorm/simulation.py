@@ -15,6 +15,9 @@ from gpunorm.device import CpuDevice, DeviceLike, resolve_device
 if TYPE_CHECKING:
     from anndata import AnnData
 
+N_POPULATIONS, DISPERSION, LOG2_FACTOR_SD = 3, 0.1, 0.5
+ENTRIES_PER_BLOCK, BLOCKS_PER_ROUND = 1 << 20, 16
+
 
 @dataclass(frozen=True)
 class Scenario:
@@ -31,11 +34,6 @@ SCENARIOS = {
     "strong": Scenario(0.3),
     "varying": Scenario(0.3, raised=(0.5, 0.5, 0.5), folds=(2, 5, 10)),
 }
-N_POPULATIONS = 3
-DISPERSION = 0.1
-LOG2_FACTOR_SD = 0.5
-ENTRIES_PER_BLOCK = 1 << 20
-BLOCKS_PER_ROUND = 16
 
 
 @dataclass(frozen=True)
@@ -110,7 +108,7 @@ def simulate(
 def draw(
     scenario: str, *, n_cells: int = 750, n_genes: int = 10_000, depth: float = 1.0, rng: Seed = 0
 ) -> Simulation:
-    """What `simulate` returns, as plain arrays."""
+    """The counts and the truth that `simulate` returns, as plain arrays."""
     require_choice(scenario, SCENARIOS, "scenario")
     n_cells, n_genes = as_count(n_cells, "n_cells"), as_count(n_genes, "n_genes")
     depth, rng = as_number(depth, "depth", zero=False), as_generator(rng)
@@ -134,11 +132,6 @@ def draw(
     return Simulation(counts, populations, factors / factors.mean(), means * factors.mean())
 
 
-def estimation_error(estimates: np.ndarray, truth: np.ndarray) -> float:
-    """The standard deviation of log2(estimate / truth)."""
-    return float(np.std(np.log2(np.asarray(estimates) / np.asarray(truth)), ddof=1))
-
-
 def _population_means(scenario: Scenario, n_genes: int, rng: np.random.Generator) -> np.ndarray:
     means = np.tile(rng.gamma(2, 1 / 2, n_genes), (N_POPULATIONS, 1))
     n_changed = int(scenario.changed * n_genes)
@@ -148,3 +141,8 @@ def _population_means(scenario: Scenario, n_genes: int, rng: np.random.Generator
         means[population, genes[:n_raised]] *= scenario.folds[population]
         means[population, genes[n_raised:]] = 0
     return means
+
+
+def estimation_error(estimates: np.ndarray, truth: np.ndarray) -> float:
+    """The standard deviation of log2(estimate / truth)."""
+    return float(np.std(np.log2(np.asarray(estimates) / np.asarray(truth)), ddof=1))

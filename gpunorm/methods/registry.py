@@ -40,13 +40,13 @@ class Method:
 
     @property
     def divides(self) -> bool:
-        """Whether its values are counts over size factors."""
+        """Whether the method's values are counts over size factors."""
         from gpunorm.stats.fit import ValueFit  # not before the command line's help
 
         return not issubclass(signature(self.function).return_annotation, ValueFit)
 
     def with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
-        """All of its options. One that it does not take is an error."""
+        """The given options with the defaults of the others. An unknown one is an error."""
         defaults = {name: each.default for name, each in options_of(self.function).items()}
         if unknown := [name for name in options if name not in defaults]:
             raise InputError(
@@ -60,6 +60,7 @@ class Method:
 
 
 def options_of(function: Callable[..., Any]) -> dict[str, Parameter]:
+    """The keyword-only parameters that a user gives to a method as its options."""
     return {
         name: parameter
         for name, parameter in signature(function).parameters.items()
@@ -68,11 +69,9 @@ def options_of(function: Callable[..., Any]) -> dict[str, Parameter]:
 
 
 def axes_of(function: Callable[..., Any]) -> dict[str, str]:
-    """Those of its options that have one. See `CellOption`."""
-    marks = (
-        (n, getattr(p.annotation, "__metadata__", ())) for n, p in options_of(function).items()
-    )
-    return {name: mark[0] for name, mark in marks if mark}
+    """The axis of each option that is annotated with one, as `CellOption` is."""
+    hints = {name: each.annotation for name, each in options_of(function).items()}
+    return {name: h.__metadata__[0] for name, h in hints.items() if hasattr(h, "__metadata__")}
 
 
 def method_named(name: str) -> Method:

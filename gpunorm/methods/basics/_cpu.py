@@ -1,7 +1,4 @@
-"""The sums of log(1 + cell scale * gene scale) in the likelihood, in Numba.
-
-Counts are genes x cells.
-"""
+"""The likelihood's sums of log(1 + cell scale * gene scale) in Numba. Counts are genes x cells."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""BASiCS, step by step."""
+"""BASiCS from the counts to its estimates, with the limits of its size and its chain's checks."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -30,14 +30,7 @@ from gpunorm.matrix.memory import BYTES_PER_ENTRY as POOLING_BYTES_PER_ENTRY
 from gpunorm.matrix.rows import Entries
 from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.view import Entrywise, View
-from gpunorm.methods.basics.model import (
-    Likelihood,
-    Model,
-    Point,
-    modal_s,
-    prior_centres,
-    starting_point,
-)
+from gpunorm.methods.basics.model import Likelihood, Model, Point, modal_s, prior_centres
 from gpunorm.methods.basics.sampler import Mode, find_mode, sample
 from gpunorm.stats.fit import (
     FactorAndValueFit,
@@ -49,10 +42,23 @@ from gpunorm.stats.fit import (
     in_genes,
 )
 
-FEWEST_DRAWS = 20
+FEWEST_CELLS, FEWEST_GENES, FEWEST_DRAWS = 3, 3, 20
 
+#: An interval holds this share of the draws.
+LEVEL = 0.95
+#: R-hat compares this many consecutive parts of the chain.
+N_PARTS = 4
+VALUES_PER_TILE = 1 << 18
 
-# What BASiCS returns.
+# The dense counts in float32; on the host also a sorted copy, masks, and the distinct counts.
+DEVICE_BYTES_PER_ENTRY, HOST_BYTES_PER_ENTRY = 4, 16
+#: The priors come from pooled factors, for which this many cells are read at once.
+CELLS_POOLED_AT_ONCE = 3000
+#: Cells x genes x sweeps: about a quarter of an hour on one CPU thread.
+LONG_RUN = 2e11
+FEWEST_EFFECTIVE_DRAWS, LARGEST_RHAT = 50, 1.1
+#: Among thousands of parameters, a few fail any diagnostic by chance.
+TOLERATED_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -72,11 +78,11 @@ class BasicsFit(FactorAndValueFit):
     prior_log_mu: InVar
     #: The gene's mean amount.
     mu: InVar
-    #: Its biological overdispersion.
+    #: The gene's biological overdispersion.
     delta: InVar
     #: The cell's mRNA content, which averages 1.
     phi: InObs
-    #: Its counts for each unit of amount.
+    #: The cell's counts for each unit of amount.
     nu: InObs
     #: The expected nu.
     s: InObs
@@ -150,20 +156,22 @@ def basics(
     amount = as_concentrations(spike_concentration, spikes, "basics").sum()
     own = in_genes(spikes.own, genes)
     cells, columns = cells_with_counts(own), np.flatnonzero(own.genes)
-    batches, batch_names = _resolve_batches(batch, counts.n_cells, cells)
-    require_enough(len(cells), len(columns))
+    batches, batch_names = np.zeros(len(cells), np.intp), None
+    if batch is not None:
+        labels = as_labels(batch, counts.n_cells, "batch")
+        present, batches = np.unique(labels.codes[cells], return_inverse=True)
+        batch_names = labels.names[present]
     length = (n_draws, burn_in + n_draws * thin) if estimate == "mcmc" else (0, 0)
     check_size(counts.device, len(cells), len(columns), *length)
 
-    model, start = build_model(own, cells, spikes.totals[cells], amount, batches)
+    model, start = _build_model(own, cells, spikes.totals[cells], amount, batches)
     mode = find_mode(model, start)
     overall: dict[str, Any]
     if estimate == "mode":
         found, overall = _at_mode(model, mode), {"converged": True}
     else:
-        found, overall = _from_draws(
-            sample(model, mode, n_draws, burn_in, thin, generator), n_draws
-        )
+        draws = sample(model, mode, n_draws, burn_in, thin, generator)
+        found, overall = _from_draws(draws, n_draws)
 
     fields: dict[str, Any] = {"prior_log_mu": _spread(model.prior_log_mu, columns, counts.n_genes)}
     for name, values in found.items():
@@ -176,30 +184,50 @@ def basics(
     return BasicsFit(normalized, centred(sizes), batches=batch_names, **(fields | overall))
 
 
-def _resolve_batches(
-    batch: Any, n_cells: int, cells: np.ndarray
-) -> tuple[np.ndarray, np.ndarray | None]:
-    if batch is None:
-        return np.zeros(len(cells), np.intp), None
-    labels = as_labels(batch, n_cells, "batch")
-    present, batches = np.unique(labels.codes[cells], return_inverse=True)
-    return batches, labels.names[present]
+def check_size(device: Device, n_cells: int, n_genes: int, n_draws: int, n_sweeps: int) -> None:
+    """Refuses counts that are too few, or too many for the memory. Warns of a long run."""
+    if n_cells < FEWEST_CELLS or n_genes < FEWEST_GENES:
+        raise InputError(
+            f"The method 'basics' needs at least {FEWEST_CELLS} cells with counts and "
+            f"{FEWEST_GENES} genes besides the spike-ins, but has {n_cells:,} and {n_genes:,}. Use "
+            'method="spike_in".'
+        )
+    entries, draws = n_cells * n_genes, 4 * n_draws * (2 * n_genes + 4 * n_cells)
+    pooling = POOLING_BYTES_PER_ENTRY * min(n_cells, CELLS_POOLED_AT_ONCE) * n_genes
+    for holder, needed in (
+        (device, DEVICE_BYTES_PER_ENTRY * entries + pooling),
+        (CpuDevice(), HOST_BYTES_PER_ENTRY * entries + draws),
+    ):
+        if needed > (free := holder.free_bytes()):
+            raise InputError(
+                f"The method 'basics' holds all {n_cells:,} x {n_genes:,} counts, zeros included, "
+                f"and its draws in memory. That needs {in_words(needed)}, but {holder.describe()} "
+                f'has {in_words(free)} free. Choose fewer `genes`, or use method="spike_in" or '
+                '"pooled", which stream.'
+            )
+    if entries * n_sweeps > LONG_RUN:
+        warn(
+            f"Sampling will pass {n_sweeps:,} times over {n_cells:,} x {n_genes:,} counts, which "
+            f"takes one CPU thread about {entries * n_sweeps / LONG_RUN / 4:,.1f} hours. "
+            'estimate="mode" is far faster, and so is a choice of fewer `genes`.'
+        )
 
 
-def build_model(
+def _build_model(
     own: Counts, cells: np.ndarray, spike_totals: np.ndarray, amount: float, batches: np.ndarray
 ) -> tuple[Model, Point]:
     """The model of the given cells, and where to start the search for its mode."""
     dense = stored(own).taking(np.flatnonzero(own.genes)).on_host(np.float32)[cells]
     checked = as_counts(dense, own.device, check=lambda counts, _: None)
-    factors = pooled_size_factors(
-        checked, clusters=None, max_cluster_size=CELLS_POOLED_AT_ONCE
-    ).size_factors
+    pooled = pooled_size_factors(checked, clusters=None, max_cluster_size=CELLS_POOLED_AT_ONCE)
     del checked
-    dense = np.ascontiguousarray(dense.T)
+    dense, factors = np.ascontiguousarray(dense.T), pooled.size_factors
     centres = prior_centres(dense, factors, spike_totals / amount)
     model = Model(Likelihood(own.device, dense), spike_totals, amount, batches, centres)
-    return model, starting_point(model, factors)
+    log_mu = np.log((model.likelihood.gene_totals + 1) / factors.sum())
+    log_nu, log_theta = np.log(spike_totals / amount), np.zeros(batches.max() + 1)
+    start = Point(log_mu, np.zeros(len(log_mu)), np.log(factors), log_nu, log_theta)
+    return model, start.rescaled()
 
 
 def _at_mode(model: Model, mode: Mode) -> dict[str, np.ndarray]:
@@ -227,7 +255,7 @@ def _from_draws(
     for name, each in summaries.items():
         found |= {name: each.median, f"{name}_interval": each.interval, f"{name}_ess": each.ess}
     rhat = {name: float(each.rhat.max()) for name, each in summaries.items()}
-    return found, {"converged": check_mixing(summaries), "rhat": rhat}
+    return found, {"converged": _check_mixing(summaries), "rhat": rhat}
 
 
 def _spread(values: np.ndarray, places: np.ndarray, length: int) -> np.ndarray:
@@ -239,7 +267,7 @@ def _spread(values: np.ndarray, places: np.ndarray, length: int) -> np.ndarray:
 def _denoised(
     counts: Counts, spike_ins: np.ndarray, sizes: np.ndarray, nu: np.ndarray, log: bool
 ) -> View:
-    """Cells with a size of 0 become 0."""
+    """The counts over each cell's size, and the spike-ins' over its nu; 0 where that is 0."""
     kinds = counts.device.asarray(as_gene_mask(spike_ins, counts.n_genes), np.int32)
     divisors = np.column_stack([sizes, nu])
     multipliers = np.divide(1, divisors, out=np.zeros(divisors.shape), where=divisors > 0)
@@ -250,18 +278,9 @@ def _denoised(
     return View.sparse(counts, Entrywise, quotients, log, per_cell=(multipliers,))
 
 
-# Medians, intervals and convergence diagnostics of a chain's draws.
-
-
-LEVEL = 0.95
-#: R-hat compares this many consecutive parts of the chain.
-N_PARTS = 4
-VALUES_PER_TILE = 1 << 18
-
-
 @dataclass(frozen=True)
 class Summary:
-    """Of one parameter for each gene, cell or batch."""
+    """What the draws say of one parameter, for each gene, cell or batch."""
 
     median: np.ndarray
     #: Two columns: the ends of the shortest interval that holds 95% of the draws.
@@ -271,7 +290,7 @@ class Summary:
 
 
 def summarize(log_draws: np.ndarray) -> Summary:
-    """From logarithms, draws x parameters."""
+    """Summarizes the logarithms of a parameter's draws, given as draws x its values."""
     tiles = slices_of(log_draws.shape[1], VALUES_PER_TILE // len(log_draws))
     parts = [_summarize(np.ascontiguousarray(log_draws[:, tile].T, np.float64)) for tile in tiles]
     median, lower, upper, ess, rhat = np.concatenate(parts, axis=1)
@@ -286,11 +305,11 @@ def _summarize(chains: np.ndarray) -> np.ndarray:
     rows = np.arange(len(chains))
     median = (ordered[:, (n_draws - 1) // 2] + ordered[:, n_draws // 2]) / 2
     lower, upper = ordered[rows, first], ordered[rows, first + span]
-    return np.stack([median, lower, upper, effective_sizes(chains), split_rhat(chains)])
+    return np.stack([median, lower, upper, _effective_sizes(chains), _split_rhat(chains)])
 
 
-def effective_sizes(chains: np.ndarray) -> np.ndarray:
-    """For each row, by Geyer's initial monotone sequence. At most the number of draws."""
+def _effective_sizes(chains: np.ndarray) -> np.ndarray:
+    """How many independent draws each row is worth, by Geyer's initial monotone sequence."""
     n_draws = chains.shape[1]
     length = scipy.fft.next_fast_len(2 * n_draws, real=True)
     spectrum = scipy.fft.rfft(chains - chains.mean(axis=1, keepdims=True), length)
@@ -302,7 +321,7 @@ def effective_sizes(chains: np.ndarray) -> np.ndarray:
     return np.where(moved, n_draws / np.maximum(times, 1), 1)
 
 
-def split_rhat(chains: np.ndarray) -> np.ndarray:
+def _split_rhat(chains: np.ndarray) -> np.ndarray:
     length = chains.shape[1] // N_PARTS
     parts = chains[:, : N_PARTS * length].reshape(len(chains), N_PARTS, length)
     within = parts.var(axis=2, ddof=1).mean(axis=1)
@@ -311,53 +330,7 @@ def split_rhat(chains: np.ndarray) -> np.ndarray:
     return np.sqrt((length - 1) / length + ratio)
 
 
-# What BASiCS cannot fit, and when a chain cannot be trusted.
-
-
-FEWEST_CELLS, FEWEST_GENES = 3, 3
-# The dense counts in float32; on the host also a sorted copy, masks, and the distinct counts.
-DEVICE_BYTES_PER_ENTRY, HOST_BYTES_PER_ENTRY = 4, 16
-#: The priors come from pooled factors, for which this many cells are read at once.
-CELLS_POOLED_AT_ONCE = 3000
-#: Cells x genes x sweeps: about a quarter of an hour on one CPU thread.
-LONG_RUN = 2e11
-FEWEST_EFFECTIVE_DRAWS, LARGEST_RHAT = 50, 1.1
-#: Among thousands of parameters, a few fail any diagnostic by chance.
-TOLERATED_SHARE = 0.01
-
-
-def require_enough(n_cells: int, n_genes: int) -> None:
-    if n_cells < FEWEST_CELLS or n_genes < FEWEST_GENES:
-        raise InputError(
-            f"The method 'basics' needs at least {FEWEST_CELLS} cells with counts and "
-            f"{FEWEST_GENES} genes besides the spike-ins, but has {n_cells:,} and {n_genes:,}. Use "
-            'method="spike_in".'
-        )
-
-
-def check_size(device: Device, n_cells: int, n_genes: int, n_draws: int, n_sweeps: int) -> None:
-    entries, draws = n_cells * n_genes, 4 * n_draws * (2 * n_genes + 4 * n_cells)
-    pooling = POOLING_BYTES_PER_ENTRY * min(n_cells, CELLS_POOLED_AT_ONCE) * n_genes
-    for holder, needed in (
-        (device, DEVICE_BYTES_PER_ENTRY * entries + pooling),
-        (CpuDevice(), HOST_BYTES_PER_ENTRY * entries + draws),
-    ):
-        if needed > (free := holder.free_bytes()):
-            raise InputError(
-                f"The method 'basics' holds all {n_cells:,} x {n_genes:,} counts, zeros included, "
-                f"and its draws in memory. That needs {in_words(needed)}, but {holder.describe()} "
-                f'has {in_words(free)} free. Choose fewer `genes`, or use method="spike_in" or '
-                '"pooled", which stream.'
-            )
-    if entries * n_sweeps > LONG_RUN:
-        warn(
-            f"Sampling will pass {n_sweeps:,} times over {n_cells:,} x {n_genes:,} counts, which "
-            f"takes one CPU thread about {entries * n_sweeps / LONG_RUN / 4:,.1f} hours. "
-            'estimate="mode" is far faster, and so is a choice of fewer `genes`.'
-        )
-
-
-def check_mixing(summaries: dict[str, Summary]) -> bool:
+def _check_mixing(summaries: dict[str, Summary]) -> bool:
     """Whether the chain has converged. Warns if it has not."""
     for name, summary in summaries.items():
         poor = (summary.ess < FEWEST_EFFECTIVE_DRAWS) | (summary.rhat > LARGEST_RHAT)

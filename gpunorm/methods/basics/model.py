@@ -1,7 +1,11 @@
-"""The model of BASiCS: its priors, the likelihood of the genes, and the capture of molecules."""
+"""The model of BASiCS: its priors, the likelihood of the genes, and the capture of molecules.
+
+The count of gene g in cell j is negative binomial, with mean size_j mu_g and dispersion delta_g,
+where size = phi nu. The capture nu is Gamma(1 / theta, mean s), and s is Exponential(1).
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,15 +17,8 @@ from gpunorm.device import Array, Device
 from gpunorm.methods.basics import _cpu, _cuda
 from gpunorm.stats.smoothers import density_mode
 
-#: Of the normal priors of log mu and log delta.
+#: The variance of the normal priors of log mu and log delta.
 PRIOR_VARIANCE = 0.5
-
-
-# The negative binomial likelihood of the cells' own genes.
-# The count of gene g in cell j has mean size_j mu_g and dispersion delta_g, where size = phi nu.
-# The counts stay on the device. Arguments and results are host arrays, one value a gene or a cell.
-
-
 # The float64 arrays that a tile's derivatives need at once.
 SCRATCH_BYTES_PER_ENTRY = 32
 
@@ -36,13 +33,14 @@ class Derivatives:
 
 
 class Likelihood:
+    """The likelihood of the cells' own genes. Only their counts stay on the device."""
+
     def __init__(self, device: Device, counts: np.ndarray) -> None:
         """`counts` is genes x cells, in float32."""
         self.n_genes, self.n_cells = counts.shape
         self.gene_totals = counts.sum(axis=1, dtype=np.float64)
         self.cell_totals = counts.sum(axis=0, dtype=np.float64)
-        self._device = device
-        self._kernels = device.kernels(_cpu, _cuda)
+        self._device, self._kernels = device, device.kernels(_cpu, _cuda)
         self._counts = device.asarray(counts)
         self._genes, self._values, self._repeats = _distinct_counts(counts)
 
@@ -117,9 +115,8 @@ class Likelihood:
             return shares.sum(axis=1), terms.sum(axis=1), terms.sum(axis=0)
 
         most = device.tile_bytes() // (SCRATCH_BYTES_PER_ENTRY * self.n_cells)
-        shares, of_genes, of_cells = zip(
-            *device.map(add_up, slices_of(self.n_genes, most)), strict=True
-        )
+        parts = device.map(add_up, slices_of(self.n_genes, most))
+        shares, of_genes, of_cells = zip(*parts, strict=True)
         sums = device.xp.concatenate(shares), device.xp.concatenate(of_genes), sum(of_cells)
         return [device.to_host(each) for each in sums]
 
@@ -137,9 +134,6 @@ def _distinct_counts(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
     n_zeros = (ordered == 0).sum(axis=1)
     previous = np.where(begins_gene, n_zeros[genes] - 1, np.roll(places, 1))
     return genes, ordered[genes, places].astype(np.float64), (places - previous).astype(np.float64)
-
-
-# The data, priors and parameters of the model.
 
 
 @dataclass(frozen=True)
@@ -181,12 +175,10 @@ class Point:
     def rescaled(self, log_mean: float = 0) -> "Point":
         """The point with the same expected counts at which phi has the given mean."""
         shift = np.log(np.exp(self.log_phi).mean()) - log_mean
-        return Point(
-            self.log_mu + shift, self.log_delta, self.log_size - shift, self.log_nu, self.log_theta
-        )
+        return replace(self, log_mu=self.log_mu + shift, log_size=self.log_size - shift)
 
     def logarithms(self, s: np.ndarray) -> dict[str, np.ndarray]:
-        """Of everything that is reported, by name."""
+        """The logarithms of everything that is reported, by name."""
         by_gene = {"mu": self.log_mu, "delta": self.log_delta}
         by_cell = {"phi": self.log_phi, "nu": self.log_nu, "s": np.log(s), "phi_nu": self.log_size}
         return by_gene | by_cell | {"theta": self.log_theta}
@@ -200,20 +192,9 @@ def prior_centres(counts: np.ndarray, factors: np.ndarray, capture: np.ndarray) 
     return np.log(means / typical) - PRIOR_VARIANCE / 2
 
 
-def starting_point(model: Model, factors: np.ndarray) -> Point:
-    log_nu = np.log(model.spike_totals / model.spike_amount)
-    log_mu = np.log((model.likelihood.gene_totals + 1) / factors.sum())
-    log_theta = np.zeros(model.batches.max() + 1)
-    return Point(log_mu, np.zeros(len(log_mu)), np.log(factors), log_nu, log_theta).rescaled()
-
-
-# The capture of molecules: nu ~ Gamma(1 / theta, mean s), with s ~ Exponential(1).
-# Given nu and theta, s has a generalized inverse Gaussian distribution.
-
-
 # From this order on the Bessel function can overflow, and its expansion is good to 1e-9.
 LARGE_ORDER = 30
-# Of the uniform expansion for large orders: row k holds (-1)^k u_k(p) / p^k, in powers of p^2.
+# The terms of that uniform expansion: row k holds (-1)^k u_k(p) / p^k, in powers of p^2.
 DEBYE_TERMS = np.array(
     [
         [1, 0, 0, 0, 0],
@@ -236,15 +217,12 @@ def _log_bessel_k(order: np.ndarray, z: np.ndarray) -> np.ndarray:
     result, large = np.empty(len(z)), order >= LARGE_ORDER
     result[~large] = np.log(kve(order[~large], z[~large])) - z[~large]
     if large.any():
-        result[large] = _debye_expansion(order[large], z[large])
+        order, z = order[large], z[large]
+        radius = np.hypot(order, z)
+        series = polyval2d(1 / radius, (order / radius) ** 2, DEBYE_TERMS)
+        exponent = order * np.log((order + radius) / z) - radius
+        result[large] = exponent + np.log(series * np.sqrt(np.pi / (2 * radius)))
     return result
-
-
-def _debye_expansion(order: np.ndarray, z: np.ndarray) -> np.ndarray:
-    radius = np.hypot(order, z)
-    series = polyval2d(1 / radius, (order / radius) ** 2, DEBYE_TERMS)
-    exponent = order * np.log((order + radius) / z) - radius
-    return exponent + np.log(series * np.sqrt(np.pi / (2 * radius)))
 
 
 def modal_s(log_nu: np.ndarray, log_theta: np.ndarray) -> np.ndarray:
@@ -255,7 +233,7 @@ def modal_s(log_nu: np.ndarray, log_theta: np.ndarray) -> np.ndarray:
 
 
 def draw_s(log_nu: np.ndarray, log_theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Exact draws given nu and theta.
+    """Exact draws of s, which given nu and theta has a generalized inverse Gaussian distribution.
 
     The log density of log s is concave, so a flat top and two tangents bound it for rejection.
     """

@@ -1,4 +1,4 @@
-"""A Metropolis-within-Gibbs sampler that moves all genes at once, and then all cells.
+"""The posterior's mode, and a Metropolis-within-Gibbs sampler that moves all genes, then all cells.
 
 The constraint that phi averages 1 would tie the cells together. But phi times an independent
 Gamma(n, n) variable is a set of independent Exponential(1) variables. So each sweep draws that
@@ -25,14 +25,12 @@ from gpunorm.methods.basics.model import (
 
 # Steps in nu cost next to nothing, and a few let the cells' common level move freely.
 NU_STEPS = 3
-# Degrees of freedom. Theta, and cells with few counts, have tails toward 0 in which to get stuck.
+# Few degrees of freedom, since theta and shallow cells have tails toward 0 in which to get stuck.
 LONG_TAILS = 4
 # Below this the prior has no mass to speak of, and the likelihood is lost in rounding.
 LOWEST_LOG_DELTA = -20
-
-
-# The mode of the posterior in log coordinates, with s integrated out.
-
+#: The share of proposals that step from the present value, while tuning and afterwards.
+WALKS_IN_BURN_IN, WALKS = 0.4, 0.1
 
 # The Bessel function has no closed derivative in its order, so differences stand in.
 DIFFERENCE = 1e-3
@@ -40,7 +38,7 @@ MOST_ROUNDS, STEPS_PER_ROUND = 30, 20
 #: The distance from the mode that is sought, and the one that will do where rounding stops the
 #: search first. Both are in standard deviations of the posterior.
 CLOSE, CLOSE_ENOUGH = 0.005, 0.1
-# How far a logarithm may move in one round, which keeps trial points from overflowing.
+# How far a logarithm may move in a round of that search, so that no trial point overflows.
 REACH = 4.0
 
 
@@ -55,11 +53,14 @@ class Mode:
 
 
 def find_mode(model: Model, point: Point) -> Mode:
-    """Rounds of quasi-Newton steps, each in units of the standard deviations where it starts."""
+    """The mode in log coordinates, with s integrated out, by rounds of quasi-Newton steps.
+
+    Each round works in units of the standard deviations where it starts.
+    """
     for rounds_left in range(MOST_ROUNDS, -1, -1):
         precision, coupling = _precision(model, point)
         units = _flat(precision) ** -0.5
-        distance = np.abs(units * _flat(log_posterior(model, point)[1])).max()
+        distance = np.abs(units * _flat(_log_posterior(model, point)[1])).max()
         if distance <= CLOSE or not rounds_left or (higher := _climb(model, point, units)) is None:
             break
         point = higher
@@ -75,7 +76,7 @@ def _climb(model: Model, start: Point, units: np.ndarray) -> Point | None:
         return Point(*np.split(origin + moves, ends)).rescaled()
 
     def objective(steps: np.ndarray) -> tuple[float, np.ndarray]:
-        value, slopes = log_posterior(model, point_at(steps))
+        value, slopes = _log_posterior(model, point_at(steps))
         return -value, -units * _flat(slopes) * (1 - np.tanh(units * steps / REACH) ** 2)
 
     options = {"maxiter": STEPS_PER_ROUND, "gtol": CLOSE / 2, "ftol": 0}
@@ -87,11 +88,10 @@ def _flat(point: Point) -> np.ndarray:
     return np.concatenate(list(vars(point).values()))
 
 
-def log_posterior(model: Model, point: Point) -> tuple[float, Point]:
-    """Its value where phi averages 1, and its gradient when every move is `rescaled` to that."""
-    value, slopes = model.likelihood.value_and_gradient(
-        point.log_mu, point.log_delta, point.log_size
-    )
+def _log_posterior(model: Model, point: Point) -> tuple[float, Point]:
+    """The log posterior where phi averages 1, and its gradient if moves are `rescaled` to that."""
+    likelihood = model.likelihood
+    value, slopes = likelihood.value_and_gradient(point.log_mu, point.log_delta, point.log_size)
     log_theta, theta = point.log_theta[model.batches], np.exp(point.log_theta)
     by_cell = model.spike_terms(point.log_nu) + capture_log_density(point.log_nu, log_theta)
     value += model.gene_prior(point.log_mu, point.log_delta).sum()
@@ -116,7 +116,7 @@ def log_posterior(model: Model, point: Point) -> tuple[float, Point]:
 
 
 def _precision(model: Model, point: Point) -> tuple[Point, np.ndarray]:
-    """Kept positive definite, which away from the mode it need not be."""
+    """The precisions and couplings of `Mode`, kept positive definite away from the mode too."""
     bends, coupling = model.likelihood.curvature(point.log_mu, point.log_delta, point.log_size)
     mu = bends.mu + 1 / PRIOR_VARIANCE
     delta = np.maximum(bends.delta + 1 / PRIOR_VARIANCE, 0.5 / PRIOR_VARIANCE)
@@ -170,9 +170,8 @@ class Chain:
         self._genes = Proposal(np.stack([point.log_mu, point.log_delta]), pairs.transpose(2, 0, 1))
         self._sizes = Proposal(point.log_size[None], precision.log_size[:, None, None], LONG_TAILS)
         self._nus = Proposal(point.log_nu[None], precision.log_nu[:, None, None], LONG_TAILS)
-        self._thetas = Proposal(
-            point.log_theta[None], precision.log_theta[:, None, None], LONG_TAILS
-        )
+        of_thetas = precision.log_theta[:, None, None]
+        self._thetas = Proposal(point.log_theta[None], of_thetas, LONG_TAILS)
         self._gene_weights = precision.log_mu / precision.log_mu.sum()
         self._cell_weights = precision.log_size / precision.log_size.sum()
 
@@ -221,17 +220,15 @@ class Chain:
         self.s = draw_s(point.log_nu, log_theta[model.batches], self._rng)
 
     def _move_sizes(self) -> None:
-        point = self.point
+        likelihood, point = self._model.likelihood, self.point
         offset = (self._gene_weights * (self._mode.log_mu - point.log_mu)).sum()
         (new,), thresholds = self._sizes.draw(point.log_size[None], offset, self._rng)
-        gains = self._model.likelihood.cell_changes(
-            point.log_mu, point.log_delta, point.log_size, new
-        )
+        gains = likelihood.cell_changes(point.log_mu, point.log_delta, point.log_size, new)
         accepted = self._accept(new - point.log_nu, gains - thresholds)
         self.point = replace(point, log_size=np.where(accepted, new, point.log_size))
 
     def _move_nu(self) -> None:
-        """At fixed sizes, so that phi moves the other way and the genes' counts have no say."""
+        """Moves nu at fixed sizes, so that phi moves the other way and the genes have no say."""
         model, point = self._model, self.point
         shape = np.exp(-point.log_theta)[model.batches]
         (new,), thresholds = self._nus.draw(point.log_nu[None], 0, self._rng)
@@ -268,18 +265,11 @@ def _accept_in_turn(
     return accepted
 
 
-# Metropolis-Hastings proposals for many independent blocks of parameters at once.
-
-
-#: The share of proposals that step from the present value, while tuning and afterwards.
-WALKS_IN_BURN_IN, WALKS = 0.4, 0.1
-
-
 class Proposal:
-    """Mostly draws afresh from a t distribution shaped like the posterior, so that an accepted
-    value owes nothing to the last. Random-walk steps reach wherever that shape is wrong.
+    """Metropolis-Hastings proposals for many independent blocks, as parameters x blocks.
 
-    Values are arrays of parameters x blocks.
+    Most are fresh draws from a t distribution shaped like the posterior, so that an accepted value
+    owes nothing to the last. Random-walk steps reach wherever that shape is wrong.
     """
 
     def __init__(self, centre: np.ndarray, precision: np.ndarray, freedom: int = 10) -> None:

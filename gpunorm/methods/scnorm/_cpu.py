@@ -1,4 +1,8 @@
-"""The simplex method of quantile regression, in Numba. Each tau starts from the last one's fit."""
+"""The simplex method of quantile regression, in Numba. Each tau starts from the last one's fit.
+
+A best polynomial passes through degree + 1 of the points, its nodes. The method exchanges one node
+at a time, along that node's Lagrange polynomial, so no matrix is ever inverted.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,10 +14,6 @@ from gpunorm.device import Array, Device
 from gpunorm.device.jit import inlined, inner_kernel, kernel, reordering_kernel
 
 RUNS_PER_TASK = 100_000
-
-
-# The form in which the quantile regressions take their points.
-
 
 #: A fit that has not settled after this many exchanges is given up. Most take under 30.
 MOST_EXCHANGES = 2000
@@ -31,7 +31,7 @@ class Samples:
     device: Device
     #: Where each sample's runs start, and the last one's end. On the host.
     offsets: np.ndarray
-    #: For each run.
+    #: Each run's x.
     x: Array
     #: Where each run's values start, and the last one's end. No run is empty.
     runs: Array  # int64
@@ -64,6 +64,7 @@ class Simplex(NamedTuple):
 def choose_nodes(
     samples: Samples, shifts: Array, taus: Array, node_x: Array, node_y: Array
 ) -> None:
+    """Writes each fit's nodes into arrays of samples x degrees x taus x nodes."""
     points = Points(samples.x, samples.runs, samples.values, samples.ranks)
 
     def fit(task: tuple[slice, int]) -> None:
@@ -126,7 +127,7 @@ def _choose_nodes(
 
 @inner_kernel
 def _spread_nodes(x: Array, nodes: Array) -> bool:
-    """Starts from runs of distinct x, if there are enough."""
+    """Takes runs of distinct x as the first nodes. Returns whether there are enough."""
     for node in range(len(nodes)):
         run = (2 * node + 1) * len(x) // (2 * len(nodes))
         for _ in range(len(x)):

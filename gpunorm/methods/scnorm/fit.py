@@ -1,4 +1,8 @@
-"""SCnorm: fits each condition, and brings the conditions to one scale."""
+"""SCnorm: fits each condition, and brings the conditions to one scale.
+
+Genes are grouped by the slope of log count on log depth, and a quantile polynomial gives each
+group's factors. The groups grow in number until no dependence on depth is left.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,20 +35,115 @@ from gpunorm.stats.fit import (
 )
 from gpunorm.stats.smoothers import density_mode
 
-FEWEST_CELLS = 10
-N_SCALING_BINS = 4
+FEWEST_CELLS, SMALLEST_GROUP, MOST_K = 10, 100, 25
+# Genes are binned by expression: to judge a fit, and to bring conditions to one scale.
+N_BINS, N_SCALING_BINS = 10, 4
+# CLARA draws this many samples. A group with more skewed slopes is described by their mode.
+N_ROUNDS, MOST_SKEWNESS = 5, 0.5
 
-
-# The non-zero counts in the device's memory, gene by gene.
-
-
+# A polynomial of each degree up to this is tried at each of these quantiles.
+N_DEGREES, TAUS = 6, [step / 20 for step in range(1, 20)]
+FLAT_SLOPE = 0.1
+#: A curve may not exceed the largest count this many times. Only wild extrapolation does.
+MOST_OVERSHOOT = 100
+# Slopes are compared at this many decimals, so that a device's rounding breaks no tie.
+DECIMALS = 9
+#: For each cell and cluster: all trial curves, and the arrays of the regressions that score them.
+BYTES_FOR_CURVES = 6 * 8 * N_DEGREES * len(TAUS)
 #: The lists of all counts and of one condition's, and the sorts' and regressions' working arrays.
 BYTES_PER_NONZERO = 160
+
+# Counts put many points on one curve, where the simplex method can stall. So each run is shifted
+# by up to this much while the nodes are chosen; the polynomial goes through their true values.
+JITTER = 1e-9
+
+
+@dataclass(frozen=True)
+class ScnormFit(ValueFit):
+    """Gene g of cell j in condition c is divided by factors[j, group[g, c]] x rescaling[g, c]."""
+
+    normalized: View
+    #: Cells x groups. The last column, that of group -1, holds ones.
+    factors: InObs
+    #: Genes x conditions, like the next two. -1 for genes that were not fitted.
+    group: InVar
+    #: The slope of log count on log depth, before normalization. NaN for genes not fitted.
+    slope: InVar
+    rescaling: InVar
+    #: The names of the conditions that have cells with counts.
+    conditions: InUns[np.ndarray]
+    #: For each condition, the number of clusters; small ones are then merged.
+    k: InUns[np.ndarray]
+    #: Conditions x 10: the modal slope that is left in each tenth of the genes, by expression.
+    modes: InUns[np.ndarray]
+
+
+def scnorm(
+    counts: Counts,
+    *,
+    conditions: CellOption = None,
+    k: int | None = None,
+    threshold: float = 0.1,
+    log: bool = True,
+) -> ScnormFit:
+    """Bacher et al. (2017). Gives each cell a factor for each group of genes.
+
+    Parameters
+    ----------
+    conditions
+        One label a cell. Each condition is fitted alone, and all are then brought to one scale.
+    k
+        The number of clusters of genes. By default, the least that meets `threshold`.
+    threshold
+        The largest modal slope on depth that may be left in any tenth of the genes.
+    """
+    threshold = as_number(threshold, "threshold", zero=False)
+    if k is not None and as_count(k, "k") > MOST_K:
+        raise InputError(f"`k` must be at most {MOST_K}, not {k}.")
+    labels = _conditions(counts, conditions)
+    cells = np.argsort(counts.totals, kind="stable")[np.count_nonzero(counts.totals == 0) :]
+    codes, log_depths = labels.codes[cells], np.log(counts.totals[cells])
+    most_k = min(k or MOST_K, int(counts.genes.sum()) // SMALLEST_GROUP)
+    columns = read_columns(counts, cells, BYTES_FOR_CURVES * most_k * int(np.bincount(codes).max()))
+    names = labels.names.tolist()
+    places = [f" in condition {name!r}" * (conditions is not None) for name in names]
+    eligible = [_eligible(columns, codes == i, log_depths, place) for i, place in enumerate(places)]
+
+    shape = counts.n_genes, len(places)
+    group, slope, fits = np.full(shape, -1, np.int32), np.full(shape, np.nan), []
+    factors = np.ones((counts.n_cells, MOST_K + 1))
+    for code, (genes, place) in enumerate(zip(eligible, places, strict=True)):
+        own = codes == code
+        condition = Condition(columns.part(own, genes), log_depths[own])
+        totals = counts.totals[cells[own]]
+        fit = _converged(condition, totals, threshold, place) if k is None else condition.fit(k)
+        group[genes, code], slope[genes, code] = fit.groups, condition.slopes
+        factors[cells[own], : len(fit.curves.taus)] = np.exp(fit.curves.log_factors.T)
+        fits.append(fit)
+    factors = factors[:, : group.max() + 2].copy()
+
+    rescaling = between_conditions(columns, codes, group, factors[cells])
+    normalized = divided(counts, labels.codes, group, factors, rescaling, log)
+    ks, modes = np.array([fit.k for fit in fits]), np.array([fit.modes for fit in fits])
+    return ScnormFit(normalized, factors, group, slope, rescaling, labels.names, ks, modes)
+
+
+def _conditions(counts: Counts, conditions: Any) -> Labels:
+    """The conditions that have cells with counts. Empty cells may get any of them."""
+    require_any_counts(counts)
+    has_counts = counts.totals > 0
+    if n_empty := np.count_nonzero(~has_counts):
+        warn(f"{n_empty:,} of {counts.n_cells:,} cells are empty. They get normalized values of 0.")
+    if conditions is None:
+        return Labels(np.zeros(counts.n_cells, np.intp), np.array(["all"]))
+    labels = as_labels(conditions, counts.n_cells, "conditions")
+    used = np.unique(labels.codes[has_counts])
+    return Labels(np.searchsorted(used, labels.codes) * has_counts, labels.names[used])
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Entries by gene, and within a gene by cell."""
+    """The non-zero counts in the device's memory, by gene, and within a gene by cell."""
 
     device: Device
     n_genes: int
@@ -61,13 +160,9 @@ class Columns:
         """The masked cells and genes, numbered anew."""
         put = self.device.asarray
         kept = self.device.xp.flatnonzero(put(cells)[self.cells] & put(genes)[self.genes])
-        return Columns(
-            self.device,
-            int(genes.sum()),
-            put(np.cumsum(genes) - 1, np.int32)[self.genes[kept]],
-            put(np.cumsum(cells) - 1, np.int32)[self.cells[kept]],
-            self.values[kept],
-        )
+        new_genes = put(np.cumsum(genes) - 1, np.int32)[self.genes[kept]]
+        new_cells = put(np.cumsum(cells) - 1, np.int32)[self.cells[kept]]
+        return Columns(self.device, int(genes.sum()), new_genes, new_cells, self.values[kept])
 
     def sums(self, per_entry: Array) -> np.ndarray:
         device, offsets = self.device, self.device.asarray(self.offsets)
@@ -93,7 +188,7 @@ class Columns:
 
 
 def read_columns(counts: Counts, cells: np.ndarray, reserved_bytes: int = 0) -> Columns:
-    """The genes that count, with `cells[i]` as cell i. The other cells must be empty."""
+    """Reads the genes that count, with `cells[i]` as cell i. The other cells must be empty."""
     device, xp = counts.device, counts.device.xp
     lengths = counts.stack(lambda rows: rows.ends - rows.starts)
     needed, free = BYTES_PER_NONZERO * int(lengths.sum()) + reserved_bytes, device.free_bytes()
@@ -118,20 +213,30 @@ def read_columns(counts: Counts, cells: np.ndarray, reserved_bytes: int = 0) -> 
     return Columns(device, counts.n_genes, genes[order], owners[order], values[order])
 
 
-# SCnorm within one condition: more and more groups, until no dependence on depth is left.
-
-
-N_DEGREES = 6
-TAUS = [step / 20 for step in range(1, 20)]
-MOST_K = 25
-N_BINS = 10
-FLAT_SLOPE = 0.1
-#: A curve may not exceed the largest count this many times. Only wild extrapolation does.
-MOST_OVERSHOOT = 100
-# Slopes are compared at this many decimals, so that a device's rounding breaks no tie.
-DECIMALS = 9
-#: For each cell and cluster: all trial curves, and the arrays of the regressions that score them.
-BYTES_FOR_CURVES = 6 * 8 * N_DEGREES * len(TAUS)
+def _eligible(columns: Columns, own: np.ndarray, log_depths: np.ndarray, place: str) -> np.ndarray:
+    """The genes for which a condition has enough cells, of more than one depth, for a slope."""
+    instead = 'Use method="pooled" or method="library"' + ", or merge conditions" * bool(place)
+    depths = log_depths[own]
+    if len(depths) < FEWEST_CELLS:
+        raise InputError(
+            f"SCnorm needs {FEWEST_CELLS} cells with counts, but there are {len(depths)}{place}. "
+            f"{instead}."
+        )
+    if depths[0] == depths[-1]:
+        raise InputError(
+            f"SCnorm regresses on depth, but all cells{place} have the same total. {instead}."
+        )
+    part = columns.part(own, np.ones(columns.n_genes, bool))
+    eligible = np.diff(part.offsets) >= FEWEST_CELLS
+    ends = np.stack([part.offsets[:-1][eligible], part.offsets[1:][eligible] - 1])
+    least, most = depths[part.device.to_host(part.cells[part.device.asarray(ends)])]
+    eligible[eligible] = least < most
+    if eligible.sum() < SMALLEST_GROUP:
+        raise InputError(
+            f"SCnorm needs {SMALLEST_GROUP} genes that are seen in at least {FEWEST_CELLS} cells, "
+            f"but there are {eligible.sum()}{place}. {instead}."
+        )
+    return eligible
 
 
 @dataclass(frozen=True)
@@ -149,7 +254,7 @@ class Curves:
 @dataclass(frozen=True)
 class ConditionFit:
     k: int
-    #: For each gene.
+    #: Each gene's group.
     groups: np.ndarray
     curves: Curves
     #: The modal slope that is left in each bin of expression.
@@ -160,14 +265,15 @@ class ConditionFit:
         return float(np.abs(self.modes).max())
 
     def meets(self, threshold: float) -> bool:
-        """Factors that are the same in all cells normalize nothing, whatever the modes say."""
+        """Whether no slope is left. Factors that are equal in all cells never count as that."""
         varies = np.ptp(self.curves.log_factors, axis=1).max() > 1e-6
         return bool(varies and self.worst_mode <= threshold)
 
 
 class Condition:
+    """Fits one condition's eligible genes. Its cells must come by ascending depth."""
+
     def __init__(self, columns: Columns, log_depths: np.ndarray) -> None:
-        """Takes the eligible genes, and cells by ascending depth."""
         self.device, self.columns = columns.device, columns
         self._depths = self.device.asarray(log_depths)
         self._entry_depths = self._depths[columns.cells]
@@ -189,18 +295,8 @@ class Condition:
         weights = np.bincount(fit.groups, self.columns.sums(self.columns.values))
         return np.exp(weights @ fit.curves.log_factors / weights.sum())
 
-    def search(self, threshold: float) -> ConditionFit:
-        """The fit with the first K that meets the threshold, or else that with the last."""
-        last = min(self.columns.n_genes // SMALLEST_GROUP, MOST_K)
-        with progress("SCnorm", last, "groupings") as advance:
-            for k in range(1, last + 1):
-                fit = self.fit(k)
-                if fit.meets(threshold):
-                    break
-                advance(1)
-        return fit
-
     def fit(self, k: int) -> ConditionFit:
+        """Clusters the genes into at most k groups, and finds each group's factors."""
         members = slope_groups(self.slopes, k)
         targets, typical = zip(*(typical_genes(self.slopes, each) for each in members), strict=True)
         curves = self.curves(list(typical), np.array(targets))
@@ -208,6 +304,7 @@ class Condition:
         return ConditionFit(k, groups, curves, self.modes(groups, curves.log_factors))
 
     def curves(self, pools: list[np.ndarray], targets: np.ndarray) -> Curves:
+        """For each pool of genes, the quantile polynomial whose slope is nearest to its target."""
         device, xp, n_cells = self.device, self.device.xp, len(self._depths)
         samples, pooled = self._pooled(pools)
         fits = polynomial_fits(samples, self._depths, N_DEGREES, TAUS).reshape(-1, n_cells)
@@ -230,10 +327,10 @@ class Condition:
         return Curves(degrees, taus, device.to_host(xp.stack(log_factors)), scores)
 
     def modes(self, groups: np.ndarray, log_factors: np.ndarray) -> np.ndarray:
+        """The modal slope that these factors leave in each bin of expression."""
         put, columns = self.device.asarray, self.columns
-        left = self._slopes_of(
-            self._logs - put(log_factors)[put(groups)[columns.genes], columns.cells]
-        )
+        normalized = self._logs - put(log_factors)[put(groups)[columns.genes], columns.cells]
+        left = self._slopes_of(normalized)
         return np.array([density_mode(left[self._bins == each], 3) for each in range(N_BINS)])
 
     def _slopes_of(self, logs: Array) -> np.ndarray:
@@ -272,122 +369,17 @@ class Condition:
         return samples, [logs[start:end] for start, end in pairwise(bounds.tolist())]
 
 
-@dataclass(frozen=True)
-class ScnormFit(ValueFit):
-    """Gene g of cell j in condition c is divided by factors[j, group[g, c]] x rescaling[g, c]."""
-
-    normalized: View
-    #: Cells x groups. The last column, that of group -1, holds ones.
-    factors: InObs
-    #: Genes x conditions, like the next two. -1 for genes that were not fitted.
-    group: InVar
-    #: Of log count on log depth, before normalization. NaN for genes that were not fitted.
-    slope: InVar
-    rescaling: InVar
-    #: The names of those that have cells with counts.
-    conditions: InUns[np.ndarray]
-    #: For each condition, the number of clusters; small ones are then merged.
-    k: InUns[np.ndarray]
-    #: Conditions x 10: the modal slope that is left in each tenth of the genes, by expression.
-    modes: InUns[np.ndarray]
-
-
-def scnorm(
-    counts: Counts,
-    *,
-    conditions: CellOption = None,
-    k: int | None = None,
-    threshold: float = 0.1,
-    log: bool = True,
-) -> ScnormFit:
-    """Bacher et al. (2017). Gives each cell a factor for each group of genes.
-
-    Parameters
-    ----------
-    conditions
-        One label a cell. Each condition is fitted alone, and all are then brought to one scale.
-    k
-        The number of clusters of genes. By default, the least that meets `threshold`.
-    threshold
-        The largest modal slope on depth that may be left in any tenth of the genes.
-    """
-    threshold = as_number(threshold, "threshold", zero=False)
-    if k is not None and as_count(k, "k") > MOST_K:
-        raise InputError(f"`k` must be at most {MOST_K}, not {k}.")
-    labels = _conditions(counts, conditions)
-    cells = np.argsort(counts.totals, kind="stable")[np.count_nonzero(counts.totals == 0) :]
-    codes, log_depths = labels.codes[cells], np.log(counts.totals[cells])
-    most_k = min(k or MOST_K, int(counts.genes.sum()) // SMALLEST_GROUP)
-    columns = read_columns(counts, cells, BYTES_FOR_CURVES * most_k * int(np.bincount(codes).max()))
-    places = [
-        f" in condition {name!r}" * (conditions is not None) for name in labels.names.tolist()
-    ]
-    eligible = [
-        _eligible(columns, codes == code, log_depths, place) for code, place in enumerate(places)
-    ]
-
-    shape = counts.n_genes, len(places)
-    group, slope, fits = np.full(shape, -1, np.int32), np.full(shape, np.nan), []
-    factors = np.ones((counts.n_cells, MOST_K + 1))
-    for code, (genes, place) in enumerate(zip(eligible, places, strict=True)):
-        own = codes == code
-        condition = Condition(columns.part(own, genes), log_depths[own])
-        totals = counts.totals[cells[own]]
-        fit = _converged(condition, totals, threshold, place) if k is None else condition.fit(k)
-        group[genes, code], slope[genes, code] = fit.groups, condition.slopes
-        factors[cells[own], : len(fit.curves.taus)] = np.exp(fit.curves.log_factors.T)
-        fits.append(fit)
-    factors = factors[:, : group.max() + 2].copy()
-
-    rescaling = between_conditions(columns, codes, group, factors[cells])
-    normalized = divided(counts, labels.codes, group, factors, rescaling, log)
-    ks, modes = np.array([fit.k for fit in fits]), np.array([fit.modes for fit in fits])
-    return ScnormFit(normalized, factors, group, slope, rescaling, labels.names, ks, modes)
-
-
-def _conditions(counts: Counts, conditions: Any) -> Labels:
-    """Only those that have cells with counts. Empty cells may get any of them."""
-    require_any_counts(counts)
-    has_counts = counts.totals > 0
-    if n_empty := np.count_nonzero(~has_counts):
-        warn(f"{n_empty:,} of {counts.n_cells:,} cells are empty. They get normalized values of 0.")
-    if conditions is None:
-        return Labels(np.zeros(counts.n_cells, np.intp), np.array(["all"]))
-    labels = as_labels(conditions, counts.n_cells, "conditions")
-    used = np.unique(labels.codes[has_counts])
-    return Labels(np.searchsorted(used, labels.codes) * has_counts, labels.names[used])
-
-
-def _eligible(columns: Columns, own: np.ndarray, log_depths: np.ndarray, place: str) -> np.ndarray:
-    """The genes for which a condition has enough cells, of more than one depth, for a slope."""
-    instead = 'Use method="pooled" or method="library"' + ", or merge conditions" * bool(place)
-    depths = log_depths[own]
-    if len(depths) < FEWEST_CELLS:
-        raise InputError(
-            f"SCnorm needs {FEWEST_CELLS} cells with counts, but there are {len(depths)}{place}. "
-            f"{instead}."
-        )
-    if depths[0] == depths[-1]:
-        raise InputError(
-            f"SCnorm regresses on depth, but all cells{place} have the same total. {instead}."
-        )
-    part = columns.part(own, np.ones(columns.n_genes, bool))
-    eligible = np.diff(part.offsets) >= FEWEST_CELLS
-    ends = np.stack([part.offsets[:-1][eligible], part.offsets[1:][eligible] - 1])
-    least, most = depths[part.device.to_host(part.cells[part.device.asarray(ends)])]
-    eligible[eligible] = least < most
-    if eligible.sum() < SMALLEST_GROUP:
-        raise InputError(
-            f"SCnorm needs {SMALLEST_GROUP} genes that are seen in at least {FEWEST_CELLS} cells, "
-            f"but there are {eligible.sum()}{place}. {instead}."
-        )
-    return eligible
-
-
 def _converged(
     condition: Condition, totals: np.ndarray, threshold: float, place: str
 ) -> ConditionFit:
-    fit, n_genes = condition.search(threshold), condition.columns.n_genes
+    """The fit with the first K that meets the threshold. If none does, warns or raises."""
+    n_genes = condition.columns.n_genes
+    last = min(n_genes // SMALLEST_GROUP, MOST_K)
+    with progress("SCnorm", last, "groupings") as advance:
+        for k in range(1, last + 1):
+            if (fit := condition.fit(k)).meets(threshold):
+                break
+            advance(1)
     shallow = f"The counts{place} are too shallow for SCnorm: most non-zeros do not grow with depth"
     if fit.meets(threshold):
         if condition.is_shallow:
@@ -448,18 +440,8 @@ def divided(
     return View.sparse(counts, Entrywise, quotients, log, per_cell=per_cell)
 
 
-# Groups genes by slope, around medoids that CLARA finds (Kaufman and Rousseeuw 1990).
-# Clusters of even size have two equally good medoids, and rounding decides. Sums therefore run
-# along the first axis, which NumPy adds in order.
-
-
-SMALLEST_GROUP = 100
-N_ROUNDS = 5
-MOST_SKEWNESS = 0.5
-
-
 def slope_groups(slopes: np.ndarray, k: int) -> list[np.ndarray]:
-    """The genes of at most k groups."""
+    """The genes of at most k groups, by their slopes. Small groups join their neighbour."""
     medoids = clara(slopes, k)
     nearest = np.abs(slopes[:, None] - medoids).argmin(axis=1)
     in_order = list(dict.fromkeys(nearest.tolist()))
@@ -483,7 +465,11 @@ def typical_genes(slopes: np.ndarray, group: np.ndarray) -> tuple[float, np.ndar
 
 
 def clara(slopes: np.ndarray, k: int) -> np.ndarray:
-    """The slopes of the best medoids of several samples."""
+    """The slopes of the best medoids of several samples (Kaufman and Rousseeuw 1990).
+
+    Clusters of even size have two equally good medoids, and rounding decides. Sums therefore run
+    along the first axis, which NumPy adds in order.
+    """
     draws = _draws(len(slopes))
     best, least = np.empty(0, np.intp), np.inf
     for _ in range(N_ROUNDS):
@@ -535,18 +521,8 @@ def _swapped(distances: np.ndarray, is_medoid: np.ndarray) -> np.ndarray:
     return is_medoid
 
 
-# Exact quantile regression of many samples at once, by polynomials in one variable.
-# A best polynomial passes through degree + 1 of the points, its nodes. The simplex method exchanges
-# one node at a time, along that node's Lagrange polynomial, so no matrix is ever inverted.
-
-
-# Counts put many points on one curve, where the simplex method can stall. So each run is shifted
-# by up to this much while the nodes are chosen; the polynomial goes through their true values.
-JITTER = 1e-9
-
-
 def polynomial_fits(samples: Samples, at: Array, n_degrees: int, taus: Sequence[float]) -> Array:
-    """The fits' values: samples x degrees from 1 x taus x `at`. NaN where there is no fit."""
+    """Exact quantile fits' values: samples x degrees from 1 x taus x `at`. NaN without a fit."""
     xp = samples.device.xp
     node_x, node_y = _nodes(samples, n_degrees, taus)
     fits = xp.empty((*node_x.shape[:3], len(at)))
@@ -580,7 +556,6 @@ def _nodes(samples: Samples, n_degrees: int, taus: Sequence[float]) -> tuple[Arr
     shape = len(samples.offsets) - 1, n_degrees, len(taus), n_degrees + 1
     node_x, node_y = device.xp.full(shape, np.nan), device.xp.full(shape, np.nan)
     shifts = JITTER * np.random.default_rng(0).random(np.diff(samples.offsets).max())
-    device.kernels(_cpu, _cuda).choose_nodes(
-        samples, device.asarray(shifts), device.asarray(np.array(taus)), node_x, node_y
-    )
+    choose_nodes = device.kernels(_cpu, _cuda).choose_nodes
+    choose_nodes(samples, device.asarray(shifts), device.asarray(np.array(taus)), node_x, node_y)
     return node_x, node_y
