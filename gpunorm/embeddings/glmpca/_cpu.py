@@ -16,7 +16,7 @@ ZERO, ONE, LIMIT, SHIFT = np.float32(0), np.float32(1), np.float32(50), np.float
 TABLE_LENGTH = 4
 # Losses are added up in float32 for this long, and then in float64.
 ROWS_PER_SUM, COLUMNS_PER_SUM = 8, 1024
-# Their information matrices stay in the cache while the batches pass.
+# The information matrices of so many genes stay in the cache while the batches pass.
 GENES_AT_ONCE = 128
 
 
@@ -114,12 +114,8 @@ def _likelihood_terms(
     for row in range(n_rows):
         for first in range(0, width, COLUMNS_PER_SUM):
             part = slice(first, first + COLUMNS_PER_SUM)
-            arrays = (
-                log_means[row, part],
-                intercepts[codes[row], part],
-                counts[row, part],
-                partial[part],
-            )
+            own = intercepts[codes[row], part]
+            arrays = log_means[row, part], own, counts[row, part], partial[part]
             out = residuals[row if derivatives else 0, part]
             if len(thetas):
                 by_row[row] += _negative_binomial_run(*arrays, out, thetas[part], log_thetas[part])
@@ -187,9 +183,8 @@ def _root_excess(counts: Array, sizes: Array, shares: Array, codes: Array) -> No
     for row in range(len(counts)):
         line, size, of_columns = counts[row], sizes[row], shares[codes[row]]
         for column in range(len(line)):
-            line[column] = np.sqrt(line[column] + SHIFT) - np.sqrt(
-                size * of_columns[column] + SHIFT
-            )
+            mean = size * of_columns[column]
+            line[column] = np.sqrt(line[column] + SHIFT) - np.sqrt(mean + SHIFT)
 
 
 @kernel

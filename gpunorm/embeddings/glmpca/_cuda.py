@@ -9,7 +9,7 @@ from gpunorm.device import Array, Device
 from gpunorm.matrix.row_ops import sums_by_group
 
 FILE = "glmpca.cu"
-# As in that file.
+# That file has the same values.
 SLAB, TERMS_AT_ONCE = 16, 32
 # Whole counts below this get their constant terms from a table made for the gene.
 TABLE_LENGTH = 64
@@ -63,17 +63,9 @@ def eliminate(
     gradients: Array,
 ) -> None:
     (size, width), grid = gradients.shape, _columns(gradients.shape[1])
-    arguments = of_batch, own_gradients, inverses, len(of_batch), size, width
+    arguments = own_gradients, inverses, len(of_batch), size, width, information, gradients
     blocks = grid["blocks"], size, size + 1
-    device.launch(
-        FILE,
-        "eliminate",
-        *arguments,
-        information,
-        gradients,
-        blocks=blocks,
-        threads=grid["threads"],
-    )
+    device.launch(FILE, "eliminate", of_batch, *arguments, blocks=blocks, threads=grid["threads"])
 
 
 def substitute(device: Device, of_batch: Array, steps: Array) -> Array:
@@ -98,14 +90,12 @@ def solve_systems(device: Device, matrices: Array, vectors: Array, smallest_pivo
 
 
 def _tile(counts: Array, thetas: Array) -> SimpleNamespace:
-    (n_rows, width), poisson = counts.shape, thetas.size == 0
-    return SimpleNamespace(
-        counts=counts, thetas=thetas, n_rows=n_rows, width=width, poisson=poisson
-    )
+    shape = {"n_rows": len(counts), "width": counts.shape[1]}
+    return SimpleNamespace(counts=counts, thetas=thetas, poisson=thetas.size == 0, **shape)
 
 
 def _columns(width: int) -> dict[str, int]:
-    """A thread for each."""
+    """A grid with a thread for each column."""
     threads = min(32 * -(-width // 32), 128)
     return {"blocks": -(-width // threads), "threads": threads}
 

@@ -18,16 +18,34 @@ from gpunorm.embeddings.glmpca.scoring import (
 )
 from gpunorm.matrix import RowMatrix, Rows
 
+# No step changes a log mean by more than this.
 LONGEST_STEP = 10.0
-
-
-# The cells' information matrices, which are sums over the genes.
-
-
 # The genes that are pooled have this share of the importance between them.
 POOLED_SHARE = 0.08
 # With fewer genes to pool, or fewer components, picking out the others costs what it saves.
 LEAST_POOLED_SHARE, FEWEST_COMPONENTS = 0.25, 12
+
+
+def step_cells(
+    counts: RowMatrix, genes: Genes, cells: Cells, task: Task, length: float, with_information: bool
+) -> tuple[Cells, GeneSums]:
+    """The cells after one step each, and the sums over them that the genes' step needs."""
+    penalty, pool = task.penalty, Pool.of(counts.device, genes, task.means)
+
+    def on_chunk(rows: Rows, terms: Array, batches: Array) -> tuple[Array, GeneSums]:
+        moved, scoring = terms.copy(), CellScoring.of(rows.device, genes, penalty, length, pool)
+
+        def on_tile(tile: Tile) -> GeneSums:
+            step = scoring.step(tile, terms[tile.places])
+            moved[tile.places] = step.terms
+            there = step.there or tile.evaluate(step.terms, derivatives=True)
+            return gene_sums(tile, step.terms, there, step.earlier_losses, with_information)
+
+        return moved, sum_over_tiles(on_tile, genes, rows, batches)
+
+    parts, total = counts.map_and_sum(on_chunk, cells.terms, cells.batches)
+    total.of_batches = total.of_batches.added_up()
+    return replace(cells, terms=counts.device.xp.concatenate(parts)), total
 
 
 @dataclass(frozen=True)
@@ -35,7 +53,7 @@ class Pool:
     """The genes that tell a cell least, as one: a cell's weights are taken to be in proportion to
     the average cell's. That bends the steps a little, and leaves the optimum where it is."""
 
-    #: The other genes.
+    #: The genes that are not pooled.
     apart: Array
     #: For each gene, what its weight adds to the pool's, and what share of that it has on average.
     parts: Array
@@ -45,7 +63,7 @@ class Pool:
     def of(
         cls, device: Device, genes: Genes, means: np.ndarray | None, share: float = POOLED_SHARE
     ) -> "Pool | None":
-        """`means` are the genes' mean counts. Without them, none is pooled."""
+        """The pool, if it is worth having. Without the genes' mean counts, `means`, it is not."""
         if means is None or genes.n_comps < FEWEST_COMPONENTS:
             return None
         loadings = device.to_host(genes.loadings).astype(np.float64)
@@ -67,57 +85,13 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class CellInformation:
-    #: Each gene's packed outer product of its loadings; a pool's comes last.
-    pairs: Array
-    pool: Pool | None
-
-    @classmethod
-    def of(cls, device: Device, genes: Genes, pool: Pool | None) -> "CellInformation":
-        pairs = pair_products(device, device.asarray(genes.loadings.T))
-        if pool is not None:
-            parts = [pairs.take(pool.apart, axis=1), product(device, pairs, pool.shares)]
-            pairs = device.xp.concatenate(parts, axis=1)
-        return cls(pairs, pool)
-
-    def packed(self, tile: Tile, weights: Array) -> Array:
-        """With a column for each cell."""
-        device, pool = tile.device, self.pool
-        if pool is not None:
-            parts = [weights.take(pool.apart, axis=1), product(device, weights, pool.parts)]
-            weights = device.xp.concatenate(parts, axis=1)
-        return product(device, self.pairs, weights.T, rough=tile.rough)
-
-
-def step_cells(
-    counts: RowMatrix, genes: Genes, cells: Cells, task: Task, length: float, with_information: bool
-) -> tuple[Cells, GeneSums]:
-    penalty, pool = task.penalty, Pool.of(counts.device, genes, task.means)
-
-    def on_chunk(rows: Rows, terms: Array, batches: Array) -> tuple[Array, GeneSums]:
-        moved, scoring = terms.copy(), CellScoring.of(rows.device, genes, penalty, length, pool)
-
-        def on_tile(tile: Tile) -> GeneSums:
-            step = scoring.step(tile, terms[tile.places])
-            moved[tile.places] = step.terms
-            there = step.there or tile.evaluate(step.terms, derivatives=True)
-            return gene_sums(tile, step.terms, there, step.earlier_losses, with_information)
-
-        return moved, sum_over_tiles(on_tile, genes, rows, batches)
-
-    parts, total = counts.map_and_sum(on_chunk, cells.terms, cells.batches)
-    total.of_batches = total.of_batches.added_up()
-    return replace(cells, terms=counts.device.xp.concatenate(parts)), total
-
-
-@dataclass(frozen=True)
 class Step:
     terms: Array
     #: How far each cell's objective fell.
     gains: Array
-    #: Each gene's, before the step.
+    #: Each gene's loss before the step.
     earlier_losses: Array
-    #: With derivatives, at the new terms; None unless every cell took its whole step.
+    #: The losses and derivatives at the new terms; None unless every cell took its whole step.
     there: Evaluation | None
 
 
@@ -126,28 +100,31 @@ class CellScoring:
     """Steps the cells' components, while the genes stay as they are."""
 
     loadings: Array
-    information: CellInformation
+    #: Each gene's packed outer product of its loadings; a pool's comes last.
+    pairs: Array
+    pool: Pool | None
     largest_half_square: Array
     penalty: float
-    #: As a multiple of Newton's step.
+    #: The length of a step, as a multiple of Newton's.
     length: float
 
     @classmethod
     def of(
         cls, device: Device, genes: Genes, penalty: float, length: float, pool: Pool | None = None
     ) -> "CellScoring":
-        loadings, information = (
-            device.asarray(genes.loadings),
-            CellInformation.of(device, genes, pool),
-        )
-        return cls(loadings, information, half_squares(loadings).max(), penalty, length)
+        pairs = pair_products(device, device.asarray(genes.loadings.T))
+        if pool is not None:
+            parts = [pairs.take(pool.apart, axis=1), product(device, pairs, pool.shares)]
+            pairs = device.xp.concatenate(parts, axis=1)
+        loadings = device.asarray(genes.loadings)
+        return cls(loadings, pairs, pool, half_squares(loadings).max(), penalty, length)
 
     def step(self, tile: Tile, terms: Array) -> Step:
         device, n_comps, penalty = tile.device, self.loadings.shape[1], self.penalty
         known, components = terms[:, :-n_comps], terms[:, -n_comps:]
         at_start = tile.evaluate(terms, derivatives=True)
         gradients = (product(device, at_start.residuals, self.loadings) - penalty * components).T
-        information = self.information.packed(tile, at_start.weights)
+        information = self._information(tile, at_start.weights)
         values = at_start.row_losses + penalty * half_squares(components)
         steps = newton_steps(device, information, gradients, np.full(n_comps, penalty))
         # A cell of size 0 stays at the origin.
@@ -175,6 +152,14 @@ class CellScoring:
             if len(tile.places) == 0:
                 break
         return len(tile.places)
+
+    def _information(self, tile: Tile, weights: Array) -> Array:
+        """The cells' packed information matrices, with a column for each cell."""
+        device, pool = tile.device, self.pool
+        if pool is not None:
+            parts = [weights.take(pool.apart, axis=1), product(device, weights, pool.parts)]
+            weights = device.xp.concatenate(parts, axis=1)
+        return product(device, self.pairs, weights.T, rough=tile.rough)
 
     def _within_reach(self, device: Device, steps: Array) -> Array:
         """Shorten steps that would change a log mean by more than LONGEST_STEP.

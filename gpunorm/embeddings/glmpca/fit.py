@@ -63,8 +63,12 @@ N_COMPS, GENES_PER_COMPONENT, CELLS_PER_COMPONENT = 30, 3, 15
 # From here on, the time that approximate information matrices save is worth a few more sweeps.
 MANY_CELLS = 10_000
 
-
-# Fits GLM-PCA.
+# The total that a gene without counts in a batch is expected to have there.
+ABSENT_TOTAL = 1e-6
+# With fewer passes of the SVD, the number of sweeps and the optimum reached depend on the seed.
+PASSES = 4
+# Keeps the noise of rare genes from becoming large loadings.
+SMALLEST_MEAN = 0.1
 
 
 @on_gpu_of_data
@@ -136,9 +140,7 @@ def glm_pca(
     counts = as_counts(X, device)
     require_any_counts(counts)
     chosen, sizes = chosen_genes(counts, genes), cell_sizes(counts, size_factors)
-    thetas = (
-        np.empty(0, np.float32) if theta is None else first_thetas(theta, chosen, counts.n_genes)
-    )
+    thetas = first_thetas(theta, chosen, counts.n_genes)
     batches = as_batches(batch, counts.n_cells)
     values, names = as_covariates(covariates, counts.n_cells)
     design = make_design(sizes, batches, values, names)
@@ -151,26 +153,23 @@ def glm_pca(
     n_comps = as_n_comps(n_comps, counts.n_cells, len(seen), supported)
     known = design.known_terms(sizes, batches.codes, values).astype(np.float32)
     cells = Cells(counts.device.asarray(np.pad(known, [(0, 0), (0, n_comps)])), batches.codes)
-    intercepts = null_intercepts(gene_totals, sizes, batches.codes)
+    intercepts = _null_intercepts(gene_totals, sizes, batches.codes)
     parameters = np.pad(intercepts, [(0, 0), (0, design.whitening.shape[1] + n_comps)])
-    null = Genes(
-        columns_of(chosen, counts.n_genes), parameters, len(batches.names), n_comps, thetas
-    )
-    model = null.moved(counts.device.asarray).only(
-        counts.device, *map(counts.device.asarray, (seen, parameters[seen]))
-    )
+    columns, put = columns_of(chosen, counts.n_genes), counts.device.asarray
+    null = Genes(columns, parameters, len(batches.names), n_comps, thetas)
+    model = null.moved(put).only(counts.device, put(seen), put(parameters[seen]))
     search = ThetaSearch(theta == "shared") if isinstance(theta, str) else None
 
     totals, n_live = gene_totals[seen].sum(axis=1), np.count_nonzero(sizes)
     task = Task(penalty, max_iter, tol, search, totals / n_live if n_live >= MANY_CELLS else None)
-    history, generator = History(max_iter, tol), as_generator(rng)
+    generator = as_generator(rng)
     # Between the passes, BLAS's own threads would only make the rounding depend on their number.
     with single_threaded_blas():
         if samples := nested_samples(known, batches.codes, generator):
-            model, cells, task = from_samples(matrix, model, cells, task, samples, generator)
+            model, cells, task = _from_samples(matrix, model, cells, task, samples, generator)
         else:
-            model = with_first_loadings(matrix, model, cells, totals, generator)
-        sweep(matrix, model, cells, task, history)
+            model = _with_first_loadings(matrix, model, cells, totals, generator)
+        history = _sweep(matrix, model, cells, task)
     if not history.converged:
         warn(f"GLM-PCA has not converged after {max_iter} sweeps. Raise `max_iter` or `penalty`.")
     # The other genes are summed where they lie, rather than sent to a GPU for that.
@@ -197,43 +196,20 @@ def _supported_n_comps(gene_totals: np.ndarray, cell_totals: np.ndarray) -> int:
     return int(np.clip(round(supported), 2, N_COMPS))
 
 
-# The starting point: the null model, and loadings from a truncated SVD of what it leaves.
-
-
-# The total that a gene without counts in a batch is expected to have there.
-ABSENT_TOTAL = 1e-6
-# With fewer, the number of sweeps and the optimum reached depend on the seed.
-PASSES = 4
-# Keeps the noise of rare genes from becoming large loadings.
-SMALLEST_MEAN = 0.1
-
-
-def null_intercepts(gene_totals: np.ndarray, sizes: np.ndarray, batches: np.ndarray) -> np.ndarray:
-    """Genes x batches, as are the totals."""
+def _null_intercepts(gene_totals: np.ndarray, sizes: np.ndarray, batches: np.ndarray) -> np.ndarray:
+    """The null model's intercepts, as genes x batches, from totals of that shape."""
     batch_sizes = np.bincount(batches, sizes, gene_totals.shape[1])
-    shares = np.maximum(gene_totals, ABSENT_TOTAL) / np.where(
-        batch_sizes > 0, batch_sizes, sizes.sum()
-    )
-    return np.log(shares).astype(np.float32)
+    batch_sizes = np.where(batch_sizes > 0, batch_sizes, sizes.sum())
+    return np.log(np.maximum(gene_totals, ABSENT_TOTAL) / batch_sizes).astype(np.float32)
 
 
-def null_of_sample(sample: RowMatrix, genes: Genes, cells: Cells) -> tuple[Genes, np.ndarray]:
-    """The null model with the sample's own intercepts, and its genes' totals."""
-    device, columns = sample.device, sample.device.to_host(genes.columns)
-    in_order = np.argsort(columns)[-len(genes) :]
-    batches = Labels(cells.batches, np.arange(genes.n_batches))
-    totals = group_sums(stored(sample).taking(in_order), batches).T
-    sizes = np.exp(device.to_host(cells.terms[:, 0]).astype(np.float64))
-    parameters = genes.parameters.copy()
-    parameters[:, : genes.n_batches] = device.asarray(null_intercepts(totals, sizes, cells.batches))
-    return replace(genes, parameters=parameters), totals.sum(axis=1)
-
-
-def with_first_loadings(
+def _with_first_loadings(
     counts: RowMatrix, genes: Genes, cells: Cells, gene_totals: np.ndarray, rng: np.random.Generator
 ) -> Genes:
-    """From the leading directions of sqrt(count + 3/8) - sqrt(mean + 3/8), apart from the
-    covariates'. These have about equal noise, and so weigh the genes as the likelihood does."""
+    """Loadings from a truncated SVD of sqrt(count + 3/8) - sqrt(mean + 3/8), less the covariates.
+
+    These residuals have about equal noise, and so weigh the genes as the likelihood does.
+    """
     device, n_comps = counts.device, genes.n_comps
     n_cells = float(cells.terms[:, 1].sum(dtype=np.float64))
     shift = float(cells.terms[:, 0].max())  # sizes may be on any scale
@@ -264,194 +240,14 @@ def with_first_loadings(
     return replace(genes, parameters=parameters)
 
 
-# The growing samples of cells on which the genes are fitted before all cells join in.
-
-
-# With fewer cells, a sample finds other weak components than all do, and so saves no time.
-FEWEST_CELLS = 200_000
-SMALLEST, LARGEST, GROWTH = 15_000, 1 << 18, 4
-# A sample has at least about this many cells of each batch, and this share from a rare covariate.
-FEWEST_OF_A_BATCH, SHARE_OF_A_COVARIATE = 8, 1 / 256
-
-
-def nested_samples(
-    known: np.ndarray, batches: np.ndarray, rng: np.random.Generator
-) -> list[np.ndarray]:
-    """Ascending cell numbers, from the largest sample to the smallest. Few cells get none.
-
-    `known` is cells x (log size, 1, covariates with mean squares of 1).
-    """
-    live = np.flatnonzero(known[:, 1])
-    if len(live) < FEWEST_CELLS:
-        return []
-    order = rng.permutation(live)
-    order = order[np.argsort(batches[order], kind="stable")]
-    sizes = np.bincount(batches[order])
-    ranks = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    # The share of all cells from which on a sample takes each.
-    shares = np.where(ranks < FEWEST_OF_A_BATCH, 0, ranks / np.repeat(sizes, sizes))
-    shares /= (SHARE_OF_A_COVARIATE * known[:, 2:] ** 2).max(axis=1, initial=1)[order]
-
-    samples, size = [live], min(len(live) // GROWTH, LARGEST)
-    while size >= SMALLEST:
-        if 2 * len(sample := order[shares * len(live) < size]) <= len(samples[-1]):
-            samples.append(np.sort(sample))
-        size //= GROWTH
-    return samples[1:]
-
-
-# Fits growing samples of many cells, so that few sweeps over all of them are left to do.
-
-
-# What gains slowly in a sample does so in all cells, where sweeps are dear. So a sample gets a
-# share of the tolerance. Fitting it more closely, or with less penalty, only follows its noise.
-SHARE_OF_TOL, LEAST_TOL, LEAST_PENALTY = 2 / 3, 2e-5, 1.0
-
-
-def from_samples(
-    matrix: RowMatrix,
-    genes: Genes,
-    cells: Cells,
-    task: Task,
-    samples: list[np.ndarray],
-    rng: np.random.Generator,
-) -> tuple[Genes, Cells, Task]:
-    """From the null model, where the sweeps over the matrix start. The samples are nested, and
-    the largest comes first."""
-    device, (sample, *smaller) = matrix.device, samples
-    plain = RowMatrix(matrix.source, resample=matrix.resample)
-    part = restricted(plain, np.flatnonzero(device.to_host(genes.columns) >= 0), sample)
-    some = Cells(cells.terms[device.asarray(sample)], cells.batches[sample])
-    # The loss grows with the number of cells, but the balanced factors' squares with its root.
-    penalty = max(task.penalty * (len(sample) / matrix.n_cells) ** 0.5, LEAST_PENALTY)
-    own = replace(task, penalty=penalty, tol=max(SHARE_OF_TOL * task.tol, LEAST_TOL))
-    if smaller:
-        inside = [np.searchsorted(sample, each) for each in smaller]
-        genes, some, own = from_samples(part, genes, some, own, inside, rng)
-    else:
-        genes, totals = null_of_sample(part, genes, some)
-        genes = with_first_loadings(part, genes, some, totals, rng)
-    sweep(part, genes, some, own, history := History(own.max_iter, own.tol))
-    del part  # and its copy of the counts
-    fitted, terms = _balanced_for(history.last, matrix.n_cells), cells.terms.copy()
-    terms[device.asarray(sample)] = fitted.cells.terms
-    if task.search is not None:
-        assert task.means is not None
-        search, genes = task.search.resumed(device, fitted.genes, task.means)
-        task, fitted = replace(task, search=search), replace(fitted, genes=genes)
-    return *placed(matrix, fitted, replace(cells, terms=terms), task), task
-
-
-def _balanced_for(state: State, n_cells: int) -> State:
-    """The same means, split between the factors as balancing will split them for more cells."""
-    genes, cells, n_comps = state.genes, state.cells, state.genes.n_comps
-    factor = (n_cells / len(cells.terms)) ** 0.25
-    parameters, terms = genes.parameters.copy(), cells.terms.copy()
-    parameters[:, -n_comps:] *= factor
-    terms[:, -n_comps:] /= factor
-    strengths = state.strengths * factor**2
-    return State(replace(genes, parameters=parameters), replace(cells, terms=terms), strengths)
-
-
-# Carries a fit over from a sample to more cells.
-
-
-N_LANDMARKS = 512
-# In units of log-likelihood: landmarks about this close to the likeliest are averaged with it,
-# which takes out their noise; and after a step that gains less, the sweeps do the rest.
-NEAR, SMALLEST_GAIN = 10.0, 3.0
-MOST_STEPS = 4
-# Far from its optimum, a cell gains little from exact information.
-POOLED_SHARE = 0.12
-# Far above any real total, and far below the ranges of float32 and of its exponential.
-LARGEST_TOTAL, LARGEST_LOG = 1e20, 50.0
-# Of a sum of residuals in float32, as a share of the sum of the means.
-ROUNDING = 1e-5
-
-
-@dataclass(frozen=True)
-class Landmarks:
-    """The origin and some fitted cells, among the likeliest of which a new cell starts."""
-
-    #: Landmarks x (covariates, components).
-    terms: Array
-    #: Batches x landmarks: the sum of the means, for a cell whose log size is `log_size`.
-    totals: Array
-    log_size: float
-
-    @classmethod
-    def of(cls, device: Device, state: State) -> "Landmarks":
-        xp, genes, fitted = device.xp, state.genes, state.cells.terms
-        terms = fitted[:: -(-len(fitted) // N_LANDMARKS), 2:].copy()
-        terms[0], log_size = 0, float(fitted[:, 0].max())  # sizes may be on any scale
-        logs = product(device, genes.parameters[:, genes.n_batches :], terms.T)
-        means = xp.exp(genes.intercepts(device).astype(np.float64) + log_size)
-        totals = means @ xp.exp(xp.minimum(logs, LARGEST_LOG)).astype(np.float64)
-        return cls(terms, xp.minimum(totals, LARGEST_TOTAL).astype(np.float32), log_size)
-
-    def likeliest(self, tile: Tile, log_sizes: Array) -> Array:
-        """By the Poisson's likelihood, which needs the counts only through one thin product."""
-        device, xp = tile.device, tile.device.xp
-        fits = product(device, product(device, tile.counts, tile.side[:, 2:]), self.terms.T)
-        fits -= xp.exp(log_sizes - self.log_size)[:, None] * self.totals[tile.codes]
-        fits -= fits.max(axis=1, keepdims=True)
-        weights = xp.exp(xp.maximum(fits / NEAR, -LARGEST_LOG))
-        return product(device, weights, self.terms) / weights.sum(axis=1, keepdims=True)
-
-
-def placed(matrix: RowMatrix, state: State, cells: Cells, task: Task) -> tuple[Genes, Cells]:
-    """The cells, near their optima; and the genes, with intercepts that suit them. Cells
-    whose components are still 0 start from the landmarks.
-
-    A gene that the sample missed in a batch has an intercept near minus infinity there, from where
-    Newton's step would be far too long.
-    """
-    device, genes, n_comps = matrix.device, state.genes, state.genes.n_comps
-    landmarks = Landmarks.of(device, state)
-    pool = Pool.of(device, genes, task.means, POOLED_SHARE)
-    scoring = CellScoring.of(device, genes, task.penalty, 1.0, pool)
-
-    def on_chunk(rows: Rows, terms: Array, batches: Array) -> tuple[Array, BatchSums]:
-        moved, kernels = terms.copy(), rows.device.kernels(_cpu, _cuda)
-
-        def on_tile(tile: Tile) -> BatchSums:
-            own = terms[tile.places]
-            start = landmarks.likeliest(tile, own[:, 0])[:, -n_comps:] * own[:, 1:2]
-            is_fitted = (own[:, -n_comps:] != 0).any(axis=1, keepdims=True)
-            moved[tile.places, -n_comps:] = tile.device.xp.where(
-                is_fitted, own[:, -n_comps:], start
-            )
-            scoring.settle(tile, moved, SMALLEST_GAIN, MOST_STEPS)
-            there = tile.evaluate(moved[tile.places], derivatives=True)
-            arrays = there.residuals, there.weights, tile.device.asarray(own[:, 1:2].T)
-            tables = kernels.batch_sums(tile.device, *arrays, tile.offsets)
-            return BatchSums(tile.device, [(tile.batches, tables)])
-
-        return moved, sum_over_tiles(on_tile, genes, rows, batches)
-
-    xp, (parts, sums) = device.xp, matrix.map_and_sum(on_chunk, cells.terms, cells.batches)
-    excess, weights = sums.tables()
-    expected = xp.maximum(weights[:, 0].astype(np.float64), ROUNDING * ABSENT_TOTAL)
-    least = xp.maximum(xp.minimum(expected, ABSENT_TOTAL), ROUNDING * expected)
-    # For the Poisson, this is the optimum.
-    changes = xp.log(xp.maximum(expected + excess, least) / expected)
-    parameters = genes.parameters.copy()
-    parameters[:, : genes.n_batches] += changes.T.astype(np.float32)
-    return replace(genes, parameters=parameters), replace(cells, terms=xp.concatenate(parts))
-
-
-# Alternates between cells and genes until the objective stops falling.
-
-
-def sweep(counts: RowMatrix, genes: Genes, cells: Cells, task: Task, history: History) -> None:
-    """Until the history is finished."""
-    penalty, search = task.penalty, task.search
+def _sweep(counts: RowMatrix, genes: Genes, cells: Cells, task: Task) -> History:
+    """Alternates between cells and genes until the objective stops falling."""
+    penalty, search, history = task.penalty, task.search, History(task.max_iter, task.tol)
     # Deviances under different thetas do not compare. So where theta is estimated, the objective
     # is the log-likelihood's distance from that of the saturated Poisson model.
     fixed = genes if search is None else replace(genes, thetas=genes.thetas[:0])
-    origin = saturated = float(
-        sum_over_cells(lambda tile, _: tile.constants()[0], counts, fixed, cells).sum()
-    )
+    by_gene = sum_over_cells(lambda tile, _: tile.constants()[0], counts, fixed, cells)
+    origin = saturated = float(by_gene.sum())
     normalizer, length, passed = 0.0, FIRST_LENGTHS[0], None
     # Cells that come with components have them from a sample's genes, whose steps will be short.
     whole = is_warm = bool(cells.terms[:, -genes.n_comps :].any())
@@ -481,10 +277,10 @@ def sweep(counts: RowMatrix, genes: Genes, cells: Cells, task: Task, history: Hi
             kept = keep(change) if keep else None
             length, passed = ahead.length, ahead.result if whole else None
             objective = loss + normalizer - origin + penalty * strengths.sum()
-            history.record(
-                State(genes, cells, strengths), max(2 * (loss - saturated), 0), objective
-            )
+            deviance = max(2 * (loss - saturated), 0)
+            history.record(State(genes, cells, strengths), deviance, objective)
             advance(1)
+    return history
 
 
 @dataclass
@@ -509,3 +305,187 @@ class _NextPass:
         renews = self.keep is None or self.keep(change) is None
         self.result = step_cells(self.counts, genes, cells, self.task, self.length, renews)
         return self.result[1].earlier_losses
+
+
+# For many cells: growing samples, on which the genes are fitted before all cells join in.
+
+
+# With fewer cells, a sample finds other weak components than all do, and so saves no time.
+FEWEST_CELLS = 200_000
+SMALLEST, LARGEST, GROWTH = 15_000, 1 << 18, 4
+# A sample has at least about this many cells of each batch, and this share from a rare covariate.
+FEWEST_OF_A_BATCH, SHARE_OF_A_COVARIATE = 8, 1 / 256
+
+
+def nested_samples(
+    known: np.ndarray, batches: np.ndarray, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """The ascending cell numbers of each sample, from the largest down. Few cells get none.
+
+    `known` is cells x (log size, 1, covariates with mean squares of 1).
+    """
+    live = np.flatnonzero(known[:, 1])
+    if len(live) < FEWEST_CELLS:
+        return []
+    order = rng.permutation(live)
+    order = order[np.argsort(batches[order], kind="stable")]
+    sizes = np.bincount(batches[order])
+    ranks = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    # The share of all cells from which on a sample takes each.
+    shares = np.where(ranks < FEWEST_OF_A_BATCH, 0, ranks / np.repeat(sizes, sizes))
+    shares /= (SHARE_OF_A_COVARIATE * known[:, 2:] ** 2).max(axis=1, initial=1)[order]
+
+    samples, size = [live], min(len(live) // GROWTH, LARGEST)
+    while size >= SMALLEST:
+        if 2 * len(sample := order[shares * len(live) < size]) <= len(samples[-1]):
+            samples.append(np.sort(sample))
+        size //= GROWTH
+    return samples[1:]
+
+
+# What gains slowly in a sample does so in all cells, where sweeps are dear. So a sample gets a
+# share of the tolerance. Fitting it more closely, or with less penalty, only follows its noise.
+SHARE_OF_TOL, LEAST_TOL, LEAST_PENALTY = 2 / 3, 2e-5, 1.0
+
+
+def _from_samples(
+    matrix: RowMatrix,
+    genes: Genes,
+    cells: Cells,
+    task: Task,
+    samples: list[np.ndarray],
+    rng: np.random.Generator,
+) -> tuple[Genes, Cells, Task]:
+    """Fits growing samples from the null model, so that few sweeps over all cells are left to do.
+
+    Returns where those sweeps start. The samples are nested, and the largest comes first.
+    """
+    device, (sample, *smaller) = matrix.device, samples
+    plain = RowMatrix(matrix.source, resample=matrix.resample)
+    part = restricted(plain, np.flatnonzero(device.to_host(genes.columns) >= 0), sample)
+    some = Cells(cells.terms[device.asarray(sample)], cells.batches[sample])
+    # The loss grows with the number of cells, but the balanced factors' squares with its root.
+    penalty = max(task.penalty * (len(sample) / matrix.n_cells) ** 0.5, LEAST_PENALTY)
+    own = replace(task, penalty=penalty, tol=max(SHARE_OF_TOL * task.tol, LEAST_TOL))
+    if smaller:
+        inside = [np.searchsorted(sample, each) for each in smaller]
+        genes, some, own = _from_samples(part, genes, some, own, inside, rng)
+    else:
+        genes, totals = _null_of_sample(part, genes, some)
+        genes = _with_first_loadings(part, genes, some, totals, rng)
+    state = _sweep(part, genes, some, own).last
+    del part  # and its copy of the counts
+    fitted, terms = _balanced_for(state, matrix.n_cells), cells.terms.copy()
+    terms[device.asarray(sample)] = fitted.cells.terms
+    if task.search is not None:
+        assert task.means is not None
+        search, genes = task.search.resumed(device, fitted.genes, task.means)
+        task, fitted = replace(task, search=search), replace(fitted, genes=genes)
+    return *_placed(matrix, fitted, replace(cells, terms=terms), task), task
+
+
+def _null_of_sample(sample: RowMatrix, genes: Genes, cells: Cells) -> tuple[Genes, np.ndarray]:
+    """The null model with the sample's own intercepts, and its genes' totals."""
+    device, columns = sample.device, sample.device.to_host(genes.columns)
+    in_order = np.argsort(columns)[-len(genes) :]
+    batches = Labels(cells.batches, np.arange(genes.n_batches))
+    totals = group_sums(stored(sample).taking(in_order), batches).T
+    sizes = np.exp(device.to_host(cells.terms[:, 0]).astype(np.float64))
+    parameters = genes.parameters.copy()
+    parameters[:, : genes.n_batches] = device.asarray(
+        _null_intercepts(totals, sizes, cells.batches)
+    )
+    return replace(genes, parameters=parameters), totals.sum(axis=1)
+
+
+def _balanced_for(state: State, n_cells: int) -> State:
+    """The same means, split between the factors as balancing will split them for more cells."""
+    genes, cells, n_comps = state.genes, state.cells, state.genes.n_comps
+    factor = (n_cells / len(cells.terms)) ** 0.25
+    parameters, terms = genes.parameters.copy(), cells.terms.copy()
+    parameters[:, -n_comps:] *= factor
+    terms[:, -n_comps:] /= factor
+    strengths = state.strengths * factor**2
+    return State(replace(genes, parameters=parameters), replace(cells, terms=terms), strengths)
+
+
+N_LANDMARKS = 512
+# In units of log-likelihood: landmarks about this close to the likeliest are averaged with it,
+# which takes out their noise; and after a step that gains less, the sweeps do the rest.
+NEAR, SMALLEST_GAIN = 10.0, 3.0
+MOST_STEPS = 4
+# Far from its optimum, a cell gains little from exact information.
+POOLED_SHARE = 0.12
+# Far above any real total, and far below the ranges of float32 and of its exponential.
+LARGEST_TOTAL, LARGEST_LOG = 1e20, 50.0
+# The rounding of a sum of residuals in float32, as a share of the sum of the means.
+ROUNDING = 1e-5
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """The origin and some fitted cells, among the likeliest of which a new cell starts."""
+
+    #: Landmarks x (covariates, components).
+    terms: Array
+    #: Batches x landmarks: the sum of the means, for a cell whose log size is `log_size`.
+    totals: Array
+    log_size: float
+
+    @classmethod
+    def of(cls, device: Device, state: State) -> "Landmarks":
+        xp, genes, fitted = device.xp, state.genes, state.cells.terms
+        terms = fitted[:: -(-len(fitted) // N_LANDMARKS), 2:].copy()
+        terms[0], log_size = 0, float(fitted[:, 0].max())  # sizes may be on any scale
+        logs = product(device, genes.parameters[:, genes.n_batches :], terms.T)
+        means = xp.exp(genes.intercepts(device).astype(np.float64) + log_size)
+        totals = means @ xp.exp(xp.minimum(logs, LARGEST_LOG)).astype(np.float64)
+        return cls(terms, xp.minimum(totals, LARGEST_TOTAL).astype(np.float32), log_size)
+
+    def likeliest(self, tile: Tile, log_sizes: Array) -> Array:
+        """Each cell's likeliest terms, by a Poisson likelihood that takes one thin product."""
+        device, xp = tile.device, tile.device.xp
+        fits = product(device, product(device, tile.counts, tile.side[:, 2:]), self.terms.T)
+        fits -= xp.exp(log_sizes - self.log_size)[:, None] * self.totals[tile.codes]
+        fits -= fits.max(axis=1, keepdims=True)
+        weights = xp.exp(xp.maximum(fits / NEAR, -LARGEST_LOG))
+        return product(device, weights, self.terms) / weights.sum(axis=1, keepdims=True)
+
+
+def _placed(matrix: RowMatrix, state: State, cells: Cells, task: Task) -> tuple[Genes, Cells]:
+    """Carries a sample's fit over to more cells, and suits the intercepts to them. Cells
+    whose components are still 0 start from the landmarks.
+
+    A gene that the sample missed in a batch has an intercept near minus infinity there, from where
+    Newton's step would be far too long.
+    """
+    device, genes, n_comps = matrix.device, state.genes, state.genes.n_comps
+    landmarks = Landmarks.of(device, state)
+    pool = Pool.of(device, genes, task.means, POOLED_SHARE)
+    scoring = CellScoring.of(device, genes, task.penalty, 1.0, pool)
+
+    def on_chunk(rows: Rows, terms: Array, batches: Array) -> tuple[Array, BatchSums]:
+        moved, xp, kernels = terms.copy(), rows.device.xp, rows.device.kernels(_cpu, _cuda)
+
+        def on_tile(tile: Tile) -> BatchSums:
+            own = terms[tile.places]
+            start = landmarks.likeliest(tile, own[:, 0])[:, -n_comps:] * own[:, 1:2]
+            is_fitted = (own[:, -n_comps:] != 0).any(axis=1, keepdims=True)
+            moved[tile.places, -n_comps:] = xp.where(is_fitted, own[:, -n_comps:], start)
+            scoring.settle(tile, moved, SMALLEST_GAIN, MOST_STEPS)
+            there = tile.evaluate(moved[tile.places], derivatives=True)
+            arrays = there.residuals, there.weights, tile.device.asarray(own[:, 1:2].T)
+            tables = kernels.batch_sums(tile.device, *arrays, tile.offsets)
+            return BatchSums(tile.device, [(tile.batches, tables)])
+
+        return moved, sum_over_tiles(on_tile, genes, rows, batches)
+
+    xp, (parts, sums) = device.xp, matrix.map_and_sum(on_chunk, cells.terms, cells.batches)
+    excess, weights = sums.tables()
+    expected = xp.maximum(weights[:, 0].astype(np.float64), ROUNDING * ABSENT_TOTAL)
+    least = xp.maximum(xp.minimum(expected, ABSENT_TOTAL), ROUNDING * expected)
+    # For the Poisson, this is the optimum.
+    changes = xp.log(xp.maximum(expected + excess, least) / expected)
+    parameters = genes.parameters.copy()
+    parameters[:, : genes.n_batches] += changes.T.astype(np.float32)
+    return replace(genes, parameters=parameters), replace(cells, terms=xp.concatenate(parts))

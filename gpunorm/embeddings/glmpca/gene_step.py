@@ -22,17 +22,23 @@ from gpunorm.embeddings.glmpca.scoring import (
 from gpunorm.matrix import RowMatrix
 from gpunorm.stats.pca.components import with_fixed_signs
 
-# What the genes' step needs to know of the cells.
+# A component that the penalty has removed keeps this strength, so that its direction is defined.
+WEAKEST = 1e-12
+# The covariates are orthonormal over all cells, but need not be over a sample.
+COLLINEAR = 1e-6
+# The genes' information is found afresh when the average gene's log means have moved this far, or
+# when balancing has rescaled a component by this factor, which the penalty does not follow.
+MOST_DRIFT, MOST_RESCALING = 0.1, 1.25
 
 
 class Tables(NamedTuple):
-    """Each has a row for each batch."""
+    """Sums over the cells of each batch, with a row for each."""
 
-    #: Of the batch's intercepts.
+    #: The gradients of the batch's intercepts.
     gradients: Array
     #: Batches x (1, terms) x genes: the intercepts' information with those, in float32.
     information: Array
-    #: Of (1, terms).
+    #: The sums of (1, terms).
     totals: Array
 
 
@@ -75,11 +81,11 @@ class BatchSums:
 class GeneSums:
     """Sums over cells. The terms are the covariates and components; genes run along the columns."""
 
-    #: Before the cells' step, and after it, as are all of the rest.
+    #: The genes' losses before the cells' step. All else is from after it.
     earlier_losses: Array
     losses: Array
     gradients: Array
-    #: Packed. Empty unless asked for, and then the batches also lack theirs with the terms.
+    #: The packed information. Unless asked for, it is empty, and the batches' has no terms.
     information: Array
     #: The products of the terms with one another.
     moments: Array
@@ -90,12 +96,9 @@ class GeneSums:
         return Tables(*self.of_batches.tables())
 
     def __iadd__(self, other: "GeneSums") -> "GeneSums":
-        self.earlier_losses += other.earlier_losses
-        self.losses += other.losses
-        self.gradients += other.gradients
-        self.information += other.information
-        self.moments += other.moments
-        self.of_batches += other.of_batches
+        for name, own in vars(self).items():
+            own += getattr(other, name)  # in place, but for `of_batches`
+            setattr(self, name, own)
         return self
 
     def __add__(self, other: "GeneSums") -> "GeneSums":
@@ -105,6 +108,7 @@ class GeneSums:
 def gene_sums(
     tile: Tile, terms: Array, now: Evaluation, earlier_losses: Array, with_information: bool
 ) -> GeneSums:
+    """One tile's part of the sums that the genes' step needs."""
     device, design = tile.device, tile.device.asarray(terms[:, 1:].T)
     gradients = product(device, now.residuals.T, design[1:].T).T.astype(np.float64, order="C")
     if with_information:
@@ -112,27 +116,14 @@ def gene_sums(
     else:
         pairs, crossed = design[:0], design[:1]
     information = product(device, pairs, now.weights, rough=tile.rough)
-    own_gradients, cross = device.kernels(_cpu, _cuda).batch_sums(
-        device, now.residuals, now.weights, crossed, tile.offsets
-    )
+    batch_sums = device.kernels(_cpu, _cuda).batch_sums
+    own_gradients, cross = batch_sums(device, now.residuals, now.weights, crossed, tile.offsets)
     wide = design.astype(np.float64)
     totals = device.xp.cumsum(wide, axis=1).T[device.asarray(tile.offsets[1:] - 1)]
     totals[1:] = totals[1:] - totals[:-1]
     of_batches = BatchSums(device, [(tile.batches, Tables(own_gradients, cross, totals))])
     moments = wide[1:] @ wide[1:].T
     return GeneSums(earlier_losses, now.column_losses, gradients, information, moments, of_batches)
-
-
-# Rewrites the model, with the same means, in the form that has the least penalty.
-# What the batches and covariates can explain of the components moves into their unpenalized
-# coefficients. The rest is split evenly between cells and genes by its singular value
-# decomposition.
-
-
-# A component that the penalty has removed keeps this strength, so that its direction is defined.
-WEAKEST = 1e-12
-# The covariates are orthonormal over all cells, but need not be over a sample.
-COLLINEAR = 1e-6
 
 
 @dataclass(frozen=True)
@@ -147,7 +138,12 @@ class Change:
 def rebalance(
     device: Device, genes: Genes, cells: Cells, sums: GeneSums
 ) -> tuple[Genes, Cells, np.ndarray, Change]:
-    """The rewritten model; each component's singular value, descending; and what was done."""
+    """Rewrites the model, with the same means, in the form that has the least penalty.
+
+    What the batches and covariates can explain of the components moves into their unpenalized
+    coefficients. The rest is split evenly between cells and genes by its singular value
+    decomposition. Also returns those values, descending, and what was done.
+    """
     n_comps = genes.n_comps
     totals = device.to_host(sums.tables.totals)
     centres = totals[:, 1:] / np.maximum(totals[:, :1], 1)
@@ -173,25 +169,17 @@ def rebalance(
     shift = device.asarray(means, np.float32)[device.asarray(cells.batches)] * terms[:, 1:2]
     if len(slopes):
         shift += product(device, terms[:, 2:-n_comps], device.asarray(slopes, np.float32))
-    terms[:, -n_comps:] = product(
-        device, terms[:, -n_comps:] - shift, device.asarray(mixing, np.float32)
-    )
+    centred = terms[:, -n_comps:] - shift
+    terms[:, -n_comps:] = product(device, centred, device.asarray(mixing, np.float32))
     rewritten = replace(genes, parameters=device.asarray(parameters, np.float32))
     return rewritten, replace(cells, terms=terms), strengths, Change(means, slopes, mixing)
 
 
-# The genes' information matrices, which serve for several sweeps while the fit moves little.
-
-
-# They are found afresh when the average gene's log means have moved this far.
-MOST_DRIFT = 0.1
-# Or when balancing has rescaled a component by this factor, which the penalty does not follow.
-MOST_RESCALING = 1.25
-
-
 @dataclass(frozen=True)
 class Curvature:
-    #: As in `GeneSums`.
+    """The genes' information matrices, which serve several sweeps while the fit moves little."""
+
+    #: These two are `GeneSums.information` and `Tables.information`.
     information: Array
     of_batch: Array
     #: They were found for the terms `present terms @ turn + shifts[batch]`. On the host.
@@ -205,7 +193,7 @@ class Curvature:
         return cls(sums.information, of_batch, np.eye(n_terms), np.zeros((len(of_batch), n_terms)))
 
     def after(self, slopes: Array, length: float, change: Change) -> "Curvature | None":
-        """For the sweep that follows the genes' step and balancing; None if it would mislead."""
+        """The same for the sweep after the genes' step and balancing; None if it would mislead."""
         # A step's slope is the sum over cells of weight times squared change of the log mean.
         squares = abs(slopes) / (self.of_batch[:, 0].sum(axis=0) + 1)
         drift, n_comps = self.drift + length * float((squares**0.5).mean()), len(change.mixing)
@@ -218,32 +206,23 @@ class Curvature:
         return replace(self, turn=turn, shifts=shifts, drift=drift)
 
     def steps(
-        self,
-        device: Device,
-        own_gradients: Array,
-        gradients: Array,
-        penalties: np.ndarray,
+        self, device: Device, own_gradients: Array, gradients: Array, penalties: np.ndarray
     ) -> tuple[Array, Array]:
-        """Newton's, for the intercepts and for the terms.
+        """Newton's steps for the intercepts and for the terms.
 
         The intercepts of different batches share no cell, so they are eliminated one by one, and
         the systems are no larger for many batches than for one.
         """
         # Relative damping keeps float32's rounding from making the reduced systems indefinite.
         inverses = 1 / (self.of_batch[:, 0].astype(np.float64) * (1 + RELATIVE_DAMPING) + DAMPING)
-        kernels, turn, shifts = (
-            device.kernels(_cpu, _cuda),
-            *map(device.asarray, (self.turn, self.shifts)),
-        )
+        kernels = device.kernels(_cpu, _cuda)
+        turn, shifts = device.asarray(self.turn), device.asarray(self.shifts)
         information = self.information.astype(np.float64)
         reduced = turn.T @ gradients + shifts.T @ own_gradients
         kernels.eliminate(device, self.of_batch, own_gradients, inverses, information, reduced)
         shared = newton_steps(device, information, reduced, penalties)
         own = (own_gradients - kernels.substitute(device, self.of_batch, shared)) * inverses
         return own + shifts @ shared, turn @ shared
-
-
-# One scoring step for every gene.
 
 
 @dataclass(frozen=True)

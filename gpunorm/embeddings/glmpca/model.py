@@ -1,4 +1,10 @@
-"""GLM-PCA's model: its likelihood, design and dispersion, and the record of a fit."""
+"""GLM-PCA's model: its likelihood on tiles, its design and dispersion, and the record of a fit.
+
+The loss is the negative log-likelihood, less the terms without a mean:
+    Poisson             mean - y log(mean)
+    negative binomial   theta log(1 + mean / theta) + y log(1 + theta / mean)
+The residual is minus its derivative by log(mean), and the weight is the Fisher information.
+"""
 
 import math
 from collections.abc import Callable
@@ -19,7 +25,7 @@ from gpunorm.matrix import RowMatrix, Rows
 from gpunorm.matrix.scaling import fill_as_stored
 from gpunorm.stats.moments import in_batch_order
 
-# Counts, log means and residuals, as float32.
+# A tile holds counts, log means and residuals, as float32.
 BYTES_PER_ENTRY = 12
 # With fewer rows, the products run below speed and a tile's results outweigh its work.
 FEWEST_ROWS = 384
@@ -30,12 +36,20 @@ FEWEST_ROUGH_ENTRIES = 1 << 22
 # Rounding the information of a larger count would drown that of small ones, and stall the fit.
 LARGEST_ROUGH_COUNT = 4096
 
+# A covariate is dropped when its own part is below these shares of its spread and its magnitude.
+RANK_TOLERANCE, ROUNDING = 1e-6, 1e-9
+# The log size of a cell of size 0, at which its means vanish.
+NO_SIZE = -200.0
 
-# The model's loss and its derivatives, on tiles of cells x genes.
-# The loss is the negative log-likelihood, less the terms without a mean:
-#     Poisson             mean - y log(mean)
-#     negative binomial   theta log(1 + mean / theta) + y log(1 + theta / mean)
-# The residual is minus its derivative by log(mean), and the weight is the Fisher information.
+FIRST_THETA, SMALLEST_THETA, LARGEST_THETA = 10.0, 1e-2, 1e5
+# The distance, in log theta, at which neighbours are tried.
+WIDEST_REACH, NARROWEST_REACH = 1.5, 0.01
+REACH_FROM_SAMPLE, SHARED_REACH_FROM_SAMPLE = 0.7, 0.1
+# A sample's thetas are lowered until the variance exceeds the Poisson's by this share.
+LEAST_EXCESS = 0.02
+
+# Step lengths are multiples of Newton's.
+FIRST_LENGTHS, LONGEST, SWING = (1.0, 1.3, 1.4), 1.7, 0.6
 
 
 @dataclass(frozen=True)
@@ -59,10 +73,8 @@ class Genes:
         return self.parameters[:, self.parameters.shape[1] - self.n_comps :]
 
     def moved(self, transfer: Callable[[Array], Array]) -> "Genes":
-        arrays = {
-            name: transfer(getattr(self, name)) for name in ("columns", "parameters", "thetas")
-        }
-        return replace(self, **arrays)
+        columns, parameters, thetas = map(transfer, (self.columns, self.parameters, self.thetas))
+        return replace(self, columns=columns, parameters=parameters, thetas=thetas)
 
     def only(self, device: Device, picked: Array, parameters: Array) -> "Genes":
         """Some of the genes, with other parameters."""
@@ -73,14 +85,13 @@ class Genes:
 
     def side(self, device: Device) -> Array:
         """Genes x terms, such that log(mean) = terms @ side.T + the intercepts."""
-        side = device.xp.zeros(
-            (len(self), self.parameters.shape[1] - self.n_batches + 2), np.float32
-        )
-        side[:, 0], side[:, 2:] = 1, self.parameters[:, self.n_batches :]
+        slopes = self.parameters[:, self.n_batches :]
+        side = device.xp.zeros((len(self), slopes.shape[1] + 2), np.float32)
+        side[:, 0], side[:, 2:] = 1, slopes
         return side
 
     def intercepts(self, device: Device) -> Array:
-        """Batches x genes."""
+        """The intercepts, as batches x genes."""
         return device.asarray(self.parameters[:, : self.n_batches].T)
 
 
@@ -104,10 +115,10 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Tile:
-    """Some cells, in the order of their batches."""
+    """The dense counts of some cells, in the order of their batches, and the genes' side."""
 
     device: Device
-    #: Their row numbers in the chunk, and their batches.
+    #: The cells' row numbers in the chunk, and their batches.
     places: Array
     codes: Array
     counts: Array
@@ -128,25 +139,22 @@ class Tile:
         return is_large and float(self.counts.max()) <= LARGEST_ROUGH_COUNT  # synchronizes
 
     def evaluate(self, terms: Array, *, derivatives: bool = False) -> Evaluation:
-        """The residuals and weights last until the next evaluation."""
+        """The losses at these terms. Residuals and weights last until the next evaluation."""
         log_means, residuals = (self.room[index, : len(terms)] for index in range(2))
         product(self.device, terms, self.side.T, log_means)
-        by_row, by_column = self.device.kernels(_cpu, _cuda).likelihood_terms(
-            self.device,
-            *(log_means, self.intercepts, self.codes),
-            *(self.counts, self.thetas, derivatives, residuals),
-        )
+        arrays = log_means, self.intercepts, self.codes, self.counts, self.thetas
+        likelihood_terms = self.device.kernels(_cpu, _cuda).likelihood_terms
+        by_row, by_column = likelihood_terms(self.device, *arrays, derivatives, residuals)
         return Evaluation(by_row, by_column, residuals, log_means)
 
     def constants(self) -> Array:
         """For each gene: the loss at means equal to the counts, and the normalizer, which is the
         part of the negative log-likelihood that has theta but no mean."""
-        return self.device.kernels(_cpu, _cuda).constant_terms(
-            self.device, self.counts, self.thetas
-        )
+        constant_terms = self.device.kernels(_cpu, _cuda).constant_terms
+        return constant_terms(self.device, self.counts, self.thetas)
 
     def only(self, picked: Array) -> "Tile":
-        """Not for sums by batch."""
+        """Some of the cells, as a tile that cannot be summed by batch."""
         if len(picked) == len(self.counts):
             return self
         arrays = {name: getattr(self, name)[picked] for name in ("places", "codes", "counts")}
@@ -171,9 +179,8 @@ def sum_over_tiles(
         # In one piece, which malloc keeps for the next tile; three it would return to the system.
         block = device.xp.empty((3, len(places), width), np.float32)
         fill_as_stored(rows[places], genes.columns, block[0])
-        return function(
-            Tile(device, places, batches[places], block[0], *of_genes, block[1:], *runs)
-        )
+        tile = Tile(device, places, batches[places], block[0], *of_genes, block[1:], *runs)
+        return function(tile)
 
     return sum_over(device, on_tile, slices_of(len(rows), most), TILES_PER_THREAD)
 
@@ -189,18 +196,9 @@ def sum_over_cells(
     return counts.sum(on_chunk, cells.terms, cells.batches)
 
 
-# Batches and cell covariates, in the form in which they are fitted.
-
-
-# A covariate is dropped when its own part is below these shares of its spread and its magnitude.
-RANK_TOLERANCE, ROUNDING = 1e-6, 1e-9
-# The log size of a cell of size 0, at which its means vanish.
-NO_SIZE = -200.0
-
-
 @dataclass(frozen=True)
 class Design:
-    """Fitted covariates are `(covariates - means[batch]) @ whitening`."""
+    """The batches and covariates, which are fitted as `(covariates - means[batch]) @ whitening`."""
 
     batch_names: np.ndarray
     covariate_names: list[str]
@@ -245,9 +243,7 @@ def as_covariates(covariates: Any, n_cells: int) -> tuple[np.ndarray, list[str]]
             f"{n_cells:,} cells."
         )
     names = [str(name) for name in (range(values.shape[1]) if names is None else names)]
-    if unusable := [
-        n for n, column in zip(names, values.T, strict=True) if not np.isfinite(column).all()
-    ]:
+    if unusable := [names[column] for column in np.flatnonzero(~np.isfinite(values).all(axis=0))]:
         raise InputError(
             f"These covariates have missing or infinite values: {listed(unusable)}. Fill them, or "
             "drop those cells."
@@ -286,22 +282,12 @@ def _triangle(columns: np.ndarray) -> Any:
     return np.linalg.qr(columns, mode="r")
 
 
-# The negative binomial's theta: given, or estimated by maximum likelihood between sweeps.
-
-
-ESTIMATED = ("shared", "per_gene")
-FIRST_GUESS, SMALLEST, LARGEST = 10.0, 1e-2, 1e5
-# The distance, in log theta, at which neighbours are tried.
-WIDEST_REACH, NARROWEST_REACH = 1.5, 0.01
-REACH_FROM_SAMPLE, SHARED_REACH_FROM_SAMPLE = 0.7, 0.1
-# Of the variance over the Poisson's, as a share of that.
-LEAST_EXCESS = 0.02
-
-
 def first_thetas(theta: Any, chosen: np.ndarray, n_genes: int) -> np.ndarray:
-    """One for each chosen gene."""
-    if isinstance(theta, str) and theta in ESTIMATED:
-        return np.full(len(chosen), FIRST_GUESS, np.float32)
+    """Each chosen gene's theta: the given one, or a first guess where it is to be estimated."""
+    if theta is None:  # the Poisson has none
+        return np.empty(0, np.float32)
+    if isinstance(theta, str) and theta in ("shared", "per_gene"):
+        return np.full(len(chosen), FIRST_THETA, np.float32)
     given = np.asarray(theta)
     if given.shape == (n_genes,):
         given = given[chosen]
@@ -316,7 +302,7 @@ def first_thetas(theta: Any, chosen: np.ndarray, n_genes: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ThetaSearch:
-    """A pattern search: a step keeps the best of theta and two neighbours, and so never loses."""
+    """Estimates theta between sweeps. A step keeps the likeliest of it and two neighbours."""
 
     shared: bool
     reach: np.ndarray | float = WIDEST_REACH
@@ -324,11 +310,11 @@ class ThetaSearch:
     def resumed(
         self, device: Device, genes: Genes, means: np.ndarray
     ) -> tuple["ThetaSearch", Genes]:
-        """For more cells, from a sample's thetas. `means` are the genes' mean counts."""
+        """Carries a sample's search over to more cells. `means` are the genes' mean counts."""
         if self.shared:
             return replace(self, reach=SHARED_REACH_FROM_SAMPLE), genes
         # A few cells can take theta to where the likelihood is too flat to lead it back.
-        ceilings = device.asarray(np.maximum(means / LEAST_EXCESS, FIRST_GUESS), np.float32)
+        ceilings = device.asarray(np.maximum(means / LEAST_EXCESS, FIRST_THETA), np.float32)
         lowered = replace(genes, thetas=device.xp.minimum(genes.thetas, ceilings))
         return replace(self, reach=REACH_FROM_SAMPLE), lowered
 
@@ -339,17 +325,13 @@ class ThetaSearch:
         normalizer at its new theta."""
         device = counts.device
         factors = np.exp(np.array([[0], [-1], [1]]) * self.reach)
-        candidates = np.clip(device.to_host(genes.thetas) * factors, SMALLEST, LARGEST)
+        candidates = np.clip(device.to_host(genes.thetas) * factors, SMALLEST_THETA, LARGEST_THETA)
         on_device = device.asarray(candidates, np.float32)
 
         def at_candidates(tile: Tile, terms: Array) -> Array:
             xp, tiles = tile.device.xp, [replace(tile, thetas=on_device[k]) for k in range(3)]
-            return xp.stack(
-                [
-                    xp.concatenate([t.evaluate(terms).column_losses[None], t.constants()])
-                    for t in tiles
-                ]
-            )
+            parts = [[t.evaluate(terms).column_losses[None], t.constants()] for t in tiles]
+            return xp.stack([xp.concatenate(each) for each in parts])
 
         sums = device.to_host(sum_over_cells(at_candidates, counts, genes, cells))
         misfit = sums[:, 0] + sums[:, 2]
@@ -360,11 +342,10 @@ class ThetaSearch:
         return replace(self, reach=reach), moved, sums[best, :, gene].T
 
 
-# What stays the same over the sweeps of a fit.
-
-
 @dataclass(frozen=True)
 class Task:
+    """What stays the same over the sweeps of a fit."""
+
     penalty: float
     max_iter: int
     tol: float
@@ -372,14 +353,6 @@ class Task:
     search: ThetaSearch | None
     #: For many cells, whose information matrices are approximated: each gene's mean count.
     means: np.ndarray | None
-
-
-# The record of a fit, and what follows from it: when to stop, and how far to step.
-
-
-# Step lengths are multiples of Newton's.
-FIRST_LENGTHS, LONGEST = (1.0, 1.3, 1.4), 1.7
-SWING = 0.6
 
 
 @dataclass(frozen=True)
@@ -392,6 +365,8 @@ class State:
 
 @dataclass
 class History:
+    """The record of a fit, and what follows from it: when to stop, and how far to step."""
+
     max_iter: int
     tol: float
     last: State = field(init=False)
@@ -416,12 +391,12 @@ class History:
         self.objectives.append(objective)
 
     def note_slope(self, slope: float) -> None:
-        """That of the genes' step, which tells early in a sweep how its gain will compare."""
+        """Notes the slope of the genes' step, which foretells how the sweep's gain will compare."""
         slope = max(slope, 0.0)
         self._shrinkage, self._slope = slope / self._slope if self._slope > 0 else 0.0, slope
 
     def next_length(self) -> float:
-        """For the sweep after the one under way.
+        """The length of the steps in the sweep after the one under way.
 
         Overshooting speeds up the alternation, as in successive over-relaxation, but leaves a swing
         that shrinks by (length - 1)^2 a sweep. That should be a little faster than gains shrink.

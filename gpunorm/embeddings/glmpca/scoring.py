@@ -23,31 +23,6 @@ DAMPING, RELATIVE_DAMPING = 1e-4, 1e-5
 _lower_triangle = cache(np.tril_indices)
 
 
-def pair_products(device: Device, columns: Array) -> Array:
-    """For size x n, the products of rows i and j <= i: the packed outer product of each column."""
-    later, earlier = map(device.asarray, _lower_triangle(len(columns)))
-    products = columns.take(later, axis=0)
-    products *= columns.take(earlier, axis=0)
-    return products
-
-
-def newton_steps(
-    device: Device, information: Array, gradients: Array, penalties: np.ndarray
-) -> Array:
-    """Size x n steps, from packed information matrices (which are overwritten) and gradients."""
-    xp, size = device.xp, len(gradients)
-    diagonal = device.asarray(np.cumsum(np.arange(1, size + 1)) - 1)
-    information = device.asarray(information)
-    ridge = device.asarray(penalties + DAMPING, information.dtype)[:, None]
-    information[diagonal] = information[diagonal] * (1 + RELATIVE_DAMPING) + ridge
-    steps = device.asarray(gradients.astype(information.dtype))
-    device.kernels(_cpu, _cuda).solve_systems(device, information, steps, RELATIVE_DAMPING)
-    # A system that one huge count dominates is singular in float32, and its solution explodes.
-    steps = xp.where(xp.isfinite(steps), steps, 0)
-    steps *= FARTHEST / xp.maximum(abs(steps).max(axis=0), FARTHEST)
-    return steps
-
-
 def descend(
     device: Device,
     objective: Callable[[Array, Array], Array],
@@ -83,6 +58,31 @@ def descend(
         result[rows[lower]], values[rows[lower]] = trial[lower], trial_values[lower]
         rows = rows[~lower]
     return result, values, False
+
+
+def newton_steps(
+    device: Device, information: Array, gradients: Array, penalties: np.ndarray
+) -> Array:
+    """Size x n steps, from packed information matrices (which are overwritten) and gradients."""
+    xp, size = device.xp, len(gradients)
+    diagonal = device.asarray(np.cumsum(np.arange(1, size + 1)) - 1)
+    information = device.asarray(information)
+    ridge = device.asarray(penalties + DAMPING, information.dtype)[:, None]
+    information[diagonal] = information[diagonal] * (1 + RELATIVE_DAMPING) + ridge
+    steps = device.asarray(gradients.astype(information.dtype))
+    device.kernels(_cpu, _cuda).solve_systems(device, information, steps, RELATIVE_DAMPING)
+    # A system that one huge count dominates is singular in float32, and its solution explodes.
+    steps = xp.where(xp.isfinite(steps), steps, 0)
+    steps *= FARTHEST / xp.maximum(abs(steps).max(axis=0), FARTHEST)
+    return steps
+
+
+def pair_products(device: Device, columns: Array) -> Array:
+    """For size x n, the products of rows i and j <= i: the packed outer product of each column."""
+    later, earlier = map(device.asarray, _lower_triangle(len(columns)))
+    products = columns.take(later, axis=0)
+    products *= columns.take(earlier, axis=0)
+    return products
 
 
 def half_squares(rows: Array) -> Array:
