@@ -8,7 +8,6 @@ import gpunorm as gn
 from gpunorm.base.errors import ConvergenceError, InputError
 from gpunorm.device import CpuDevice
 from gpunorm.matrix import as_counts
-from gpunorm.methods import grm as regression
 from gpunorm.methods.grm import grm
 from tests.matrices import real_adata, shared_path
 from tests.reference.basics import simulate
@@ -130,7 +129,7 @@ def test_a_cell_with_too_few_spike_ins_is_named():
 
 
 def test_a_failure_to_converge_is_an_error(monkeypatch):
-    monkeypatch.setattr(regression, "MOST_STEPS", 1)
+    monkeypatch.setattr("gpunorm.methods.grm.MOST_STEPS", 1)
     with pytest.raises(ConvergenceError, match=r'10 of 10 cells.*method="spike_in"'):
         fit(simulate(10, 5))
 

@@ -6,8 +6,7 @@ from scipy.spatial.distance import pdist, squareform
 from scipy.stats import rankdata, spearmanr
 
 import gpunorm as gn
-from gpunorm.factors.clustering import ranks as clusters
-from gpunorm.factors.clustering import ranks as correlation
+from gpunorm.factors.clustering import ranks
 from gpunorm.factors.clustering.ranks import dynamic_cut, rank_clusters
 from gpunorm.matrix import as_counts
 from gpunorm.simulation import draw
@@ -28,23 +27,23 @@ def assert_same_groups(labels, others):
 def test_same_as_scran(name):
     r = np.load(shared_path(f"reference/scran-variance/{name}.npz"))
     counts = as_counts(real_counts(name)[0][r["subset_cells"]], "cpu")
-    ranks = correlation.ranked(counts, 0.1)
-    assert np.flatnonzero(ranks.transform.columns >= 0).tolist() == r["subset_rank_genes"].tolist()
-    first = correlation.ranks_on_host(ranks, np.arange(50))
-    distances = correlation.rank_distances(counts.device, first)
+    view = ranks.ranked(counts, 0.1)
+    assert np.flatnonzero(view.transform.columns >= 0).tolist() == r["subset_rank_genes"].tolist()
+    first = ranks.ranks_on_host(view, np.arange(50))
+    distances = ranks.rank_distances(counts.device, first)
     np.testing.assert_allclose(distances, r["subset_rank_distances"], atol=1e-7)
     np.testing.assert_array_equal(rank_clusters(counts, 0.1, 0) + 1, r["subset_ranks_hclust"])
 
 
 @pytest.mark.parametrize("scale", [1, 40, 0.5])
 def test_ranks_and_distances_are_spearmans(device, scale, monkeypatch):
-    monkeypatch.setattr(correlation, "MOST_CELLS_PER_BLOCK", 5)
+    monkeypatch.setattr(ranks, "MOST_CELLS_PER_BLOCK", 5)
     X = small_counts(12, 300, depth=3)[0] * scale
     X = X[:, X.any(axis=0)]
     counts = as_counts(unsorted(X), device, lambda *_: None)
-    ranks = correlation.ranks_on_host(correlation.ranked(counts, 1e-8), np.arange(12))
-    np.testing.assert_array_equal(ranks, 2 * rankdata(X, axis=1) - X.shape[1] - 1)
-    squares = correlation.rank_distances(device, ranks) ** 2
+    found = ranks.ranks_on_host(ranks.ranked(counts, 1e-8), np.arange(12))
+    np.testing.assert_array_equal(found, 2 * rankdata(X, axis=1) - X.shape[1] - 1)
+    squares = ranks.rank_distances(device, found) ** 2
     np.testing.assert_allclose(squares, (1 - spearmanr(X, axis=1).statistic) / 2, atol=1e-14)
 
 
@@ -57,7 +56,7 @@ def test_the_cut_keeps_large_branches_and_hands_out_a_small_one():
 
 @pytest.mark.parametrize("largest_tree", [4000, 400])
 def test_populations_are_found_also_from_a_sample(fast_device, largest_tree, monkeypatch):
-    monkeypatch.setattr(clusters, "LARGEST_TREE", largest_tree)
+    monkeypatch.setattr(ranks, "LARGEST_TREE", largest_tree)
     labels = labels_of(DRAWN.counts, fast_device)
     assert_same_groups(labels, DRAWN.populations)
     np.testing.assert_array_equal(labels, labels_of(DRAWN.counts))
@@ -65,7 +64,7 @@ def test_populations_are_found_also_from_a_sample(fast_device, largest_tree, mon
 
 def test_on_disk_and_on_dask(tmp_path, fast_device, monkeypatch):
     anndata, da = pytest.importorskip("anndata"), pytest.importorskip("dask.array")
-    monkeypatch.setattr(clusters, "LARGEST_TREE", 400)
+    monkeypatch.setattr(ranks, "LARGEST_TREE", 400)
     X = DRAWN.counts
     anndata.AnnData(X).write_h5ad(tmp_path / "counts.h5ad")
     backed = anndata.read_h5ad(tmp_path / "counts.h5ad", backed="r")
@@ -87,7 +86,7 @@ def test_empty_cells_tied_cells_copies_and_few_cells():
 
 @pytest.mark.parametrize("name", ["osmfish_cortex", "worm_neurons", "islam2011"])
 def test_hard_input_is_finite(name, monkeypatch):
-    monkeypatch.setattr(clusters, "LARGEST_TREE", 1000)
+    monkeypatch.setattr(ranks, "LARGEST_TREE", 1000)
     factors = gn.size_factors(real_counts(name)[0], method="pooled", clusters="ranks")
     assert np.isfinite(np.log(factors)).all()
 

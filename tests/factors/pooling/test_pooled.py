@@ -62,7 +62,7 @@ def test_few_cells(device, n_cells, clusters):
 
 
 def test_clusters_of_one_cell(device):
-    X, labels = small_counts(depth=100)  # shallow ones are in test_tiny_clusters.py
+    X, labels = small_counts(depth=100)  # for shallow ones, see test_rescaling_tiny_clusters.py
     labels[[3, 40]] = 7, 9
     result = assert_like_the_plain_way(X, labels, device)
     assert np.flatnonzero(result.status == "library_size").tolist() == [3, 40]

@@ -9,9 +9,8 @@ import gpunorm as gn
 from gpunorm.base.errors import ConvergenceError, GpunormWarning, InputError
 from gpunorm.device import CpuDevice
 from gpunorm.matrix import as_counts
-from gpunorm.methods.basics import fit as limits
 from gpunorm.methods.basics import sampler
-from gpunorm.methods.basics.fit import basics
+from gpunorm.methods.basics.fit import basics, check_size
 from tests.reference.basics import random_walk, simulate
 
 SHORT = {"n_draws": 20, "burn_in": 8}
@@ -149,8 +148,8 @@ def test_a_failed_search_is_an_error(monkeypatch):
 
 def test_large_inputs_are_told_at_once(small_gpu):
     with pytest.raises(InputError, match=r"1,000 x 2,000 counts.*Emulated GPU"):
-        limits.check_size(small_gpu(4 << 20), 1000, 2000, 0, 0)
+        check_size(small_gpu(4 << 20), 1000, 2000, 0, 0)
     with pytest.raises(InputError, match="150 x 600 counts"):  # they fit, but pooling them does not
-        limits.check_size(small_gpu(1_500_000), 150, 600, 0, 0)
+        check_size(small_gpu(1_500_000), 150, 600, 0, 0)
     with pytest.warns(GpunormWarning, match=r'about 2\.5 hours.*estimate="mode"'):
-        limits.check_size(CpuDevice(), 1000, 2000, 20, 10**6)
+        check_size(CpuDevice(), 1000, 2000, 20, 10**6)

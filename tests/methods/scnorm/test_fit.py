@@ -7,7 +7,6 @@ import scipy.sparse as sp
 import gpunorm as gn
 from gpunorm.base.errors import ConvergenceError, GpunormWarning, InputError
 from gpunorm.matrix import as_counts
-from gpunorm.methods.scnorm import fit as condition
 from gpunorm.methods.scnorm.fit import scnorm
 from tests.matrices import HOST_FORMS, dense, real_adata
 
@@ -127,7 +126,7 @@ def test_shallow_counts_are_never_returned_as_they_are():
 def test_a_search_that_does_not_meet_the_threshold(monkeypatch):
     with pytest.warns(GpunormWarning, match="With 2 clusters.*200 genes are too few"):
         fitted(simulated(20, 200), threshold=1e-6)
-    monkeypatch.setattr(condition, "MOST_K", 3)
+    monkeypatch.setattr("gpunorm.methods.scnorm.fit.MOST_K", 3)
     with pytest.raises(ConvergenceError, match=r"With 3 clusters.*pooled"):
         fitted(simulated(), threshold=1e-6)
 
