@@ -1,4 +1,4 @@
-"""Cell Ranger's h5 files, and the feature types and genomes of its matrices."""
+"""Cell Ranger's h5 files, and the choice of feature types and genomes, which mtx files share."""
 
 from collections.abc import Collection, Sequence
 from functools import lru_cache
@@ -18,14 +18,10 @@ MATRIX_PARTS = {"barcodes", "data", "indices", "indptr", "shape"}
 #: The columns of `var` that scanpy names otherwise than the file.
 RENAMED = {"id": "gene_ids", "feature_type": "feature_types"}
 FeatureTypes: TypeAlias = str | Sequence[str]
+#: One genome's matrix, `obs` and `var`, which has `feature_types` and, if it is known, `genome`.
+Genome: TypeAlias = tuple[Any, pd.DataFrame, pd.DataFrame]
 GENE_EXPRESSION = "Gene Expression"
-
-
-# Cell Ranger's h5 files: a group for each genome up to version 2, and one matrix since.
-
-
-def is_cellranger(file: h5py.File) -> bool:
-    return bool(_matrix_groups(file))
+ALL = "all"
 
 
 def read_cellranger(
@@ -35,25 +31,28 @@ def read_cellranger(
     feature_types: FeatureTypes = GENE_EXPRESSION,
     names_only: bool = False,
 ) -> Reading:
-    """With `names_only`, the matrix is left empty."""
+    """Read an h5 file of any version of Cell Ranger. `names_only` leaves the matrix empty."""
     with h5py.File(path, "r") as file:
         names = _matrix_groups(file)
         notes = ["Cell Ranger h5"]
         if "features" not in file[names[0]] and len(names) > 1:
             names = choose_genomes(names, genome)
             notes += [f"genome {names[0]}"] * (len(names) == 1)
-        X, obs, var = join_genomes([_read_group(file[name], names_only) for name in names])
-    return assemble_chosen(X, obs, var, notes, genome, feature_types)
+        parts = [_read_group(file[name], names_only) for name in names]
+    return assemble_chosen(parts, notes, genome, feature_types)
+
+
+def is_cellranger(file: h5py.File) -> bool:
+    return bool(_matrix_groups(file))
 
 
 def _matrix_groups(file: h5py.File) -> list[str]:
+    """The file's groups with a matrix: one for each genome up to version 2, and just one since."""
     groups = {name: group for name, group in file.items() if isinstance(group, h5py.Group)}
     return [name for name, group in groups.items() if group.keys() >= MATRIX_PARTS]
 
 
-def _read_group(
-    group: h5py.Group, names_only: bool
-) -> tuple[sp.csr_matrix, pd.DataFrame, pd.DataFrame]:
+def _read_group(group: h5py.Group, names_only: bool) -> Genome:
     obs, var = pd.DataFrame(index=hdf5_values(group["barcodes"])), _features(group)
     n_genes, n_cells = map(int, group["shape"][()])
     if (n_cells, n_genes) != (len(obs), len(var)):
@@ -61,16 +60,14 @@ def _read_group(
             f"{group.file.filename} is damaged: its matrix has {n_cells:,} cells and {n_genes:,} "
             f"features, but it names {len(obs):,} and {len(var):,}."
         )
-    if names_only:
-        check_lengths(group["data"], group["indices"])
-        check_offsets(group["indptr"][()], n_cells, len(group["data"]), "cell")
-        return sp.csr_matrix((n_cells, n_genes)), obs, var
     # Genes x cells in CSC is cells x genes in CSR.
-    arrays = compact(group["data"][()]), group["indices"][()], group["indptr"][()]
-    check_lengths(*arrays[:2])
-    check_offsets(arrays[2], n_cells, len(arrays[0]), "cell")
-    check_indices(arrays[1], n_genes, "gene")
-    return sp.csr_matrix(arrays, shape=(n_cells, n_genes)), obs, var
+    check_lengths(group["data"], group["indices"])
+    check_offsets(offsets := group["indptr"][()], n_cells, len(group["data"]), "cell")
+    if names_only:
+        return sp.csr_matrix((n_cells, n_genes)), obs, var
+    values, genes = compact(group["data"][()]), group["indices"][()]
+    check_indices(genes, n_genes, "gene")
+    return sp.csr_matrix((values, genes, offsets), shape=(n_cells, n_genes)), obs, var
 
 
 def _features(group: h5py.Group) -> pd.DataFrame:
@@ -83,14 +80,14 @@ def _features(group: h5py.Group) -> pd.DataFrame:
         return pd.DataFrame(columns, index=hdf5_values(group["gene_names"]))
     features = group["features"]
     columns = {
-        RENAMED.get(name, name): _of_genes(dataset)
+        RENAMED.get(name, name): _feature_column(dataset)
         for name, dataset in features.items()
         if getattr(dataset, "shape", None) == features["name"].shape and name != "_all_tag_keys"
     }
     return pd.DataFrame({"feature_types": GENE_EXPRESSION} | columns).set_index("name")
 
 
-def _of_genes(dataset: h5py.Dataset) -> np.ndarray:
+def _feature_column(dataset: h5py.Dataset) -> np.ndarray:
     if dataset.dtype.kind != "S":
         return hdf5_values(dataset)
     return _decoded(dataset[()].tobytes(), dataset.dtype.itemsize).copy()
@@ -98,24 +95,15 @@ def _of_genes(dataset: h5py.Dataset) -> np.ndarray:
 
 @lru_cache(maxsize=8)
 def _decoded(texts: bytes, width: int) -> np.ndarray:
-    """The samples of a study mostly have the same genes."""
+    """Decode texts of a fixed width. The samples of a study mostly have the same genes."""
     return np.array([text.decode() for text in np.frombuffer(texts, f"S{width}").tolist()], object)
 
 
-# Chooses among the feature types and genomes of a Cell Ranger matrix.
-
-ALL = "all"
-
-
 def assemble_chosen(
-    X: Any,
-    obs: pd.DataFrame,
-    var: pd.DataFrame,
-    notes: list[str],
-    genome: str | None,
-    feature_types: FeatureTypes,
+    parts: Sequence[Genome], notes: list[str], genome: str | None, feature_types: FeatureTypes
 ) -> Reading:
-    """`var` has the column `feature_types`, and `genome` where that is known."""
+    """Join the parts, and keep the features of the chosen genome and types."""
+    X, obs, var = _joined(parts)
     kept = _of_types(var["feature_types"], feature_types)
     left_out = var["feature_types"][~kept].value_counts()
     notes = [*notes, *(f"left out {n:,} {kind} features" for kind, n in left_out.items())]
@@ -147,8 +135,8 @@ def choose_genomes(present: Collection[str], genome: str | None) -> list[str]:
     return [genome]
 
 
-def join_genomes(parts: Sequence[tuple[Any, pd.DataFrame, pd.DataFrame]]) -> tuple[Any, ...]:
-    """One (X, obs, var) from those that Cell Ranger 1 and 2 keep for each genome."""
+def _joined(parts: Sequence[Genome]) -> Genome:
+    """Join the matrices that Cell Ranger 1 and 2 keep for each genome."""
     if len(parts) == 1:
         return parts[0]
     matrices, cells, genes = zip(*parts, strict=True)

@@ -17,15 +17,25 @@ from anndata import AnnData
 from anndata.utils import make_index_unique
 
 from gpunorm.base.errors import InputError, listed
-from gpunorm.io.text_layout import CELL_FACT, GENE_FACT
+from gpunorm.io import headings
 
-#: The values of a dense table that are held at a time.
+#: This many values of a dense table are held in memory at a time.
 BLOCK_ENTRIES = 1 << 22
-#: The arguments of `assemble`.
+#: The matrix, the tables of its cells and genes, and the notes, as `assemble` takes them.
 Parts: TypeAlias = tuple[Any, pd.DataFrame, pd.DataFrame, list[str]]
+OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
-
-# What every reader returns, and how its parts are put together.
+#: A pipeline's matrix may lie as deep as sample/outs/per_sample_outs/sample/count/.
+MOST_LEVELS = 5
+#: The files of Cell Ranger, Space Ranger and Xenium, and the table of BD Rhapsody.
+OTHER_MATRICES = re.compile(r".*((bc|cell_feature)_matri(x|ces_h5)\.h5|rsec_molspercell\.csv)")
+#: What STARsolo, velocyto and kb-python put beside the main matrix.
+VARIANT = re.compile(r"uniqueandmult|umidedup|spliced|ambiguous|cells_x_genes(?!\.total)")
+#: The parts of a path that mark a pipeline's matrix of cells, and its matrix of all barcodes.
+FILTERED = re.compile(r"(per_sample_outs/.*)?filtered_(feature|gene)_bc_|(dge|counts)_filtered")
+UNFILTERED = re.compile(
+    r"(multi/count/|per_sample_outs/.*)?raw_(feature|gene|probe)_bc_|(dge|counts)_unfiltered"
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,7 @@ class Reading:
 
 
 def assemble(X: Any, obs: pd.DataFrame, var: pd.DataFrame, notes: list[str]) -> Reading:
-    """Repeated names get a suffix, and a column `original_name` keeps them as they were."""
+    """Make a reader's result. Repeated names get a suffix, and are kept in `original_name`."""
     notes = list(notes)
     for table, noun in (obs, "cell"), (var, "gene"):
         if len(table) == 0:
@@ -53,26 +63,26 @@ def assemble(X: Any, obs: pd.DataFrame, var: pd.DataFrame, notes: list[str]) -> 
 
 
 def annotations(table: pd.DataFrame, names: pd.Series) -> pd.DataFrame:
-    """Columns of text by these names. Numbers become numbers, unless they are ids."""
+    """A table of text as `obs` or `var`. Measures, such as lengths, become numbers; ids do not."""
     result = pd.DataFrame(index=pd.Index(names.to_numpy()))
     # In an h5ad file, a slash would start a group.
-    headings = pd.Index([heading.replace("/", "_") or "id" for heading in table], dtype=object)
-    for heading, (_, column) in zip(make_index_unique(headings), table.items(), strict=True):
-        is_measure = GENE_FACT.fullmatch(heading) or CELL_FACT.fullmatch(heading)
+    columns = pd.Index([heading.replace("/", "_") or "id" for heading in table], dtype=object)
+    for heading, (_, column) in zip(make_index_unique(columns), table.items(), strict=True):
+        is_measure = headings.describes_genes(heading) or headings.describes_cells(heading)
         numbers = pd.to_numeric(column, errors="coerce") if is_measure else column
         result[heading] = (column if numbers.isna().any() else numbers).to_numpy()
     return result
 
 
 def compact(values: np.ndarray) -> np.ndarray:
-    """As float32, which scanpy's readers give and GPUs take, unless that would round a value."""
+    """The values as float32, which scanpy's readers give and GPUs take, unless that rounds one."""
     with np.errstate(over="ignore"):
         single = values.astype(np.float32, copy=False)
     return single if (single == values).all() else values.astype(np.float64, copy=False)
 
 
 def sparse_rows(blocks: Iterable[np.ndarray]) -> sp.csr_matrix:
-    """Dense blocks of rows, stacked, of which only one is held at a time."""
+    """Stack dense blocks of rows as a sparse matrix, holding only one of them at a time."""
     parts = []
     for block in blocks:
         parts.append(sp.csr_matrix(block, dtype=np.float64))
@@ -85,10 +95,8 @@ def hdf5_values(dataset: Any) -> np.ndarray:
     return dataset.asstr("utf-8")[()] if dataset.dtype.kind in "SO" else dataset[()]
 
 
-# Checks the arguments of the readers, whose failures would otherwise be blamed on the file.
-
-
 def as_path(path: Any) -> Path:
+    """Check the argument `path`, whose faults would otherwise be blamed on the file."""
     name = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(name, str):
         raise InputError(f"`path` must name one file or folder, not be a {type(name).__name__}.")
@@ -98,19 +106,13 @@ def as_path(path: Any) -> Path:
 
 
 def as_names(names: Any, option: str) -> list[str] | None:
-    """An empty name stands for none, as on the command line."""
+    """An option's names as a list. An empty name stands for none, as on the command line."""
     if names is None:
         return None
     each = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not all(isinstance(name, str) for name in each):
         raise InputError(f"`{option}` must be a name or a list of names, not {names!r}.")
     return [str(name) for name in each if name]
-
-
-# Opens files that may be compressed.
-
-
-OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
 def plain_name(path: Path) -> str:
@@ -126,24 +128,8 @@ def open_text(path: Path) -> IO[str]:
     return OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig")
 
 
-# Finds the matrix in a folder that a pipeline has written.
-
-
-# As deep as sample/outs/per_sample_outs/sample/count/.
-MOST_LEVELS = 5
-#: The files of Cell Ranger, Space Ranger and Xenium, and the table of BD Rhapsody.
-OTHER_MATRICES = re.compile(r".*((bc|cell_feature)_matri(x|ces_h5)\.h5|rsec_molspercell\.csv)")
-#: What STARsolo, velocyto and kb-python put beside the main matrix.
-VARIANT = re.compile(r"uniqueandmult|umidedup|spliced|ambiguous|cells_x_genes(?!\.total)")
-#: Where a pipeline's paths to the cells, and to all barcodes, part.
-FILTERED = re.compile(r"(per_sample_outs/.*)?filtered_(feature|gene)_bc_|(dge|counts)_filtered")
-UNFILTERED = re.compile(
-    r"(multi/count/|per_sample_outs/.*)?raw_(feature|gene|probe)_bc_|(dge|counts)_unfiltered"
-)
-
-
 def find_matrices(folder: Path) -> list[Path]:
-    """The nearest on each path below the folder, without those that also have a filtered form."""
+    """The matrices nearest to a pipeline's folder, except raw ones that have a filtered form."""
 
     def run_of(matrix: Path, kind: re.Pattern[str]) -> str | None:
         """The start of the path, which the filtered and the unfiltered matrix of a run share."""
@@ -174,7 +160,7 @@ def only_matrix(matrices: list[Path]) -> Path:
 
 
 def files_in(folder: Path) -> dict[str, Path]:
-    """By plain name in lower case. A file stands in for its compressed copy."""
+    """A folder's files by plain name in lower case. A file stands in for its compressed copy."""
     files: dict[str, Path] = {}
     for path in visible(folder):
         if path.is_file():

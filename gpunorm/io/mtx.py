@@ -13,13 +13,8 @@ import scipy.sparse as sp
 from anndata.utils import make_index_unique
 
 from gpunorm.base.errors import InputError
-from gpunorm.io.cellranger import (
-    GENE_EXPRESSION,
-    FeatureTypes,
-    assemble_chosen,
-    choose_genomes,
-    join_genomes,
-)
+from gpunorm.io import headings
+from gpunorm.io.cellranger import GENE_EXPRESSION, FeatureTypes, assemble_chosen, choose_genomes
 from gpunorm.io.inputs import (
     Parts,
     Reading,
@@ -32,97 +27,28 @@ from gpunorm.io.inputs import (
     open_text,
     plain_name,
 )
-from gpunorm.io.text_layout import (
-    CELL,
-    EITHER,
-    GENE,
-    GENE_FACT,
-    GENE_ID,
-    are_names,
-    are_numbers,
-    filled_lines,
-    heads_names,
-    is_numbering,
-    table_of,
-)
+from gpunorm.io.text_layout import are_names, are_numbers, filled_lines, is_numbering, table_of
 
-
-def read_mtx(
-    path: Path,
-    *,
-    genome: str | None = None,
-    feature_types: FeatureTypes = GENE_EXPRESSION,
-    cells_in_rows: bool | None = None,
-    names_only: bool = False,
-) -> Reading:
-    """With `names_only`, the matrix is left empty."""
-    matrices = find_matrices(path) if path.is_dir() else [path]
-    folders = genome_folders(matrices)
-    if len(folders) > 1 or genome in folders:
-        matrices = [folders[name] for name in choose_genomes(folders, genome)]
-        parts = [_read_files(matrix, cells_in_rows, names_only) for matrix in matrices]
-        for matrix, (_, _, var, _) in zip(matrices, parts, strict=True):
-            var["genome"] = matrix.parent.name
-    else:
-        parts = [_read_files(only_matrix(matrices), cells_in_rows, names_only)]
-    X, obs, var = join_genomes([part[:3] for part in parts])
-    notes = [note for part in parts for note in part[3]]
-    return assemble_chosen(X, obs, var, notes, genome, feature_types)
-
-
-def _read_files(matrix: Path, cells_in_rows: bool | None, names_only: bool) -> Parts:
-    convention, cell_file, gene_file = companions(matrix)
-    obs, var = read_cells(cell_file), _genes(gene_file)
-    X = empty_like(matrix) if names_only else read_matrix(matrix)
-    notes = [f"{convention.name}, {matrix}"]
-    if convention.name == "alevin-fry" and _splits_by_splicing(var.index):
-        n_genes = len(var) // 3
-        X, var = sp.coo_matrix((X.data, (X.row, X.col % n_genes)), X.shape), var[:n_genes].copy()
-        X.resize(X.shape[0], X.shape[1] // 3)
-        notes.append("added up each gene's spliced, unspliced and ambiguous molecules")
-    shapes = {True: (len(obs), len(var)), False: (len(var), len(obs))}
-    usual = convention.cells_in_rows
-    for in_rows in (usual, not usual) if cells_in_rows is None else (cells_in_rows,):
-        if X.shape == shapes[in_rows]:
-            return (X if in_rows else X.T).tocsr(), obs, var, notes
-    raise InputError(
-        f"{matrix} has {X.shape[0]:,} rows and {X.shape[1]:,} columns, but {gene_file.name} has "
-        f"{len(var):,} lines and {cell_file.name} has {len(obs):,}. Remove any header or title "
-        "line from these, and check that they are complete and belong to this matrix."
-        + " Or leave out `cells_in_rows`."
-        * (cells_in_rows is not None)
-    )
-
-
-def _genes(path: Path) -> pd.DataFrame:
-    var = read_genes(path)
-    symbols = files_in(path.parent).get(re.sub(r"\.txt(\.\w+)?$", ".names.txt", path.name.lower()))
-    if symbols not in (None, path):  # as kb-python writes them
-        var.index = pd.Index(read_names(symbols).iloc[:, 0].to_numpy())
-    is_gene = (var["feature_types"] == GENE_EXPRESSION).to_numpy()
-    if "genome" not in var and (genomes := genome_prefixes(var["gene_ids"][is_gene])) is not None:
-        var["genome"] = ""
-        var.loc[is_gene, "genome"] = genomes.to_numpy()
-    return var
-
-
-def _splits_by_splicing(names: pd.Index) -> bool:
-    """alevin-fry's USA mode lists all genes three times."""
-    genes = list(names[: len(names) // 3])
-    return list(names) == [gene + suffix for suffix in ("", "-U", "-A") for gene in genes]
-
-
-# Finds the files that name the rows and columns of a Matrix Market file.
+#: The columns of genes as Cell Ranger orders them, and what a header may call them.
+GENE_COLUMNS = {"gene_ids": r"ids?$", "name": r"name|symbol", "feature_types": r"^feature.?types?$"}
+TYPE_OF_GENES = r"(?i)gene\Wexpression"
+#: The names of genome assemblies start with one of these, and go on with a number.
+SPECIES = "hg|mm|rn|dm|ce|GRC[a-z]|Rnor_|BDGP|WBcel|danRer|galGal"
+ASSEMBLY = re.compile(rf"({SPECIES})\d")
+# Symbols, as in ACTB_ENSG00000075624, are shared by far fewer genes than a genome's name is.
+LEAST_GENES = 50
 
 
 @dataclass(frozen=True)
 class Convention:
+    """How a pipeline names its matrix, and the files of its cells and genes."""
+
     name: str
     #: Patterns for the part of a file's name that tells its role. The rest must be alike.
     matrix: str
     cells: str
     genes: str
-    #: For a square matrix, whose shape does not tell.
+    #: Its orientation decides for a square matrix, whose shape does not tell.
     cells_in_rows: bool
 
 
@@ -146,60 +72,65 @@ CONVENTIONS = [
 ]
 
 
-def companions(matrix: Path) -> tuple[Convention, Path, Path]:
-    """The files of the cells and of the genes."""
-    stem = plain_name(matrix).lower().removesuffix(".mtx")
-    tables = {
-        name.rpartition(".")[0]: path
-        for name, path in files_in(matrix.parent).items()
-        if name.endswith((".tsv", ".txt", ".csv"))
-    }
-    lacking = "barcodes"
-    for convention in CONVENTIONS:
-        if rests := _rests(stem, convention.matrix):
-            # STARsolo's variants, such as UniqueAndMult-EM.mtx, share the plain barcodes.tsv.
-            rests += [stem, ""] * ("matrix" not in stem and not convention.cells_in_rows)
-            cells, genes = (
-                _alike(rests, tables, role) for role in (convention.cells, convention.genes)
-            )
-            # On GEO, the samples of a series may share one list of genes.
-            shared = [name for name in tables if re.match(rf"gse\d+_({convention.genes})$", name)]
-            if genes is None and len(shared) == 1:
-                genes = tables[shared[0]]
-            if cells and genes:
-                return convention, cells, genes
-            lacking = "features" if cells else "barcodes"
-    example = stem.replace("matrix", lacking) if "matrix" in stem else f"{stem}_{lacking}"
+def read_mtx(
+    path: Path,
+    *,
+    genome: str | None = None,
+    feature_types: FeatureTypes = GENE_EXPRESSION,
+    cells_in_rows: bool | None = None,
+    names_only: bool = False,
+) -> Reading:
+    """Read an mtx file or a pipeline's folder. `names_only` leaves the matrix empty."""
+    matrices = find_matrices(path) if path.is_dir() else [path]
+    folders = genome_folders(matrices)
+    if len(folders) > 1 or genome in folders:
+        matrices = [folders[name] for name in choose_genomes(folders, genome)]
+        parts = [_read_files(matrix, cells_in_rows, names_only) for matrix in matrices]
+        for matrix, (_, _, var, _) in zip(matrices, parts, strict=True):
+            var["genome"] = matrix.parent.name
+    else:
+        parts = [_read_files(only_matrix(matrices), cells_in_rows, names_only)]
+    notes = [note for part in parts for note in part[3]]
+    return assemble_chosen([part[:3] for part in parts], notes, genome, feature_types)
+
+
+def _read_files(matrix: Path, cells_in_rows: bool | None, names_only: bool) -> Parts:
+    convention, cell_file, gene_file = companions(matrix)
+    obs, var = _read_cells(cell_file), _gene_table(gene_file)
+    X = _read_matrix(matrix, names_only)
+    notes = [f"{convention.name}, {matrix}"]
+    if convention.name == "alevin-fry" and _splits_by_splicing(var.index):
+        n_genes = len(var) // 3
+        X, var = sp.coo_matrix((X.data, (X.row, X.col % n_genes)), X.shape), var[:n_genes].copy()
+        X.resize(X.shape[0], X.shape[1] // 3)
+        notes.append("added up each gene's spliced, unspliced and ambiguous molecules")
+    shapes = {True: (len(obs), len(var)), False: (len(var), len(obs))}
+    usual = convention.cells_in_rows
+    for in_rows in (usual, not usual) if cells_in_rows is None else (cells_in_rows,):
+        if X.shape == shapes[in_rows]:
+            return (X if in_rows else X.T).tocsr(), obs, var, notes
+    hint = "" if cells_in_rows is None else " Or leave out `cells_in_rows`."
     raise InputError(
-        f"{matrix} has no file of {lacking} beside it. Put {example}.tsv, plain or gzipped, into "
-        "the same folder."
+        f"{matrix} has {X.shape[0]:,} rows and {X.shape[1]:,} columns, but {gene_file.name} has "
+        f"{len(var):,} lines and {cell_file.name} has {len(obs):,}. Remove any header or title "
+        f"line from these, and check that they are complete and belong to this matrix.{hint}"
     )
 
 
-def _alike(rests: list[str], tables: dict[str, Path], role: str) -> Path | None:
-    matches = (
-        path for rest in rests for name, path in tables.items() if rest in _rests(name, role)
-    )
-    return next(matches, None)
+def _splits_by_splicing(names: pd.Index) -> bool:
+    """Whether every gene is listed three times, as in alevin-fry's USA mode."""
+    genes = list(names[: len(names) // 3])
+    return list(names) == [gene + suffix for suffix in ("", "-U", "-A") for gene in genes]
 
 
-def _rests(name: str, role: str) -> list[str]:
-    """What is left of the name without each mention of the role, and without marks at the cut."""
-    cuts = (name[: found.start()] + "/" + name[found.end() :] for found in _mentions(name, role))
-    return [re.sub(r"[-_.]*/[-_.]*", "", cut) for cut in cuts]
-
-
-def _mentions(name: str, role: str) -> list[re.Match[str]]:
-    pattern = re.compile(role)
-    return [found for start in range(len(name) + 1) if (found := pattern.match(name, start))]
-
-
-# Reads a Matrix Market file with SciPy, which must be kept from dropping part of a value.
-
-
-def read_matrix(path: Path) -> sp.coo_matrix:
+def _read_matrix(path: Path, names_only: bool) -> sp.coo_matrix:
+    """Read the values with SciPy, which must be kept from dropping part of a number."""
     with open_bytes(path) as file:
-        entries = _Entries(_head(file, path), file)
+        head = _head(file, path)
+        if names_only:
+            size = head.splitlines()[1].split()
+            return sp.coo_matrix((int(size[0]), int(size[1])))
+        entries = _Entries(head, file)
         try:
             X = sp.coo_matrix(scipy.io.mmread(io.BufferedReader(entries, 1 << 20), spmatrix=False))
         finally:
@@ -211,14 +142,8 @@ def read_matrix(path: Path) -> sp.coo_matrix:
     return X
 
 
-def empty_like(path: Path) -> sp.coo_matrix:
-    with open_bytes(path) as file:
-        size = _head(file, path).splitlines()[1].split()
-    return sp.coo_matrix((int(size[0]), int(size[1])))
-
-
 def _head(file: IO[bytes], path: Path) -> bytes:
-    """The banner, the size and the first entry."""
+    """The file's banner, size and first entry, checked and made fit for SciPy."""
     banner = file.readline(1000).removeprefix(codecs.BOM_UTF8)
     words = banner.lower().split()
     if len(words) != 5 or words[0].lstrip(b"%") != b"matrixmarket" or b"complex" in words:
@@ -239,7 +164,7 @@ def _head(file: IO[bytes], path: Path) -> bytes:
 
 
 class _Entries(io.RawIOBase):
-    """The head, the rest of the file and a line end. It never fails in the sight of SciPy's C++."""
+    """The head, the file's rest and a line end. It keeps any failure from SciPy's C++ code."""
 
     has_commas = False
     failure: Exception | None = None
@@ -263,22 +188,72 @@ class _Entries(io.RawIOBase):
         return len(piece)
 
 
-# The files that name the cells and the genes of a Matrix Market file.
+# The files that name the cells and the genes.
 
 
-#: The columns of genes as Cell Ranger orders them, and what a header may call them.
-GENE_COLUMNS = {"gene_ids": r"ids?$", "name": r"name|symbol", "feature_types": r"^feature.?types?$"}
-TYPE_OF_GENES = r"(?i)gene\Wexpression"
+def companions(matrix: Path) -> tuple[Convention, Path, Path]:
+    """The naming convention that a matrix follows, and the files of its cells and of its genes."""
+    stem = plain_name(matrix).lower().removesuffix(".mtx")
+    tables = {
+        name.rpartition(".")[0]: path
+        for name, path in files_in(matrix.parent).items()
+        if name.endswith((".tsv", ".txt", ".csv"))
+    }
+    lacking = "barcodes"
+    for convention in CONVENTIONS:
+        if rests := _rests(stem, convention.matrix):
+            # STARsolo's variants, such as UniqueAndMult-EM.mtx, share the plain barcodes.tsv.
+            rests += [stem, ""] * ("matrix" not in stem and not convention.cells_in_rows)
+            cells = _alike(rests, tables, convention.cells)
+            genes = _alike(rests, tables, convention.genes)
+            # On GEO, the samples of a series may share one list of genes.
+            shared = [name for name in tables if re.match(rf"gse\d+_({convention.genes})$", name)]
+            if genes is None and len(shared) == 1:
+                genes = tables[shared[0]]
+            if cells and genes:
+                return convention, cells, genes
+            lacking = "features" if cells else "barcodes"
+    example = stem.replace("matrix", lacking) if "matrix" in stem else f"{stem}_{lacking}"
+    raise InputError(
+        f"{matrix} has no file of {lacking} beside it. Put {example}.tsv, plain or gzipped, into "
+        "the same folder."
+    )
 
 
-def read_cells(path: Path) -> pd.DataFrame:
-    table = read_names(path, r'\s*("|\d+\s+\S+$)')
+def _alike(rests: list[str], tables: dict[str, Path], role: str) -> Path | None:
+    """The first table whose name mentions the role, and is otherwise like that of the matrix."""
+    found = (path for rest in rests for name, path in tables.items() if rest in _rests(name, role))
+    return next(found, None)
+
+
+def _rests(name: str, role: str) -> list[str]:
+    """What is left of the name without each mention of the role, and without marks at the cut."""
+    mentions = (re.compile(role).match(name, start) for start in range(len(name) + 1))
+    cuts = (name[: found.start()] + "/" + name[found.end() :] for found in mentions if found)
+    return [re.sub(r"[-_.]*/[-_.]*", "", cut) for cut in cuts]
+
+
+def _read_cells(path: Path) -> pd.DataFrame:
+    table = _read_names(path, r'\s*("|\d+\s+\S+$)')
     names = _best_names(table)
     return annotations(table.drop(columns=names.name), names)
 
 
-def read_genes(path: Path) -> pd.DataFrame:
-    table = read_names(path, r'\s*("|\d+\s|\w*\d[\w.]*\s)')
+def _gene_table(path: Path) -> pd.DataFrame:
+    """The table of genes, with the symbols of a separate file, and the genomes that ids show."""
+    var = _read_genes(path)
+    symbols = files_in(path.parent).get(re.sub(r"\.txt(\.\w+)?$", ".names.txt", path.name.lower()))
+    if symbols not in (None, path):  # as kb-python writes them
+        var.index = pd.Index(_read_names(symbols).iloc[:, 0].to_numpy())
+    is_gene = (var["feature_types"] == GENE_EXPRESSION).to_numpy()
+    if "genome" not in var and (genomes := _genome_prefixes(var["gene_ids"][is_gene])) is not None:
+        var["genome"] = ""
+        var.loc[is_gene, "genome"] = genomes.to_numpy()
+    return var
+
+
+def _read_genes(path: Path) -> pd.DataFrame:
+    table = _read_names(path, r'\s*("|\d+\s|\w*\d[\w.]*\s)')
     table = _by_place(table) if table.columns[0] == "column_1" else _by_heading(table)
     best = _best_names(table)
     ids = table.get("gene_ids", best)
@@ -291,23 +266,26 @@ def read_genes(path: Path) -> pd.DataFrame:
 
 
 def _best_names(table: pd.DataFrame) -> pd.Series:
+    """The column that is likeliest to hold the names."""
+
     def rank(column: pd.Series) -> tuple[bool, ...]:
-        is_headed = bool(GENE.fullmatch(column.name) or CELL.fullmatch(column.name))
+        is_headed = headings.names_an_axis(column.name)
         if are_numbers(column):
             return are_names(column) and (is_headed or column.name == table.columns[0]), is_headed
-        return are_names(column), heads_names(column.name), True
+        return are_names(column), headings.heads_names(column.name), True
 
     return max((column for _, column in table.items()), key=rank)
 
 
 def _by_place(table: pd.DataFrame) -> pd.DataFrame:
-    """Cell Ranger's order is id, name and type. Other files put other things in those places."""
+    """Head the columns in Cell Ranger's order of id, name and type, where their values agree."""
     first, *others = (column for _, column in table.items())
     roles = {first.name: "gene_ids"}
     for place, column in enumerate(others[:2], 1):
         is_text = not are_numbers(column)
         if place == 1 and is_text and are_names(column):
-            is_turned = all(map(GENE_ID.match, column)) and not any(map(GENE_ID.match, first))
+            is_id = headings.GENE_ID.match
+            is_turned = all(map(is_id, column)) and not any(map(is_id, first))
             roles[column.name] = "name"
             if is_turned and not are_numbers(first):
                 roles = {first.name: "name", column.name: "gene_ids"}
@@ -321,15 +299,17 @@ def _by_place(table: pd.DataFrame) -> pd.DataFrame:
 def _by_heading(table: pd.DataFrame) -> pd.DataFrame:
     for ours, pattern in GENE_COLUMNS.items():
         found = [name for name in table if re.search(pattern, name, re.IGNORECASE)]
-        found = [name for name in found if not GENE_FACT.fullmatch(name)]  # such as seqnames
+        found = [name for name in found if not headings.describes_genes(name)]  # such as seqnames
         if found and ours not in table:
             table = table.rename(columns={found[0]: ours})
     return table
 
 
-def read_names(path: Path, split_at_spaces: str = '"') -> pd.DataFrame:
-    """Text, without a header line or row numbers. Names may hold spaces, so those separate columns
-    only if all lines start as the pattern says."""
+def _read_names(path: Path, split_at_spaces: str = '"') -> pd.DataFrame:
+    """A file of names as a table of text, without its header line or row numbers.
+
+    Names may hold spaces, so those separate columns only if all lines match `split_at_spaces`.
+    """
     try:
         with open_text(path) as file:
             lines = list(filled_lines(file))
@@ -351,7 +331,7 @@ def read_names(path: Path, split_at_spaces: str = '"') -> pd.DataFrame:
     header = list(table.iloc[0])
     if has_header := is_short or _is_header(header, table.iloc[1:, 0]):
         table = table.iloc[1:]
-    is_filler = table.shape[1] > 1 and (not has_header or EITHER.fullmatch(header[0]))
+    is_filler = table.shape[1] > 1 and (not has_header or headings.names_either(header[0]))
     later = (column for _, column in table.iloc[:, 1:].items())
     if is_filler and is_numbering(table.iloc[:, 0].array) and any(map(are_names, later)):
         table, header = table.iloc[:, 1:], header[1:]
@@ -361,26 +341,19 @@ def read_names(path: Path, split_at_spaces: str = '"') -> pd.DataFrame:
 
 
 def _is_header(fields: list[str], below: pd.Series) -> bool:
-    """A mistake here changes the number of names, which the matrix then shows."""
+    """Whether the first line is a header. A mistake here shows in the number of names."""
     if below.empty:
         return False
     if fields[0] == "0" and is_numbering(fields):  # as pandas heads columns without names
         return not are_numbers(below)
-    is_named = any(kind.fullmatch(field) for field in fields for kind in (GENE, CELL))
-    return is_named or EITHER.fullmatch(fields[0]) is not None
+    return any(map(headings.names_an_axis, fields)) or bool(headings.names_either(fields[0]))
 
 
-# Tells the genomes of a Cell Ranger matrix, which its mtx files do not declare.
+# The genomes of a Cell Ranger matrix, which its mtx files do not declare.
 
 
-SPECIES = "hg|mm|rn|dm|ce|GRC[a-z]|Rnor_|BDGP|WBcel|danRer|galGal"
-ASSEMBLY = re.compile(rf"({SPECIES})\d")
-# Symbols, as in ACTB_ENSG00000075624, are shared by far fewer genes than a genome's name is.
-LEAST_GENES = 50
-
-
-def genome_prefixes(ids: pd.Series) -> pd.Series | None:
-    """With several genomes, Cell Ranger starts every id with one, as in mm10___EGFP."""
+def _genome_prefixes(ids: pd.Series) -> pd.Series | None:
+    """Each gene's genome, if there are several, which then start the ids, as in mm10___EGFP."""
     padded = ids.str.extract(r"^(.+?_+)ENS[A-Z]*G\d")[0].value_counts()
     known = [start for start, n in padded.items() if n >= LEAST_GENES or ASSEMBLY.match(start)]
     known = known or list(ids.str.extract(rf"^((?:{SPECIES})\d+_+)")[0].dropna().unique())
@@ -392,7 +365,7 @@ def genome_prefixes(ids: pd.Series) -> pd.Series | None:
 
 
 def genome_folders(matrices: list[Path]) -> dict[str, Path]:
-    """Cell Ranger 1 and 2 write a folder with a genes.tsv for each genome, and name it so."""
+    """The matrices by genome, if they lie in the folders that Cell Ranger 1 and 2 name so."""
     folders = {matrix.parent.name: matrix for matrix in matrices}
     are_siblings = len({matrix.parent.parent for matrix in matrices}) == 1
     are_old = all("genes.tsv" in files_in(matrix.parent) for matrix in matrices)
@@ -402,12 +375,10 @@ def genome_folders(matrices: list[Path]) -> dict[str, Path]:
 
 
 def _are_genomes(folders: dict[str, Path]) -> bool:
-    """Samples are also called mm10_WT and mm10_KO, or dm1 and dm2, but share a species."""
+    """Whether folders are genomes. Samples such as mm10_WT and mm10_KO share their species."""
     species = {found[1] for name in folders if (found := ASSEMBLY.match(name))}
     if len(species) == len(folders) and not re.search("[-_ ][A-Za-z]", "".join(folders)):
         return True
-    files = {name: files_in(matrix.parent)["genes.tsv"] for name, matrix in folders.items()}
-    return all(
-        read_genes(file)["gene_ids"].str.startswith(f"{name}_").all()
-        for name, file in files.items()
-    )
+    tables = (_read_genes(files_in(matrix.parent)["genes.tsv"]) for matrix in folders.values())
+    pairs = zip(folders, tables, strict=True)
+    return all(var["gene_ids"].str.startswith(f"{name}_").all() for name, var in pairs)

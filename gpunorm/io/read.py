@@ -19,9 +19,26 @@ from gpunorm.io.mtx import read_mtx
 from gpunorm.io.text import read_text
 
 PathLike: TypeAlias = str | os.PathLike[str]
-
-
-# `gn.read`: one file, or the samples of a study.
+#: The reader of each format, under the name that messages give it.
+READERS: dict[str, Callable[..., Reading]] = {
+    "h5ad": read_h5ad,
+    "zarr": read_zarr,
+    "Cell Ranger h5": read_cellranger,
+    "mtx": read_mtx,
+    "loom": read_loom,
+    "text": read_text,
+}
+_EXPORT = "Export the counts as h5ad, mtx or CSV"
+#: What a file with this suffix is, if it is no HDF5 file, and what the user can do.
+REMEDIES = {
+    **dict.fromkeys([".xlsx", ".xls", ".ods"], 'a spreadsheet. Save the sheet as "CSV UTF-8"'),
+    **dict.fromkeys([".rds", ".rda", ".rdata", ".h5seurat"], f"an R object. {_EXPORT}"),
+    **dict.fromkeys([".zip", ".tar", ".tgz"], "an archive. Unpack it"),
+    **dict.fromkeys(
+        [".h5ad", ".h5", ".hdf5", ".loom"],
+        "not an HDF5 file, as its name says. If it is compressed, unpack it; or else copy it again",
+    ),
+}
 
 
 def read(
@@ -85,32 +102,8 @@ def read(
     return read_study(found, options)
 
 
-# Tells the formats apart, and calls the right reader.
-
-
-READERS: dict[str, Callable[..., Reading]] = {
-    "h5ad": read_h5ad,
-    "zarr": read_zarr,
-    "Cell Ranger h5": read_cellranger,
-    "mtx": read_mtx,
-    "loom": read_loom,
-    "text": read_text,
-}
-
-_EXPORT = "Export the counts as h5ad, mtx or CSV"
-REMEDIES = {
-    **dict.fromkeys([".xlsx", ".xls", ".ods"], 'a spreadsheet. Save the sheet as "CSV UTF-8"'),
-    **dict.fromkeys([".rds", ".rda", ".rdata", ".h5seurat"], f"an R object. {_EXPORT}"),
-    **dict.fromkeys([".zip", ".tar", ".tgz"], "an archive. Unpack it"),
-    **dict.fromkeys(
-        [".h5ad", ".h5", ".hdf5", ".loom"],
-        "not an HDF5 file, as its name says. If it is compressed, unpack it; or else copy it again",
-    ),
-}
-
-
 def read_with_notes(path: Path, **options: Any) -> Reading:
-    """Options that are None count as not given."""
+    """Read one file with its format's reader. Options that are None count as not given."""
     path, name = reader_for(path)
     given = {key: value for key, value in options.items() if value is not None}
     for option in given.keys() - signature(READERS[name]).parameters.keys():
@@ -122,7 +115,7 @@ def read_with_notes(path: Path, **options: Any) -> Reading:
 
 
 def reader_for(path: Path) -> tuple[Path, str]:
-    """The file to read, which in a pipeline's folder may be no mtx file, and its format."""
+    """The file to read, and its format. A pipeline's folder may hold another format than mtx."""
     name = format_of(path)
     if path.is_dir() and name == "mtx" and not all(map(is_mtx, found := find_matrices(path))):
         name = format_of(path := only_matrix(found))
@@ -130,7 +123,7 @@ def reader_for(path: Path) -> tuple[Path, str]:
 
 
 def format_of(path: Path) -> str:
-    """A key of `READERS`."""
+    """The format of a file or folder, as a key of `READERS`."""
     try:
         path.stat()
     except FileNotFoundError:
@@ -170,6 +163,7 @@ def _hdf5_format(file: h5py.File) -> str:
 
 @contextmanager
 def explaining_failure(path: Path, name: str) -> Iterator[None]:
+    """Turn a library's failure to read a file into a message that names the file and a cause."""
     try:
         yield
     except (InputError, PermissionError, MemoryError, ImportError):

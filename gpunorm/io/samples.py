@@ -14,17 +14,13 @@ import pandas as pd
 
 from gpunorm.base.errors import InputError, listed
 from gpunorm.io.h5ad import is_zarr_store
+from gpunorm.io.headings import names_an_axis
 from gpunorm.io.inputs import as_path, find_matrices, only_matrix, open_text, plain_name, visible
 from gpunorm.io.mtx import companions, genome_folders
 from gpunorm.io.read import explaining_failure, format_of, is_mtx
-from gpunorm.io.text_layout import CELL, GENE, Line, filled_lines, is_numbering, table_of
+from gpunorm.io.text_layout import Line, filled_lines, is_numbering, table_of
 
 BINARY, TEXT = (".h5ad", ".h5", ".hdf5", ".loom"), (".csv", ".tsv", ".txt")
-
-
-# The samples of a study, and the names that their paths give them.
-
-
 #: The column of `obs` with each cell's sample.
 SAMPLE = "sample"
 #: The names of files and folders that a pipeline gives alike to every sample.
@@ -40,100 +36,70 @@ STOCK_ENDING = re.compile(
 )
 SUFFIXES = r"\.(h5ad|zarr|h5|hdf5|loom|mtx|csv|tsv|txt)"
 
+#: A sample sheet's heading for its column of paths.
+PATH = re.compile(r"(?i)(\w+[-_. ])?(file[-_. ]?(name|path)?|path|folder|dir(ectory)?)s?")
+#: The headings of the samples' names, best first.
+NAMES = [r"samples?", r"sample[-_. ]?(name|id)", r"name", r"library([-_. ]?id)?", r"id"]
+FILE_NAME = re.compile(rf"(?i).+{SUFFIXES}(\.gz|\.bz2|\.xz)?/?")
+NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,14})(\.\d+)?|\.\d+)([eE][-+]\d+)?", re.ASCII)
+GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+MISSING = ("", "na", "n/a", "#n/a", "nan")
+#: A sheet must show itself within this many characters and lines.
+HEAD, HEAD_LINES = 100_000, 40
+#: With more numbers in a line, a table holds counts. The key is whether the files it names exist.
+MOST_NUMBERS = {True: 50, False: 10}
+
 
 @dataclass(frozen=True)
 class Sample:
     name: str
     path: Path
-    #: Its row of the sample sheet.
+    #: The other columns of its row in the sample sheet.
     facts: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Found:
     samples: list[Sample]
-    #: For the user: the files that were passed over.
+    #: These tell the user which files were passed over.
     notes: Sequence[str] = ()
-    #: Put before an error, where the user may not have meant a study.
+    #: This is put before an error, where the user may not have meant a study.
     context: str = ""
 
 
-def own_parts(path: Path) -> list[str]:
-    """The parts of a matrix's path that someone chose, rather than a pipeline."""
-    parts = [*path.parts[:-1], re.sub(f"(?i){SUFFIXES}$", "", plain_name(path))]
-    # Cell Ranger 1 and 2 put a folder for the genome into this one.
-    ends = [n + 1 for n, part in enumerate(parts) if part.endswith("_gene_bc_matrices")]
-    parts = parts[: min(ends, default=None)]
-    kept = (STOCK_ENDING.sub("", part) for part in parts if not STOCK_FOLDERS.fullmatch(part))
-    return [part for part in kept if part and part != path.anchor]
-
-
-def names_for(paths: Sequence[Path]) -> list[str]:
-    """The last own part of each path, with as many before it as tell the paths apart."""
-    whole = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100  (keeps links' names)
-    for choice in [own_parts(path) for path in whole], [list(path.parts) for path in whole]:
-        shared = len(os.path.commonprefix(choice))  # noqa: RUF071  (of lists, so by whole parts)
-        is_named = all(len(parts) > shared for parts in choice) or len(paths) == 1
-        for length in range(1, max(map(len, choice)) + 1) if is_named else ():
-            names = ["_".join(parts[shared * (len(paths) > 1) :][-length:]) for parts in choice]
-            if len(set(names)) == len(names):
-                return names
-    return list(map(str, paths))
-
-
-def in_order(samples: Sequence[Sample]) -> list[Sample]:
-    """By name, so that seeded steps and ties do not depend on the order of the files."""
-    files: dict[Any, Sample] = {}
-    names: dict[str, Sample] = {}
-    for sample in samples:
-        if (first := files.setdefault(os.path.realpath(sample.path), sample)) is not sample:
-            again = "" if first.path == sample.path else f", also as {first.path}"
-            raise InputError(f"{sample.path} is given twice{again}. Give each sample once.")
-        if (first := names.setdefault(sample.name, sample)) is not sample:
-            raise InputError(
-                f"{first.path} and {sample.path} are both called {sample.name!r}. Give each sample "
-                "a name of its own, in a sample sheet."
-            )
-    return [names[name] for name in sorted(names)]
-
-
-# Tells a study from a single input, and lists its samples.
-
-
 def study_in(given: Any) -> Found | None:
-    """For the argument of `read`: a path, several, or a mapping from names to paths."""
+    """The samples that the argument of `gn.read` names, or None if it is a single input."""
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         return study_of([as_path(given)])
     if not (each := list(given)):
         raise InputError("`path` holds no samples. Give at least one path.")
     if not isinstance(given, Mapping):
-        return samples_of([as_path(path) for path in each])
+        return _samples_of([as_path(path) for path in each])
     if "" in each:
         raise InputError(f"The sample {given['']} has an empty name.")
-    return Found(in_order([Sample(str(name), as_path(given[name])) for name in each]))
+    return Found(_in_order([Sample(str(name), as_path(given[name])) for name in each]))
 
 
 def study_of(paths: Sequence[Path], output: Path | None = None) -> Found | None:
-    """None for one path that is neither a folder of samples nor a sheet."""
-    if len(paths) > 1:
-        return samples_of(paths, output)
-    return _expanded(paths[0], output)
+    """The samples at a command's inputs, without its `output`; or None for a single input."""
+    return _samples_of(paths, output) if len(paths) > 1 else _expanded(paths[0], output)
 
 
-def samples_of(paths: Sequence[Path], output: Path | None = None) -> Found:
-    """Each path is a sample, a folder of them or a sheet. `output` is the command's."""
+def _samples_of(paths: Sequence[Path], output: Path | None = None) -> Found:
+    """The samples at paths of which each is a sample, a folder of them or a sheet."""
     studies = [_expanded(path, output) for path in paths]
     plain = [path for path, study in zip(paths, studies, strict=True) if study is None]
-    samples = list(map(Sample, names_for(plain), plain)) if plain else []
+    samples = list(map(Sample, _names_for(plain), plain)) if plain else []
     samples += [sample for study in filter(None, studies) for sample in study.samples]
     notes = [note for study in filter(None, studies) for note in study.notes]
-    return Found(in_order(samples), notes)
+    return Found(_in_order(samples), notes)
 
 
 def _expanded(path: Path, output: Path | None) -> Found | None:
+    """The samples of a folder or a sheet, or None if the path is itself one sample."""
     kind = format_of(path)
-    if kind == "text" and is_sheet(path):
-        return Found(in_order(read_sheet(path)))
+    if kind == "text" and _is_sheet(path):
+        return Found(_in_order(_read_sheet(path)))
     return _in_folder(path, output) if path.is_dir() and kind != "zarr" else None
 
 
@@ -141,7 +107,7 @@ def _in_folder(folder: Path, output: Path | None) -> Found | None:
     matrices: list[Path] = []
     with suppress(InputError):
         matrices = find_matrices(folder)
-    owners = {matrix: tuple(own_parts(matrix.relative_to(folder))) for matrix in matrices}
+    owners = {matrix: tuple(_own_parts(matrix.relative_to(folder))) for matrix in matrices}
     # A matrix without a name of its own makes this one sample's folder.
     if not all(owners.values()) or (len(matrices) > 1 and genome_folders(matrices)):
         return None
@@ -163,7 +129,7 @@ def _in_folder(folder: Path, output: Path | None) -> Found | None:
     names = listed(str(path.relative_to(folder)) for path in passed_over)
     notes = [f"passed over in {folder}, as no sample's counts: {names}"] * bool(passed_over)
     context = f"The folder {folder} holds several matrices, which were taken as samples. "
-    return Found(in_order(list(map(Sample, names_for(paths), paths))), notes, context)
+    return Found(_in_order(list(map(Sample, _names_for(paths), paths))), notes, context)
 
 
 def _companions(matrices: list[Path]) -> Iterator[Path]:
@@ -173,7 +139,7 @@ def _companions(matrices: list[Path]) -> Iterator[Path]:
 
 
 def _other_entries(folder: Path, matrices: list[Path]) -> Iterator[Path]:
-    """Also those one level down, in folders that no pipeline has written."""
+    """A folder's entries, and those of its subfolders that no pipeline has written."""
     pipelines = {parent for matrix in matrices for parent in matrix.parents}
     for entry in visible(folder):
         if not entry.is_dir() or is_zarr_store(entry):
@@ -187,7 +153,7 @@ def _is_sample(path: Path) -> bool:
     if is_zarr_store(path) or suffix in BINARY:
         # An earlier output for these samples would bring every cell a second time.
         return not _has(path, "uns/gpunorm/study")
-    return suffix in TEXT and path.is_file() and not is_sheet(path) and _is_mostly_numbers(path)
+    return suffix in TEXT and path.is_file() and not _is_sheet(path) and _is_mostly_numbers(path)
 
 
 def _has(path: Path, element: str) -> bool:
@@ -199,7 +165,7 @@ def _has(path: Path, element: str) -> bool:
 
 
 def _is_mostly_numbers(path: Path) -> bool:
-    """Unlike a table of the cells' labels, or a page of notes."""
+    """Whether a table can hold counts, unlike one of the cells' labels, or a page of notes."""
     with explaining_failure(path, "text"), open_text(path) as file:
         lines = [line for line in islice(file, 20) if line.strip()][-1:]
     fields = re.findall(r'[^\s,;|"]+', "".join(lines))
@@ -207,23 +173,49 @@ def _is_mostly_numbers(path: Path) -> bool:
     return n_numbers > 0 and 3 * n_numbers >= 2 * len(fields)
 
 
+def _own_parts(path: Path) -> list[str]:
+    """The parts of a matrix's path that someone chose, rather than a pipeline."""
+    parts = [*path.parts[:-1], re.sub(f"(?i){SUFFIXES}$", "", plain_name(path))]
+    # Cell Ranger 1 and 2 put a folder for the genome into this one.
+    ends = [n + 1 for n, part in enumerate(parts) if part.endswith("_gene_bc_matrices")]
+    parts = parts[: min(ends, default=None)]
+    kept = (STOCK_ENDING.sub("", part) for part in parts if not STOCK_FOLDERS.fullmatch(part))
+    return [part for part in kept if part and part != path.anchor]
+
+
+def _names_for(paths: Sequence[Path]) -> list[str]:
+    """The last own part of each path, with as many before it as tell the paths apart."""
+    whole = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100  (keeps links' names)
+    for choice in [_own_parts(path) for path in whole], [list(path.parts) for path in whole]:
+        shared = len(os.path.commonprefix(choice))  # noqa: RUF071  (of lists, so by whole parts)
+        is_named = all(len(parts) > shared for parts in choice) or len(paths) == 1
+        for length in range(1, max(map(len, choice)) + 1) if is_named else ():
+            names = ["_".join(parts[shared * (len(paths) > 1) :][-length:]) for parts in choice]
+            if len(set(names)) == len(names):
+                return names
+    return list(map(str, paths))
+
+
+def _in_order(samples: Sequence[Sample]) -> list[Sample]:
+    """Refuse repeats, and sort by name, so that results do not depend on the files' order."""
+    files: dict[Any, Sample] = {}
+    names: dict[str, Sample] = {}
+    for sample in samples:
+        if (first := files.setdefault(os.path.realpath(sample.path), sample)) is not sample:
+            again = "" if first.path == sample.path else f", also as {first.path}"
+            raise InputError(f"{sample.path} is given twice{again}. Give each sample once.")
+        if (first := names.setdefault(sample.name, sample)) is not sample:
+            raise InputError(
+                f"{first.path} and {sample.path} are both called {sample.name!r}. Give each sample "
+                "a name of its own, in a sample sheet."
+            )
+    return [names[name] for name in sorted(names)]
+
+
 # Sample sheets: tables with a line for each sample, and a column of paths.
 
 
-PATH = re.compile(r"(?i)(\w+[-_. ])?(file[-_. ]?(name|path)?|path|folder|dir(ectory)?)s?")
-#: The headings of the samples' names, best first.
-NAMES = [r"samples?", r"sample[-_. ]?(name|id)", r"name", r"library([-_. ]?id)?", r"id"]
-FILE_NAME = re.compile(rf"(?i).+{SUFFIXES}(\.gz|\.bz2|\.xz)?/?")
-NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,14})(\.\d+)?|\.\d+)([eE][-+]\d+)?", re.ASCII)
-GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-MISSING = ("", "na", "n/a", "#n/a", "nan")
-#: The characters in which a sheet shows itself, and the lines among them that are looked at.
-HEAD, HEAD_LINES = 100_000, 40
-#: A table with more numbers in a line holds counts: if the files that it names exist, and if not.
-MOST_NUMBERS = {True: 50, False: 10}
-
-
-def is_sheet(path: Path) -> bool:
+def _is_sheet(path: Path) -> bool:
     try:
         with open_text(path) as file:
             head = file.read(HEAD)
@@ -233,7 +225,7 @@ def is_sheet(path: Path) -> bool:
         return False
 
 
-def read_sheet(path: Path) -> list[Sample]:
+def _read_sheet(path: Path) -> list[Sample]:
     try:
         with open_text(path) as file:
             lines = list(filled_lines(file))
@@ -254,7 +246,7 @@ def _layout(lines: list[Line], folder: Path) -> tuple[str, int, int] | None:
         for place in range(min(table.shape[1], 100)):
             header, n_there, n_alike = _evidence(list(table[:, place]), folder)
             is_headed = header >= 0 and bool(PATH.fullmatch(table[header, place]))
-            of_counts = header >= 0 and any(k.fullmatch(table[header, 0]) for k in (GENE, CELL))
+            of_counts = header >= 0 and names_an_axis(table[header, 0])
             is_likely = n_there or (not of_counts and (n_alike or is_headed))
             if is_likely and max(numbers) <= MOST_NUMBERS[n_there > 0]:
                 rank = n_there > 0, is_headed, n_there, n_alike, widths[-1]
@@ -304,7 +296,7 @@ def _samples(lines: list[Line], folder: Path) -> list[Sample]:
             raise InputError(f"Line {number} {fault}. Paths start from the sheet's folder.")
     paths = [folder / as_path(text) for text in table[place]]
     facts = _facts(table.drop(columns=place), headings)
-    names = _names(facts) or names_for(paths)
+    names = _names(facts) or _names_for(paths)
     typed = {name: _typed(column, separator) for name, column in facts.items() if name != SAMPLE}
     return [
         Sample(name, path, {heading: values[row] for heading, values in typed.items()})
@@ -339,7 +331,7 @@ def _names(facts: dict[str, pd.Series]) -> list[str] | None:
 
 
 def _typed(column: pd.Series, separator: str) -> list[object]:
-    """Numbers where all clearly are, so that 007 stays as it is; None for a missing value."""
+    """A column as numbers if all clearly are, so that 007 stays text. Missing values are None."""
     given = {text: text for text in column if text.lower() not in MISSING}
     if separator == ";":  # which goes with decimal commas, and with points for thousands
         given = {text: "" if GROUPED.fullmatch(text) else text.replace(",", ".") for text in given}

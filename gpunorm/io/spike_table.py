@@ -1,4 +1,4 @@
-"""The maker's table of the ERCC spike-ins."""
+"""`gn.read_spike_table`: reads the maker's table of the ERCC spike-ins' concentrations."""
 
 import csv
 import math
@@ -10,7 +10,7 @@ from gpunorm.base.errors import InputError
 from gpunorm.io.inputs import as_path
 
 NAME_HEADING = re.compile(r"ercc[\W_]*id", re.IGNORECASE)
-# A mark that cannot be one of thousands.
+# A point or comma that is not followed by three digits cannot group thousands.
 DECIMAL_MARK = re.compile(r"([.,])(\d{1,2}|\d{4,})\b")
 SEPARATORS = "\t,;|"
 
@@ -67,17 +67,11 @@ def _find_header(lines: list[str], mix: int, path: object) -> tuple[int, str, li
     headings = NAME_HEADING, re.compile(rf"conc.*mix[\W_]*{mix}(\D.*)?", re.IGNORECASE)
     for number, line in enumerate(lines, 1):
         for separator in SEPARATORS if NAME_HEADING.search(line) else "":
-            fields = next(csv.reader([line], delimiter=separator, skipinitialspace=False))
-            found = [
-                [
-                    at
-                    for at, field in enumerate(fields)
-                    if heading.fullmatch(field.strip().strip('"'))
-                ]
-                for heading in headings
-            ]
+            quoted = next(csv.reader([line], delimiter=separator))
+            fields = [field.strip().strip('"') for field in quoted]
+            found = [next(filter(heading.fullmatch, fields), "") for heading in headings]
             if all(found):
-                return number, separator, [columns[0] for columns in found]
+                return number, separator, [fields.index(field) for field in found]
     raise InputError(
         f'The spike-in table {path} has no header with the columns "ERCC ID" and "concentration '
         f'in Mix {mix}", separated by tabs, commas or semicolons.'

@@ -31,11 +31,43 @@ from gpunorm.matrix.checks.structure import check_indices
 from gpunorm.matrix.disk.files import checked_offsets, is_sparse_on_disk
 from gpunorm.matrix.disk.writing import write_blocks
 
-# Reads one sample of a study: first its names alone, and later its matrix.
-
-
 NATIVE = ("h5ad", "zarr")
 RAW = "raw/X"
+#: A check takes a sample's file, its AnnData, the place of its counts, and those in memory.
+Check: TypeAlias = Callable[[Path, AnnData, str, sp.csr_matrix], None]
+#: The column of `var` that is True for the genes that every sample measured.
+MEASURED = "measured_in_all"
+
+
+def read_study(found: Found, options: Mapping[str, Any]) -> AnnData:
+    """Join the samples in memory, with the layers and the `raw` that all of them have."""
+    study = Study(found, options)
+    adata = AnnData(study.stacked(), study.obs, study.var, study.uns, obsm=study.obsm)
+    adata.varm.update(study.varm)
+    left_out = []
+    for name, in_all in study.others.items():
+        if in_all and name.startswith("layers/"):
+            adata.layers[name.removeprefix("layers/")] = study.stacked(name)
+        elif in_all and name == RAW:
+            raw = Study(found, options, RAW)
+            adata.raw = AnnData(raw.stacked(), study.obs[[]], raw.var)
+        else:
+            left_out.append(name)
+    lost = [note for note in study.notes if "added up" in note or note in found.notes]
+    lost += [f"left out of the joined samples: {', '.join(left_out)}"] * bool(left_out)
+    for note in filter(None, [study.difference, *lost]):
+        warn(note)
+    return adata
+
+
+def write_study(study: "Study", path: Path, check: Check) -> None:
+    """Join the samples in a file, one at a time. Their counts become its X, as float32."""
+    blocks = (block.astype(np.float32, copy=False) for block in study.blocks(check=check))
+    with writing(path) as writer:
+        for name in "obs", "var", "obsm", "varm", "uns":
+            write_element(writer, name, getattr(study, name), {})
+        write_blocks(writer, "X", blocks, study.shape, {})
+        writer.start(mark_as_anndata)
 
 
 @dataclass(frozen=True)
@@ -50,139 +82,24 @@ class Outline:
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class SampleFile:
-    path: Path
-    kind: str
-    #: Those of `read` that apply to its format.
-    options: Mapping[str, Any]
-
-    @classmethod
-    def at(cls, path: Path, options: Mapping[str, Any]) -> "SampleFile":
-        with naming(path):
-            kind = reader_for(path)[1]
-        taken = signature(READERS[kind]).parameters
-        return cls(path, kind, {name: value for name, value in options.items() if name in taken})
-
-    def outline(self, element: str) -> Outline:
-        with self.opened(element, names_only=True) as (adata, root, notes):
-            matrix, var = matrix_of(adata, self.place_of(element))
-            if is_sparse_on_disk(matrix):
-                checked_offsets(matrix.group, indices=False)
-            holder = {name: getattr(adata, name) for name in ("obsm", "varm", "obsp", "varp")}
-            holder = {name: root.get(name, {}) for name in holder} if root else holder
-            obsm = {name: _array(holder["obsm"][name]) for name in holder["obsm"]}
-            others = ["X"] * (adata.X is not None) + [RAW] * (adata.raw is not None)
-            others += [f"layers/{name}" for name in adata.layers if name is not None]
-            others += [f"{place}/{name}" for place, names in holder.items() for name in names]
-            others.remove(self.place_of(element))
-            arrays = {name: array for name, array in obsm.items() if array is not None}
-            return Outline(adata.obs, var, arrays, others, notes)
-
-    def place_of(self, element: str) -> str:
-        """A format without layers or `raw` has its counts in X."""
-        has_it = self.kind in NATIVE or (self.kind == "loom" and element != RAW)
-        return element if has_it else "X"
-
-    @contextmanager
-    def opened(
-        self, element: str, names_only: bool = False
-    ) -> Iterator[tuple[AnnData, Any, list[str]]]:
-        """Also the open file, where the AnnData is only a part of it; and the reader's notes."""
-        with naming(self.path), explaining_failure(self.path, self.kind):
-            if self.kind in NATIVE:
-                with opened_anndata(self.path, self.kind) as found:
-                    yield found.adata, found.root if found.is_partial else None, []
-                return
-            is_quick = names_only and "names_only" in signature(READERS[self.kind]).parameters
-            reading = read_with_notes(self.path, **self.options, names_only=is_quick or None)
-            yield reading.adata, None, reading.notes[1:]
-
-
-def matrix_of(adata: AnnData, element: str) -> tuple[Any, pd.DataFrame]:
-    """With the table of its genes."""
-    if element == RAW:
-        if adata.raw is None:
-            raise InputError("--raw was given, but the file has no raw.X.")
-        return adata.raw.X, adata.raw.var
-    if element == "X":
-        if adata.X is None:
-            raise InputError("X is empty.")
-        return adata.X, adata.var
-    if (name := element.removeprefix("layers/")) not in adata.layers:
-        layers = listed(filter(None, adata.layers))
-        raise InputError(f"There is no layer {name!r}. The layers are: {layers}.")
-    return adata.layers[name], adata.var
-
-
-def in_memory(matrix: Any) -> sp.csr_matrix:
-    """As float32, unless that would round a value."""
-    matrix = matrix.to_memory() if is_sparse_on_disk(matrix) else matrix
-    if not sp.issparse(matrix):
-        rows = slices_of(matrix.shape[0], max(BLOCK_ENTRIES // matrix.shape[1], 1))
-        return sparse_rows(matrix[part] for part in rows)
-    if matrix.format == "csc":
-        check_indices(matrix.indices, matrix.shape[0], "row")
-    matrix = sp.csr_matrix(matrix)
-    check_indices(matrix.indices, matrix.shape[1], "column")
-    matrix.data = compact(matrix.data)
-    return matrix
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Among hundreds of files, an error must say which one it is about."""
-    try:
-        yield
-    except InputError as error:
-        if str(path) in str(error):
-            raise
-        raise type(error)(f"In {path}: {error}") from error
-
-
-def _array(element: Any) -> np.ndarray | None:
-    if getattr(element, "ndim", 0) != 2 or not hasattr(element, "dtype") or sp.issparse(element):
-        return None
-    return element if isinstance(element, np.ndarray) else read_elem(element)
-
-
-def sharing_text(var: pd.DataFrame) -> pd.DataFrame:
-    """Hundreds of samples list the same genes, whose names should be in memory once."""
-
-    def shared(values: Any) -> np.ndarray:
-        each = [sys.intern(value) if type(value) is str else value for value in values.tolist()]
-        return np.array(each, object)
-
-    index = pd.Index(shared(var.index.astype(str)), object)
-    return pd.DataFrame(
-        {
-            name: pd.Series(shared(column), index, object)
-            if column.dtype.kind == "O"
-            else column.set_axis(index)
-            for name, column in var.items()
-        },
-        index,
-    )
-
-
-# A study: its joined tables in memory, and its matrix a sample at a time.
-
-
-#: Takes a sample's file, its AnnData, the place of one of its matrices, and that matrix in memory.
-Check: TypeAlias = Callable[[Path, AnnData, str, sp.csr_matrix], None]
-
-
 class Study:
-    """Making one checks every file's names and layout, and reads no large matrix."""
+    """The samples' joined tables, and their matrix a sample at a time.
+
+    Making one checks every file's names and layout, and reads no large matrix.
+    """
 
     def __init__(self, found: Found, options: Mapping[str, Any], element: str = "X") -> None:
         self.samples, self.element, self._context = found.samples, element, found.context
         self.notes = list(found.notes)
-        #: Says how the gene lists differ, if they do.
+        #: This says how the gene lists differ, if they do.
         self.difference = ""
         with self._in_context():
             self._files = [SampleFile.at(sample.path, options) for sample in self.samples]
-            _require_use(options, self._files)
+            taken = {name for file in self._files for name in file.options}
+            for name, value in options.items():
+                if value not in (None, False) and name not in taken:
+                    option = f"`{name}` (--{name.replace('_', '-')})"
+                    raise InputError(f"{option} does not apply to the format of any sample.")
             outlines, lists = self._outlines()
             self._matching = match(lists, [sample.path for sample in self.samples])
             self._join_tables(outlines)
@@ -244,9 +161,8 @@ class Study:
             )
         pairs = zip(self.samples, self._matching.columns, strict=True)
         if names := [sample.name for sample, at in pairs if np.bincount(at).max() > 1]:
-            self.notes.append(
-                f"added up the counts of genes that no id tells apart, in {listed(names, 5)}"
-            )
+            some = listed(names, 5)
+            self.notes.append(f"added up the counts of genes that no id tells apart, in {some}")
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -263,7 +179,7 @@ class Study:
         return {"gpunorm": {"study": record}}
 
     def blocks(self, element: str | None = None, check: Check | None = None) -> Iterator[Any]:
-        """Each sample's matrix over all genes. `element` may name a further layer."""
+        """Yield each sample's matrix over all genes. `element` may name a further layer."""
         seen: dict[bytes, Path] = {}
         with self._in_context(), progress("Joining", len(self._files), "samples") as advance:
             for number, file in enumerate(self._files):
@@ -275,6 +191,9 @@ class Study:
                     )
                 yield block
                 advance(1)
+
+    def stacked(self, element: str | None = None) -> sp.csr_matrix:
+        return sp.vstack(list(self.blocks(element)), format="csr")
 
     def _block(self, number: int, element: str, check: Check | None) -> sp.csr_matrix:
         file, columns = self._files[number], self._matching.columns[number]
@@ -294,67 +213,133 @@ class Study:
             raise type(error)(f"{self._context}{error}") from error.__cause__
 
 
-def _require_use(options: Mapping[str, Any], files: list[SampleFile]) -> None:
-    for name, value in options.items():
-        if value not in (None, False) and not any(name in file.options for file in files):
-            flag = f"--{name.replace('_', '-')}"
-            raise InputError(f"`{name}` ({flag}) does not apply to the format of any sample.")
-
-
 def _fingerprint(block: sp.csr_matrix) -> bytes:
-    """The same for a copy in another format, or with its cells renamed or in another order."""
+    """A hash that is the same for a copy in another format, or with cells renamed or reordered."""
     weights = np.random.default_rng(0).random(block.shape[1]).astype(block.dtype)
     return hashlib.sha256(np.sort(block @ weights).tobytes()).digest()
 
 
-# Puts a study together: in memory, or in a file without holding more than a sample.
+# One sample, of which first the names alone are read, and later the matrix.
 
 
-def read_study(found: Found, options: Mapping[str, Any]) -> AnnData:
-    """With the layers, and the `raw`, that all samples have."""
-    study = Study(found, options)
-    adata = AnnData(_stacked(study), study.obs, study.var, study.uns, obsm=study.obsm)
-    adata.varm.update(study.varm)
-    left_out = []
-    for name, in_all in study.others.items():
-        if in_all and name.startswith("layers/"):
-            adata.layers[name.removeprefix("layers/")] = _stacked(study, name)
-        elif in_all and name == RAW:
-            raw = Study(found, options, RAW)
-            adata.raw = AnnData(_stacked(raw), study.obs[[]], raw.var)
-        else:
-            left_out.append(name)
-    lost = [note for note in study.notes if "added up" in note or note in found.notes]
-    lost += [f"left out of the joined samples: {', '.join(left_out)}"] * bool(left_out)
-    for note in filter(None, [study.difference, *lost]):
-        warn(note)
-    return adata
+@dataclass(frozen=True)
+class SampleFile:
+    path: Path
+    kind: str
+    #: The options of `gn.read` that apply to its format.
+    options: Mapping[str, Any]
+
+    @classmethod
+    def at(cls, path: Path, options: Mapping[str, Any]) -> "SampleFile":
+        with naming(path):
+            kind = reader_for(path)[1]
+        taken = signature(READERS[kind]).parameters
+        return cls(path, kind, {name: value for name, value in options.items() if name in taken})
+
+    def outline(self, element: str) -> Outline:
+        with self.opened(element, names_only=True) as (adata, root, notes):
+            matrix, var = matrix_of(adata, self.place_of(element))
+            if is_sparse_on_disk(matrix):
+                checked_offsets(matrix.group, indices=False)
+            holder = {name: getattr(adata, name) for name in ("obsm", "varm", "obsp", "varp")}
+            holder = {name: root.get(name, {}) for name in holder} if root else holder
+            obsm = {name: _array(holder["obsm"][name]) for name in holder["obsm"]}
+            others = ["X"] * (adata.X is not None) + [RAW] * (adata.raw is not None)
+            others += [f"layers/{name}" for name in adata.layers if name is not None]
+            others += [f"{place}/{name}" for place, names in holder.items() for name in names]
+            others.remove(self.place_of(element))
+            arrays = {name: array for name, array in obsm.items() if array is not None}
+            return Outline(adata.obs, var, arrays, others, notes)
+
+    def place_of(self, element: str) -> str:
+        """Where an element lies in this file. A format without layers or `raw` has only X."""
+        has_it = self.kind in NATIVE or (self.kind == "loom" and element != RAW)
+        return element if has_it else "X"
+
+    @contextmanager
+    def opened(
+        self, element: str, names_only: bool = False
+    ) -> Iterator[tuple[AnnData, Any, list[str]]]:
+        """Yield the AnnData, the open file if that holds more, and the reader's notes."""
+        with naming(self.path), explaining_failure(self.path, self.kind):
+            if self.kind in NATIVE:
+                with opened_anndata(self.path, self.kind) as found:
+                    yield found.adata, found.root if found.is_partial else None, []
+                return
+            is_quick = names_only and "names_only" in signature(READERS[self.kind]).parameters
+            reading = read_with_notes(self.path, **self.options, names_only=is_quick or None)
+            yield reading.adata, None, reading.notes[1:]
 
 
-def _stacked(study: Study, element: str | None = None) -> sp.csr_matrix:
-    return sp.vstack(list(study.blocks(element)), format="csr")
+def matrix_of(adata: AnnData, element: str) -> tuple[Any, pd.DataFrame]:
+    """The matrix at a path such as "layers/counts", and the table of its genes."""
+    if element == RAW:
+        if adata.raw is None:
+            raise InputError("--raw was given, but the file has no raw.X.")
+        return adata.raw.X, adata.raw.var
+    if element == "X":
+        if adata.X is None:
+            raise InputError("X is empty.")
+        return adata.X, adata.var
+    if (name := element.removeprefix("layers/")) not in adata.layers:
+        layers = listed(filter(None, adata.layers))
+        raise InputError(f"There is no layer {name!r}. The layers are: {layers}.")
+    return adata.layers[name], adata.var
 
 
-def write_study(study: Study, path: Path, check: Check) -> None:
-    """The counts become X, in one type for all samples."""
-    blocks = (block.astype(np.float32, copy=False) for block in study.blocks(check=check))
-    with writing(path) as writer:
-        for name in "obs", "var", "obsm", "varm", "uns":
-            write_element(writer, name, getattr(study, name), {})
-        write_blocks(writer, "X", blocks, study.shape, {})
-        writer.start(mark_as_anndata)
+def in_memory(matrix: Any) -> sp.csr_matrix:
+    """A matrix as checked CSR in memory, and as float32 unless that would round a value."""
+    matrix = matrix.to_memory() if is_sparse_on_disk(matrix) else matrix
+    if not sp.issparse(matrix):
+        rows = slices_of(matrix.shape[0], max(BLOCK_ENTRIES // matrix.shape[1], 1))
+        return sparse_rows(matrix[part] for part in rows)
+    if matrix.format == "csc":
+        check_indices(matrix.indices, matrix.shape[0], "row")
+    matrix = sp.csr_matrix(matrix)
+    check_indices(matrix.indices, matrix.shape[1], "column")
+    matrix.data = compact(matrix.data)
+    return matrix
 
 
-# Joins the samples' tables of cells and of genes.
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Add the path to an error, which among hundreds of files must say which one it is about."""
+    try:
+        yield
+    except InputError as error:
+        if str(path) in str(error):
+            raise
+        raise type(error)(f"In {path}: {error}") from error
 
 
-#: The column of `var` that is True for the genes that every sample measured.
-MEASURED = "measured_in_all"
+def _array(element: Any) -> np.ndarray | None:
+    if getattr(element, "ndim", 0) != 2 or not hasattr(element, "dtype") or sp.issparse(element):
+        return None
+    return element if isinstance(element, np.ndarray) else read_elem(element)
+
+
+def sharing_text(var: pd.DataFrame) -> pd.DataFrame:
+    """A copy whose strings are shared, since hundreds of samples list the same genes."""
+
+    def shared(values: Any) -> np.ndarray:
+        each = [sys.intern(value) if type(value) is str else value for value in values.tolist()]
+        return np.array(each, object)
+
+    index = pd.Index(shared(var.index.astype(str)), object)
+    columns = dict(var.set_axis(index).items())
+    for name, column in columns.items():
+        if column.dtype.kind == "O":
+            columns[name] = pd.Series(shared(column), index, object)
+    return pd.DataFrame(columns, index)
+
+
+# The joined tables of cells and of genes.
 
 
 def joined_obs(
     samples: Sequence[Sample], tables: Sequence[pd.DataFrame], notes: list[str]
 ) -> pd.DataFrame:
+    """All cells' annotation, with their samples and the columns of the sample sheet."""
     codes = np.repeat(np.arange(len(samples)), [len(table) for table in tables])
     names = [sample.name for sample in samples]
     own = {
@@ -383,7 +368,7 @@ def joined_obs(
 
 
 def _joined(parts: list[pd.Series | None], lengths: list[int]) -> pd.Series:
-    """A sample without the column gets missing values."""
+    """Join one column of all samples, with missing values for a sample that lacks it."""
     if all(part is not None and part.dtype == getattr(parts[0], "dtype", None) for part in parts):
         column = pd.concat(parts, ignore_index=True)
         return storable(column) if column.dtype == object else column
@@ -395,7 +380,7 @@ def _joined(parts: list[pd.Series | None], lengths: list[int]) -> pd.Series:
 
 
 def storable(column: pd.Series) -> pd.Series:
-    """Objects in a type that a file can hold, with their missing values."""
+    """Convert a column of objects to a type that a file can hold, with its missing values."""
     kind, is_whole = pd.api.types.infer_dtype(column.dropna()), column.notna().all()
     if kind == "boolean":
         return column.astype(bool if is_whole else "boolean")
@@ -407,7 +392,7 @@ def storable(column: pd.Series) -> pd.Series:
 
 
 def measured_genes(tables: Sequence[pd.DataFrame], matching: Matching) -> np.ndarray:
-    """Genes x samples. An input that was itself joined may have measured only some of its own."""
+    """The genes x samples mask of what was measured. A joined input has such a mask of its own."""
     measured = np.zeros((len(matching.names), len(tables)), bool)
     for sample, (table, columns) in enumerate(zip(tables, matching.columns, strict=True)):
         measured[columns, sample] = table[MEASURED].to_numpy(bool) if MEASURED in table else True
@@ -417,7 +402,7 @@ def measured_genes(tables: Sequence[pd.DataFrame], matching: Matching) -> np.nda
 def joined_var(
     tables: Sequence[pd.DataFrame], matching: Matching, in_all: np.ndarray, notes: list[str]
 ) -> pd.DataFrame:
-    """Keeps the columns on which the samples agree, unlike each one's own statistics."""
+    """All genes' annotation: the columns on which the samples agree, unlike their statistics."""
     names = pd.Index(matching.names, object)
     distinct = {id(table): (table, at) for table, at in zip(tables, matching.columns, strict=True)}
     var = pd.DataFrame(index=pd.RangeIndex(len(names)))
@@ -447,7 +432,7 @@ def joined_var(
 def _merged(
     heading: str, tables: list[tuple[pd.DataFrame, np.ndarray]], n_genes: int
 ) -> tuple[Any, bool]:
-    """Each gene's first value, and whether all others equal it."""
+    """Each gene's first value in a column, and whether all other samples agree with it."""
     values, is_set, agree = np.full(n_genes, None), np.zeros(n_genes, bool), True
     for table, columns in tables:
         if heading in table:

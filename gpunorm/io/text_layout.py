@@ -1,4 +1,4 @@
-"""How a table of text is laid out: its lines, its separator, and what its headings say of it."""
+"""Parses a table of text: finds its separator, header and columns of labels, and reads its rows."""
 
 import io
 import re
@@ -7,28 +7,27 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain, islice, takewhile
+from pathlib import Path
 from statistics import median_high
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
+import scipy.sparse as sp
 
 from gpunorm.base.errors import InputError, listed
+from gpunorm.io import headings
+from gpunorm.io.inputs import BLOCK_ENTRIES, open_text, sparse_rows
 
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 MISSING = re.compile(r"|-|#?n/?a|nan|null|none", re.IGNORECASE)
-# Beyond this, a table with the headings of genes and of cells has a column a gene after all.
-MOST_COLUMNS_WHEN_LONG = 10
-
-
-# Lines of delimited text, which pandas splits into fields and numbers.
-
-
-#: In order of preference.
+#: The separators that are tried, in order of preference.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
-#: Stands as a field of its own after each line.
+#: This mark stands as a field of its own after each line, while the lines are split together.
 LINE_END = "\x1e"
+#: The layout is worked out from this many lines at the start.
+HEAD_LINES = 40
 
 
 class Line(NamedTuple):
@@ -36,61 +35,11 @@ class Line(NamedTuple):
     text: str
 
 
-def filled_lines(file: Iterable[str]) -> Iterator[Line]:
-    """Spreadsheets write an empty row as a run of separators."""
-    for number, text in enumerate(file, 1):
-        if "\0" in text:
-            raise InputError("It is not encoded as UTF-8, or is not text. Save it as UTF-8.")
-        if text.strip(' \t\n,;|"'):
-            yield Line(number, text.rstrip("\n"))
-
-
-def split(text: str, separator: str, **options: Any) -> np.ndarray:
-    """All fields as one column, since pandas takes long over each column of a wide table."""
-    column = pd.read_csv(
-        io.StringIO(text + separator),
-        sep="\0",
-        lineterminator=separator,
-        names=[0],
-        na_filter=False,
-        skip_blank_lines=separator == " ",
-        skipinitialspace=True,
-        low_memory=False,
-        **options,
-    )
-    return column[0].to_numpy()
-
-
-def table_of(lines: Sequence[Line], separator: str) -> tuple[np.ndarray, np.ndarray]:
-    """The lines' fields as text, filled up with empty ones; and each line's number of fields."""
-    text = separator.join(f"{line.text}{separator}{LINE_END}" for line in lines)
-    fields = np.array([], object)
-    with suppress(pd.errors.ParserError):
-        fields = split(text, separator, dtype=object)
-    is_end = fields == LINE_END
-    if is_end.sum() != len(lines):
-        unclosed = next((line for line in lines if line.text.count('"') % 2), lines[0])
-        raise InputError(f"A quote is not closed in line {unclosed.number}.")
-    widths = np.diff(np.flatnonzero(is_end), prepend=-1) - 1
-    table = np.full((len(lines), widths.max()), "", object)
-    table[np.arange(widths.max()) < widths[:, None]] = [field.strip() for field in fields[~is_end]]
-    return table, widths
-
-
-def fields_of(lines: Sequence[Line], separator: str) -> list[list[str]]:
-    """Without the empty fields at each line's end."""
-    table, _ = table_of(lines, separator)
-    return [list(row[: 1 + max(np.flatnonzero(row != ""), default=0)]) for row in table]
-
-
-# Works out from the first lines of a table its separator, its header and its label columns.
-
-
 @dataclass(frozen=True)
 class Layout:
     separator: str
     header_line: int
-    #: A heading for every column.
+    #: The headings of all columns.
     columns: list[str]
     #: The places of the columns that name or describe a row.
     labels: list[int]
@@ -100,10 +49,29 @@ class Layout:
         return sorted(set(range(len(self.columns))) - set(self.labels))
 
 
-def find_layout(head: list[Line], annotation: Collection[str] | None) -> Layout:
-    """`head` is the first lines that are not blank."""
+def parse_table(
+    path: Path, annotation: Sequence[str] | None
+) -> tuple[sp.csr_matrix, Layout, pd.DataFrame]:
+    """The counts, the layout and the columns of labels, whose index is the lines' numbers."""
+    with open_text(path) as file:
+        lines = (line for line in filled_lines(file) if not line.text.startswith("##"))
+        if not (head := list(islice(lines, HEAD_LINES))):
+            raise InputError("It is empty.")
+        layout = _find_layout(head, annotation)
+        body = (line for line in chain(head, lines) if line.number > layout.header_line)
+        height = max(BLOCK_ENTRIES // (len(layout.columns) + 16 * len(layout.labels)), 1)
+        parser = _RowParser(layout)
+        X = sparse_rows(map(parser.parse, iter(lambda: list(islice(body, height)), [])))
+    parser.check_marks()
+    labels = pd.concat(parser.labels).set_axis([layout.columns[p] for p in layout.labels], axis=1)
+    filled = (labels != "").any().to_numpy()
+    return X, layout, labels.loc[:, filled] if filled.any() else labels
+
+
+def _find_layout(head: list[Line], annotation: Collection[str] | None) -> Layout:
+    """Work out a table's layout from its first lines that are not blank."""
     separator = _separator(head[len(head) // 2 :][-5:])
-    rows = fields_of(head, separator)
+    rows = _fields_of(head, separator)
     # Of equally common widths, the last wins: R's header is one field short.
     widths = Counter(len(row) for row in rows[::-1] if row[1:] and any(map(_is_number, row)))
     width = widths.most_common(1)[0][0]
@@ -151,9 +119,10 @@ def _is_title(rows: list[list[str]], width: int) -> bool:
 
 
 def _headings(header: list[str], line: int, body: list[tuple[str, ...]]) -> list[str]:
+    """A heading for each column of the body, or an error if the header or the names are missing."""
     has_corner = _is_corner(header[0])
     # R leaves out the corner, and calls columns without names V1, V2 and so on.
-    is_whole = header[0] != "V1" and heads_names(header[0])
+    is_whole = header[0] != "V1" and headings.heads_names(header[0])
     if len(header) == len(body) - 1 and not (is_whole and _is_number(body[1][0])):
         header, has_corner = ["", *header], True
     if len(header) != len(body):
@@ -162,16 +131,14 @@ def _headings(header: list[str], line: int, body: list[tuple[str, ...]]) -> list
             f"{len(body):,}. Give every column a name."
         )
     pairs = zip(header[1:], body[1:], strict=True)
-    names = [
-        name for name, values in pairs if _is_number(values[0]) and not MISSING.fullmatch(name)
-    ]
+    names = [name for name, below in pairs if _is_number(below[0]) and not MISSING.fullmatch(name)]
     n_numbers = sum(map(_is_number, names))
     if n_numbers > len(names) / 2 and not (has_corner and len(set(names)) == len(names)):
         raise InputError(
             f"There is no header: line {line} holds numbers. Add a line that names the columns; "
             "if this is it, leave its first field empty."
         )
-    if all(map(_is_number, body[0])) and not (has_corner or COUNT.fullmatch(header[0])):
+    if all(map(_is_number, body[0])) and not (has_corner or headings.is_count(header[0])):
         raise InputError(
             f"The rows have no names: the first column, {header[0]!r}, holds numbers. Add a "
             "column of names; if this is it, call it 'id'."
@@ -182,30 +149,30 @@ def _headings(header: list[str], line: int, body: list[tuple[str, ...]]) -> list
 def _labels(
     columns: list[str], body: list[tuple[str, ...]], annotation: Collection[str] | None
 ) -> list[int]:
+    """The places of the columns that hold no counts."""
     if unknown := set(annotation or ()) - set(columns):
         raise InputError(
             f"`annotation` names {listed(sorted(unknown))}, which it has no column of."
         )
     places = range(len(columns))
     given = {place for place in places if columns[place] in (annotation or ())}
-    names_both = all(any(map(kind.fullmatch, columns)) for kind in (GENE, CELL))
-    if names_both and len(columns) <= MOST_COLUMNS_WHEN_LONG:
-        counts = [p for p in places if COUNT.fullmatch(columns[p]) and p not in given]
+    names_both = any(map(headings.names_genes, columns)) and any(map(headings.names_cells, columns))
+    if names_both and len(columns) <= headings.MOST_COLUMNS_WHEN_LONG:
+        counts = [p for p in places if headings.is_count(columns[p]) and p not in given]
         if len(counts) == 1:
             return [place for place in places if place not in counts]
 
     def is_label(place: int) -> bool:
         name, values = columns[place], body[place]
         # GC is also a gene, and so describes the rows only where they may be genes.
-        axis = axis_of_heading(columns[0])
+        axis = headings.axis_of_heading(columns[0])
         # Lengths and positions are seldom zero, unlike the counts of a cell called LN_GC.
         may_be_cell = 3 * sum(not value.strip("0.") for value in values if value) > len(values)
         is_known = (
-            (GENE_FACT.fullmatch(name) and axis != "cells" and not may_be_cell)
-            or (CELL_FACT.fullmatch(name) and axis != "genes")
-            or (EITHER.fullmatch(name) and len(values) > 3 and is_numbering(values))
-            or GENE.fullmatch(name)
-            or CELL.fullmatch(name)
+            (headings.describes_genes(name) and axis != "cells" and not may_be_cell)
+            or (headings.describes_cells(name) and axis != "genes")
+            or (headings.names_either(name) and len(values) > 3 and is_numbering(values))
+            or headings.names_an_axis(name)
         )
         if place == 0 or place in given or (annotation is None and is_known):
             return True
@@ -218,93 +185,159 @@ def _labels(
 
 
 def _is_corner(heading: str) -> bool:
-    return bool(EITHER.fullmatch(heading) or axis_of_heading(heading))
+    return bool(headings.names_either(heading) or headings.axis_of_heading(heading))
 
 
 def _is_number(field: str) -> bool:
     return NUMBER.fullmatch(field) is not None
 
 
-# What the headings and names in a table of counts say about it.
+class _RowParser:
+    """Turns batches of lines into blocks of counts, and keeps their labels."""
 
+    def __init__(self, layout: Layout) -> None:
+        self.labels: list[pd.DataFrame] = []
+        self._layout = layout
+        #: The first number with a point and with a comma, and the marks known to start decimals.
+        self._first_seen: dict[str, Line] = {}
+        self._decimal: set[str] = set()
 
-def _heading(pattern: str) -> re.Pattern[str]:
-    """In any case. A space in the pattern stands for any mark between words, or for none."""
-    return re.compile(rf"[#\s]*({pattern.replace(' ', '[-_. ]?')})", re.IGNORECASE)
+    def parse(self, lines: list[Line]) -> np.ndarray:
+        layout, separator = self._layout, self._layout.separator
+        # No number holds the separator, so the last counts can be cut off whatever is quoted.
+        n_first, firsts, lasts = layout.labels[-1] + 1, [], []
+        for number, text in lines:
+            text = text.rstrip(f" \t{separator}") if n_first < len(layout.columns) else text
+            first = text.rsplit(separator.strip(" ") or None, len(layout.columns) - n_first)[0]
+            firsts.append(Line(number, first))
+            lasts.append(text[len(first) + 1 :])
+        try:
+            table, widths = table_of(firsts, separator)
+        except InputError:  # as after cutting a quoted number in two
+            self._explain(lines)
+        if (widths < n_first).any() or (table[:, n_first:] != "").any():
+            self._explain(lines)
+        among_labels = table[:, [place for place in layout.counts if place < n_first]]
+        rows = [
+            separator.join([*some, last] if n_first < len(layout.columns) else some)
+            for some, last in zip(among_labels.tolist(), lasts, strict=True)
+        ]
+        if separator != ",":
+            self._find_marks(lines, rows)
+        counts = None
+        with suppress(ValueError):
+            numbers = _split(separator.join(rows), separator, decimal=self._mark)
+            counts = numbers.reshape(len(lines), len(layout.counts))
+        if counts is None or counts.dtype.kind not in "iuf" or not np.isfinite(counts).all():
+            self._explain(lines)
+        self.labels.append(pd.DataFrame(table[:, layout.labels], [line.number for line in lines]))
+        return counts
 
+    def check_marks(self) -> None:
+        """Refuse 1.234 and 1,234, unless other numbers of the table show what they mean."""
+        for mark, line in self._first_seen.items():
+            if mark not in self._decimal or (mark == "," and len(self._first_seen) > 1):
+                raise InputError(
+                    f"Line {line.number} has {line.text!r}, in which {mark!r} may group thousands "
+                    "or start decimals. Save the numbers without thousands separators; with commas "
+                    "between the columns, a point always starts decimals."
+                )
 
-_ID = "( (ids?|names?|symbols?|index|idx|num(ber)?|label))*"
-#: The headings of a column that names the genes, names the cells, or could do either.
-GENE = _heading(
-    rf"((ensembl|external|entrez|ncbi|hgnc|hugo|mgi) )?(genes?|features?|symbols?){_ID}"
-    rf"|(ensembl|entrez|hgnc|transcript|target|tracking|probe|var){_ID}|bioproduct"
-    r"|genes?[/\\]cells?"
-)
-CELL = _heading(
-    rf"(cells?|(cell )?(barcodes?|bc)|spots?|(bc )?wells?|nucleus|beads?|obs|entity|cb){_ID}"
-    r"|cells?[/\\]genes?"
-)
-EITHER = _heading(rf"(row|samples?|x|v1|no\.|id_ref|unnamed: 0(\.\d)?)?{_ID}")
-#: The headings of numbers that describe a gene or a cell.
-GENE_FACT = _heading(
-    r"([a-z]* ([a-z]+ )?length|pos|stop|(gene|exon) size|base mean|n cells|gene (id )?version"
-    r"|([a-z]+[-_.\s]|tx|cds|chrom)?(len|width|start|end|position|tss|strand)( pos(ition)?)?"
-    r"|(chr|chrom|chromosome|seqnames?)(.scaffold)?( name)?|tpm|[fr]pkm"
-    r"|([a-z]+[-_.%\s]+)*gc( (content|percent(age)?|pct|fraction|%))?)( (bp|kb)| \(.*\)|\.\.bp\.)?"
-)
-CELL_FACT = _heading(
-    rf"(fov|field of view|slide|tile|section|region|batch|plate|sample|donor|patient){_ID}"
-    rf"|((seurat )?clusters?|leiden|louvain|cell type|replicate|time point|day|age){_ID}"
-    r"|(cell |nucleus )?(area|volume|width|height)|size factors?|lib(rary)? size|(umap|t sne) \d"
-    r"|(center|centroid|global|local|min|max) [xyz]( .*)?|[xyz] (centroid|coord|global|local).*"
-    r"|[xyz][-_.\s](um|px|pos)|(array|image) (row|col)|pxl_.*|in tissue"
-    r"|n (counts?|features?|genes?|umis?)([-_.\s].*)?|total (counts|umis?|mrna.*)"
-    r"|(percent|pct)[-_.\s]\D.*"  # but pct-1 is a worm's gene
-)
-#: The headings of the counts in a table with a line for each gene of each cell.
-COUNT = _heading(r"(umi |mid |read )?counts?|(n )?umis?|n|freq|values?|(rsec adjusted )?molecules")
-TOTAL = _heading(r"(grand |row |col )?(totals?|sums?|mean|average)")
+    @property
+    def _mark(self) -> str:
+        return "," if "," in self._first_seen else "."
 
-BARCODE = re.compile(r"[ACGT]{12}")
-GENE_ID = re.compile(r"ENS[A-Z]*[GT]\d{6}|FBgn\d|WBGene\d|^ERCC[-._]\d{5}")
-COMMON_GENE = re.compile(r"actb|gapdh|malat1|b2m|mt-\w+|rp[ls]\d+|blank-\d+", re.IGNORECASE)
+    def _find_marks(self, lines: list[Line], rows: list[str]) -> None:
+        for (number, _), counts in zip(lines, rows, strict=True):
+            for mark in (each for each in ".," if each not in self._decimal and each in counts):
+                for value in re.findall(rf"(?<![\w.,])\d*[{mark}]\d+(?![\d.,])", counts):
+                    self._first_seen.setdefault(mark, Line(number, value))
+                    if not re.fullmatch(r"[1-9]\d{0,2}.\d{3}", value):
+                        self._decimal.add(mark)
+        if len(self._first_seen) > 1:
+            self.check_marks()
 
-
-def heads_names(heading: str) -> bool:
-    return any(kind.fullmatch(heading) for kind in (GENE, CELL, EITHER))
-
-
-def axis_of_heading(heading: str) -> str | None:
-    """Whether the column with this heading names or describes "genes" or "cells"."""
-    if EITHER.fullmatch(heading):
-        return None
-    if GENE.fullmatch(heading) or GENE_FACT.fullmatch(heading):
-        return "genes"
-    return "cells" if CELL.fullmatch(heading) or CELL_FACT.fullmatch(heading) else None
-
-
-def _axis_of_names(names: Sequence[str]) -> str | None:
-    for axis, pattern in ("genes", GENE_ID), ("cells", BARCODE):
-        if 2 * sum(bool(pattern.search(name)) for name in names) > len(names):
-            return axis
-    return "genes" if any(map(COMMON_GENE.fullmatch, names)) else None
-
-
-def has_cells_in_rows(heading: str, rows: Sequence[str], columns: Sequence[str]) -> bool | None:
-    """By the heading of the rows' names, and by the names. None if nothing shows it."""
-    findings = [(axis, f"the heading {heading!r}")] if (axis := axis_of_heading(heading)) else []
-    if axis := _axis_of_names(rows):
-        findings.append((axis, f"the names of the rows, such as {rows[0]!r},"))
-    if axis := _axis_of_names(columns):
-        other = "cells" if axis == "genes" else "genes"
-        findings.append((other, f"the names of the columns, such as {columns[0]!r},"))
-    evidence = dict(findings)
-    if len(evidence) > 1:
+    def _explain(self, lines: list[Line]) -> NoReturn:
+        """Raise an error that names the first wrong line or value."""
+        layout, places = self._layout, self._layout.counts
+        for (number, _), fields in zip(lines, _fields_of(lines, layout.separator), strict=True):
+            if len(fields) != len(layout.columns):
+                raise InputError(
+                    f"Line {number}, which starts with {fields[0][:40]!r}, has {len(fields):,} "
+                    f"fields, but the table has {len(layout.columns):,}. Fill in missing values "
+                    "and remove notes; if it is the last line, the file may be truncated."
+                )
+            values = [fields[place].replace(self._mark, ".") for place in places]
+            wrong = np.flatnonzero(~np.isfinite(pd.to_numeric(values, errors="coerce")))
+            if len(wrong) == len(values) > 1 and not any(map(MISSING.fullmatch, values)):
+                raise InputError(
+                    f"Line {number} holds text and no counts. Remove it; or if it is the header, "
+                    f"remove the title in line {layout.header_line}."
+                )
+            for place in (places[index] for index in wrong):
+                remedy = (
+                    "Write 0 where a gene was not seen"
+                    if MISSING.fullmatch(fields[place])
+                    else "Write plain numbers, and put columns of text first"
+                )
+                raise InputError(
+                    f"Line {number} has {fields[place][:40]!r} in the column "
+                    f"{layout.columns[place]!r}, which is not a number. {remedy}; or, if it holds "
+                    "no counts, name the column in annotation= (--annotation)."
+                )
         raise InputError(
-            f"By {evidence['cells']} its rows are cells, but by {evidence['genes']} they are "
-            "genes. Choose with cells_in_rows=True or False (--cells-in-rows or --genes-in-rows)."
+            f"Lines {lines[0].number} to {lines[-1].number} are not all plain numbers."
         )
-    return "cells" in evidence if evidence else None
+
+
+# Lines, fields and names, which the readers of mtx files and sample sheets also use.
+
+
+def filled_lines(file: Iterable[str]) -> Iterator[Line]:
+    """The lines that are not empty. Spreadsheets write an empty row as a run of separators."""
+    for number, text in enumerate(file, 1):
+        if "\0" in text:
+            raise InputError("It is not encoded as UTF-8, or is not text. Save it as UTF-8.")
+        if text.strip(' \t\n,;|"'):
+            yield Line(number, text.rstrip("\n"))
+
+
+def table_of(lines: Sequence[Line], separator: str) -> tuple[np.ndarray, np.ndarray]:
+    """The lines' fields as text, filled up with empty ones; and each line's number of fields."""
+    text = separator.join(f"{line.text}{separator}{LINE_END}" for line in lines)
+    fields = np.array([], object)
+    with suppress(pd.errors.ParserError):
+        fields = _split(text, separator, dtype=object)
+    is_end = fields == LINE_END
+    if is_end.sum() != len(lines):
+        unclosed = next((line for line in lines if line.text.count('"') % 2), lines[0])
+        raise InputError(f"A quote is not closed in line {unclosed.number}.")
+    widths = np.diff(np.flatnonzero(is_end), prepend=-1) - 1
+    table = np.full((len(lines), widths.max()), "", object)
+    table[np.arange(widths.max()) < widths[:, None]] = [field.strip() for field in fields[~is_end]]
+    return table, widths
+
+
+def _fields_of(lines: Sequence[Line], separator: str) -> list[list[str]]:
+    """Each line's fields as text, without the empty ones at its end."""
+    table, _ = table_of(lines, separator)
+    return [list(row[: 1 + max(np.flatnonzero(row != ""), default=0)]) for row in table]
+
+
+def _split(text: str, separator: str, **options: Any) -> np.ndarray:
+    """Split text into one column of fields, since pandas is slow over a wide table's columns."""
+    column = pd.read_csv(
+        io.StringIO(text + separator),
+        sep="\0",
+        lineterminator=separator,
+        names=[0],
+        na_filter=False,
+        skip_blank_lines=separator == " ",
+        skipinitialspace=True,
+        low_memory=False,
+        **options,
+    )
+    return column[0].to_numpy()
 
 
 def are_numbers(column: pd.Series) -> bool:
@@ -312,12 +345,12 @@ def are_numbers(column: pd.Series) -> bool:
 
 
 def are_names(column: pd.Series) -> bool:
-    """Names seldom repeat, unlike types, samples and chromosomes."""
+    """Whether a column can hold names, which seldom repeat, unlike types or chromosomes."""
     given = column[~column.isin(["", "NA"])]
     return 2 * given.nunique() > len(given)
 
 
 def is_numbering(values: Sequence[str]) -> bool:
-    """As pandas and R number the rows."""
+    """Whether the values count up from 0 or 1, as pandas and R number the rows."""
     first = int(values[0] == "1")
     return all(value == str(number) for number, value in enumerate(values, first))

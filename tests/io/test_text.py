@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import gpunorm as gn
-from gpunorm.io import text
+from gpunorm.io import text_layout
 
 CLEAN = "gene,c1,c2,c3\nACTB,1200,0,3\nNA,0,100000,1\nHLA-A,4,0,0\n"
 COUNTS = [[1200, 0, 4], [0, 100_000, 0], [3, 1, 0]]
@@ -147,7 +147,7 @@ def test_truncated_gzip(read):
 
 
 def test_a_large_table_is_never_dense(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_ENTRIES", 20_000)
+    monkeypatch.setattr(text_layout, "BLOCK_ENTRIES", 20_000)
     counts = np.random.default_rng(0).poisson(0.02, (1000, 1000))
     pd.DataFrame(counts).to_csv(tmp_path / "counts.csv")
     tracemalloc.start()

@@ -1,0 +1,95 @@
+"""What the headings and names in a table of text say about its rows and columns."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from gpunorm.base.errors import InputError
+
+#: Beyond this, a table with the headings of genes and of cells has a column a gene after all.
+MOST_COLUMNS_WHEN_LONG = 10
+
+
+def _matcher(pattern: str) -> Callable[[str], re.Match[str] | None]:
+    """A test for headings in any case. A space stands for any mark between words, or for none."""
+    return re.compile(rf"[#\s]*({pattern.replace(' ', '[-_. ]?')})", re.IGNORECASE).fullmatch
+
+
+_ID = "( (ids?|names?|symbols?|index|idx|num(ber)?|label))*"
+#: The headings of a column that names the genes, names the cells, or could do either.
+names_genes = _matcher(
+    rf"((ensembl|external|entrez|ncbi|hgnc|hugo|mgi) )?(genes?|features?|symbols?){_ID}"
+    rf"|(ensembl|entrez|hgnc|transcript|target|tracking|probe|var){_ID}|bioproduct"
+    r"|genes?[/\\]cells?"
+)
+names_cells = _matcher(
+    rf"(cells?|(cell )?(barcodes?|bc)|spots?|(bc )?wells?|nucleus|beads?|obs|entity|cb){_ID}"
+    r"|cells?[/\\]genes?"
+)
+names_either = _matcher(rf"(row|samples?|x|v1|no\.|id_ref|unnamed: 0(\.\d)?)?{_ID}")
+#: The headings of numbers that describe a gene or a cell.
+describes_genes = _matcher(
+    r"([a-z]* ([a-z]+ )?length|pos|stop|(gene|exon) size|base mean|n cells|gene (id )?version"
+    r"|([a-z]+[-_.\s]|tx|cds|chrom)?(len|width|start|end|position|tss|strand)( pos(ition)?)?"
+    r"|(chr|chrom|chromosome|seqnames?)(.scaffold)?( name)?|tpm|[fr]pkm"
+    r"|([a-z]+[-_.%\s]+)*gc( (content|percent(age)?|pct|fraction|%))?)( (bp|kb)| \(.*\)|\.\.bp\.)?"
+)
+describes_cells = _matcher(
+    rf"(fov|field of view|slide|tile|section|region|batch|plate|sample|donor|patient){_ID}"
+    rf"|((seurat )?clusters?|leiden|louvain|cell type|replicate|time point|day|age){_ID}"
+    r"|(cell |nucleus )?(area|volume|width|height)|size factors?|lib(rary)? size|(umap|t sne) \d"
+    r"|(center|centroid|global|local|min|max) [xyz]( .*)?|[xyz] (centroid|coord|global|local).*"
+    r"|[xyz][-_.\s](um|px|pos)|(array|image) (row|col)|pxl_.*|in tissue"
+    r"|n (counts?|features?|genes?|umis?)([-_.\s].*)?|total (counts|umis?|mrna.*)"
+    r"|(percent|pct)[-_.\s]\D.*"  # but pct-1 is a worm's gene
+)
+#: The headings of the counts in a table with a line for each gene of each cell.
+is_count = _matcher(
+    r"(umi |mid |read )?counts?|(n )?umis?|n|freq|values?|(rsec adjusted )?molecules"
+)
+is_total = _matcher(r"(grand |row |col )?(totals?|sums?|mean|average)")
+
+#: Names that show by themselves that they are those of cells, or of genes.
+BARCODE = re.compile(r"[ACGT]{12}")
+GENE_ID = re.compile(r"ENS[A-Z]*[GT]\d{6}|FBgn\d|WBGene\d|^ERCC[-._]\d{5}")
+COMMON_GENE = re.compile(r"actb|gapdh|malat1|b2m|mt-\w+|rp[ls]\d+|blank-\d+", re.IGNORECASE)
+
+
+def names_an_axis(heading: str) -> bool:
+    return bool(names_genes(heading) or names_cells(heading))
+
+
+def heads_names(heading: str) -> bool:
+    return bool(names_an_axis(heading) or names_either(heading))
+
+
+def axis_of_heading(heading: str) -> str | None:
+    """Whether the column with this heading names or describes "genes" or "cells"."""
+    if names_either(heading):
+        return None
+    if names_genes(heading) or describes_genes(heading):
+        return "genes"
+    return "cells" if names_cells(heading) or describes_cells(heading) else None
+
+
+def has_cells_in_rows(heading: str, rows: Sequence[str], columns: Sequence[str]) -> bool | None:
+    """Whether the rows are cells, by their heading and the names. None if nothing shows it."""
+    findings = [(axis, f"the heading {heading!r}")] if (axis := axis_of_heading(heading)) else []
+    if axis := _axis_of_names(rows):
+        findings.append((axis, f"the names of the rows, such as {rows[0]!r},"))
+    if axis := _axis_of_names(columns):
+        other = "cells" if axis == "genes" else "genes"
+        findings.append((other, f"the names of the columns, such as {columns[0]!r},"))
+    evidence = dict(findings)
+    if len(evidence) > 1:
+        raise InputError(
+            f"By {evidence['cells']} its rows are cells, but by {evidence['genes']} they are "
+            "genes. Choose with cells_in_rows=True or False (--cells-in-rows or --genes-in-rows)."
+        )
+    return "cells" in evidence if evidence else None
+
+
+def _axis_of_names(names: Sequence[str]) -> str | None:
+    for axis, pattern in ("genes", GENE_ID), ("cells", BARCODE):
+        if 2 * sum(bool(pattern.search(name)) for name in names) > len(names):
+            return axis
+    return "genes" if any(map(COMMON_GENE.fullmatch, names)) else None
