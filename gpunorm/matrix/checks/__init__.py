@@ -1,1 +1,7 @@
-"""The checks of input: that a matrix is whole, holds counts, and that these are of cells."""
+"""The checks of input, one a file, in the order in which they run.
+
+- `structure`: the offsets and indices of a sparse matrix are sound.
+- `counts`: its values are finite and not negative.
+- `normalized`: they have not been normalized, logged or scaled.
+- `droplets`: its barcodes are cells, and not mostly empty droplets.
+"""

@@ -1,4 +1,4 @@
-"""Recognizes a droplet matrix from which the empty droplets have not been removed.
+"""Checks that the empty droplets have been removed from a droplet matrix.
 
 The totals raise a suspicion. Only then is a sample read, to tell empty droplets, which all hold the
 same ambient RNA, from shallow cells, which differ as deep ones do.
@@ -13,20 +13,6 @@ import scipy.sparse
 from gpunorm.base.errors import InputError
 from gpunorm.base.settings import settings
 from gpunorm.matrix.counts import Counts, sample_of_genes
-
-N_SHALLOW, N_CELLS = 1000, 200
-# Empty droplets have less than this share of the cells' variation, by so many standard errors.
-SHARE_OF_VARIATION, STANDARD_ERRORS = 0.15, 2
-# A crowd below this total, and this many times below the cells, is empty unless its profiles show
-# otherwise. At a few counts they show nothing.
-SURELY_SHALLOW, SURE_GAP = 200, 15
-# Any other crowd must be shown to be empty. Droplets are loaded so that most get no cell; and their
-# genes' shares vary by under a seventh, which is this variance.
-EMPTY_PER_CELL, MOST_VARIATION = 3, 0.02
-
-
-# Finds, from the totals alone, crowds of shallow barcodes that might be empty droplets.
-
 
 # Barcodes are counted in twofold ranges of totals, at this many places for each doubling.
 STEPS = 8
@@ -43,74 +29,30 @@ HALF_WIDTHS, SHARE_OF_SHOULDER = 2.5, 0.2
 # reach this fraction of their depth. They need no peak where they are outnumbered by this much.
 SURE_SHARE, CELL_FRACTION, OVERWHELMING_MAJORITY = 0.1, 0.1, 50
 
-
-@dataclass(frozen=True)
-class Crowd:
-    #: Its barcodes have totals from `low` up to `high`. Those beyond would be the cells.
-    low: float
-    high: float
-    #: The median totals of both.
-    depth: float
-    depth_of_cells: float
-    #: Whether the cells stand apart, and are no mere shoulder of the crowd.
-    apart: bool
-
-
-def suspect_crowds(totals: np.ndarray) -> Iterator[Crowd]:
-    """The deepest first, since a raw matrix has stray barcodes far below its empty droplets."""
-    totals = totals[totals > 0]
-    if (totals >= LEAST_COUNTS_OF_CELLS).sum() < FEWEST_CELLS:
-        return
-    ascending = np.sort(totals)
-    for low, high, apart in (*reversed(list(_peaks(ascending))), *_outnumbering(ascending)):
-        first, end = np.searchsorted(ascending, [low, high])
-        crowd, cells = ascending[first:end], ascending[end:]
-        if not (crowd.size and FEWEST_CELLS <= len(cells) <= end):
-            continue
-        depth, of_cells = float(np.median(crowd)), float(np.median(cells))
-        deep_enough = of_cells >= max(LEAST_GAP * depth, LEAST_COUNTS_OF_CELLS)
-        if deep_enough and depth <= MOST_COUNTS_WHEN_EMPTY:
-            yield Crowd(low, high, depth, of_cells, apart)
+# The sample has up to this many barcodes of a suspect crowd, and of the cells. Too few say nothing.
+N_SHALLOW, N_CELLS, FEWEST_BARCODES = 1000, 200, 5
+# Barcodes are compared with this many neighbours, since joined samples differ in their ambient RNA.
+NEIGHBOURS = 50
+# A few small cells among empty droplets must not decide, so this share of the highest variations
+# is capped, though not below what so many pairs of like molecules give.
+TRIMMED, FEW_PAIRS = 0.05, 3
+# Empty droplets have less than this share of the cells' variation, by so many standard errors.
+SHARE_OF_VARIATION, STANDARD_ERRORS = 0.15, 2
+# A crowd below this total, and this many times below the cells, is empty unless its profiles show
+# otherwise. At a few counts they show nothing.
+SURELY_SHALLOW, SURE_GAP = 200, 15
+# Any other crowd must be shown to be empty. Droplets are loaded so that most get no cell; and their
+# genes' shares vary by under a seventh, which is this variance.
+EMPTY_PER_CELL, MOST_VARIATION = 3, 0.02
 
 
-def _peaks(ascending: np.ndarray) -> Iterator[tuple[float, float, bool]]:
-    """The bounds of each peak that has something above it, and whether that is another peak."""
-    centres = 2 ** np.arange(np.log2(max(ascending[0], 1)), np.log2(ascending[-1]) + 1, 1 / STEPS)
-    heights = np.diff(np.searchsorted(ascending, np.outer(centres, [0.5**0.5, 2**0.5]))).ravel()
-    low, top, bottom = 0.0, 0, 0
-    for place, height in enumerate(heights):
-        if _is_well_below(heights[bottom], min(height, heights[top])):
-            floor = bottom + np.flatnonzero(heights[bottom:place] == heights[bottom])
-            valley = float(centres[floor[len(floor) // 2]])
-            yield low, valley, True
-            low, top, bottom = valley, place, place
-        elif height > heights[top]:
-            top = bottom = place
-        elif height < heights[bottom]:
-            bottom = place
-    half_width = np.argmax(heights[top:] <= heights[top] / 2) / STEPS
-    end = float(centres[top] * 2 ** (HALF_WIDTHS * half_width))
-    if ascending[ascending >= end].sum() >= SHARE_OF_SHOULDER * ascending.sum():
-        yield low, end, False
-
-
-def _is_well_below(few: int, many: int) -> bool:
-    return bool(
-        few < VALLEY_SHARE * many and many - few > VALLEY_STANDARD_ERRORS * np.sqrt(many + few)
-    )
-
-
-def _outnumbering(ascending: np.ndarray) -> Iterator[tuple[float, float, bool]]:
-    molecules = np.cumsum(ascending)
-    sure = min(np.searchsorted(molecules, (1 - SURE_SHARE) * molecules[-1]), len(ascending) - 1)
-    threshold = float(CELL_FRACTION * ascending[sure])
-    n_below = np.searchsorted(ascending, threshold)
-    if n_below >= OVERWHELMING_MAJORITY * (len(ascending) - n_below):
-        yield 0.0, threshold, True
+def refuse_empty_droplets(counts: Counts) -> None:
+    if description := describe_empty_droplets(counts):
+        raise InputError(description)
 
 
 def describe_empty_droplets(counts: Counts) -> str | None:
-    """What shows them, and the remedy; or None. Barcodes without any counts do no harm."""
+    """A message on the empty droplets, or None. Barcodes without any counts do no harm."""
     # The test rests on the noise of counts, which values that are only assumed to be so may lack.
     if settings.assume_cells or settings.assume_counts:
         return None
@@ -135,54 +77,93 @@ def _description(counts: Counts) -> str | None:
     )
 
 
+@dataclass(frozen=True)
+class Crowd:
+    #: The crowd's shallow barcodes have totals from `low` up to `high`. Beyond lie the cells.
+    low: float
+    high: float
+    #: The median totals of the crowd, and of the cells.
+    depth: float
+    depth_of_cells: float
+    #: Whether the cells stand apart, and are no mere shoulder of the crowd.
+    apart: bool
+
+
+def suspect_crowds(totals: np.ndarray) -> Iterator[Crowd]:
+    """Yield the crowds of shallow barcodes that, by their totals, might be empty droplets.
+
+    The deepest comes first, since a raw matrix has stray barcodes far below its empty droplets.
+    """
+    totals = totals[totals > 0]
+    if (totals >= LEAST_COUNTS_OF_CELLS).sum() < FEWEST_CELLS:
+        return
+    ascending = np.sort(totals)
+    for low, high, apart in (*reversed(list(_peaks(ascending))), *_outnumbering(ascending)):
+        first, end = np.searchsorted(ascending, [low, high])
+        crowd, cells = ascending[first:end], ascending[end:]
+        if not (crowd.size and FEWEST_CELLS <= len(cells) <= end):
+            continue
+        depth, of_cells = float(np.median(crowd)), float(np.median(cells))
+        deep_enough = of_cells >= max(LEAST_GAP * depth, LEAST_COUNTS_OF_CELLS)
+        if deep_enough and depth <= MOST_COUNTS_WHEN_EMPTY:
+            yield Crowd(low, high, depth, of_cells, apart)
+
+
+def _peaks(ascending: np.ndarray) -> Iterator[tuple[float, float, bool]]:
+    """The bounds of each peak that has something above it, and whether that is another peak."""
+    centres = 2 ** np.arange(np.log2(max(ascending[0], 1)), np.log2(ascending[-1]) + 1, 1 / STEPS)
+    heights = np.diff(np.searchsorted(ascending, np.outer(centres, [0.5**0.5, 2**0.5]))).ravel()
+    low, top, bottom = 0.0, 0, 0
+    for place, height in enumerate(heights):
+        few, many = heights[bottom], min(height, heights[top])
+        if few < VALLEY_SHARE * many and many - few > VALLEY_STANDARD_ERRORS * np.sqrt(many + few):
+            floor = bottom + np.flatnonzero(heights[bottom:place] == heights[bottom])
+            valley = float(centres[floor[len(floor) // 2]])
+            yield low, valley, True
+            low, top, bottom = valley, place, place
+        elif height > heights[top]:
+            top = bottom = place
+        elif height < heights[bottom]:
+            bottom = place
+    half_width = np.argmax(heights[top:] <= heights[top] / 2) / STEPS
+    end = float(centres[top] * 2 ** (HALF_WIDTHS * half_width))
+    if ascending[ascending >= end].sum() >= SHARE_OF_SHOULDER * ascending.sum():
+        yield low, end, False
+
+
+def _outnumbering(ascending: np.ndarray) -> Iterator[tuple[float, float, bool]]:
+    """The bounds of the shallow barcodes, if they outnumber the sure cells overwhelmingly."""
+    molecules = np.cumsum(ascending)
+    sure = min(np.searchsorted(molecules, (1 - SURE_SHARE) * molecules[-1]), len(ascending) - 1)
+    threshold = float(CELL_FRACTION * ascending[sure])
+    n_below = np.searchsorted(ascending, threshold)
+    if n_below >= OVERWHELMING_MAJORITY * (len(ascending) - n_below):
+        yield 0.0, threshold, True
+
+
 def _is_empty(counts: Counts, crowd: Crowd) -> bool:
     totals = counts.totals
     # The deeper half of the crowd says the most.
     shallow = np.flatnonzero((totals >= crowd.depth) & (totals < crowd.high))
-    (of_crowd, error), (of_cells, error_of_cells) = (
-        profile_variation(sample_of_genes(counts, barcodes, most), crowd.depth)
-        for barcodes, most in (
-            (shallow, N_SHALLOW),
-            (np.flatnonzero(totals >= crowd.high), N_CELLS),
-        )
-    )
+    cells, depth = np.flatnonzero(totals >= crowd.high), crowd.depth
+    of_crowd, error = profile_variation(sample_of_genes(counts, shallow, N_SHALLOW), depth)
+    of_cells, error_of_cells = profile_variation(sample_of_genes(counts, cells, N_CELLS), depth)
     excess = of_crowd - SHARE_OF_VARIATION * of_cells
     doubt = STANDARD_ERRORS * np.hypot(error, SHARE_OF_VARIATION * error_of_cells)
-    if (
-        crowd.apart
-        and crowd.depth < SURELY_SHALLOW
-        and crowd.depth_of_cells >= SURE_GAP * crowd.depth
-    ):
+    if crowd.apart and depth < SURELY_SHALLOW and crowd.depth_of_cells >= SURE_GAP * depth:
         return bool(excess <= doubt)
     # Cells of one kind also vary little beside a mixture of kinds, so more must agree.
-    n_cells = np.count_nonzero(totals >= crowd.high)
-    outnumbered = np.count_nonzero(totals) - n_cells >= EMPTY_PER_CELL * n_cells
+    outnumbered = np.count_nonzero(totals) - len(cells) >= EMPTY_PER_CELL * len(cells)
     uniform = of_crowd <= MOST_VARIATION + STANDARD_ERRORS * error
     return bool(outnumbered and uniform and excess < -doubt)
 
 
-def refuse_empty_droplets(counts: Counts) -> None:
-    if description := describe_empty_droplets(counts):
-        raise InputError(description)
-
-
-# How much barcodes differ in their profiles, beyond the chance of drawing molecules.
-# Two molecules of one barcode are more often of the same gene than two of different barcodes. That
-# excess is the same at any depth, and is 0 where all barcodes draw from one profile.
-
-
-# Barcodes are compared with this many neighbours in the matrix, since joined samples each have
-# their own ambient RNA.
-NEIGHBOURS = 50
-# A few small cells among empty droplets must not decide, so the highest values are capped.
-TRIMMED, FEW_PAIRS = 0.05, 3
-FEWEST_BARCODES = 5
-
-
 def profile_variation(sample: scipy.sparse.csr_matrix, depth: float) -> tuple[float, float]:
-    """The squared relative spread of the genes' shares, and its standard error.
+    """The squared relative spread of the genes' shares between barcodes, and its standard error.
 
-    Genes that a barcode of this `depth` rarely holds count less.
+    Two molecules of one barcode are more often of the same gene than two of different barcodes.
+    That excess is the same at any depth, and is 0 where all barcodes draw from one profile. Genes
+    that a barcode of this `depth` rarely holds count less.
     """
     sample = sample.rint()
     sample = sample[sample.sum(axis=1).A1 >= 2]

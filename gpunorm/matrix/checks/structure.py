@@ -7,13 +7,14 @@ import numpy as np
 from gpunorm.base.errors import InputError
 from gpunorm.device import Array, Device
 
+#: A message calls the damaged matrix this, unless the caller knows a better name.
 MATRIX = "The sparse matrix"
 
 
 def check_sparse(matrix: Any, home: Device, *, column_indices: bool = True) -> np.ndarray | None:
-    """Without `column_indices`, the int32 ones of a CSR matrix are left to a later pass.
+    """Check a matrix in any format. A CSR matrix's offsets are returned, on the host.
 
-    Returns a CSR matrix's offsets, which have been brought to the host.
+    Without `column_indices`, the int32 ones of a CSR matrix are left to a later pass.
     """
     (n_rows, n_columns), offsets = matrix.shape, None
     if matrix.format == "coo":
