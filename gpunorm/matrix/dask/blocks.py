@@ -12,7 +12,6 @@ from uuid import uuid4
 import dask.array.core as da
 import numpy as np
 import scipy.sparse
-from dask.array.core import Array
 from dask.core import flatten
 from dask.task_spec import Alias, Task, TaskRef
 
@@ -26,14 +25,45 @@ from gpunorm.matrix.disk.packed import Spool
 from gpunorm.matrix.memory import as_csr
 
 # Runs depend on the array alone, not on the workers, so that sums repeat exactly.
-LEAST_RUNS = 16
-MOST_CELLS_IN_RUN = 10_000
+LEAST_RUNS, MOST_CELLS_IN_RUN = 16, 10_000
 
 
 def checked_with_known_shape(array: da.Array) -> da.Array:
-    """Filtering by a lazy mask leaves the number of cells unknown."""
-    check_files_of(array)
+    """Check the files behind an array, and count its cells if a lazy filter left them unknown."""
+    for layer in getattr(array.__dask_graph__(), "layers", {}).values():
+        for argument, _ in getattr(layer, "indices", ()):
+            if found := lazily_read_from(argument):
+                _check_stored(*found)
     return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
+
+
+def _check_stored(place: Any, name: str) -> None:
+    """Check what no block shows: anndata reads a lost file as zeros, and drops stray indices."""
+    if is_sparse_on_disk(place):
+        checked_offsets(place.group, indices=True)
+    elif isinstance(place, PathLike | str):
+        import h5py
+
+        with reading(), h5py.File(place) as file:
+            if isinstance(file[name], h5py.Group):
+                checked_offsets(file[name], indices=True)
+
+
+def as_graph(array: Any) -> da.Array:
+    """A plain graph for an array, whose keys under `array.query-planning` change with the plan."""
+    if isinstance(array, da.Array):
+        return array
+    planned = array.optimize()
+    name = next(flatten(planned.__dask_keys__()))[0]
+    return da.Array(dict(planned.__dask_graph__()), name, planned.chunks, meta=array._meta)
+
+
+def like(given: Any, result: da.Array) -> Any:
+    """The result as the kind of array that was given: a plain graph, or an expression."""
+    if isinstance(given, da.Array):
+        return result
+    from_graph, keys = given.__dask_postpersist__()[0], list(flatten(result.__dask_keys__()))
+    return from_graph(dict(result.dask), result._meta, result.chunks, keys, "gpunorm")
 
 
 def in_row_blocks(array: da.Array) -> da.Array:
@@ -42,13 +72,19 @@ def in_row_blocks(array: da.Array) -> da.Array:
     if not hasattr(array._meta, "tocsr"):
         return array.rechunk({0: "auto", 1: -1})
     # Taking rows from a CSC block would scan all of it each time.
-    array = array.map_blocks(checked_csr, meta=array._meta.tocsr())
+    array = array.map_blocks(_checked_csr, meta=array._meta.tocsr())
     # A cluster's default method, peer to peer, cannot handle sparse blocks.
     return array.rechunk({0: _cells_in_run(array), 1: -1}, method="tasks")
 
 
+def _checked_csr(block: Any) -> Any:
+    home = device_holding(block, CpuDevice())
+    check_sparse(block, home)
+    return as_csr(block, home)
+
+
 def block_cells(array: da.Array) -> dict[Any, slice]:
-    """The key and the cells of each block that has any."""
+    """The key and the cells of each block that has any cells."""
     offsets = offsets_of(np.array(array.chunks[0])).tolist()
     return {
         (array.name, index, 0): slice(offsets[index], offsets[index + 1])
@@ -59,7 +95,7 @@ def block_cells(array: da.Array) -> dict[Any, slice]:
 @dataclass(frozen=True)
 class Run:
     cells: slice
-    #: As a task's argument, this becomes a block or `_Unread`. See `blocks_of`.
+    #: A task that is given this gets the run's blocks from it with `blocks_of`.
     argument: Any
 
 
@@ -105,82 +141,31 @@ def _cells_in_run(array: da.Array) -> int:
     return min(-(-int(array.shape[0]) // LEAST_RUNS), MOST_CELLS_IN_RUN)
 
 
-def checked_csr(block: Any) -> Any:
-    home = device_holding(block, CpuDevice())
-    check_sparse(block, home)
-    return as_csr(block, home)
-
-
-# Checks the sparse matrices in files from which anndata's lazy arrays read.
-# Their blocks show no damage: anndata reads a lost file as zeros, and drops stray indices.
-
-
-def check_files_of(array: da.Array) -> None:
-    for place, name in _readers_in(array):
-        if is_sparse_on_disk(place):
-            checked_offsets(place.group, indices=True)
-        elif isinstance(place, PathLike | str):
-            import h5py
-
-            with reading(), h5py.File(place) as file:
-                if isinstance(file[name], h5py.Group):
-                    checked_offsets(file[name], indices=True)
-
-
-def _readers_in(array: da.Array) -> Iterator[tuple[Any, ...]]:
-    for layer in getattr(array.__dask_graph__(), "layers", {}).values():
-        arguments = (argument for argument, _ in getattr(layer, "indices", ()))
-        yield from filter(None, map(lazily_read_from, arguments))
-
-
-# Under `array.query-planning`, a Dask array is an expression, whose keys change as it is planned.
-# gpunorm works on plain graphs, and converts on the way in and out.
-
-
-def as_graph(array: Any) -> Array:
-    if isinstance(array, Array):
-        return array
-    planned = array.optimize()
-    name = next(flatten(planned.__dask_keys__()))[0]
-    return Array(dict(planned.__dask_graph__()), name, planned.chunks, meta=array._meta)
-
-
-def like(given: Any, result: Array) -> Any:
-    """The result as the kind of array that was given."""
-    if isinstance(given, Array):
-        return result
-    from_graph, keys = given.__dask_postpersist__()[0], list(flatten(result.__dask_keys__()))
-    return from_graph(dict(result.dask), result._meta, result.chunks, keys, "gpunorm")
-
-
-# Recuts an array of column blocks by cell, through a scratch file.
-# Dask's own rechunking holds all blocks at once, and without a cluster it cannot spill them.
-
-
 def through_scratch(array: da.Array, in_rows: da.Array) -> da.Array:
-    """The same as `in_rows`, which is `array` rechunked. Holds one old block at a time."""
+    """Make `in_rows`, which is `array` recut by cell, through a scratch file, a block at a time.
+
+    Dask's own rechunking holds all blocks at once, and without a cluster it cannot spill them.
+    """
     old, new = (offsets_of(np.array(each.chunks[0])) for each in (array, in_rows))
     spool = Spool(np.uint16, in_memory=0)
     stored = [_StoredBlock(spool) for _ in in_rows.chunks[0]]
     blocks = array.to_delayed(optimize_graph=False)
     with progress("Cutting by cell", blocks.size, "blocks") as advance:
-        for (band, _), block in np.ndenumerate(blocks):
-            _deal(block.compute(scheduler="synchronous"), band, new - old[band], stored)
+        for (band, _), delayed in np.ndenumerate(blocks):
+            block = delayed.compute(scheduler="synchronous")
+            block = _checked_csr(block) if scipy.sparse.issparse(block) else block
+            bounds = np.clip(new - old[band], 0, block.shape[0])
+            for index in np.flatnonzero(np.diff(bounds)):
+                stored[index].add(band, block[bounds[index] : bounds[index + 1]])
+            del block  # before the next one is read
             advance(1)
     name = f"by_cell-{uuid4().hex}"
     tasks = {(name, index, 0): Task((name, index, 0), each) for index, each in enumerate(stored)}
     return da.Array(tasks, name, in_rows.chunks, meta=in_rows._meta)
 
 
-def _deal(block: Any, band: int, bounds: np.ndarray, stored: list["_StoredBlock"]) -> None:
-    block = checked_csr(block) if scipy.sparse.issparse(block) else block
-    bounds = np.clip(bounds, 0, block.shape[0])
-    for index in np.flatnonzero(np.diff(bounds)):
-        stored[index].add(band, block[bounds[index] : bounds[index + 1]])
-
-
 class _StoredBlock:
-    """Calling it reads the block."""
+    """A new block, whose pieces lie in the scratch file. Calling it reads and joins them."""
 
     def __init__(self, spool: Spool) -> None:
         self._spool = spool

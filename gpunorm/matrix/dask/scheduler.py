@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import Context, copy_context
 from functools import cached_property
 from typing import Any
@@ -22,70 +21,9 @@ from gpunorm.device import Device
 from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.matrix.disk.budget import Budget
 
-
-class Graph:
-    """The tasks of one pass, named after the current step for Dask's dashboard."""
-
-    def __init__(self, device: Device, threads: int = 1) -> None:
-        self._device = device
-        self.tasks: dict[Any, Any] = {}
-        self._prefix = current_step().lower().replace(" ", "_")
-        self._token, self._threads = uuid4().hex, threads
-
-    def name(self, step: str) -> str:
-        return f"{self._prefix}_{step}-{self._token}"
-
-    def share(self, function: Callable[..., Any]) -> TaskRef:
-        """A function for `call`, sent to each worker once with all that it refers to."""
-        key = self.name(f"function{len(self.tasks)}")
-        self.tasks[key] = DataNode(key, _Parcel(function, self._device))
-        return TaskRef(key)
-
-    def call(self, key: Any, shared: TaskRef, *arguments: Any) -> TaskRef:
-        return self.add(key, _call, shared, self._threads, *arguments)
-
-    def add(self, key: Any, function: Callable[..., Any], *arguments: Any) -> TaskRef:
-        self.tasks[key] = Task(key, function, *arguments)
-        return TaskRef(key)
-
-
-class _Parcel:
-    """Stays pickled until it is used, so that a scheduler needs no GPU for the arrays in it."""
-
-    #: Within one process, a task takes its caller's settings and GPU. Other processes have theirs.
-    context = Context()
-    gpu_number: int | None = None
-
-    def __init__(self, function: Callable[..., Any], device: Device) -> None:
-        self.contents = function, device
-        self.context, self.gpu_number = copy_context(), device.current_number()
-
-    @cached_property
-    def contents(self) -> tuple[Callable[..., Any], Device]:
-        return cloudpickle.loads(self.pickled)
-
-    @cached_property
-    def pickled(self) -> bytes:
-        return cloudpickle.dumps(self.contents)
-
-    def __getstate__(self) -> dict[str, bytes]:
-        return {"pickled": self.pickled}
-
-
-def _call(parcel: _Parcel, threads: int, *arguments: Any) -> Any:
-    function, device = parcel.contents
-    with _thread_limit(threads), single_threaded_blas(), device.in_use(parcel.gpu_number):
-        return parcel.context.copy().run(function, *arguments)
-
-
-@contextmanager
-def _thread_limit(threads: int) -> Iterator[None]:
-    previous = numba.get_num_threads()  # a setting of the calling thread alone
-    numba.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        numba.set_num_threads(previous)
+# A worker pauses when its memory is nearly full, and goes on if it can spill some to disk.
+LONGEST_PAUSE_SECONDS, POLL_SECONDS = 20, 1
+REMEDY = "Raise the workers' --memory-limit, lower their --nthreads, or use blocks of fewer cells."
 
 
 class Scheduler:
@@ -105,7 +43,7 @@ class Scheduler:
         self.gathering_bytes = Budget.current().kept
 
         self.is_in_process = self._get in (dask.threaded.get, dask.get)
-        self._client = current_client()
+        self._client = _current_client()
         if self._client is not None:
             self._fit_cluster(self._client)
         elif self._get is dask.threaded.get:
@@ -133,30 +71,76 @@ class Scheduler:
     def compute(self, tasks: dict[Any, Any], results: list[TaskRef]) -> list[Any]:
         keys = [result.key for result in results]
         if self._client is not None:
-            return results_of(self._client, self._client.get(tasks, keys, sync=False))
+            return _results_of(self._client, self._client.get(tasks, keys, sync=False))
         return list(self._get(tasks, keys, **self._options))
 
 
-# Waits for a cluster's results, and not for ever.
+class Graph:
+    """The tasks of one pass, named after the current step for Dask's dashboard."""
+
+    def __init__(self, device: Device, threads: int = 1) -> None:
+        self._device = device
+        self.tasks: dict[Any, Any] = {}
+        self._prefix = current_step().lower().replace(" ", "_")
+        self._token, self._threads = uuid4().hex, threads
+
+    def name(self, step: str) -> str:
+        return f"{self._prefix}_{step}-{self._token}"
+
+    def share(self, function: Callable[..., Any]) -> TaskRef:
+        """Add a function for `call`, which is sent to each worker once with all it refers to."""
+        key = self.name(f"function{len(self.tasks)}")
+        self.tasks[key] = DataNode(key, _Parcel(function, self._device))
+        return TaskRef(key)
+
+    def call(self, key: Any, shared: TaskRef, *arguments: Any) -> TaskRef:
+        return self.add(key, _call, shared, self._threads, *arguments)
+
+    def add(self, key: Any, function: Callable[..., Any], *arguments: Any) -> TaskRef:
+        self.tasks[key] = Task(key, function, *arguments)
+        return TaskRef(key)
 
 
-# A worker pauses when its memory is nearly full, and goes on if it can spill some to disk.
-LONGEST_PAUSE_SECONDS, POLL_SECONDS = 20, 1
-REMEDY = "Raise the workers' --memory-limit, lower their --nthreads, or use blocks of fewer cells."
+class _Parcel:
+    """A function that stays pickled until it is used, so that a scheduler needs no GPU for it."""
+
+    #: Within one process, a task takes its caller's settings and GPU. Other processes have theirs.
+    context = Context()
+    gpu_number: int | None = None
+
+    def __init__(self, function: Callable[..., Any], device: Device) -> None:
+        self.contents = function, device
+        self.context, self.gpu_number = copy_context(), device.current_number()
+
+    @cached_property
+    def contents(self) -> tuple[Callable[..., Any], Device]:
+        return cloudpickle.loads(self.pickled)
+
+    @cached_property
+    def pickled(self) -> bytes:
+        return cloudpickle.dumps(self.contents)
+
+    def __getstate__(self) -> dict[str, bytes]:
+        return {"pickled": self.pickled}
 
 
-def current_client() -> Any:
-    """None without a cluster."""
-    client = getattr(get_scheduler(), "__self__", None)
-    return client if hasattr(client, "scheduler_info") else None
+def _call(parcel: _Parcel, threads: int, *arguments: Any) -> Any:
+    function, device = parcel.contents
+    previous = numba.get_num_threads()  # a setting of the calling thread alone
+    numba.set_num_threads(threads)
+    try:
+        with single_threaded_blas(), device.in_use(parcel.gpu_number):
+            return parcel.context.copy().run(function, *arguments)
+    finally:
+        numba.set_num_threads(previous)
 
 
 def computed_blocks(array: Any) -> Iterator[Any]:
-    """On the host. As many are computed at a time as the budget has room for."""
-    remaining, at_a_time, client = list(array.to_delayed().ravel()), 1, current_client()
+    """An array's blocks on the host, computed as many at a time as the budget has room for."""
+    remaining, at_a_time, client = list(array.to_delayed().ravel()), 1, _current_client()
     while remaining:
         wanted, remaining = remaining[:at_a_time], remaining[at_a_time:]
-        found = results_of(client, client.compute(wanted)) if client else dask.compute(*wanted)
+        found = _results_of(client, client.compute(wanted)) if client else dask.compute(*wanted)
         blocks = [block.get() if hasattr(block, "get") else block for block in found]
         blocks = [block.tocsr() if issparse(block) else block for block in blocks]
         largest = max(2 * each.data.nbytes if issparse(each) else each.nbytes for each in blocks)
@@ -164,7 +148,14 @@ def computed_blocks(array: Any) -> Iterator[Any]:
         yield from blocks
 
 
-def results_of(client: Any, futures: list[Any]) -> list[Any]:
+def _current_client() -> Any:
+    """The client of the current cluster, or None without one."""
+    client = getattr(get_scheduler(), "__self__", None)
+    return client if hasattr(client, "scheduler_info") else None
+
+
+def _results_of(client: Any, futures: list[Any]) -> list[Any]:
+    """Wait for a cluster's results, but not for ever where its workers lack memory."""
     from distributed import KilledWorker, wait
 
     last_work = time.monotonic()
@@ -192,7 +183,7 @@ def results_of(client: Any, futures: list[Any]) -> list[Any]:
 
 
 def _stalled_workers(client: Any) -> list[str]:
-    """Those that have paused, if no worker is computing."""
+    """The addresses of the workers that have paused, if no worker is computing."""
     workers = client.scheduler_info(n_workers=-1)["workers"]
     if any(each["metrics"].get("task_counts", {}).get("executing") for each in workers.values()):
         return []

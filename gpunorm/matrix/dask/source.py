@@ -1,6 +1,11 @@
-"""The operations of `Source` as Dask graphs."""
+"""The operations of `Source` as Dask graphs.
 
-from collections.abc import Callable, Iterable, Iterator
+Each task opens its blocks as sources in memory, and runs the same operation on them. To bring a
+group's cells together, consecutive groups form a bundle, which one task works on. In a pass over
+the counts, each run of blocks is cut into a piece for as many bundles as the memory holds.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -11,45 +16,39 @@ import dask.array.core as da
 import numpy as np
 import scipy.sparse
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import TaskRef
+from dask.task_spec import List, TaskRef
 
 from gpunorm.base.errors import if_too_large
 from gpunorm.base.slices import offsets_of, slices_of, slices_within
 from gpunorm.device import Device, device_holding
-from gpunorm.matrix.dask.blocks import (
-    as_graph,
-    block_cells,
-    blocks_of,
-    in_row_blocks,
-    like,
-    plan_runs,
-    through_scratch,
-)
+from gpunorm.matrix.dask import blocks
 from gpunorm.matrix.dask.scheduler import Graph, Scheduler, computed_blocks
 from gpunorm.matrix.opening import may_have_duplicates
 from gpunorm.matrix.rows import Rows, narrowed, value_dtype
 from gpunorm.matrix.source import CellArrays, RowFunction, Source, members_of
 
+#: A sum is a tree of tasks, each of which adds up this many terms.
 TERMS_IN_SUM = 4
-# Several bundles a thread even out the load, but each costs a task for every run.
-BUNDLES_PER_SLOT = 4
-LARGEST_BUNDLE_BYTES = 128 << 20
+#: Several bundles a thread even out the load, but each costs a task for every run.
+BUNDLES_PER_SLOT, LARGEST_BUNDLE_BYTES = 4, 128 << 20
+#: Rows in host memory, where a worker can spill them: stretches of (values, genes, row lengths).
+Piece: TypeAlias = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
 class DaskSource(Source):
-    """`as_source(block, device)` gives the source for a block in memory."""
+    """The rows of a Dask array. `as_source(block, device)` opens a block in memory."""
 
     is_streamed = True
 
     def __init__(
         self, array: da.Array, device: Device, as_source: Callable[[Any, Device], Source]
     ) -> None:
-        self._given, given = array, as_graph(array)
-        array = in_row_blocks(given)
+        self._given, given = array, blocks.as_graph(array)
+        array = blocks.in_row_blocks(given)
         super().__init__(array, device_holding(array._meta, device), device)
         self._array, self._dtype = array, value_dtype(array.dtype)
         self._opener = Opener(as_source, device)
-        self._inputs, self._runs = plan_runs(array)
+        self._inputs, self._runs = blocks.plan_runs(array)
         is_tall = max(given.chunks[0]) > max(array.chunks[0]) and self.home.kind == "cpu"
         self._in_columns = given if is_tall else None
         # Dask does not know the size of a sparse block, so the first pass measures these.
@@ -83,7 +82,7 @@ class DaskSource(Source):
         scheduler, graph, terms = self._over_runs(work, per_cell)
         while len(terms) > 1:
             terms = [
-                graph.add((graph.name("sum"), len(graph.tasks)), add_terms, *terms[part])
+                graph.add((graph.name("sum"), len(graph.tasks)), sum, List(*terms[part]))
                 for part in slices_of(len(terms), TERMS_IN_SUM)
             ]
         return scheduler.compute(self._inputs | graph.tasks, terms)[0]
@@ -111,42 +110,30 @@ class DaskSource(Source):
         bundle_bytes = min(in_pass // (BUNDLES_PER_SLOT * cluster.slots), LARGEST_BUNDLE_BYTES)
         bundles = slices_within(sizes, bundle_bytes)
         opener = replace(self._opener, has_duplicates=False)  # the pieces have none
-        work = partial(
-            map_bundle, function, opener.open, self.shape[1], self._dtype, bytes_per_group
-        )
-
+        work = partial(map_bundle, opener, function, self.shape[1], self._dtype, bytes_per_group)
         for part in slices_within(np.array([sizes[each].sum() for each in bundles]), in_pass):
             graph = Graph(self.device, cluster.threads)
             members = members_of(bundles[part], offsets)
             pieces = self._pieces(graph, [cells[each] for each in members])
-            shared = graph.share(work)
-            results = [
-                graph.call(
-                    (graph.name("bundle"), index),
-                    shared,
-                    groups.start,
-                    np.argsort(np.argsort(cells[each])),
-                    offsets[groups.start : groups.stop + 1] - each.start,
-                    self._on_host(per_member, each),
-                    *pieces[index],
-                )
-                for index, (groups, each) in enumerate(zip(bundles[part], members, strict=True))
-            ]
+            shared, results = graph.share(work), []
+            for index, (groups, each) in enumerate(zip(bundles[part], members, strict=True)):
+                places = np.argsort(np.argsort(cells[each]))
+                starts = offsets[groups.start : groups.stop + 1] - each.start
+                bundle = groups.start, places, starts, self._on_host(per_member, each)
+                key = graph.name("bundle"), index
+                results.append(graph.call(key, shared, *bundle, *pieces[index]))
             yield from chain.from_iterable(cluster.compute(self._inputs | graph.tasks, results))
 
     def computed(self, function: RowFunction, width: int | None, per_cell: CellArrays) -> da.Array:
-        graph, blocks, dtype = Graph(self.device), block_cells(self._array), self.float_dtype
+        graph, parts, dtype = Graph(self.device), blocks.block_cells(self._array), self.float_dtype
         shared = graph.share(partial(computed_block, self._opener, function, dtype, width))
         name = graph.name("block")
-        for index, (key, cells) in enumerate(blocks.items()):
+        for index, (key, cells) in enumerate(parts.items()):
             graph.call((name, index, 0), shared, TaskRef(key), self._on_host(per_cell, cells))
         layers = HighLevelGraph.from_collections(name, graph.tasks, dependencies=[self._array])
-        chunks = (
-            tuple(cells.stop - cells.start for cells in blocks.values()),
-            (width or self.shape[1],),
-        )
+        chunks = tuple(each.stop - each.start for each in parts.values()), (width or self.shape[1],)
         meta = self.home.xp.empty((0, 0), dtype) if width else self._array._meta.astype(dtype)
-        return like(self._given, da.Array(layers, name, chunks, meta=meta))
+        return blocks.like(self._given, da.Array(layers, name, chunks, meta=meta))
 
     def blocks(
         self, function: RowFunction, width: int | None, per_cell: CellArrays
@@ -158,8 +145,8 @@ class DaskSource(Source):
     ) -> tuple[Scheduler, Graph, list[TaskRef]]:
         scheduler = Scheduler(self.device, self._task_bytes())
         if self._in_columns is not None and scheduler.is_in_process:
-            self._array, self._in_columns = through_scratch(self._in_columns, self._array), None
-            self._inputs, self._runs = plan_runs(self._array)
+            self._array = blocks.through_scratch(self._in_columns, self._array)
+            (self._inputs, self._runs), self._in_columns = blocks.plan_runs(self._array), None
         graph = Graph(self.device, scheduler.threads)
         shared, name = graph.share(work), graph.name("run")
         results = [
@@ -173,7 +160,7 @@ class DaskSource(Source):
         cells = np.concatenate(bundles)
         order = np.argsort(cells)
         owners = np.repeat(np.arange(len(bundles)), [len(each) for each in bundles])[order]
-        cells, shared = cells[order], graph.share(partial(cut_block, self._opener))
+        cells, shared = cells[order], graph.share(partial(cut_run, self._opener))
         pieces: list[list[TaskRef]] = [[] for _ in bundles]
         for index, run in enumerate(self._runs):
             inside = slice(*np.searchsorted(cells, [run.cells.start, run.cells.stop]))
@@ -187,11 +174,11 @@ class DaskSource(Source):
         return pieces
 
     def _task_bytes(self) -> int | None:
-        """A block, and as much again for what is made from it."""
+        """The memory of a task: a block, and as much again for what is made from it."""
         return None if self._block_bytes is None else 2 * self._block_bytes
 
     def _on_host(self, per_cell: CellArrays, cells: slice) -> CellArrays:
-        """Copies, since a lazy result must not follow later changes to the arrays."""
+        """Copy these cells' values, since a lazy result must not follow later changes to them."""
         return tuple(
             array[cells].copy()
             if isinstance(array, np.ndarray)
@@ -200,7 +187,7 @@ class DaskSource(Source):
         )
 
 
-# What a task does: it opens blocks as sources in memory, and runs an operation on them.
+# What the tasks do on the workers.
 
 
 @dataclass(frozen=True)
@@ -218,29 +205,22 @@ class Opener:
 
     def each(self, run: Any, per_cell: CellArrays) -> Iterator[tuple[Source, CellArrays]]:
         start = 0
-        for source in map(self.open, blocks_of(run)):
+        for source in map(self.open, blocks.blocks_of(run)):
             stop = start + source.shape[0]
             yield source, tuple(array[start:stop] for array in per_cell)
             start = stop
 
-
-def _results(
-    opener: Opener, function: RowFunction, run: Any, per_cell: CellArrays
-) -> Iterator[Any]:
-    for source, arrays in opener.each(run, per_cell):
-        yield from source.map(function, arrays)
+    def results(self, function: RowFunction, run: Any, per_cell: CellArrays) -> Iterator[Any]:
+        for source, arrays in self.each(run, per_cell):
+            yield from source.map(function, arrays)
 
 
-def map_run(*arguments: Any) -> list[Any]:
-    return list(_results(*arguments))
+def map_run(opener: Opener, function: RowFunction, run: Any, per_cell: CellArrays) -> list[Any]:
+    return list(opener.results(function, run, per_cell))
 
 
-def sum_run(*arguments: Any) -> Any:
-    return sum(_results(*arguments))
-
-
-def add_terms(*terms: Any) -> Any:
-    return sum(terms)
+def sum_run(opener: Opener, function: RowFunction, run: Any, per_cell: CellArrays) -> Any:
+    return sum(opener.results(function, run, per_cell))
 
 
 def map_and_measure(
@@ -255,11 +235,6 @@ def map_and_measure(
     return results, np.concatenate(sizes), block_bytes
 
 
-def cut_block(opener: Opener, run: Any, cells: np.ndarray, bundles: np.ndarray) -> Any:
-    sources = (opener.open(each, device_holding(each, opener.device)) for each in blocks_of(run))
-    return cut_into_pieces(sources, cells, bundles)
-
-
 def computed_block(
     opener: Opener, function: RowFunction, dtype: Any, width: Any, block: Any, per_cell: CellArrays
 ) -> Any:
@@ -269,25 +244,16 @@ def computed_block(
         return source.computed(function, width, per_cell)
 
 
-# Brings each group's cells together from all blocks.
-# Consecutive groups form a bundle, which one task works on. In a pass over the counts, each run of
-# blocks is cut into a piece for each of as many bundles as the memory holds.
-
-
-#: Rows in host memory, where a worker can spill them: stretches of (values, genes, row lengths).
-Piece: TypeAlias = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
-
-
-def cut_into_pieces(
-    sources: Iterable[Source], cells: np.ndarray, bundles: np.ndarray
-) -> dict[int, Piece]:
-    """`cells` ascend, counted from the first source's first row; `bundles` are theirs."""
+def cut_run(opener: Opener, run: Any, cells: np.ndarray, bundles: np.ndarray) -> dict[int, Piece]:
+    """Cut a piece for each bundle. `cells` are sorted rows of the run, and `bundles` theirs."""
+    sources = (opener.open(b, device_holding(b, opener.device)) for b in blocks.blocks_of(run))
     pieces: dict[int, Piece] = {bundle: [] for bundle in np.unique(bundles).tolist()}
     start = 0
     for rows in (rows for source in sources for _, rows, _ in source.chunks(())):
         first, last = np.searchsorted(cells, [start, start + len(rows)])
         order = first + np.argsort(bundles[first:last], kind="stable")
-        picked = _on_host(rows)[cells[order] - start]
+        values, genes, ends = map(rows.device.to_host, (rows.values, rows.genes, rows.ends))
+        picked = _csr(values, genes, np.append(0, ends), rows.n_genes)[cells[order] - start]
         values, genes = narrowed(picked.data), narrowed(picked.indices)
         present, sizes = np.unique(bundles[order], return_counts=True)
         bounds = offsets_of(sizes)
@@ -300,8 +266,8 @@ def cut_into_pieces(
 
 
 def map_bundle(
+    opener: Opener,
     function: RowFunction,
-    open_matrix: Callable[[Any], Source],
     n_genes: int,
     dtype: np.dtype,
     bytes_per_group: int,
@@ -314,12 +280,9 @@ def map_bundle(
     """`Source.map_groups` for one bundle. `places` are its members' rows in the joined pieces."""
     stretches = (stretch for piece in pieces for stretch in piece)
     values, genes, lengths = zip(*stretches, strict=True)
-    joined = (
-        np.concatenate(values, dtype=np.result_type(dtype, *{part.dtype for part in values})),
-        np.concatenate(genes, dtype=np.int32),
-        offsets_of(np.concatenate(lengths)),
-    )
-    source = open_matrix(_csr(*joined, n_genes))
+    data = np.concatenate(values, dtype=np.result_type(dtype, *{part.dtype for part in values}))
+    indices, indptr = np.concatenate(genes, dtype=np.int32), offsets_of(np.concatenate(lengths))
+    source = opener.open(_csr(data, indices, indptr, n_genes))
 
     def renumbered(rows: Rows, groups: slice, *arrays: Any) -> Any:
         return function(rows, slice(first_group + groups.start, first_group + groups.stop), *arrays)
@@ -328,14 +291,9 @@ def map_bundle(
 
 
 def piece_bytes(rows: Rows) -> np.ndarray:
-    """What each row takes in a piece."""
+    """The bytes that each row takes in a piece."""
     entry_bytes = narrowed(rows.values).itemsize + (2 if rows.n_genes <= 1 << 16 else 4)
     return rows.device.to_host(rows.ends - rows.starts) * entry_bytes + 4
-
-
-def _on_host(rows: Rows) -> scipy.sparse.csr_array:
-    values, genes, ends = map(rows.device.to_host, (rows.values, rows.genes, rows.ends))
-    return _csr(values, genes, np.append(0, ends), rows.n_genes)
 
 
 def _csr(
