@@ -15,18 +15,29 @@ from sklearn.utils.sparsefuncs import mean_variance_axis
 from gpunorm.base.errors import InputError, listed
 from gpunorm.simulation import estimation_error
 
+# Kappa is averaged over this many random splits, each of which tests this share of the cells.
 N_SPLITS, TEST_SHARE = 100, 0.3
-MOST_NEIGHBOURS = 15
-# The chance that too few of these are training cells is below 1e-18.
-SEARCHED_NEIGHBOURS = 75
+# The chance that too few of the searched neighbours are training cells is below 1e-18.
+MOST_NEIGHBOURS, SEARCHED_NEIGHBOURS = 15, 75
+# This many components are correlated with depth.
 N_LEADING = 3
+# The offsets are tested on genes with this mean and so many detections, in a type of so many cells.
+LEAST_MEAN, FEWEST_DETECTIONS, FEWEST_IN_TYPE = 0.2, 5, 20
+# In `compare`, that test is to take a fraction of a second.
+MOST_CELLS, MOST_GENES = 500, 1000
+MOST_STEPS, TOLERANCE, LEAST_DISPERSION = 50, 1e-3, 1e-6
+# Genes are called at this rate, between groups of at least so many cells.
+FALSE_DISCOVERY_RATE, FEWEST_CELLS = 0.05, 2
 
 
-# Scores of an embedding, and of size factors.
+def label_scores(components: np.ndarray, labels: np.ndarray, seed: int) -> dict[str, float]:
+    found = kappas(components, labels, seed)
+    silhouette = {"silhouette": float(silhouette_score(components, labels))}
+    return silhouette | ({"kappa": found.mean(), "kappa_sd": found.std()} if found.size else {})
 
 
 def kappas(components: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
-    """The measure of Lytal, Ran and An (2020), for each split that tests more than one label."""
+    """The kappa of Lytal, Ran and An (2020), for each split that tests more than one label."""
     # One search serves all splits, where a classifier would search anew for each.
     search = NearestNeighbors(n_neighbors=min(SEARCHED_NEIGHBOURS, len(labels) - 1))
     nearest = search.fit(components).kneighbors(return_distance=False)
@@ -34,19 +45,12 @@ def kappas(components: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
     for train, test in splits.split(labels):
         if np.ptp(labels[test]) > 0:
             in_training = np.isin(nearest[test], train)
-            cells, ranks = np.nonzero(
-                in_training & (in_training.cumsum(1) <= _n_neighbours(len(train)))
-            )
+            is_near = in_training.cumsum(1) <= _n_neighbours(len(train))
+            cells, ranks = np.nonzero(in_training & is_near)
             votes = np.zeros((len(test), labels.max() + 1), int)
             np.add.at(votes, (cells, labels[nearest[test[cells], ranks]]), 1)
             found.append(cohen_kappa_score(labels[test], votes.argmax(axis=1)))
     return np.array(found)
-
-
-def label_scores(components: np.ndarray, labels: np.ndarray, seed: int) -> dict[str, float]:
-    found = kappas(components, labels, seed)
-    silhouette = {"silhouette": float(silhouette_score(components, labels))}
-    return silhouette | ({"kappa": found.mean(), "kappa_sd": found.std()} if found.size else {})
 
 
 def leading_correlation(components: np.ndarray, values: np.ndarray) -> float:
@@ -82,24 +86,16 @@ def _n_neighbours(n_cells: int) -> int:
     return min(MOST_NEIGHBOURS, int(np.sqrt(n_cells)))
 
 
-# The test of size factors on real data by Lun, Bach and Marioni (2016), which needs no truth.
-# Among cells of one type, good factors leave nothing in the genes' counts for other factors to
-# explain. So one set is the offset of a negative binomial model, and the other is its covariate.
-
-
-LEAST_MEAN, FEWEST_DETECTIONS, FEWEST_IN_TYPE = 0.2, 5, 20
-# For the score in `compare`, which is to take a fraction of a second.
-MOST_CELLS, MOST_GENES = 500, 1000
-MOST_STEPS, TOLERANCE = 50, 1e-3
-LEAST_DISPERSION = 1e-6
-
-
 @dataclass(frozen=True)
 class OneType:
-    """The cells and genes on which each method is tested against library size."""
+    """The cells and genes of one type, for the test of Lun, Bach and Marioni (2016).
+
+    That needs no true factors: within a type, good ones leave nothing for library sizes to explain.
+    So one set is the offset of a negative binomial model, and the other its covariate.
+    """
 
     cells: np.ndarray
-    #: Dense, for those cells and the tested genes.
+    #: The dense counts of those cells in the tested genes.
     counts: np.ndarray
     totals: np.ndarray
 
@@ -115,7 +111,7 @@ class OneType:
 
 
 def largest_type(X: Any, own: np.ndarray, cells: pd.DataFrame, seed: int) -> OneType:
-    """`cells` is as in `Details`, with labels."""
+    """A sample of the largest label's cells and genes. `cells` is `Details.cells`, with labels."""
     rng, codes = np.random.default_rng(seed), cells["label"].cat.codes.to_numpy()
     chosen = rng.permutation(np.flatnonzero(codes == np.bincount(codes).argmax()))[:MOST_CELLS]
     genes = rng.permutation(np.flatnonzero(own & testable(X[chosen])))[:MOST_GENES]
@@ -141,7 +137,9 @@ def covariate_p_values(
     counts: np.ndarray, offsets: np.ndarray, covariate: np.ndarray
 ) -> np.ndarray:
     """Each gene's likelihood ratio test, at its dispersion under the model with the covariate.
-    Both sets of factors are positive, and enter as logarithms."""
+
+    Both sets of factors are positive, and enter as logarithms.
+    """
     logs = np.log(covariate)
     design = np.column_stack([np.ones(len(logs)), (logs - logs.mean()) / logs.std()])
     start = np.outer(offsets, counts.sum(axis=0) / offsets.sum())
@@ -156,7 +154,7 @@ def covariate_p_values(
 def fit_means(
     counts: np.ndarray, design: np.ndarray, start: np.ndarray, dispersions: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """By Newton's method. Unless they are given, the dispersions are fitted in turn with them."""
+    """Fit the means by Newton's method, and in turn the dispersions, unless they are given."""
     means, (n_cells, n_terms) = start.copy(), design.shape
     pairs = (design[:, :, None] * design[:, None, :]).reshape(n_cells, -1)
     fitted = np.full(counts.shape[1], 0.1) if dispersions is None else dispersions.copy()
@@ -181,7 +179,7 @@ def fit_means(
 def _nearer_dispersions(
     counts: np.ndarray, means: np.ndarray, dispersions: np.ndarray, n_free: int
 ) -> np.ndarray:
-    """A step towards those at which Pearson's statistic equals its degrees of freedom."""
+    """Step towards the dispersions at which Pearson's statistic equals its degrees of freedom."""
     inflation = 1 + dispersions * means
     terms = (counts - means) ** 2 / (means * inflation)
     statistic, slope = terms.sum(axis=0), (terms * means / inflation).sum(axis=0)
@@ -190,17 +188,12 @@ def _nearer_dispersions(
     return np.maximum(dispersions + step, LEAST_DISPERSION)
 
 
-# Differential expression between two labels, and how far the methods agree on it.
-
-
-FALSE_DISCOVERY_RATE = 0.05
-FEWEST_CELLS = 2
-
-
 @dataclass(frozen=True)
 class Contrast:
+    """Two labels, between which the genes are tested for differential expression."""
+
     groups: tuple[str, str]
-    #: A mask for each group.
+    #: The mask of each group's cells.
     cells: list[np.ndarray]
     #: The mask of the cells' own genes that either group has counts of.
     genes: np.ndarray
@@ -223,7 +216,7 @@ def _summary(values: Any) -> tuple[np.ndarray, np.ndarray, int]:
 
 
 def choose_contrast(X: Any, own: np.ndarray, labels: pd.Series, groups: Any) -> Contrast | None:
-    """By default the two largest groups, if they are large enough."""
+    """The contrast of two `groups`; by default of the two largest, if they are large enough."""
     sizes = labels.value_counts(sort=False).sort_values(ascending=False, kind="stable")
     testable = list(sizes.index[sizes >= FEWEST_CELLS])
     if groups is None and len(testable) < 2:

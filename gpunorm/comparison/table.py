@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -16,6 +16,8 @@ from gpunorm.base.options import (
     Seed,
     as_cell_values,
     as_count,
+    as_gene_indices,
+    as_gene_mask,
     as_generator,
     as_labels,
     as_switch,
@@ -25,28 +27,36 @@ from gpunorm.base.progress import progress
 from gpunorm.comparison.scores import choose_contrast, overlaps
 from gpunorm.comparison.trial import (
     FEWEST_CELLS,
+    Candidate,
     Counted,
     Findings,
     Trial,
     as_candidates,
-    choose_cells,
     copy_of_cells,
-    options_for_sample,
 )
 from gpunorm.device import Device, DeviceLike, on_gpu_of_data, resolve_device
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.counts import check_signs
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
-from gpunorm.pp.options import cell_option
+from gpunorm.pp.options import (
+    aligned,
+    cell_option,
+    concentration_option,
+    gene_option,
+    spike_in_option,
+)
 from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import counts_of
 from gpunorm.stats.deviance import gene_deviance, most_deviant
 
 FEWEST_GENES = 4
 TRUE_FACTORS = "true_size_factors"
-
-
-# The table that `compare` returns, and what it carries for the plots.
+# From this mixing on, depth hardly matters. Below the second, it makes clusters of its own.
+GOOD_MIXING, POOR_MIXING = 0.85, 0.6
+# Methods that are this near the best are as good.
+MIXING_MARGIN, KAPPA_MARGIN, OVERLAP_RATIO, ERROR_RATIO = 0.05, 0.05, 0.8, 1.25
+# Sound methods come within a few percent of the genes of one another.
+CLEAR_OFFSET_GAIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -131,25 +141,25 @@ SCORES = {
 class Details:
     """What the table of `compare` carries for the plots."""
 
-    #: Of the whole input.
+    #: The numbers of cells and genes in the whole input.
     shape: tuple[int, int]
-    #: Its cells without counts, which are never compared.
+    #: The number of its cells without counts, which are never compared.
     n_empty: int
     #: The compared cells: `library_size`, `zero_share`, and `label` and `true_factor` if given.
     cells: pd.DataFrame
     #: The number of genes that are embedded.
     n_embedded: int
-    #: By method: cells x components.
+    #: Each method's embedding, as cells x components.
     components: dict[str, np.ndarray]
-    #: Cells x the methods that have them.
+    #: The size factors, as cells x the methods that have them.
     size_factors: pd.DataFrame
     #: The two labels of the test, if there was one.
     groups: tuple[str, str] | None
     #: Tested genes x methods: 1 where higher in the first group, -1 where lower, and otherwise 0.
     de_calls: pd.DataFrame
-    #: Methods x methods.
+    #: The share of those calls on which two methods agree, as methods x methods.
     de_overlaps: pd.DataFrame
-    #: The names of the rows.
+    #: The names of the table's rows.
     methods: tuple[str, ...]
     #: For the rows that ran `method="auto"`: the method that it chose, and why.
     choices: dict[str, str] | None = None
@@ -175,9 +185,6 @@ class Comparison(pd.DataFrame):
     @property
     def _constructor(self) -> type["Comparison"]:
         return Comparison
-
-
-# `compare`: checks its options, runs the trial, and gathers the table.
 
 
 @on_gpu_of_data
@@ -253,19 +260,15 @@ def compare(
     known = _known_of_cells(adata, labels, true_factors)
     counts = counts_of(adata, layer, device)
     refuse_empty_droplets(counts)
-    chosen = choose_cells(counts, max_cells, rng)
+    chosen = _choose_cells(counts, max_cells, rng)
     with warnings.catch_warnings():
         # Every copy of the tables would repeat it.
         warnings.filterwarnings("ignore", "(Variable|Observation) names are not unique")
         sample, own = copy_of_cells(adata, counts, chosen), counts.genes
-        candidates = {
-            name: replace(each, options=options_for_sample(each, adata, chosen, sample))
-            for name, each in candidates.items()
-        }
+        candidates = {name: _for_sample(c, adata, chosen, sample) for name, c in candidates.items()}
         cells = _describe_cells(sample, counts, chosen, known)
-        contrast = (
-            None if labels is None else choose_contrast(sample.X, own, cells["label"], groups)
-        )
+        has_labels = labels is not None
+        contrast = choose_contrast(sample.X, own, cells["label"], groups) if has_labels else None
         whole = Counted(sample, _most_deviant(sample, n_top_genes, device))
         trial = Trial(whole, own, cells, contrast, n_comps, int(rng.integers(2**31)), device)
         findings = {}
@@ -289,6 +292,52 @@ def _known_of_cells(adata: AnnData, labels: Any, true_factors: Any) -> dict[str,
         values = np.where(pd.isna(values := on_host(values)), 0, values)
         known["true_factor"] = as_cell_values(values, adata.n_obs, "true_factors")
     return known
+
+
+def _choose_cells(counts: Counts, max_cells: int, rng: np.random.Generator) -> np.ndarray:
+    """The sorted row numbers of a random sample of the cells that have counts."""
+    cells = np.flatnonzero(counts.totals > 0)
+    if len(cells) < FEWEST_CELLS:
+        raise InputError(
+            f"A comparison needs at least {FEWEST_CELLS} cells with counts, and there are "
+            f"{len(cells)}. Matrices are cells x genes."
+        )
+    return np.sort(rng.choice(cells, min(max_cells, len(cells)), replace=False))
+
+
+def _for_sample(
+    candidate: Candidate, adata: AnnData, chosen: np.ndarray, sample: AnnData
+) -> Candidate:
+    """Cut options for cells to the `chosen` ones, and make those for genes columns of `var`."""
+    given = candidate.options
+    arrays = {name: value for name, value in given.items() if _is_array(value)}
+    changed = {}
+    for name in arrays.keys() & {name for name, axis in candidate.axes.items() if axis == "cells"}:
+        if len(values := aligned(arrays[name], adata.obs_names)) == adata.n_obs:
+            is_table = isinstance(values, pd.Series | pd.DataFrame)
+            changed[name] = values.iloc[chosen] if is_table else on_host(values)[chosen]
+
+    def add_column(name: str, values: np.ndarray) -> None:
+        changed[name] = column = f"{name} (column {sample.var.shape[1]} of the comparison)"
+        sample.var[column] = values
+
+    if "genes" in arrays:
+        add_column("genes", as_gene_mask(gene_option(adata, arrays["genes"]), adata.n_vars))
+    has_arrays = arrays.keys() & {"spike_ins", "spike_concentration"}
+    if has_arrays and (spike_ins := spike_in_option(adata, given.get("spike_ins"))) is not None:
+        columns = as_gene_indices(spike_ins, adata.n_vars, "spike_ins")
+        add_column("spike_ins", as_gene_mask(columns, adata.n_vars))
+        if "spike_concentration" in arrays:
+            amounts = on_host(concentration_option(adata, arrays["spike_concentration"], columns))
+            if amounts.shape == columns.shape:
+                amounts = pd.Series(amounts, columns).reindex(range(adata.n_vars)).to_numpy()
+            if amounts.shape == (adata.n_vars,):
+                add_column("spike_concentration", amounts)
+    return replace(candidate, options={**given, **changed})
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | Mapping)
 
 
 def _describe_cells(
@@ -348,24 +397,16 @@ def _table(findings: dict[str, Findings], trial: Trial, counts: Counts) -> Compa
     return table
 
 
-# Says in plain sentences what the scores of a comparison show.
-
-
-# From this mixing on, depth hardly matters. Below the second, it makes clusters of its own.
-GOOD_MIXING, POOR_MIXING = 0.85, 0.6
-# Methods that are this near the best are as good.
-MIXING_MARGIN, KAPPA_MARGIN, OVERLAP_RATIO, ERROR_RATIO = 0.05, 0.05, 0.8, 1.25
-# Sound methods come within a few percent of the genes of one another.
-CLEAR_OFFSET_GAIN = 0.1
+# The verdict, which says in plain sentences what the scores show.
 
 
 def verdict(table: pd.DataFrame, details: Details) -> list[str]:
-    """For any rows and columns of the table."""
-    return _on_embeddings(table) + _on_size_factors(table, details)
+    """The sentences on which methods suit the data, for any rows and columns of the table."""
+    return [*_on_embeddings(table), *_on_size_factors(table, details)]
 
 
 def could_not_run(table: pd.DataFrame) -> str:
-    """One line, with the first sentence of each reason; empty if all methods ran."""
+    """A line with the methods that failed and the start of their reasons; empty if all ran."""
     methods = defaultdict(list)
     for method, reason in table.get("reason", {}).items():
         if reason:
@@ -376,45 +417,40 @@ def could_not_run(table: pd.DataFrame) -> str:
     return f"Could not run: {causes}." if causes else ""
 
 
-def _on_embeddings(table: pd.DataFrame) -> list[str]:
+def _on_embeddings(table: pd.DataFrame) -> Iterator[str]:
     mixing = _scores(table, "mixing").sort_values(ascending=False)
     if mixing.empty:
-        return []
+        return
     # Noise alone would mix perfectly, so a method must also keep the cells' structure.
     sound, measure, kept = _keeping_structure(table.loc[mixing.index])
     least = min(GOOD_MIXING, mixing[sound].max() - MIXING_MARGIN)
     suited = mixing[sound & (mixing >= least)]
     if suited.max() >= GOOD_MIXING:
         suited = suited[suited >= GOOD_MIXING]
-        opening = f"For clustering these cells, use {_joined(suited.index, 'or')}: like cells stay "
-        opening += "neighbours whatever their depth"
+        opening = "For clustering these cells, use {}: like cells stay neighbours whatever "
+        opening += "their depth"
     else:
         opening = "No method both removes depth and keeps the structure of these cells. The best "
-        opening += (
-            f"for clustering is {_joined(suited.index, 'or')}, with the least effect of depth"
-        )
-    opening += f" ({_span(suited)})"
+        opening += "for clustering is {}, with the least effect of depth"
+    opening = f"{opening.format(_joined(suited.index, 'or'))} ({_span(suited)})"
     if measure:
         scores = table.loc[suited.index, measure]
         opening += f", and {kept} about as well as by any method ({_span(scores)})"
-    sentences = [f"{opening}."]
+    yield f"{opening}."
 
     others = mixing.drop(suited.index)
+    is_good, is_poor = others >= GOOD_MIXING, others < POOR_MIXING
     for scores, fault in [
-        (others[others >= GOOD_MIXING], "Free of depth, but with less of the cells' structure"),
-        (
-            others[others.between(POOR_MIXING, GOOD_MIXING, "left")],
-            "Components that partly follow depth",
-        ),
-        (others[others < POOR_MIXING], "Components whose clusters would follow depth"),
+        (others[is_good], "Free of depth, but with less of the cells' structure"),
+        (others[~is_good & ~is_poor], "Components that partly follow depth"),
+        (others[is_poor], "Components whose clusters would follow depth"),
     ]:
         if not scores.empty:
-            sentences.append(f"{fault}: {_joined(scores.index)} ({_span(scores)}).")
-    return sentences
+            yield f"{fault}: {_joined(scores.index)} ({_span(scores)})."
 
 
 def _keeping_structure(table: pd.DataFrame) -> tuple[pd.Series, str, str]:
-    """The mask of such methods, the score that tells, and what that score shows."""
+    """The mask of the methods that keep the cells' structure, its score, and what that shows."""
     if not (kappa := _scores(table, "kappa")).empty:
         sound = table["kappa"] >= kappa.max() - KAPPA_MARGIN
         return sound, "kappa", "the labels are told apart"
@@ -424,30 +460,21 @@ def _keeping_structure(table: pd.DataFrame) -> tuple[pd.Series, str, str]:
     return pd.Series(True, table.index), "", ""
 
 
-def _on_size_factors(table: pd.DataFrame, details: Details) -> list[str]:
-    sentences = []
+def _on_size_factors(table: pd.DataFrame, details: Details) -> Iterator[str]:
     if not (errors := _scores(table, "factor_error").sort_values()).empty:
         best = errors[errors <= ERROR_RATIO * errors.min()]
-        sentences.append(
-            f"The size factors nearest to the truth are those of {_joined(best.index)} "
-            f"({_span(best)})."
-        )
+        names = _joined(best.index)
+        yield f"The size factors nearest to the truth are those of {names} ({_span(best)})."
     gains = _scores(table, "offset_gain").sort_values(ascending=False)
-    for clear, word in (
-        (gains >= CLEAR_OFFSET_GAIN, "better"),
-        (gains <= -CLEAR_OFFSET_GAIN, "worse"),
-    ):
-        if clear.any():
-            sentences.append(
-                f"Within the largest label, the size factors of {_joined(gains[clear].index)} fit "
-                f"the counts {word} than library sizes do ({_span(gains[clear])})."
+    for sign, word in (1, "better"), (-1, "worse"):
+        if not (clear := gains[sign * gains >= CLEAR_OFFSET_GAIN]).empty:
+            yield (
+                f"Within the largest label, the size factors of {_joined(clear.index)} fit the "
+                f"counts {word} than library sizes do ({_span(clear)})."
             )
     for name, choice in (details.choices or {}).items():
         if name in table.index:
-            sentences.append(
-                f"For size factors, and so for markers and plots, {name} chose {choice}."
-            )
-    return sentences
+            yield f"For size factors, and so for markers and plots, {name} chose {choice}."
 
 
 def _scores(table: pd.DataFrame, name: str) -> pd.Series:

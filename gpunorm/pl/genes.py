@@ -15,7 +15,7 @@ from gpunorm.pp.options import gene_column, gene_names
 
 CHOSEN, OTHER, TREND = "#d55e00", "0.6", "#0072b2"
 FAMILIES = ("binomial", "poisson")
-# The least distance between two names' heights, as a share of the panel's.
+#: The genes' names lie at least this share of the panel's height apart.
 LINE_HEIGHT = 0.04
 
 
@@ -84,9 +84,8 @@ def gene_deviance(
         step = getattr(adata, "uns", {}).get("gpunorm", {}).get("highly_deviant_genes", {})
         family = step.get("params", {}).get("family", FAMILIES[0])
     require_choice(family, FAMILIES, "family")
-    genes = _genes(
-        adata, {"y": f"{family}_deviance", "chosen": "highly_deviant"}, "highly_deviant_genes"
-    )
+    columns = {"y": f"{family}_deviance", "chosen": "highly_deviant"}
+    genes = _genes(adata, columns, "highly_deviant_genes")
     genes = genes[genes["y"] > 0].sort_values("y", ascending=False, kind="stable")
     genes["x"] = np.arange(1, len(genes) + 1)
     figure, panel = _points(genes, figure)
@@ -116,7 +115,7 @@ def _points(genes: pd.DataFrame, figure: Figure | None) -> tuple[Figure, Axes]:
 
 
 def _name(panel: Axes, genes: pd.DataFrame) -> None:
-    """Beside their points, each on a line of its own so that none covers another."""
+    """Add the legend, and name the genes beside their points, each on a line of its own."""
     panel.figure.legend(loc="outside upper center", ncols=3, frameon=False, markerscale=2)
     panel.autoscale_view()
     to_shares, height = panel.transScale + panel.transLimits, 1.0

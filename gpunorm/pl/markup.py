@@ -49,6 +49,18 @@ def text(tag: str, content: object, attributes: str = "") -> str:
     return f"<{tag}{attributes}>{escape(str(content))}</{tag}>"
 
 
+def verdict(sentences: Iterable[str]) -> str:
+    paragraphs = "".join(text("p", sentence) for sentence in sentences)
+    return f'<section class="verdict">{paragraphs}</section>' if paragraphs else ""
+
+
+def table(headings: Iterable[str], rows: Iterable[str], attributes: str = "") -> str:
+    """A table with these headings, whose `rows` are HTML already."""
+    header = "".join(text("th", heading) for heading in headings)
+    lines = "\n".join(f"<tr>{row}</tr>" for row in [header, *rows])
+    return f'<div class="wide"><table{attributes}>\n{lines}\n</table></div>'
+
+
 def picture(heading: str, figure: Figure, lead: str = "") -> str:
     figure.savefig(png := BytesIO(), format="png", dpi=DOTS_PER_INCH, metadata={"Software": None})
     width, data = round(figure.get_figwidth() * PIXELS_PER_INCH), b64encode(png.getvalue())
@@ -57,7 +69,7 @@ def picture(heading: str, figure: Figure, lead: str = "") -> str:
 
 
 def legend(names: Sequence[str]) -> str:
-    """As text, since the browser has fonts for scripts that matplotlib lacks."""
+    """The labels' colours as text, since the browser has fonts that matplotlib lacks."""
     items = (
         f'<span><i style="background: {to_hex(colour)}"></i>{escape(name)}</span>'
         for name, colour in zip(names, label_colours(len(names)), strict=True)

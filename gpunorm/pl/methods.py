@@ -20,11 +20,14 @@ from gpunorm.comparison.table import SCORES, Details
 from gpunorm.comparison.trial import FEWEST_CELLS
 from gpunorm.device import CpuDevice
 
+#: t-SNE maps this many cells by default, in this many steps.
 TSNE_CELLS, TSNE_STEPS = 1000, 500
 LABELS_PER_COLUMN, MOST_LABELS_IN_LEGEND = 12, 48
-
-
-# Plots with a panel for each method and a point for each cell.
+#: These options keep matplotlib from taking a pair of dollar signs in users' text for a formula.
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+#: A row of a figure has at most this many panels.
+MOST_COLUMNS = 5
+TAKES_THE_TABLE = "The plots take the table that gpunorm.compare returns, or rows of it"
 
 
 def pca(table: pd.DataFrame, *, legend: bool = True, figure: Figure | None = None) -> Figure:
@@ -47,7 +50,7 @@ def pca(table: pd.DataFrame, *, legend: bool = True, figure: Figure | None = Non
     >>> figure = gn.pl.pca(table)
     """
     details = details_of(table)
-    methods = methods_with(table, details.components, "components")
+    methods = _methods_with(table, details.components, "components")
     points = {name: details.components[name][:, :2] for name in methods}
     return _maps(points, details.cells, "components 1 and 2", legend, figure)
 
@@ -81,7 +84,7 @@ def tsne(
     >>> figure = gn.pl.tsne(table)
     """
     details = details_of(table)
-    methods = methods_with(table, details.components, "components")
+    methods = _methods_with(table, details.components, "components")
     max_cells = as_count(max_cells, "max_cells", FEWEST_CELLS)
     chosen = as_generator(rng).permutation(len(details.cells))[:max_cells]
     maps = CpuDevice().map(_mapped, [details.components[name][chosen] for name in methods])
@@ -112,10 +115,10 @@ def size_factors(
     >>> figure = gn.pl.size_factors(table)
     """
     details = details_of(table)
-    methods = methods_with(table, details.size_factors, "size factors")
+    methods = _methods_with(table, details.size_factors, "size factors")
     sizes = details.cells["library_size"].to_numpy()
     ends = np.array([sizes.min(), sizes.max()])
-    figure, panels = grid(figure, methods, sharey=True)
+    figure, panels = _grid(figure, methods, sharey=True)
     for name, panel in zip(methods, panels, strict=True):
         panel.plot(ends, ends / sizes.mean(), color="0.4", linewidth=0.8)
         _scatter(panel, np.column_stack([sizes, details.size_factors[name]]), details.cells)
@@ -131,70 +134,6 @@ def size_factors(
     if legend and "label" in details.cells:
         _add_legend(figure, details.cells["label"])
     return figure
-
-
-def _mapped(components: np.ndarray) -> np.ndarray:
-    if not np.ptp(components, axis=0).any():  # t-SNE would divide by their spread
-        return components[:, :2]
-    mapper = TSNE(
-        perplexity=min(30, (len(components) - 1) / 3), max_iter=TSNE_STEPS, random_state=0
-    )
-    # Its own threads meet at every step, which on a busy machine takes longer than the work.
-    with threadpool_limits(1, "openmp"):
-        return mapper.fit_transform(components)
-
-
-def _maps(
-    points: dict[str, np.ndarray],
-    cells: pd.DataFrame,
-    caption: str,
-    legend: bool,
-    figure: Figure | None,
-) -> Figure:
-    figure, panels = grid(figure, list(points))
-    for coordinates, panel in zip(points.values(), panels, strict=True):
-        drawn = _scatter(panel, coordinates, cells)
-        panel.set(xticks=[], yticks=[])
-    figure.supxlabel(caption, fontsize=10)
-    if "label" not in cells:
-        figure.colorbar(drawn, ax=panels, label="library size", shrink=0.8)
-    elif legend:
-        _add_legend(figure, cells["label"])
-    return figure
-
-
-def _scatter(panel: Axes, points: np.ndarray, cells: pd.DataFrame) -> Any:
-    order = np.random.default_rng(0).permutation(len(cells))  # or the last label would hide others
-    colours: dict[str, Any] = {"c": cells["library_size"].to_numpy()[order], "norm": LogNorm()}
-    if "label" in cells:
-        labels = cells["label"].array
-        colours = {"c": label_colours(len(labels.categories))[labels.codes[order]]}
-    size = np.clip(5000 / len(cells), 2, 16)
-    x, y = points[order].T
-    return panel.scatter(x, y, s=size, linewidths=0, rasterized=True, **colours)
-
-
-def _add_legend(figure: Figure, labels: pd.Series) -> None:
-    names = labels.cat.categories
-    if len(names) > MOST_LABELS_IN_LEGEND:
-        return
-    marks = [Line2D([], [], marker="o", linestyle="", color=c) for c in label_colours(len(names))]
-    n_columns = -(-len(names) // LABELS_PER_COLUMN)
-    # Named afterwards, since a legend drops names that start with an underscore.
-    legend = figure.legend(
-        marks,
-        [""] * len(names),
-        loc="outside right upper",
-        ncols=n_columns,
-        frameon=False,
-        fontsize=8,
-    )
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=name, **PLAIN)
-    figure.set_figwidth(figure.get_figwidth() + legend.get_window_extent().width / figure.dpi)
-
-
-# Plots of the scores themselves.
 
 
 def scores(table: pd.DataFrame, *, figure: Figure | None = None) -> Figure:
@@ -214,13 +153,13 @@ def scores(table: pd.DataFrame, *, figure: Figure | None = None) -> Figure:
     >>> table = gn.compare(adata, methods=["none", "library"], labels="label", max_cells=40)
     >>> figure = gn.pl.scores(table)
     """
-    require_table(table)
+    _require_table(table)
     known = table[[name for name in SCORES if name in table]].dropna(how="all")
     shown = known.drop(columns="kappa_sd", errors="ignore").dropna(how="all", axis=1)
     if shown.empty:
         raise InputError("No method in the table has scores to plot.")
     titles = [SCORES[name].title for name in shown]
-    figure, panels = grid(figure, titles, 0.7 + 0.2 * len(shown), sharey=True)
+    figure, panels = _grid(figure, titles, 0.7 + 0.2 * len(shown), sharey=True)
     rows = np.arange(len(shown))
     for name, panel in zip(shown, panels, strict=True):
         spread = known.get("kappa_sd") if name == "kappa" else None
@@ -251,7 +190,7 @@ def de_overlap(table: pd.DataFrame, *, figure: Figure | None = None) -> Figure:
     >>> figure = gn.pl.de_overlap(table)
     """
     overlaps = details_of(table).de_overlaps
-    methods = methods_with(table, overlaps, "differentially expressed genes")
+    methods = _methods_with(table, overlaps, "differentially expressed genes")
     shares, places = overlaps.loc[methods, methods].to_numpy(), range(len(methods))
     side = 1.5 + 0.42 * len(methods)
     figure = sized(figure, side, side)
@@ -266,16 +205,57 @@ def de_overlap(table: pd.DataFrame, *, figure: Figure | None = None) -> Figure:
     return figure
 
 
-# What the plots share: the table's details, a grid of panels, and the labels' colours.
+def _mapped(components: np.ndarray) -> np.ndarray:
+    if not np.ptp(components, axis=0).any():  # t-SNE would divide by their spread
+        return components[:, :2]
+    perplexity = min(30, (len(components) - 1) / 3)
+    mapper = TSNE(perplexity=perplexity, max_iter=TSNE_STEPS, random_state=0)
+    # Its own threads meet at every step, which on a busy machine takes longer than the work.
+    with threadpool_limits(1, "openmp"):
+        return mapper.fit_transform(components)
 
 
-#: For users' text, in which matplotlib would take a pair of dollar signs for a formula.
-PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
-MOST_COLUMNS = 5
-TAKES_THE_TABLE = "The plots take the table that gpunorm.compare returns, or rows of it"
+def _maps(
+    points: dict[str, Any], cells: pd.DataFrame, caption: str, legend: bool, figure: Figure | None
+) -> Figure:
+    figure, panels = _grid(figure, list(points))
+    for coordinates, panel in zip(points.values(), panels, strict=True):
+        drawn = _scatter(panel, coordinates, cells)
+        panel.set(xticks=[], yticks=[])
+    figure.supxlabel(caption, fontsize=10)
+    if "label" not in cells:
+        figure.colorbar(drawn, ax=panels, label="library size", shrink=0.8)
+    elif legend:
+        _add_legend(figure, cells["label"])
+    return figure
 
 
-def require_table(table: pd.DataFrame) -> None:
+def _scatter(panel: Axes, points: np.ndarray, cells: pd.DataFrame) -> Any:
+    order = np.random.default_rng(0).permutation(len(cells))  # or the last label would hide others
+    colours: dict[str, Any] = {"c": cells["library_size"].to_numpy()[order], "norm": LogNorm()}
+    if "label" in cells:
+        labels = cells["label"].array
+        colours = {"c": label_colours(len(labels.categories))[labels.codes[order]]}
+    size = np.clip(5000 / len(cells), 2, 16)
+    x, y = points[order].T
+    return panel.scatter(x, y, s=size, linewidths=0, rasterized=True, **colours)
+
+
+def _add_legend(figure: Figure, labels: pd.Series) -> None:
+    names = labels.cat.categories
+    if len(names) > MOST_LABELS_IN_LEGEND:
+        return
+    marks = [Line2D([], [], marker="o", linestyle="", color=c) for c in label_colours(len(names))]
+    n_columns = -(-len(names) // LABELS_PER_COLUMN)
+    style: dict[str, Any] = {"loc": "outside right upper", "frameon": False, "fontsize": 8}
+    # Named afterwards, since a legend drops names that start with an underscore.
+    legend = figure.legend(marks, [""] * len(names), ncols=n_columns, **style)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, **PLAIN)
+    figure.set_figwidth(figure.get_figwidth() + legend.get_window_extent().width / figure.dpi)
+
+
+def _require_table(table: pd.DataFrame) -> None:
     if not isinstance(table, pd.DataFrame):
         raise InputError(
             f"{TAKES_THE_TABLE}, not {type(table).__name__}. For one row, use "
@@ -284,12 +264,11 @@ def require_table(table: pd.DataFrame) -> None:
 
 
 def details_of(table: pd.DataFrame) -> Details:
-    require_table(table)
+    _require_table(table)
     details = getattr(table, "details", None)
     if not isinstance(details, Details):
         raise InputError(f"{TAKES_THE_TABLE}; this one has no `details`.")
-    compared = details.methods
-    if unknown := [name for name in table.index if name not in compared]:
+    if unknown := [name for name in table.index if name not in details.methods]:
         raise InputError(
             f"The rows {listed(unknown)} are not among the compared methods. Keep the table's "
             'index, and name rows in gpunorm.compare: methods={"name": {"method": "pooled"}}.'
@@ -297,13 +276,14 @@ def details_of(table: pd.DataFrame) -> Details:
     return details
 
 
-def methods_with(table: pd.DataFrame, results: Container[str], what: str) -> list[str]:
+def _methods_with(table: pd.DataFrame, results: Container[str], what: str) -> list[str]:
     if methods := [name for name in table.index if name in results]:
         return methods
     raise InputError(f"No method in the table has {what} to plot.")
 
 
 def sized(figure: Figure | None, width: float, height: float) -> Figure:
+    """The given figure, or else a new one of pyplot's, at this size in inches."""
     if figure is None:
         from matplotlib import pyplot  # chooses a backend, which a report does not need
 
@@ -315,7 +295,7 @@ def sized(figure: Figure | None, width: float, height: float) -> Figure:
     return figure
 
 
-def grid(
+def _grid(
     figure: Figure | None, titles: list[str], height: float = 2.5, **shared: Any
 ) -> tuple[Figure, list[Axes]]:
     n_rows = -(-len(titles) // MOST_COLUMNS)

@@ -12,21 +12,26 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from gpunorm.comparison.table import SCORES, Details, could_not_run, verdict
-from gpunorm.pl import markup
+from gpunorm.pl import markup, methods
 from gpunorm.pl.markup import text
-from gpunorm.pl.methods import (
-    TSNE_CELLS,
-    de_overlap,
-    details_of,
-    label_colours,
-    pca,
-    scores,
-    size_factors,
-    sized,
-    tsne,
-)
+from gpunorm.pl.methods import TSNE_CELLS, details_of, label_colours, sized
 
-# The report: one HTML page that holds its own pictures and style.
+#: A run's page draws this many cells, names so many genes, and starts with a table up to so long.
+MOST_CELLS, N_NAMED_GENES, MOST_ROWS_ON_TOP = 6000, 40, 12
+BLUE, GREY = "#0072b2", "#b8b8b8"
+#: The size and margins of a sample's drawings. As SVG, hundreds of them take under a second.
+WIDTH, HEIGHT, LEFT, BELOW = 250, 80, 34, 16
+#: The bins of a histogram; and the points that are drawn for one sample, and for all together.
+N_BINS, MOST_POINTS, ALL_POINTS = 40, 600, 30_000
+STYLE_OF_SAMPLES = """
+.samples td, .samples th { vertical-align: middle }
+.samples th:first-child { max-width: 18em }
+.samples tr:first-child th:nth-last-child(-n+2) { text-align: center }
+svg { display: block; font-size: 10px; fill: #555 }
+svg .grid { stroke: #e3e3e3 } svg .kept { fill: #0072b2 } svg .dropped { fill: #e69f00 }
+svg .points { stroke: #0072b2; stroke-width: 2.5; stroke-linecap: round; stroke-opacity: .5 }
+svg .equal { stroke: #555; stroke-dasharray: 3 }
+"""
 
 
 def report(table: pd.DataFrame, *, title: str = "Normalization methods compared") -> str:
@@ -48,13 +53,13 @@ def report(table: pd.DataFrame, *, title: str = "Normalization methods compared"
     """
     details = details_of(table)
     shown = [name for name in SCORES if name in table and table[name].notna().any()]
-    notes = {name: text for name, text in table.get("notes", {}).items() if text}
+    notes = {name: note for name, note in table.get("notes", {}).items() if note}
     meanings = {SCORES[name].title: SCORES[name].meaning for name in shown}
     parts = [
-        _verdict(verdict(table, details)),
-        markup.text("p", _introduction(details)),
+        markup.verdict(verdict(table, details)),
+        text("p", _introduction(details)),
         _table(table, shown),
-        markup.text("p", failures, ' class="reason"') if (failures := could_not_run(table)) else "",
+        text("p", failures, ' class="reason"') if (failures := could_not_run(table)) else "",
         _definitions("Warnings", notes),
         *_plots(table, details, has_scores=bool(shown)),
         _definitions("What the scores mean", meanings),
@@ -62,46 +67,33 @@ def report(table: pd.DataFrame, *, title: str = "Normalization methods compared"
     return markup.page(title, parts)
 
 
-def _verdict(sentences: list[str]) -> str:
-    paragraphs = "".join(markup.text("p", sentence) for sentence in sentences)
-    return f'<section class="verdict">{paragraphs}</section>' if sentences else ""
-
-
 def _introduction(details: Details) -> str:
-    text = (
+    lead = (
         f"{details.scope} Every method embeds the same {details.n_embedded:,} of the "
         f"{details.shape[1]:,} genes, those of highest deviance."
     )
     if "label" not in details.cells:
-        return f"{text} No labels were given, so the scores that need them are left out."
+        return f"{lead} No labels were given, so the scores that need them are left out."
     if details.groups is not None:
-        text += " Genes are up or down in “{}”, against “{}”.".format(*details.groups)
-    return text
+        lead += " Genes are up or down in “{}”, against “{}”.".format(*details.groups)
+    return lead
 
 
 def _table(table: pd.DataFrame, shown: list[str]) -> str:
+    def cell(value: float, name: str) -> str:
+        return text("td", "" if pd.isna(value) else f"{value:,.{SCORES[name].decimals}f}")
+
     rows = [
-        "".join(markup.text("th", title) for title in ["Method", *(SCORES[n].title for n in shown)])
+        text("th", method) + "".join(cell(row[name], name) for name in shown)
+        for method, row in table.iterrows()
+        if not row.get("reason")
     ]
-    for method, row in table.iterrows():
-        if row.get("reason"):
-            continue
-        cells = [
-            markup.text(
-                "td", "" if pd.isna(row[name]) else f"{row[name]:,.{SCORES[name].decimals}f}"
-            )
-            for name in shown
-        ]
-        rows.append(markup.text("th", method) + "".join(cells))
-    lines = "\n".join(f"<tr>{row}</tr>" for row in rows)
-    return f'<div class="wide"><table>\n{lines}\n</table></div>'
+    return markup.table(["Method", *(SCORES[name].title for name in shown)], rows)
 
 
 def _definitions(heading: str, terms: dict[str, str]) -> str:
-    items = "\n".join(
-        markup.text("dt", term) + markup.text("dd", text) for term, text in terms.items()
-    )
-    return f"{markup.text('h2', heading)}<dl>\n{items}\n</dl>" if terms else ""
+    items = "\n".join(text("dt", term) + text("dd", meaning) for term, meaning in terms.items())
+    return f"{text('h2', heading)}<dl>\n{items}\n</dl>" if terms else ""
 
 
 def _plots(table: pd.DataFrame, details: Details, has_scores: bool) -> Iterator[str]:
@@ -111,33 +103,28 @@ def _plots(table: pd.DataFrame, details: Details, has_scores: bool) -> Iterator[
     labels = details.cells.get("label")
     legend = "" if labels is None else markup.legend(labels.cat.categories)
     if has_scores:
-        yield picture("Scores", scores)
+        yield picture("Scores", methods.scores)
     if table.index.isin(list(details.components)).any():
-        yield picture("First two components", pca, legend, legend=False)
-        sampled = markup.text("p", f"A random {TSNE_CELLS:,} cells, the same in every panel.")
-        yield picture(
-            "t-SNE", tsne, sampled * (len(details.cells) > TSNE_CELLS) + legend, legend=False
-        )
+        yield picture("First two components", methods.pca, legend, legend=False)
+        sampled = text("p", f"A random {TSNE_CELLS:,} cells, the same in every panel.")
+        lead = sampled * (len(details.cells) > TSNE_CELLS) + legend
+        yield picture("t-SNE", methods.tsne, lead, legend=False)
     if table.index.isin(details.size_factors.columns).any():
-        yield picture("Size factors against library size", size_factors, legend, legend=False)
+        heading = "Size factors against library size"
+        yield picture(heading, methods.size_factors, legend, legend=False)
     if table.index.isin(details.de_calls.columns).sum() > 1:
-        yield picture("Overlap of the differentially expressed genes", de_overlap)
-
-
-# The page that shows a run of `normalize` or `preprocess`. It draws a sample of the cells.
-
-
-MOST_CELLS, N_NAMED_GENES, MOST_ROWS_ON_TOP = 6000, 40, 12
-BLUE, GREY = "#0072b2", "#b8b8b8"
+        yield picture("Overlap of the differentially expressed genes", methods.de_overlap)
 
 
 @dataclass(frozen=True)
 class Run:
+    """What a run of `normalize` or `preprocess` has made, for its page."""
+
     adata: AnnData
-    #: `sample`, `total` and `kept`: for the cells of `adata`, and then for the filtered ones.
+    #: The columns `sample`, `total` and `kept`, for the cells of `adata` and then the dropped ones.
     cells: pd.DataFrame
     n_dropped_genes: int
-    #: The key in `obsm`, if the run made an embedding.
+    #: The key in `obsm` of the embedding, if the run made one.
     embedding: str | None
     notes: Sequence[str]
 
@@ -147,8 +134,7 @@ def run_report(run: Run, title: str) -> str:
     method = record["normalize"]["params"]["method"]
     if record.get("size_factors", {}).get("params", {}).get("method") == method:
         cells = cells.assign(factor=pd.Series(run.adata.obs["size_factors"].to_numpy()))
-    summary = "".join(markup.text("p", sentence) for sentence in _summary(run, method))
-    parts = [f'<section class="verdict">{summary}</section>', _table_of_samples(cells)]
+    parts = [markup.verdict(_summary(run, method)), _table_of_samples(cells)]
     if run.embedding is not None:
         scores = np.asarray(run.adata.obsm[run.embedding])
         parts += [_genes(run.adata.var), _variance(run, scores), _embedding(cells, scores)]
@@ -189,27 +175,26 @@ def _genes(var: pd.DataFrame) -> str:
         f"{chosen.sum():,} genes were chosen. A gene's deviance says how far its share of the "
         f"counts differs between cells. The highest are {', '.join(map(str, names))}."
     )
-    return markup.picture("Chosen genes", figure, markup.text("p", lead))
+    return markup.picture("Chosen genes", figure, text("p", lead))
 
 
 def _variance(run: Run, scores: np.ndarray) -> str:
-    shares = (
-        run.adata.uns.get("pca", {}).get("variance_ratio") if run.embedding == "X_pca" else None
-    )
-    heights = (
-        scores[_drawn(len(scores))].var(axis=0) if shares is None else 100 * np.asarray(shares)
-    )
+    pca = run.adata.uns.get("pca", {}) if run.embedding == "X_pca" else {}
+    if (shares := pca.get("variance_ratio")) is None:
+        heights, label = scores[_drawn(len(scores))].var(axis=0), "Variance"
+    else:
+        heights, label = 100 * np.asarray(shares), "Share of variance (%)"
     figure = sized(Figure(), 6, 2.6)
     panel = figure.subplots()
     panel.bar(np.arange(1, len(heights) + 1), heights, color=BLUE)
-    panel.set(xlabel="Component", ylabel="Variance" if shares is None else "Share of variance (%)")
+    panel.set(xlabel="Component", ylabel=label)
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     lead = "Components beyond the point where the bars level off hold mostly noise."
-    return markup.picture("Variance of the components", figure, markup.text("p", lead))
+    return markup.picture("Variance of the components", figure, text("p", lead))
 
 
 def _drawn(n_cells: int) -> np.ndarray:
-    """In a random order, so that no sample covers the others."""
+    """A sample of the cells in a random order, so that no group of them covers the others."""
     return np.random.default_rng(0).choice(n_cells, min(n_cells, MOST_CELLS), replace=False)
 
 
@@ -233,28 +218,12 @@ def _embedding(cells: pd.DataFrame, scores: np.ndarray) -> str:
         "Samples of like cells that lie apart need integrating. Depth may differ between cell "
         "types, but should make no gradient within one."
     )
-    return markup.picture("The embedding", figure, markup.text("p", lead) + markup.legend(names))
-
-
-# A row for each sample, with two small drawings. As SVG, hundreds of rows take under a second.
-
-
-WIDTH, HEIGHT, LEFT, BELOW = 250, 80, 34, 16
-N_BINS, MOST_POINTS, ALL_POINTS = 40, 600, 30_000
-STYLE_OF_SAMPLES = """
-.samples td, .samples th { vertical-align: middle }
-.samples th:first-child { max-width: 18em }
-.samples tr:first-child th:nth-last-child(-n+2) { text-align: center }
-svg { display: block; font-size: 10px; fill: #555 }
-svg .grid { stroke: #e3e3e3 } svg .kept { fill: #0072b2 } svg .dropped { fill: #e69f00 }
-svg .points { stroke: #0072b2; stroke-width: 2.5; stroke-linecap: round; stroke-opacity: .5 }
-svg .equal { stroke: #555; stroke-dasharray: 3 }
-"""
+    return markup.picture("The embedding", figure, text("p", lead) + markup.legend(names))
 
 
 @dataclass(frozen=True)
 class Scale:
-    """Logarithmic, and the same for all samples."""
+    """A logarithmic axis, which is the same for all samples."""
 
     low: float
     high: float
@@ -266,7 +235,7 @@ class Scale:
         return cls(low / 1.5, high * 1.5)
 
     def shares(self, values: object) -> np.ndarray:
-        """From 0 to 1. What lies outside is drawn at the edge."""
+        """The values' places on the axis, from 0 to 1. What lies outside is drawn at the edge."""
         inside = np.clip(np.asarray(values, float), self.low, self.high)
         return np.log(inside / self.low) / np.log(self.high / self.low)
 
@@ -280,15 +249,13 @@ class Scale:
 
 
 def _table_of_samples(cells: pd.DataFrame) -> str:
-    """`cells` has the columns `sample`, `total`, `kept` and perhaps `factor`."""
+    """A row for each sample, with a drawing of its depths, and one of any size factors."""
     totals, factors = Scale.of(cells["total"]), "factor" in cells and Scale.of(cells["factor"])
     usual = cells["total"][cells["kept"] & (cells["total"] > 0)].mean()
     n_points = min(MOST_POINTS, ALL_POINTS // cells["sample"].nunique() + 20)
     headings = ["Sample", "Cells kept", "Filtered out", "Median counts"]
-    headings += (
-        ["Median size factor", "Depth", "Size factor against depth"] if factors else ["Depth"]
-    )
-    rows = ["".join(text("th", heading) for heading in headings)]
+    with_factors = ["Median size factor", "Depth", "Size factor against depth"]
+    headings, rows = headings + (with_factors if factors else ["Depth"]), []
     for name, own in cells.groupby("sample", observed=True):
         kept = own[own["kept"]]
         numbers = [f"{len(kept):,}", f"{len(own) - len(kept):,}", _median(kept["total"], ",.0f")]
@@ -304,8 +271,7 @@ def _table_of_samples(cells: pd.DataFrame) -> str:
         " On the dashed line, a size factor follows the total alone. Cells leave it where a few "
         "genes take much of their counts."
     ) * bool(factors)
-    lines = "\n".join(f"<tr>{row}</tr>" for row in rows)
-    body = f'<div class="wide"><table class="samples">\n{lines}\n</table></div>'
+    body = markup.table(headings, rows, ' class="samples"')
     return text("h2", "Samples") + text("p", lead) + body
 
 
