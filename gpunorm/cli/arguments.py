@@ -4,6 +4,8 @@ import argparse
 import ast
 import errno
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +16,16 @@ from gpunorm.methods.registry import COMPARED, METHODS
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="gpunorm", description="Normalize single-cell RNA-seq counts, on the GPU or the CPU."
-    )
+    summary = "Normalize single-cell RNA-seq counts, on the GPU or the CPU."
+    parser = argparse.ArgumentParser(prog="gpunorm", description=summary)
     parser.add_argument("--version", action="version", version=f"gpunorm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
-        machine = sub.add_argument_group("hardware")
-        machine.add_argument(
-            "--device",
-            choices=["auto", "cpu", "cuda"],
-            default="auto",
-            help="auto, the default, takes a working GPU",
-        )
-        machine.add_argument("--threads", type=at_least_one, help="CPU threads (default: all)")
+        add, devices = _group(sub, "hardware"), ["auto", "cpu", "cuda"]
+        add("--device", "auto, the default, takes a working GPU", choices=devices, default="auto")
+        add("--threads THREADS", "CPU threads (default: all)", at_least_one)
         return sub
 
     normalize = command("normalize", "add size factors and a normalized layer to a file of counts")
@@ -50,265 +46,149 @@ def build_parser() -> argparse.ArgumentParser:
     _add_comparison_options(compare)
 
     demo = command("demo", "normalize simulated counts, and plot the estimates against the truth")
-    demo.add_argument("-o", "--output", type=as_path, help="the plot (default: gpunorm-demo.png)")
+    _add(demo, "-o --output OUTPUT", "the plot (default: gpunorm-demo.png)", as_path)
     _add_overwrite(demo)
-    demo.add_argument("--seed", type=not_negative, default=0, help="of the simulation")
+    _add(demo, "--seed SEED", "of the simulation", not_negative, default=0)
 
     command("check", "name the device, and run every GPU routine against the CPU")
     return parser
 
 
+def _add(target: Any, usage: str, meaning: str, convert: Any = None, **options: Any) -> None:
+    """Add an option as the help shows it, such as "--batch COLUMN". A bare flag is a switch."""
+    flags = usage.split()
+    if not flags[-1].startswith("-"):
+        options |= {"metavar": flags.pop(), "type": convert}
+    elif "choices" not in options:
+        options.setdefault("action", "store_true")
+    target.add_argument(*flags, help=meaning, **options)
+
+
+def _group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
+    """Start a section of the help, and return `_add` for it."""
+    return partial(_add, parser.add_argument_group(title))
+
+
 def _add_files(parser: argparse.ArgumentParser) -> None:
     _add_input_and_output(parser, "a name in .h5ad or .zarr")
-    parser.add_argument("--compression", choices=["gzip", "lzf"], help="smaller, slower h5ad")
-    parser.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask cluster")
-    parser.add_argument(
-        "--results-only",
-        action="store_true",
-        help="write the per-cell and per-gene results and the embedding, without the counts",
-    )
+    _add(parser, "--compression", "smaller, slower h5ad", choices=["gzip", "lzf"])
+    _add(parser, "--scheduler ADDRESS", "work on this Dask cluster")
+    meaning = "write the per-cell and per-gene results and the embedding, without the counts"
+    _add(parser, "--results-only", meaning)
     parser.set_defaults(log_in_x=False, report=None)  # for a command that does not normalize
 
 
 def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
-    parser.add_argument(
-        "inputs",
-        nargs="+",
-        type=as_path,
-        metavar="IN",
-        help="raw counts: h5ad, zarr, Cell Ranger h5, an mtx folder, loom or delimited text; or "
-        "several of these, a folder of samples or a sample sheet",
+    meaning = (
+        "raw counts: h5ad, zarr, Cell Ranger h5, an mtx folder, loom or delimited text; or "
+        "several of these, a folder of samples or a sample sheet"
     )
-    parser.add_argument("-o", "--output", type=as_path, required=True, metavar="OUT", help=output)
+    _add(parser, "inputs IN", meaning, as_path, nargs="+")
+    _add(parser, "-o --output OUT", output, as_path, required=True)
     _add_overwrite(parser)
     counts = parser.add_mutually_exclusive_group()
-    counts.add_argument("--layer", help="the layer that holds the counts (default: X)")
-    counts.add_argument("--raw", action="store_true", help="the counts are in raw.X")
-    parser.add_argument(
-        "--assume-counts",
-        action="store_true",
-        default=None,
-        help="even if the matrix looks normalized or log-transformed",
-    )
-    parser.add_argument(
-        "--assume-cells",
-        action="store_true",
-        default=None,
-        help="even if most barcodes look like empty droplets",
-    )
-    filters = parser.add_argument_group("filters, whose cells and genes are left out of the output")
-    for flag, meaning in [
-        ("--min-counts", "keep the cells with at least this many counts"),
-        ("--min-genes", "keep the cells with counts of at least this many genes"),
-        ("--min-cells", "then keep the genes with counts in at least this many cells"),
-    ]:
-        filters.add_argument(flag, type=not_negative, metavar="N", help=meaning)
+    _add(counts, "--layer LAYER", "the layer that holds the counts (default: X)")
+    _add(counts, "--raw", "the counts are in raw.X")
+    assume = partial(_add, parser, default=None)  # which leaves it to the settings
+    assume("--assume-counts", "even if the matrix looks normalized or log-transformed")
+    assume("--assume-cells", "even if most barcodes look like empty droplets")
+
+    add = _group(parser, "filters, whose cells and genes are left out of the output")
+    add("--min-counts N", "keep the cells with at least this many counts", not_negative)
+    add("--min-genes N", "keep the cells with counts of at least this many genes", not_negative)
+    meaning = "then keep the genes with counts in at least this many cells"
+    add("--min-cells N", meaning, not_negative)
+
     formats = parser.add_argument_group("other formats than h5ad and zarr")
-    formats.add_argument("--genome", metavar="NAME", help="where there are several; or all")
-    formats.add_argument(
-        "--feature-types",
-        action="extend",
-        type=as_names,
-        metavar="TYPES",
-        help="separated by commas, or all (default: Gene Expression)",
-    )
+    _add(formats, "--genome NAME", "where there are several; or all")
+    meaning = "separated by commas, or all (default: Gene Expression)"
+    _add(formats, "--feature-types TYPES", meaning, as_names, action="extend")
     rows = formats.add_mutually_exclusive_group()
+    meaning = "where a table or an mtx file does not show it"
     for flag, value in ("--cells-in-rows", True), ("--genes-in-rows", False):
-        meaning = "where a table or an mtx file does not show it"
-        rows.add_argument(
-            flag, action="store_const", const=value, dest="cells_in_rows", help=meaning
-        )
-    formats.add_argument(
-        "--annotation",
-        type=lambda text: list(filter(None, as_names(text))),
-        metavar="COLUMNS",
-        help='the columns of a table that hold no counts, separated by commas; or ""',
-    )
-    large = parser.add_argument_group("large data")
-    large.add_argument(
-        "--memory",
-        type=as_size,
-        metavar="SIZE",
-        help="for counts read from disk (default: 2GB)",
-    )
-    large.add_argument(
-        "--gpu-memory", type=as_size, metavar="SIZE", help="(default: all that is free)"
-    )
-    large.add_argument(
-        "--scratch",
-        type=as_path,
-        metavar="FOLDER",
-        help="for temporary files (default: the output's)",
-    )
+        _add(rows, flag, meaning, action="store_const", const=value, dest="cells_in_rows")
+    meaning = 'the columns of a table that hold no counts, separated by commas; or ""'
+    _add(formats, "--annotation COLUMNS", meaning, lambda text: list(filter(None, as_names(text))))
+
+    add = _group(parser, "large data")
+    add("--memory SIZE", "for counts read from disk (default: 2GB)", as_size)
+    add("--gpu-memory SIZE", "(default: all that is free)", as_size)
+    add("--scratch FOLDER", "for temporary files (default: the output's)", as_path)
 
 
 def _add_overwrite(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-f", "--force", "--overwrite", action="store_true", help="replace the output if it exists"
-    )
+    _add(parser, "-f --force --overwrite", "replace the output if it exists")
 
 
 def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("normalization")
-    group.add_argument(
-        "--method",
-        default="auto",
-        help=f"{', '.join(METHODS)} (default: auto, scran's pooling where it is reliable)",
-    )
-    group.add_argument(
-        "--clusters", metavar="COLUMN", help="a column of obs, auto (default), ranks or none"
-    )
-    group.add_argument(
-        "--batch", metavar="COLUMN", help="of obs, or none (default: the samples, if several)"
-    )
-    group.add_argument(
-        "--min-mean", type=float, help="pooling leaves out genes with a lower average count"
-    )
-    group.add_argument(
-        "--standard-errors",
-        action="store_true",
-        help="of pooled or refined size factors, from 20 more fits",
-    )
-    group.add_argument("--seed", type=not_negative, help="of random steps (default: 0)")
-    group.add_argument("--conditions", metavar="COLUMN", help="a column of obs, for scnorm")
-    _add_spike_ins(group)
-    group.add_argument(
-        "--option",
-        action="append",
-        default=[],
-        type=as_option,
-        metavar="NAME=VALUE",
-        help="any option of the method, as in Python; may be repeated",
-    )
-    group.add_argument(
-        "--target-sum", type=float, metavar="TOTAL", help="the mean total of a normalized cell"
-    )
-    group.add_argument("--no-log", action="store_true", help="store the values without log1p")
-    group.add_argument(
-        "--key-added",
-        type=as_key,
-        default="normalized",
-        metavar="NAME",
-        help="the layer to write",
-    )
-    group.add_argument(
-        "--log-in-x",
-        action="store_true",
-        help='put the log values in X and the counts in layers["counts"], as scanpy expects',
-    )
-    group.add_argument(
-        "--report", type=as_path, metavar="FILE", help="also draw the run, as a page in .html"
-    )
+    add = _group(parser, "normalization")
+    meaning = f"{', '.join(METHODS)} (default: auto, scran's pooling where it is reliable)"
+    add("--method METHOD", meaning, default="auto")
+    add("--clusters COLUMN", "a column of obs, auto (default), ranks or none")
+    add("--batch COLUMN", "of obs, or none (default: the samples, if several)")
+    add("--min-mean MIN_MEAN", "pooling leaves out genes with a lower average count", float)
+    add("--standard-errors", "of pooled or refined size factors, from 20 more fits")
+    add("--seed SEED", "of random steps (default: 0)", not_negative)
+    add("--conditions COLUMN", "a column of obs, for scnorm")
+    _add_spike_ins(add)
+    meaning = "any option of the method, as in Python; may be repeated"
+    add("--option NAME=VALUE", meaning, as_option, action="append", default=[])
+    add("--target-sum TOTAL", "the mean total of a normalized cell", float)
+    add("--no-log", "store the values without log1p")
+    add("--key-added NAME", "the layer to write", as_key, default="normalized")
+    meaning = 'put the log values in X and the counts in layers["counts"], as scanpy expects'
+    add("--log-in-x", meaning)
+    add("--report FILE", "also draw the run, as a page in .html", as_path)
 
 
-def _add_spike_ins(group: argparse._ArgumentGroup) -> None:
-    group.add_argument(
-        "--spike-ins",
-        metavar="PREFIX",
-        help="of their names, or a column of var (default: the column spike_in, or else ERCC-)",
-    )
-    group.add_argument(
-        "--spike-table",
-        type=as_path,
-        metavar="FILE",
-        help="the maker's table of concentrations (default: the column spike_concentration)",
-    )
-    group.add_argument(
-        "--spike-mix", type=int, choices=[1, 2], help="in the spike-in table (default: 1)"
-    )
+def _add_spike_ins(add: Callable[..., None]) -> None:
+    meaning = "of their names, or a column of var (default: the column spike_in, or else ERCC-)"
+    add("--spike-ins PREFIX", meaning)
+    meaning = "the maker's table of concentrations (default: the column spike_concentration)"
+    add("--spike-table FILE", meaning, as_path)
+    add("--spike-mix", "in the spike-in table (default: 1)", type=int, choices=[1, 2])
 
 
 def _add_comparison_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("comparison")
-    group.add_argument(
-        "--methods",
-        action="extend",
-        type=as_names,
-        metavar="NAMES",
-        help=f"separated by commas (default: {', '.join(COMPARED)})",
-    )
-    group.add_argument("--tsv", type=as_path, metavar="FILE", help="also write the table of scores")
-    group.add_argument("--labels", metavar="COLUMN", help="the column of obs with known groups")
-    group.add_argument(
-        "--groups",
-        nargs=2,
-        metavar="LABEL",
-        help="to test for differential expression (default: the largest two)",
-    )
-    group.add_argument(
-        "--true-factors", metavar="COLUMN", help="of obs (default: true_size_factors, if it exists)"
-    )
-    group.add_argument(
-        "--max-cells",
-        type=at_least_one,
-        metavar="N",
-        help="more are sampled (default: 5000)",
-    )
-    group.add_argument(
-        "--seed",
-        dest="rng",
-        type=not_negative,
-        metavar="SEED",
-        help="of the sample and the splits",
-    )
-    _add_spike_ins(group)
+    add = _group(parser, "comparison")
+    meaning = f"separated by commas (default: {', '.join(COMPARED)})"
+    add("--methods NAMES", meaning, as_names, action="extend")
+    add("--tsv FILE", "also write the table of scores", as_path)
+    add("--labels COLUMN", "the column of obs with known groups")
+    add("--groups LABEL", "to test for differential expression (default: the largest two)", nargs=2)
+    add("--true-factors COLUMN", "of obs (default: true_size_factors, if it exists)")
+    add("--max-cells N", "more are sampled (default: 5000)", at_least_one)
+    add("--seed SEED", "of the sample and the splits", not_negative, dest="rng")
+    _add_spike_ins(add)
 
 
 def _add_embedding_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("genes and embedding")
-    group.add_argument(
-        "--n-top-genes",
-        type=at_least_one,
-        metavar="N",
-        help="(default: 2000, or 3000 for sctransform)",
-    )
-    group.add_argument(
-        "--embedding",
-        choices=["default", "log-pca", "residual-pca", "glm-pca", "sctransform"],
-        default="default",
-        help="the default is a PCA that does not follow the cells' depth",
-    )
-    group.add_argument(
-        "--n-comps",
-        type=at_least_one,
-        metavar="N",
-        help="(default: 30 for default and glm-pca, and else 50; fewer for small data)",
-    )
+    add = _group(parser, "genes and embedding")
+    add("--n-top-genes N", "(default: 2000, or 3000 for sctransform)", at_least_one)
+    embeddings = ["default", "log-pca", "residual-pca", "glm-pca", "sctransform"]
+    meaning = "the default is a PCA that does not follow the cells' depth"
+    add("--embedding", meaning, choices=embeddings, default="default")
+    meaning = "(default: 30 for default and glm-pca, and else 50; fewer for small data)"
+    add("--n-comps N", meaning, at_least_one)
 
 
 def _add_reference_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reference")
-    group.add_argument(
-        "--reference",
-        type=as_path,
-        required=True,
-        metavar="FILE",
-        help="an h5ad file or zarr store that gpunorm has embedded, or a saved fit",
-    )
-    group.add_argument(
-        "--key", metavar="NAME", help="its embedding in obsm (default: X_pca, or the only one)"
-    )
-    group.add_argument("--labels", metavar="COLUMN", help="of its obs, to carry over")
-    group.add_argument(
-        "--n-neighbors",
-        type=at_least_one,
-        default=15,
-        metavar="N",
-        help="of its cells, which vote on a label (default: 15)",
-    )
-    group.add_argument(
-        "--batch", metavar="COLUMN", help="of the new cells' obs (default: as in the reference)"
-    )
-    group.add_argument(
-        "--key-added", type=as_key, metavar="NAME", help="in obsm (default: the reference's)"
-    )
+    add = _group(parser, "reference")
+    meaning = "an h5ad file or zarr store that gpunorm has embedded, or a saved fit"
+    add("--reference FILE", meaning, as_path, required=True)
+    add("--key NAME", "its embedding in obsm (default: X_pca, or the only one)")
+    add("--labels COLUMN", "of its obs, to carry over")
+    meaning = "of its cells, which vote on a label (default: 15)"
+    add("--n-neighbors N", meaning, at_least_one, default=15)
+    add("--batch COLUMN", "of the new cells' obs (default: as in the reference)")
+    add("--key-added NAME", "in obsm (default: the reference's)", as_key)
 
 
-# Turns the text of an argument into its value.
+# These turn the text of an argument into its value.
 
 
 def as_path(text: str) -> Path:
-    """A shell leaves the ~ of --output=~/out.h5ad as it is."""
+    """A path with its ~ expanded, which a shell leaves as it is in --output=~/out.h5ad."""
     if not text:  # as from a variable that is not set; it would stand for the current folder
         raise argparse.ArgumentTypeError("the name is empty")
     found = Path(os.path.expanduser(text))  # noqa: PTH111  (Path's raises for an unknown user)
@@ -321,7 +201,7 @@ def as_path(text: str) -> Path:
 
 
 def as_key(text: str) -> str:
-    """HDF5 and zarr have their own use for some names."""
+    """A name for a layer, unless HDF5 or zarr has its own use for it."""
     if text.startswith(".") or text == "zarr.json" or "\\" in text or not text.isprintable():
         raise argparse.ArgumentTypeError(f"{text!r} cannot be the name of a layer in a file")
     return text
@@ -332,7 +212,7 @@ def as_names(text: str) -> list[str]:
 
 
 def as_option(text: str) -> tuple[str, Any]:
-    """A value that is no Python literal is text."""
+    """The name and value of NAME=VALUE. A value that is no Python literal is text."""
     name, equals, value = (part.strip() for part in text.partition("="))
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")

@@ -35,9 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
         for (method, name), panel in zip(METHOD_NAMES.items(), column, strict=True):
             estimates = size_factors(simulation.counts, method=method, device=device)
             error = estimation_error(estimates, simulation.size_factors)
-            plot_against_truth(
-                panel, simulation, estimates, f"{scenario}: {name}, error {error:.3f}"
-            )
+            title = f"{scenario}: {name}, error {error:.3f}"
+            plot_against_truth(panel, simulation, estimates, title)
             line += f"{error:>14.3f}"
         lines.append(line)
     print(*lines, "\nThese errors are standard deviations of log2(estimate / truth).", sep="\n")

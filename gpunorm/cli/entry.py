@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any
 
 from gpunorm.base.errors import ConvergenceError, DeviceError, InputError
 from gpunorm.cli.arguments import build_parser
@@ -20,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = build_parser().parse_args(argv)
     try:
-        with _one_line_warnings(), _termination_as_exit():
+        with warnings.catch_warnings(), _termination_as_exit():
+            warnings.showwarning = lambda message, *_, **__: _report("warning", message)
             return _run(arguments)
     except (InputError, DeviceError, ConvergenceError, OSError) as error:
         _report("error", error)
@@ -51,18 +51,8 @@ def _report(kind: str, message: object) -> None:
 
 
 @contextmanager
-def _one_line_warnings() -> Iterator[None]:
-    def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        _report("warning", message)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show
-        yield
-
-
-@contextmanager
 def _termination_as_exit() -> Iterator[None]:
-    """Lets a job's end or a closed terminal unwind the stack, which removes unfinished output."""
+    """Let a job's end or a closed terminal unwind the stack, which removes unfinished output."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -10,11 +10,10 @@ from numba.core.event import Listener, install_listener
 
 from gpunorm.base.progress import is_watched
 
-# Reports how long each stage of a command takes.
-
 
 @contextmanager
 def stage(done: str) -> Iterator[None]:
+    """Time a block, and say at its end what is `done`, as in "Wrote out.h5ad in 1.2 s"."""
     started = time.perf_counter()
     yield
     announce(done, started)
@@ -24,10 +23,8 @@ def announce(done: str, started: float) -> None:
     print(f"{done} in {time.perf_counter() - started:.1f} s", flush=True)
 
 
-# Tells a person at the terminal why a first run is slow.
-
-
 def announcing_compilation() -> AbstractContextManager[Any]:
+    """While this is in force, a person at the terminal is told once that kernels are compiled."""
     return install_listener("numba:compile", _Announcer())
 
 
