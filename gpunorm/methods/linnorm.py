@@ -20,7 +20,7 @@ from gpunorm.matrix.scaling import fill_as_stored, stored
 from gpunorm.matrix.view import Entrywise
 from gpunorm.stats.fit import InObs, InUns, InVar, ValueFit, cells_with_counts, require_any_counts
 from gpunorm.stats.moments import group_sums
-from gpunorm.stats.smoothers import linnorm_lowess, lowess
+from gpunorm.stats.smoothers import lowess
 from gpunorm.stats.tallies import cells_per_gene
 
 FEWEST_CELLS = 3
@@ -341,7 +341,7 @@ def middle_genes(moments: Moments, low_fraction: float) -> np.ndarray:
 
 def score(genes: np.ndarray, moments: Moments, middle: np.ndarray, n_cells: int) -> Candidates:
     mean, deviation = moments.mean[middle], moments.deviation(n_cells)[middle]
-    trend = linnorm_lowess(mean, deviation, np.clip(deviation**-2, 1e-5, 1e5))
+    trend = lowess(mean, deviation, np.clip(deviation**-2, 1e-5, 1e5))
     middle, mean, deviation, trend = (each[trend > 0] for each in (middle, mean, deviation, trend))
     skewness = moments.skewness(n_cells)[middle]
 

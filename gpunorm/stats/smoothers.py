@@ -1,170 +1,117 @@
-"""Smoothers: robust local regression, and kernel estimates of a density."""
+"""Smoothers that give R's results: robust local regression, and kernel estimates of a density."""
 
 from collections.abc import Callable
+from functools import reduce
 from math import prod
+from operator import mul
 
 import numpy as np
 from numpy.polynomial.hermite_e import hermeval
 
+#: The share of the points that a local line sees, the lines that limma aims for, and the refits.
 SPAN, N_ANCHORS, N_FITS = 0.3, 200, 4
 NEGLIGIBLE = 1e-7
+#: A density is read at so many points. Its nodes reach so many bandwidths beyond them.
+N_POINTS, NODE_MARGIN = 512, 4
+#: These belong to `sheather_jones`.
+N_BINS, MOST_WIDENINGS = 1000, 100
 
 
-# Robust local regression (Cleveland 1979), in which weights also count towards the span.
+def lowess(x: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    """The fitted values of a robust local regression (Cleveland 1979), for ascending x.
 
-
-def weighted_lowess(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The fitted values, for ascending x. Lines are fitted at anchors, and joined."""
-    anchors = _anchors(x)
-    radii = [_radius(np.abs(x - anchor), weights) for anchor in anchors]
-    robust = weights
+    Lines are fitted at anchors, and joined. It is R's `lowess`; or with weights, which also count
+    towards the span, limma's `weightedLowess`.
+    """
+    if weights is None:
+        weights, (anchors, radii) = np.ones(len(x)), _windows_of_r(x)
+        taper = _taper_of_r
+    else:
+        anchors, radii = _windows_of_limma(x, weights)
+        taper = _taper
+    offsets, radii = x - anchors[:, None], radii[:, None]
+    in_window = np.abs(offsets) <= radii
+    near = in_window * taper(np.abs(offsets) / np.where(radii < NEGLIGIBLE, np.inf, radii), 3)
+    near_linear = near * offsets
+    near_square, robust = near_linear * offsets, weights
     for _ in range(N_FITS):
-        heights = [_height(x - at, y, robust, r) for at, r in zip(anchors, radii, strict=True)]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            total = near @ robust
+            centre, level = near_linear @ robust / total, near @ (robust * y) / total
+            spread = near_square @ robust - total * centre**2
+            slope = (near_linear @ (robust * y) - total * centre * level) / spread
+            heights = np.where(spread < NEGLIGIBLE, level, level - slope * centre)
+        for anchor in np.flatnonzero(total == 0):  # among few genes, all near ones can be outliers
+            heights[anchor] = np.median(y[in_window[anchor]])
         fitted = np.interp(x, anchors, heights)
         errors = np.abs(y - fitted)
         limit = 6 * weighted_median(errors, weights)
         if limit <= NEGLIGIBLE * errors.mean():
             break
-        robust = weights * (1 - np.minimum(errors / limit, 1) ** 2) ** 2
+        robust = weights * taper(errors / limit, 2)
     return fitted
 
 
-def _anchors(x: np.ndarray) -> np.ndarray:
-    if len(x) <= N_ANCHORS:
-        return np.unique(x)
-    # A wide gap gets an anchor anyway, so the others are spread over what is left.
-    without_largest = np.cumsum(np.sort(np.diff(x)))[::-1][:N_ANCHORS]
-    spacing = np.min(without_largest / np.arange(N_ANCHORS, 0, -1))
-    anchors = [x[0]]
-    for value in x.tolist():
-        if value - anchors[-1] > spacing:
-            anchors.append(value)
-    return np.unique([*anchors, x[-1]])
+def _windows_of_r(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Anchors that lie about 1% of the range apart, and the radius of the span around each."""
+    reach = np.searchsorted(x, x + 0.01 * (x[-1] - x[0]), "right") - 1
+    anchors = _anchors(x, np.maximum(reach, np.arange(len(x)) + 1))
+    nearest = max(int(SPAN * len(x) + 1e-7), 2) - 1
+    return anchors, np.array([np.partition(np.abs(x - at), nearest)[nearest] for at in anchors])
 
 
-def _radius(distances: np.ndarray, weights: np.ndarray) -> float:
-    order = np.argsort(distances, kind="stable")
-    cumulated = np.cumsum(weights[order])
-    return float(distances[order[np.searchsorted(cumulated, SPAN * cumulated[-1])]])
-
-
-def _height(offsets: np.ndarray, y: np.ndarray, weights: np.ndarray, radius: float) -> float:
-    """That of the local line, at an offset of 0."""
-    near = np.abs(offsets) <= radius
-    offsets, y, weights = offsets[near], y[near], weights[near]
-    if radius >= NEGLIGIBLE:
-        weights = weights * (1 - (np.abs(offsets) / radius) ** 3) ** 3
-    if not weights.any():  # among few genes, all that are near can be outliers
-        return float(np.median(y))
-    centre, level = np.average(offsets, weights=weights), np.average(y, weights=weights)
-    spread = weights @ (offsets - centre) ** 2
-    if radius < NEGLIGIBLE or spread < NEGLIGIBLE:
-        return float(level)
-    return float(level - centre * (weights @ ((offsets - centre) * (y - level))) / spread)
-
-
-# Robust local lines on ascending abscissae (Cleveland 1979), evaluated at anchors.
-
-
-LINNORM_SPAN = 0.3
-N_PASSES = 4
-LINNORM_ANCHORS = 200
-
-
-def lowess(t: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """As R's `lowess`."""
-    reach = np.searchsorted(t, t + 0.01 * (t[-1] - t[0]), "right") - 1
-    anchors = _linnorm_anchors(np.maximum(reach, np.arange(len(t)) + 1))
-    nearest = max(int(LINNORM_SPAN * len(t) + 1e-7), 2) - 1
-    radii = np.array([np.partition(np.abs(t - at), nearest)[nearest] for at in t[anchors]])
-
-    def taper(ratios: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return np.where(ratios <= 0.001, 1, np.where(ratios > 0.999, 0, weights))
-
-    return _smooth(t, y, np.ones(len(t)), anchors, radii, np.median, taper)
-
-
-def linnorm_lowess(t: np.ndarray, y: np.ndarray, prior: np.ndarray) -> np.ndarray:
-    """As limma's `weightedLowess`."""
+def _windows_of_limma(x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """About `N_ANCHORS` anchors, and around each the radius that holds the span's weight."""
     spacing = 0.0
-    if len(t) > LINNORM_ANCHORS:
-        without_largest = np.cumsum(np.sort(np.diff(t)))[::-1][:LINNORM_ANCHORS]
-        spacing = (without_largest / np.arange(LINNORM_ANCHORS, 0, -1)).min()
-    anchors = _linnorm_anchors(np.searchsorted(t, t + spacing, "right"))
-
-    def quantile(values: np.ndarray, share: float) -> float:
-        order = np.argsort(values, kind="stable")
-        enclosed = np.cumsum(prior[order])
-        return values[order[np.searchsorted(enclosed, share * enclosed[-1], "right")]]
-
-    radii = np.array([quantile(np.abs(t - at), LINNORM_SPAN) for at in t[anchors]])
-    return _smooth(t, y, prior, anchors, radii, lambda errors: quantile(errors, 0.5), _cut_off)
+    if len(x) > N_ANCHORS:  # a wide gap gets an anchor anyway, so the others share what is left
+        without_largest = np.cumsum(np.sort(np.diff(x)))[::-1][:N_ANCHORS]
+        spacing = np.min(without_largest / np.arange(N_ANCHORS, 0, -1))
+    anchors = _anchors(x, np.searchsorted(x, x + spacing, "right"))
+    return anchors, np.array([_quantiles(np.abs(x - at), weights, SPAN)[0] for at in anchors])
 
 
-def _cut_off(ratios: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.where(ratios < 1, weights, 0)
+def _anchors(x: np.ndarray, successors: np.ndarray) -> np.ndarray:
+    places, last = [0], len(x) - 1
+    while places[-1] < last:
+        places.append(min(successors[places[-1]], last))
+    return np.unique(x[places])
 
 
-def _linnorm_anchors(successors: np.ndarray) -> np.ndarray:
-    anchors, last = [0], len(successors) - 1
-    while anchors[-1] < last:
-        anchors.append(min(successors[anchors[-1]], last))
-    return np.array(anchors)
+def _taper(ratios: np.ndarray, power: int) -> np.ndarray:
+    """Weights that fall from 1 to 0 as the ratios go to 1: the bisquare, or the tricube."""
+    falling = 1 - reduce(mul, [np.minimum(ratios, 1)] * power)  # `** 3` is far slower
+    return reduce(mul, [falling] * power)
 
 
-def _smooth(
-    t: np.ndarray,
-    y: np.ndarray,
-    prior: np.ndarray,
-    anchors: np.ndarray,
-    radii: np.ndarray,
-    typical: Callable[[np.ndarray], float],
-    taper: Callable[[np.ndarray, np.ndarray], np.ndarray],
-) -> np.ndarray:
-    offsets = t - t[anchors, None]
-    ratios = np.minimum(np.abs(offsets) / np.maximum(radii, 1e-300)[:, None], 1)
-    falling = 1 - ratios * ratios * ratios
-    near = taper(ratios, falling * falling * falling)
-    near_linear = near * offsets
-    near_square = near_linear * offsets
-    weights = prior
-    for _ in range(N_PASSES):
-        with np.errstate(divide="ignore", invalid="ignore"):
-            total = near @ weights
-            centre, level = near_linear @ weights / total, near @ (weights * y) / total
-            variance = near_square @ weights / total - centre**2
-            slope = (near_linear @ (weights * y) / total - centre * level) / variance
-            has_spread = variance > (NEGLIGIBLE * (t[-1] - t[0])) ** 2
-            at_anchors = np.where(has_spread, level - slope * centre, level)
-        fit = np.interp(t, t[anchors], np.where(total > 0, at_anchors, y[anchors]))
-        errors = np.abs(y - fit)
-        limit = 6 * typical(errors)
-        if limit <= NEGLIGIBLE * errors.mean():
-            break
-        weights = prior * taper(errors / limit, (1 - (errors / limit) ** 2) ** 2)
-    return fit
+def _taper_of_r(ratios: np.ndarray, power: int) -> np.ndarray:
+    return np.where(ratios <= 0.001, 1, np.where(ratios > 0.999, 0, _taper(ratios, power)))
 
 
-# The mode of a sample, by a Gaussian kernel estimate that is binned as R's `density` bins it.
+def weighted_median(values: np.ndarray, weights: np.ndarray) -> float:
+    """The median by weight. Where a value ends exactly half, it is averaged with the next."""
+    return float(_quantiles(values, weights, 0.5).mean())
 
 
-N_POINTS = 512
-#: The nodes reach this many bandwidths beyond the points at which the estimate is read.
-NODE_MARGIN = 4
+def _quantiles(values: np.ndarray, weights: np.ndarray, share: float) -> np.ndarray:
+    """The values at which the weight first reaches the share, and first passes it."""
+    order = np.argsort(values, kind="stable")
+    cumulated = np.cumsum(weights[order])
+    wanted = share * cumulated[-1]
+    return values[order[[cumulated.searchsorted(wanted), cumulated.searchsorted(wanted, "right")]]]
 
 
 def density_mode(values: np.ndarray, margin: float) -> float:
-    """The highest of 512 points that span the finite `values` and `margin` bandwidths more."""
+    """The commonest of the finite `values`: the point at which their `density` is highest."""
     values = np.asarray(values, np.float64)
-    low, high = values.min(), values.max()
-    if low == high:
-        return float(low)
+    if values.min() == values.max():
+        return float(values[0])
     points, heights = density(values, margin)
     return float(points[np.argmax(heights)])
 
 
 def density(values: np.ndarray, margin: float) -> tuple[np.ndarray, np.ndarray]:
-    """Those points, and the estimate at them up to a constant. The values must differ."""
+    """Points that span the values and `margin` bandwidths more, and a Gaussian kernel estimate at
+    them, up to a constant. It is binned as by R's `density`. The values must differ."""
     low, high, bandwidth = values.min(), values.max(), _bandwidth(values)
     points = np.linspace(low - margin * bandwidth, high + margin * bandwidth, N_POINTS)
     first, last = points[0] - NODE_MARGIN * bandwidth, points[-1] + NODE_MARGIN * bandwidth
@@ -189,35 +136,19 @@ def _bandwidth(values: np.ndarray) -> float:
     return float(0.9 * spread * len(values) ** -0.2)
 
 
-# Weights that give every stretch of the genes' means the same say in a trend.
-
-
 def density_weights(means: np.ndarray) -> np.ndarray:
-    """The inverse of a Gaussian kernel estimate on R's grid, scaled to average 1."""
-    low, high = means.min(), means.max()
-    if np.isclose(low, high, rtol=1e-9, atol=0):
+    """Weights that give every stretch of the genes' means the same say in a trend, averaging 1."""
+    if np.isclose(means.min(), means.max(), rtol=1e-9, atol=0):
         return np.ones(len(means))
     weights = 1 / np.interp(means, *density(means, 0))
     return weights / weights.mean()
 
 
-def weighted_median(values: np.ndarray, weights: np.ndarray) -> float:
-    """Where the weights up to a value are exactly half, its mean with the next."""
-    order = np.argsort(values, kind="stable")
-    cumulated = np.cumsum(weights[order])
-    half = cumulated[-1] / 2
-    reaching, passing = np.searchsorted(cumulated, half), np.searchsorted(cumulated, half, "right")
-    return float(values[order[[reaching, passing]]].mean())
-
-
-# Sheather and Jones's (1991) bandwidth, binned and solved as loosely as R's `bw.SJ`.
-
-
-N_BINS, MOST_WIDENINGS = 1000, 100
-
-
 def sheather_jones(values: np.ndarray) -> float:
-    """Where the rule has no solution, as with many ties, that of a normal distribution."""
+    """Sheather and Jones's (1991) bandwidth, binned and solved as loosely as by R's `bw.SJ`.
+
+    Where their rule has no solution, as with many ties, it is that of a normal distribution.
+    """
     n_values, width = len(values), 1.01 * np.ptp(values) / N_BINS
     if width < 1e-12:
         return 1.0  # any will do for equal values

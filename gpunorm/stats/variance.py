@@ -14,7 +14,7 @@ from gpunorm.matrix import Counts, View
 from gpunorm.matrix.scaling import divided
 from gpunorm.stats.fit import cell_sizes, centred, require_any_counts
 from gpunorm.stats.moments import as_batches, gene_moments
-from gpunorm.stats.smoothers import density_weights, weighted_lowess, weighted_median
+from gpunorm.stats.smoothers import density_weights, lowess, weighted_median
 
 # Splits each gene's variance into a technical and a biological part: scran's `modelGeneVar`.
 
@@ -151,9 +151,8 @@ def fit_trend(means: np.ndarray, variances: np.ndarray, place: str = "") -> Tren
     shape = curve(means, fit_curve(x, y, weights))
     if shape[used].min() < LEAST_VARIANCE**2:  # a curve that has fallen to 0 cannot be corrected
         shape = np.minimum(means / x[0], 1)
-    unscaled = shape * np.exp(
-        np.interp(means, x, weighted_lowess(x, np.log(y / shape[used]), weights))
-    )
+    corrections = lowess(x, np.log(y / shape[used]), weights)
+    unscaled = shape * np.exp(np.interp(means, x, corrections))
     ratios = y / unscaled[used]
     scale = weighted_median(ratios, weights)
     spread = MAD_TO_SD * weighted_median(np.abs(ratios / scale - 1), weights)

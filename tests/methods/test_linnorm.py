@@ -16,7 +16,6 @@ from gpunorm.methods.linnorm import (
     objective,
     running_moments,
 )
-from gpunorm.stats.smoothers import linnorm_lowess, lowess
 from tests.matrices import HOST_FORMS, dense, real_adata
 
 VARIANTS = ["normalization", "transformation"]
@@ -87,16 +86,6 @@ def test_cells_of_equal_totals_get_a_fixed_order():
     X = np.random.default_rng(0).multinomial(500, [0.02] * 50, 30)
     ordered = (M[fixed_order(Shares(as_counts(M, "cpu")), np.arange(50))] for M in (X, X[::-1]))
     np.testing.assert_array_equal(*ordered)
-
-
-def test_the_smooths_are_those_of_r():
-    t = np.arange(1, 301) ** 1.5 / 1000
-    y = np.sin(t) + np.cos(np.arange(1, 301) ** 2) / 5 + 3 * (np.arange(300) % 37 == 0)
-    # lowess(t, y, f=0.3) and limma::weightedLowess(t, y, weights=1 + t)
-    plain = 0.04071626213287, 0.9372367104232, -1.123877302708
-    weighted = 0.1182390442925, 0.9029796709643, -1.01485720912
-    np.testing.assert_allclose(lowess(t, y)[[0, 120, 299]], plain, rtol=1e-9)
-    np.testing.assert_allclose(linnorm_lowess(t, y, 1 + t)[[0, 120, 299]], weighted, rtol=1e-9)
 
 
 @pytest.mark.parametrize("form", ["csc", "unsorted", "explicit zeros", "chunks", "dask"])

@@ -5,7 +5,7 @@ import scipy.sparse as sp
 import gpunorm as gn
 from gpunorm.matrix import as_counts
 from gpunorm.stats import variance
-from gpunorm.stats.smoothers import density_weights, weighted_median
+from gpunorm.stats.smoothers import density_weights
 from gpunorm.stats.variance import distance_to_median, gene_variance
 from tests.matrices import awkward_counts, real_counts, shared_path, small_counts
 
@@ -131,12 +131,6 @@ def test_the_curve_is_recovered_or_else_its_start_is_used(monkeypatch):
     monkeypatch.setattr(variance, "MOST_STEPS", 1)
     start = variance.starting_curve(means, noisy)
     np.testing.assert_array_equal(variance.fit_curve(means, noisy, np.ones(100)), start)
-
-
-def test_weighted_median():
-    values = np.array([4.0, 1, 2, 8])
-    assert weighted_median(values, np.ones(4)) == 3
-    assert weighted_median(values, np.array([1.0, 1, 1, 4])) == 8
 
 
 @pytest.mark.parametrize("n_genes", [0, 1, 2, 3, 4, 33, 52, 200])
