@@ -93,7 +93,10 @@ class Namespace:
                 raise TypeError(f"a host value in cupy.{path}")
         elif args and isinstance(args[0], list | tuple):
             raise TypeError(f"cupy.{path} takes an array, not a host {type(args[0]).__name__}")
-        return compute(self.memory, host, *args, **kwargs)
+        result = compute(self.memory, host, *args, **kwargs)
+        if path == "linalg.eigh":  # cuSOLVER's workspace, which lives beside the result
+            self.memory.track(np.empty(3 * args[0].nbytes, np.uint8))
+        return result
 
 
 class EmulatedCupy(Namespace):

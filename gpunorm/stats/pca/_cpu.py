@@ -32,37 +32,29 @@ TOLERANCE = 1e-6
 SMALLEST_IN_FLOAT32 = 1e-4
 
 
-# Products and leading eigenpairs in host memory.
-
-
-def batch_products(
-    device: Device, terms: np.ndarray, tile: np.ndarray, batches: np.ndarray, n_batches: int
-) -> list[tuple[slice, np.ndarray, np.ndarray]]:
-    """For rows in batch order: parts of batches x terms, with terms' tile and terms' terms."""
-    n_terms, narrow = terms.shape[1], terms.astype(np.float32)
-    runs = by_batch(device, batches)[1] if n_batches > 1 else [(0, slice(None))]
-    return [
-        (slice(b * n_terms, (b + 1) * n_terms), narrow[r].T @ tile[r], terms[r].T @ terms[r])
-        for b, r in runs
-    ]
-
-
 def leading_eigenpairs(
     device: Device, matrix: np.ndarray, count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Ascending."""
-    size = len(matrix)
+    """A positive semi-definite matrix's largest eigenvalues, descending, and their vectors."""
+    if len(matrix) >= max(LANCZOS_FROM * count, 500):
+        values, vectors = _lanczos(matrix, count, rng, np.float32)  # it is bound by memory
+        if values[0] < SMALLEST_IN_FLOAT32 * values[-1]:
+            values, vectors = _lanczos(matrix, count, rng, np.float64)
+        # From one starting vector, Lanczos can miss copies of a repeated eigenvalue.
+        if (np.diff(values) > TOLERANCE * values[1:]).all():
+            return values[::-1], vectors[:, ::-1]
+    return leading_by_reduction(matrix, count)
+
+
+def leading_by_reduction(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The same by LAPACK, which reduces the whole matrix. It reads only the lower triangle."""
+    wanted = max(len(matrix) - count, 0), len(matrix) - 1
     with single_threaded_blas():  # so that rounding does not depend on the number of threads
-        if size >= max(LANCZOS_FROM * count, 500):
-            values, vectors = _lanczos(matrix, count, rng, np.float32)  # it is bound by memory
-            if values[0] < SMALLEST_IN_FLOAT32 * values[-1]:
-                values, vectors = _lanczos(matrix, count, rng, np.float64)
-            # From one starting vector, Lanczos can miss copies of a repeated eigenvalue.
-            if (np.diff(values) > TOLERANCE * values[1:]).all():
-                return values, vectors
-        return scipy.linalg.eigh(matrix, subset_by_index=(size - count, size - 1))
+        values, vectors = scipy.linalg.eigh(matrix, subset_by_index=wanted)
+    return values[::-1], vectors[:, ::-1]
 
 
+@single_threaded_blas()
 def _lanczos(
     matrix: np.ndarray, count: int, rng: np.random.Generator, precision: type
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -131,6 +123,18 @@ class Gram:
             out[first:, first : first + PANEL_WIDTH] = strip[first:, : len(out) - first]
 
         self._device.map(write_strip, range(0, len(out), PANEL_WIDTH))
+
+
+def batch_products(
+    device: Device, terms: np.ndarray, tile: np.ndarray, batches: np.ndarray, n_batches: int
+) -> list[tuple[slice, np.ndarray, np.ndarray]]:
+    """For each batch of sorted rows: its slice of batches x terms, terms' tile and terms' terms."""
+    n_terms, narrow = terms.shape[1], terms.astype(np.float32)
+    runs = by_batch(device, batches)[1] if n_batches > 1 else [(0, slice(None))]
+    return [
+        (slice(b * n_terms, (b + 1) * n_terms), narrow[r].T @ tile[r], terms[r].T @ terms[r])
+        for b, r in runs
+    ]
 
 
 def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
@@ -247,8 +251,7 @@ def _add_weighted_rows(
     return types.void(out, types.int64, panel, places, weights, types.int64, types.int64), generate
 
 
-# The functions of `tile_products.py` for a sparse transform, in Numba.
-
+# A sparse transform's products with a few vectors.
 
 # So many vectors are taken at a time, in registers.
 LANES = 64
@@ -256,6 +259,7 @@ ROWS_PER_SUM = 4096
 
 
 def projected(vectors: Array, origin: Array, chunk: Chunk) -> Array:
+    """values @ vectors - origin, in float32."""
     rows, columns = _entries(chunk)
     out = np.empty((len(rows), vectors.shape[1]), np.float32)
     for first in range(0, vectors.shape[1], LANES):
@@ -267,6 +271,7 @@ def projected(vectors: Array, origin: Array, chunk: Chunk) -> Array:
 
 
 def scatter_times(vectors: Array, origin: Array, chunk: Chunk, weights: Array) -> Array:
+    """values' @ (weights * projected), in float64."""
     (rows, columns), out = _entries(chunk), np.empty(vectors.shape)
 
     def of_panel(panel: Array, shift: Array) -> Array:

@@ -1,18 +1,30 @@
-"""Products and leading eigenpairs in GPU memory."""
+"""The products and the leading eigenpairs of PCA in GPU memory."""
 
 import numpy as np
-import scipy.linalg
 
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
-from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.device.base import sum_over
 from gpunorm.device.cuda import product
+from gpunorm.matrix.view import Chunk
+from gpunorm.stats.pca import _cpu
 
-__all__ = ["Gram", "batch_products", "leading_eigenpairs"]
 # As in kernels/covariance.cu.
 WARP, WARPS = 32, 8
 # Eight strips leave 56% of the whole square's work. Thinner ones would not fill a GPU.
 N_STRIPS, THINNEST = 8, 256
+#: CuPy's `eigh` copies the matrix, and cuSOLVER works in about three more. One is to spare.
+COPIES_FOR_EIGH = 5
+
+
+def leading_eigenpairs(
+    device: Device, matrix: Array, count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """As on the CPU, which takes over if the GPU has no room for cuSOLVER's work."""
+    if COPIES_FOR_EIGH * matrix.nbytes > device.free_bytes():
+        return _cpu.leading_eigenpairs(device, device.to_host(matrix), count, rng)
+    values, vectors = device.xp.linalg.eigh(matrix)
+    return device.to_host(values[-count:])[::-1], device.to_host(vectors[:, -count:])[:, ::-1]
 
 
 def batch_products(
@@ -24,16 +36,14 @@ def batch_products(
         return [(slice(0, n_terms), narrow.T @ tile, terms.T @ terms)]
     offsets = xp.searchsorted(batches, xp.arange(n_batches + 1, dtype=batches.dtype))
 
-    def product(left: Array, right: Array) -> Array:
+    def by_batch(left: Array, right: Array) -> Array:
         out = xp.empty((n_batches * n_terms, width := right.shape[1]), right.dtype)
         arguments = device.asarray(left), device.asarray(right), offsets, n_terms, width, out
-        blocks = len(out), -(-width // WARP)
-        device.launch(
-            "covariance.cu", "batch_products", *arguments, blocks=blocks, threads=WARPS * WARP
-        )
+        grid, threads = (len(out), -(-width // WARP)), WARPS * WARP
+        device.launch("covariance.cu", "batch_products", *arguments, blocks=grid, threads=threads)
         return out
 
-    return [(slice(0, n_batches * n_terms), product(narrow, tile), product(terms, terms))]
+    return [(slice(0, n_batches * n_terms), by_batch(narrow, tile), by_batch(terms, terms))]
 
 
 class Gram:
@@ -53,80 +63,24 @@ class Gram:
             self._total[strip, : strip.stop] += product(self._device, by_gene[strip], left)
 
     def add(self, n_slots: int) -> None:
-        """`put` has done it."""
+        """Nothing is left to add after `put`."""
 
     def write(self, out: Array) -> None:
         out[...] = self._total
 
 
-# The leading eigenpairs of a matrix in GPU memory.
-# cuSOLVER reduces the whole matrix, in float64 and a column at a time, which suits no GPU. Here a
-# few more vectors than are wanted are corrected in rounds, by products in float32. Their residuals
-# are taken in float64, so that float32 costs no accuracy.
+def projected(vectors: Array, origin: Array, chunk: Chunk) -> Array:
+    """values @ vectors - origin in float32, by dense tiles, which on a GPU beat sparse products."""
+    device = chunk.rows.device
+    parts = device.map(lambda part: chunk[part].tile() @ vectors - origin, chunk.parts())
+    return device.xp.concatenate(parts)
 
 
-# Rounds beat a full reduction when the matrix is this many times larger than the wanted part.
-ROUNDS_FROM, SMALLEST_FOR_ROUNDS = 12, 500
-# A vector has converged when its residual is this share of its eigenvalue, or of the largest one.
-TOLERANCE, ROUNDING = 1e-7, 1e-13
-EXTRA_VECTORS, PRODUCTS_PER_ROUND, MOST_ROUNDS = 34, 8, 16
+def scatter_times(vectors: Array, origin: Array, chunk: Chunk, weights: Array) -> Array:
+    """values' @ (weights * projected), in float64."""
 
+    def term(part: slice) -> Array:
+        tile = chunk[part].tile()
+        return (tile.T @ (weights[part, None] * (tile @ vectors - origin))).astype(np.float64)
 
-def leading_eigenpairs(
-    device: Device, matrix: Array, count: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Ascending."""
-    is_large = len(matrix) >= max(ROUNDS_FROM * count, SMALLEST_FOR_ROUNDS)
-    if is_large and (found := _in_rounds(device, matrix, count, rng)):
-        return found
-    values, vectors = device.xp.linalg.eigh(matrix)
-    return device.to_host(values[-count:]), device.to_host(vectors[:, -count:])
-
-
-def _in_rounds(
-    device: Device, matrix: Array, count: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """None if they do not converge, as when many eigenvalues are all but equal."""
-    xp, n_kept = device.xp, count + EXTRA_VECTORS
-    basis = matrix @ device.asarray(rng.standard_normal((len(matrix), 2 * n_kept)))
-    for _ in range(MOST_ROUNDS):
-        basis = xp.linalg.qr(basis)[0]
-        images = matrix @ basis
-        if not np.isfinite(projected := device.to_host(basis.T @ images)).all():
-            return None
-        with single_threaded_blas():
-            values, rotation = scipy.linalg.eigh(projected, driver="evd")
-        values, rotation = values[n_kept:], device.asarray(rotation[:, n_kept:])
-        vectors, images = basis @ rotation, images @ rotation
-        residuals = images - vectors * device.asarray(values)
-        errors = np.sqrt(device.to_host((residuals * residuals).sum(axis=0)))
-        if (errors <= TOLERANCE * values + ROUNDING * values[-1])[-count:].all():
-            return values[-count:], device.to_host(vectors[:, -count:])
-        # The matrix without the vectors, whose eigenvalues soon all lie below theirs.
-        rest = matrix - xp.concatenate([vectors, residuals], axis=1) @ (
-            xp.concatenate([images, vectors], axis=1).T
-        )
-        values = np.maximum(values, ROUNDING * values[-1])
-        basis = xp.concatenate([vectors, _corrections(device, rest, values, residuals)], axis=1)
-    return None
-
-
-def _corrections(device: Device, rest: Array, values: np.ndarray, residuals: Array) -> Array:
-    """Each vector's solution of (value - rest) x = residual, roughly, by Chebyshev's iteration.
-
-    That takes the eigenvalues of `rest`, which is overwritten, to lie from 0 to the least value.
-    """
-    xp, centre = device.xp, values[0] / 2
-    # On this scale they lie from -1 to 1, and the values at `distances`.
-    rest /= centre
-    narrow, distances = rest.astype(np.float32), values / centre - 1
-    narrow -= xp.eye(len(rest), dtype=np.float32)
-    weights = [1 / (1 - 1 / (2 * distances**2))]
-    while len(weights) < PRODUCTS_PER_ROUND:
-        weights.append(1 / (1 - weights[-1] / (4 * distances**2)))
-    per_distance, *steps = device.asarray(np.array([1 / distances, *weights]), np.float32)
-    target = (residuals / centre).astype(np.float32)
-    before, now = xp.zeros_like(target), target * per_distance
-    for step in steps:
-        before, now = now, before + step * ((narrow @ now + target) * per_distance - before)
-    return now.astype(np.float64)
+    return sum_over(chunk.rows.device, term, chunk.parts())

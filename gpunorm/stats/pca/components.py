@@ -1,4 +1,4 @@
-"""The principal components of any view, whose values are never held whole."""
+"""Principal components, from the covariance matrix or, with many genes, by passes over the cells."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,17 +6,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 
 from gpunorm.base.errors import ConvergenceError, InputError
 from gpunorm.base.options import as_count
 from gpunorm.base.progress import step
 from gpunorm.device import Array, Device
-from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.matrix import View
 from gpunorm.matrix.view import SparseTransform
 from gpunorm.stats.moments import NOT_FINITE, power_sums
-from gpunorm.stats.pca import _cpu, _cuda, tile_products
+from gpunorm.stats.pca import _cpu, _cuda
 from gpunorm.stats.pca.covariance import scatter_matrix, with_split
 
 N_COMPS = 50
@@ -26,10 +24,10 @@ MOST_GENES_FOR_COVARIANCE = 5000
 
 @dataclass(frozen=True)
 class Axes:
-    """On the host."""
+    """The principal axes of a view's columns, and the variance along each, as host arrays."""
 
     mean: np.ndarray
-    #: Columns x components, orthonormal. Each one's largest entry is positive.
+    #: The orthonormal axes, as columns x components. Each one's largest entry is positive.
     loadings: np.ndarray
     variance: np.ndarray
     total_variance: float
@@ -41,6 +39,8 @@ class Axes:
 
 @dataclass(frozen=True)
 class Components:
+    """The axes, together with the cells' scores on them."""
+
     scores: np.ndarray
     loadings: np.ndarray
     variance: np.ndarray
@@ -49,12 +49,9 @@ class Components:
 
 
 def components_of(
-    view: View,
-    n_comps: int | None,
-    rng: np.random.Generator,
-    centre: bool = True,
+    view: View, n_comps: int | None, rng: np.random.Generator, centre: bool = True
 ) -> Components:
-    """Plain PCA."""
+    """The plain PCA of a view, in which all cells weigh the same."""
     axes = principal_axes(view, as_n_comps(n_comps, *view.shape, N_COMPS), rng, centre=centre)
     scores = project(view, axes.loadings, axes.mean if centre else None)
     return Components(scores, axes.loadings, axes.variance, axes.variance_ratio, axes.mean)
@@ -69,7 +66,7 @@ def principal_axes(
     *,
     centre: bool = True,
 ) -> Axes:
-    """With weights for the cells, variances are weighted means rather than sample variances.
+    """The leading axes. With `weights`, variances are weighted means, not sample variances.
 
     Without `centre`, the axes are those of a truncated SVD, and no cell is taken off the divisor.
     """
@@ -84,18 +81,18 @@ def principal_axes(
 
 @step("Scoring the cells")
 def project(view: View, axes: np.ndarray, mean: np.ndarray | None = None) -> np.ndarray:
-    """Cells x components, in float32."""
+    """The cells' scores on the axes, as cells x components in float32."""
     narrow = view.device.asarray(axes, np.float32)
-    origin = view.device.asarray(
-        np.zeros(axes.shape[1]) if mean is None else mean @ axes, np.float32
-    )
+    shift = np.zeros(axes.shape[1]) if mean is None else mean @ axes
+    origin = view.device.asarray(shift, np.float32)
     work = view.on_rows(partial(_products(view).projected, narrow, origin))
     return view.matrix.stack(work, *view.per_cell)
 
 
 def _products(view: View) -> Any:
+    """The GPU's products need no kernel, so they also serve dense values on the CPU."""
     is_sparse = isinstance(view.transform, SparseTransform)
-    return view.device.kernels(_cpu, tile_products) if is_sparse else tile_products
+    return view.device.kernels(_cpu, _cuda) if is_sparse else _cuda
 
 
 def _by_covariance(
@@ -108,7 +105,7 @@ def _by_covariance(
         raise InputError(NOT_FINITE)
     if not centre:
         scatter += float(weights.sum()) * mean[:, None] * mean
-    values, vectors = leading_of_matrix(device, scatter, n_comps, rng)
+    values, vectors = device.kernels(_cpu, _cuda).leading_eigenpairs(device, scatter, n_comps, rng)
     back = np.argsort(split.order)  # far cheaper on these than on the matrix
     return device.to_host(mean)[back], trace, values, vectors[back]
 
@@ -116,7 +113,7 @@ def _by_covariance(
 def _by_passes(
     view: View, weights: np.ndarray, n_comps: int, rng: np.random.Generator, centre: bool
 ) -> tuple[np.ndarray, float, np.ndarray, np.ndarray]:
-    """The same, without forming that matrix."""
+    """What `_by_covariance` gives, without forming the scatter matrix."""
     device, total, narrow_weights = view.device, weights.sum(), weights.astype(np.float32)
     mean, squares = map(device.asarray, power_sums(view, weights=weights)[0].T / total)
     if not np.isfinite(trace := float((squares - mean**2).sum()) * total):
@@ -131,7 +128,7 @@ def _by_passes(
 
 
 def as_n_comps(n_comps: int | None, n_cells: int, n_genes: int, default: int) -> int:
-    """The default gives way to a small gene panel, or to few cells."""
+    """The checked number of components. The default gives way to few genes or few cells."""
     most = min(n_cells - 1, n_genes)
     if n_comps is None and most < 1:
         raise InputError("An embedding needs at least two cells, and a chosen gene with counts.")
@@ -151,9 +148,6 @@ def with_fixed_signs(loadings: np.ndarray) -> np.ndarray:
     return loadings * np.where(largest < 0, -1, 1)
 
 
-# The leading eigenpairs of a positive semi-definite matrix, on the host and descending.
-
-
 # A vector has converged when its residual is this share of its eigenvalue...
 TOLERANCE = 1e-5
 # ...or of the largest one, where products in float32 can do no better.
@@ -164,13 +158,6 @@ BASIS_FACTOR, SMALLEST_BASIS = 12, 400
 MOST_STEPS = 500
 
 
-def leading_of_matrix(
-    device: Device, matrix: Array, n_wanted: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    values, vectors = device.kernels(_cpu, _cuda).leading_eigenpairs(device, matrix, n_wanted, rng)
-    return values[::-1], vectors[:, ::-1]
-
-
 def leading_by_passes(
     device: Device,
     multiply: Callable[[Array], Array],
@@ -179,21 +166,22 @@ def leading_by_passes(
     rng: np.random.Generator,
     n_steps: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Block Lanczos, for a product that costs a pass over the counts. `n_steps` stops it early."""
+    """A positive semi-definite matrix's largest eigenvalues, descending, and their vectors.
+
+    It uses block Lanczos, since `multiply` costs a pass over the counts. `n_steps` stops it early.
+    """
     xp, block_size = device.xp, min(n_wanted + EXTRA_VECTORS, size)
     basis, images = xp.empty((size, 0)), xp.empty((size, 0))
     projected, block = np.empty((0, 0)), device.asarray(rng.standard_normal((size, block_size)))
     for n_done in range(1, MOST_STEPS):
         block = _orthonormal(device, block[:, : size - basis.shape[1]], basis)
         image = multiply(block)
-        basis, images = (
-            xp.concatenate([basis, block], axis=1),
-            xp.concatenate([images, image], axis=1),
-        )
+        basis = xp.concatenate([basis, block], axis=1)
+        images = xp.concatenate([images, image], axis=1)
         new_rows = device.to_host(image.T @ basis)
         projected = np.vstack([np.pad(projected, [(0, 0), (0, len(new_rows))]), new_rows])
 
-        values, rotation = _leading(projected, block_size)
+        values, rotation = _cpu.leading_by_reduction(projected, block_size)
         best, best_images = basis @ device.asarray(rotation), images @ device.asarray(rotation)
         block = best_images - best * device.asarray(values)
         errors = np.sqrt(device.to_host((block * block).sum(axis=0)))
@@ -201,19 +189,10 @@ def leading_by_passes(
         if converged or n_done == n_steps or basis.shape[1] == size:
             return values[:n_wanted], device.to_host(best[:, :n_wanted])
         if basis.shape[1] >= max(BASIS_FACTOR * n_wanted, SMALLEST_BASIS):
-            values, rotation = _leading(projected, 3 * block_size)
+            values, rotation = _cpu.leading_by_reduction(projected, 3 * block_size)
             basis, images = basis @ device.asarray(rotation), images @ device.asarray(rotation)
             projected = np.diag(values)
     raise ConvergenceError("The principal components did not converge. Choose fewer genes.")
-
-
-def _leading(lower_triangle: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    size = len(lower_triangle)
-    with single_threaded_blas():  # so that its rounding does not depend on the number of threads
-        values, vectors = scipy.linalg.eigh(
-            lower_triangle, subset_by_index=(max(size - count, 0), size - 1)
-        )
-    return values[::-1], vectors[:, ::-1]
 
 
 def _orthonormal(device: Device, block: Array, basis: Array) -> Array:

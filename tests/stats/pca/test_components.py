@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+import gpunorm as gn
 from gpunorm.stats.pca import _cuda
-from gpunorm.stats.pca.components import leading_of_matrix
 
 SIZE, WANTED = 500, 10
 AXES = np.linalg.qr(np.random.default_rng(0).standard_normal((SIZE, SIZE)))[0]
@@ -19,7 +19,8 @@ SPECTRA = {
 
 def check_leading_pairs(gpu, spectrum):
     matrix = AXES * spectrum @ AXES.T
-    values, vectors = leading_of_matrix(gpu, gpu.asarray(matrix), WANTED, np.random.default_rng(1))
+    rng = np.random.default_rng(1)
+    values, vectors = _cuda.leading_eigenpairs(gpu, gpu.asarray(matrix), WANTED, rng)
     rounding = 1e-12 * spectrum[0]
     np.testing.assert_allclose(values, spectrum[:WANTED], rtol=1e-10, atol=rounding)
     np.testing.assert_allclose(vectors.T @ vectors, np.eye(WANTED), atol=1e-12)
@@ -28,11 +29,16 @@ def check_leading_pairs(gpu, spectrum):
 
 
 @pytest.mark.parametrize("name", SPECTRA)
-def test_a_gpu_finds_the_leading_pairs_without_the_others(gpu, monkeypatch, name):
-    monkeypatch.setattr(gpu.xp.linalg, "eigh", None)
+def test_a_gpu_finds_the_leading_pairs(gpu, name):
     check_leading_pairs(gpu, SPECTRA[name])
 
 
-def test_rounds_that_do_not_converge_give_way_to_a_full_reduction(gpu, monkeypatch):
-    monkeypatch.setattr(_cuda, "MOST_ROUNDS", 1)
-    check_leading_pairs(gpu, NOISE)
+@pytest.mark.parametrize(("n_copies", "on_gpu"), [(4, False), (7, True)])
+@pytest.mark.parametrize("is_budget", [False, True])
+def test_the_host_takes_over_where_cusolver_has_no_room(small_gpu, n_copies, on_gpu, is_budget):
+    room = n_copies * AXES.nbytes
+    gpu = small_gpu(1 << 30 if is_budget else room)
+    with gn.settings.override(gpu_memory=room if is_budget else None):
+        check_leading_pairs(gpu, SPECTRA["repeated"])
+    assert gpu.xp.memory.peak_bytes <= room
+    assert (gpu.xp.memory.peak_bytes >= 5 * AXES.nbytes) == on_gpu
