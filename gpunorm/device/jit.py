@@ -1,4 +1,10 @@
-"""How the CPU kernels are compiled, and kept between runs."""
+"""How the CPU kernels are compiled, and kept between runs.
+
+Numba's own cache watches only the file that defines a kernel, so after an upgrade it would go on
+running the old helpers and constants of other files. Here a kernel is filed under a digest of its
+module and of all that this imports from the package. That takes Numba's private cache classes. If
+they change, kernels still run, and are compiled in each process.
+"""
 
 import os
 import re
@@ -13,9 +19,10 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
 
-# How the CPU kernels are compiled.
+PACKAGE = Path(__file__).parents[1]
+# The linter allows no relative imports, and tests/test_imports.py no other form.
+_IMPORT = re.compile(rb"^from gpunorm([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -23,13 +30,16 @@ def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
         dispatcher = numba.njit(**options)(function)
-        keep_compiled(dispatcher, function)
+        source = Path(function.__code__.co_filename)
+        if source.is_relative_to(PACKAGE) and source.is_file() and _root() is not None:
+            with suppress(Exception):  # Numba's private classes may have changed in any way
+                dispatcher._cache = _Cache(function)
         return dispatcher
 
     return compile_lazily
 
 
-#: Strict IEEE arithmetic.
+#: Compiles with strict IEEE arithmetic.
 kernel = _compiler(fastmath=False)
 #: May reorder and fuse arithmetic, which lets sums vectorize. NaN and infinity still propagate.
 reordering_kernel = _compiler(fastmath={"reassoc", "contract", "nsz"})
@@ -42,25 +52,84 @@ INLINED = {"fastmath": {"contract"}, "forceinline": True, "error_model": "numpy"
 inlined = _compiler(**INLINED)
 
 
-# Keeps compiled CPU kernels between runs.
-# Numba's own cache watches only the file that defines a kernel, so after an upgrade it would go on
-# running the old helpers and constants of other files. Here a kernel is filed under a digest of its
-# module and of all that this imports from the package.
+class _Cache:
+    """Numba's cache of one kernel, in our folder. A call of it that fails finds and saves nothing,
+    so a full disk, a damaged file or a changed Numba costs a compilation and no more."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._inner = inner = _cache_class()(function)
+        if not isinstance(inner._impl.locator, _Locator):
+            raise TypeError("Numba's own folder could hold outdated code")
+        inner._cache_file = _Entries(inner._impl, type(inner._cache_file))
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._inner, name)
+
+        def forgiving(*arguments: Any, **options: Any) -> Any:
+            with suppress(Exception):
+                return member(*arguments, **options)
+
+        return forgiving if callable(member) else member
 
 
-PACKAGE = Path(__file__).parents[1]
-# The linter allows no relative imports, and tests/test_imports.py no other form.
-_IMPORT = re.compile(rb"^from gpunorm([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+@cache
+def _cache_class() -> type:
+    from numba.core.caching import CompileResultCacheImpl, FunctionCache
+
+    filing = type("Filing", (CompileResultCacheImpl,), {"_locator_classes": (_Locator,)})
+    return type("Cache", (FunctionCache,), {"_impl_class": filing})
 
 
-def keep_compiled(dispatcher: Any, function: Callable[..., Any]) -> None:
-    source = Path(function.__code__.co_filename)
-    if source.is_relative_to(PACKAGE) and source.is_file() and _root() is not None:
-        dispatcher._cache = _Cache(function)
+class _Locator:
+    """What Numba asks of a kernel's place in the cache."""
+
+    def __init__(self, function: Callable[..., Any], source: str) -> None:
+        self._py_file, self._line = source, function.__code__.co_firstlineno
+        self._folder = Path(str(_root()), function.__module__, _digest(Path(source)))
+
+    @classmethod
+    def from_function(cls, function: Callable[..., Any], source: str) -> "_Locator":
+        return cls(function, source)
+
+    def get_cache_path(self) -> str:
+        return str(self._folder)
+
+    def get_source_stamp(self) -> str:
+        return self._folder.name
+
+    def get_disambiguator(self) -> str:
+        return str(self._line)
+
+    def ensure_cache_path(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for outdated in set(self._folder.parent.iterdir()) - {self._folder}:
+            shutil.rmtree(outdated, ignore_errors=True)
+
+
+class _Entries:
+    """An index for each signature and processor. In a common one, processes that compile at the
+    same time can choose one file name for different code."""
+
+    def __init__(self, filing: Any, index_class: type) -> None:
+        self._filing, self._index_class = filing, index_class
+
+    def load(self, key: Any) -> Any:
+        return self._index(key).load(key)
+
+    def save(self, key: Any, data: Any) -> None:
+        index = self._index(key)
+        index.flush()  # it is read before it is written, and may be damaged
+        index.save(key, data)
+
+    def _index(self, key: Any) -> Any:
+        place, digest = self._filing.locator, sha256(repr(key).encode()).hexdigest()[:16]
+        name = f"{self._filing.filename_base}-{digest}"
+        return self._index_class(place.get_cache_path(), name, place.get_source_stamp())
 
 
 @cache
 def _root() -> Path | None:
+    """A folder for compiled code, also where the installation or the home is read-only."""
     installation = f"gpunorm-{sha256(os.fsencode(PACKAGE)).hexdigest()[:12]}"
     if (chosen := numba.config.CACHE_DIR) and is_writable(Path(chosen)):
         return Path(chosen, installation).absolute()
@@ -97,80 +166,8 @@ def _may_import(text: bytes) -> Iterator[Path]:
             yield place.with_suffix(".py")
 
 
-class _Locator:
-    """What Numba asks of a kernel's place in the cache."""
-
-    def __init__(self, function: Callable[..., Any], source: str) -> None:
-        self._py_file, self._line = source, function.__code__.co_firstlineno
-        self._folder = Path(str(_root()), function.__module__, _digest(Path(source)))
-
-    @classmethod
-    def from_function(cls, function: Callable[..., Any], source: str) -> "_Locator":
-        return cls(function, source)
-
-    def get_cache_path(self) -> str:
-        return str(self._folder)
-
-    def get_source_stamp(self) -> str:
-        return self._folder.name
-
-    def get_disambiguator(self) -> str:
-        return str(self._line)
-
-    def ensure_cache_path(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        for outdated in set(self._folder.parent.iterdir()) - {self._folder}:
-            shutil.rmtree(outdated, ignore_errors=True)
-
-
-class _Filing(CompileResultCacheImpl):
-    _locator_classes = (_Locator,)
-
-
-class _Entries:
-    """An index for each signature and processor. In a common one, processes that compile at the
-    same time can choose one file name for different code."""
-
-    def __init__(self, filing: _Filing) -> None:
-        self._filing = filing
-
-    def load(self, key: Any) -> Any:
-        return self._index(key).load(key)
-
-    def save(self, key: Any, data: Any) -> None:
-        index = self._index(key)
-        index.flush()  # it is read before it is written, and may be damaged
-        index.save(key, data)
-
-    def _index(self, key: Any) -> Any:
-        place, digest = self._filing.locator, sha256(repr(key).encode()).hexdigest()[:16]
-        name = f"{self._filing.filename_base}-{digest}"
-        return IndexDataCacheFile(place.get_cache_path(), name, place.get_source_stamp())
-
-
-class _Cache(FunctionCache):
-    """A full disk, a damaged file or another user's cost a compilation and no more."""
-
-    _impl_class = _Filing
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        self._cache_file = _Entries(self._impl)
-
-    def load_overload(self, *arguments: Any) -> Any:
-        with suppress(Exception):  # unpickling a damaged file can raise anything
-            return super().load_overload(*arguments)
-
-    def save_overload(self, *arguments: Any) -> None:
-        with suppress(OSError):
-            super().save_overload(*arguments)
-
-
-# Finds a folder for compiled code, also where the installation or the home folder is read-only.
-
-
 def is_writable(folder: Path) -> bool:
-    """Makes the folder if it can."""
+    """Whether files can be written in the folder, which is made if need be."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -193,7 +190,7 @@ def lend_cache_to_libraries() -> None:
 
 
 def temporary_cache() -> Path | None:
-    """Code is loaded from it, so it is used only if no other user can have written to it."""
+    """A temporary folder for code, provided that no other user can have written to it."""
     if not hasattr(os, "getuid"):
         return None
     try:

@@ -35,6 +35,19 @@ PROGRAM = """
 from gpunorm.probe.outer import doubled
 print(doubled(10), "compiled" if doubled.stats.cache_misses else "loaded")
 """
+#: What a later Numba might do to `numba.core.caching`.
+CHANGES = {
+    "module moved": "sys.modules['numba.core.caching'] = None",
+    "class renamed": "del caching.CompileResultCacheImpl",
+    "other constructor": "caching.Cache.__init__ = lambda self, function, target: None",
+    "other index": "caching.IndexDataCacheFile.__init__ = lambda self, *a, **k: None",
+    "method gone": "del caching.IndexDataCacheFile.flush",
+    "more asked of the locator": "caching.Cache._index_key = lambda s, *_: s._impl.locator.key()",
+    "our locator ignored": (
+        "caching.Cache.__init__ = lambda self, f, init=caching.Cache.__init__: "
+        "(setattr(self, '_impl_class', caching.CompileResultCacheImpl), init(self, f))[1]"
+    ),
+}
 
 
 @pytest.fixture
@@ -51,8 +64,12 @@ def package(tmp_path):
 def run(package, tmp_path):
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("NUMBA_", "XDG_"))}
     environment |= {"HOME": str(tmp_path / "home"), "TMPDIR": str(tmp_path)}
-    command = [sys.executable, "-B", "-W", "error", "-c", PROGRAM]
-    return lambda: subprocess.check_output(command, cwd=package.parent, env=environment).decode()
+
+    def run(first=""):
+        command = [sys.executable, "-B", "-W", "error", "-c", first + PROGRAM]
+        return subprocess.check_output(command, cwd=package.parent, env=environment, text=True)
+
+    return run
 
 
 def make_unwritable(folder):
@@ -90,6 +107,13 @@ def test_a_damaged_file_is_replaced(package, run, pattern):
     for path in package.rglob(pattern):
         path.write_bytes(path.read_bytes()[: 40 * (pattern == "*.nbi")])
     assert [run(), run()] == ["22 compiled\n", "22 loaded\n"]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_kernels_run_uncached_if_numbas_cache_changes(run, tmp_path, change):
+    first = f"import sys; from numba.core import caching; {CHANGES[change]}"
+    assert run(first) == "22 compiled\n"
+    assert not list(tmp_path.rglob("*.nbc"))
 
 
 def test_a_temporary_folder_that_others_could_fill_is_not_used(tmp_path, monkeypatch):
