@@ -11,7 +11,8 @@ import gpunorm as gn
 ROOT = Path(__file__).parents[1]
 WITHOUT_OPTIONAL_PACKAGES = """
 import sys
-for name in "anndata pandas scanpy dask zarr matplotlib sklearn cupy tqdm threadpoolctl".split():
+absent = "anndata pandas scanpy dask zarr matplotlib sklearn cupy tqdm threadpoolctl proclimits"
+for name in absent.split():
     sys.modules[name] = None
 import gpunorm as gn
 from gpunorm.simulation import draw

@@ -1,16 +1,16 @@
-"""The host: NumPy arrays, and Numba kernels that release the GIL on a pool of threads."""
+"""The host: NumPy arrays, Numba kernels on a pool of threads, and the memory that is free."""
 
 import os
-import re
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,11 @@ import scipy.sparse
 from gpunorm.base.settings import ThreadPool, settings
 from gpunorm.device.base import Array, Device, Item, Result
 
+#: For cgroup v2 and v1: the file of a group's limit, and the kinds of memory that it cannot drop.
+CGROUP_FILES = {
+    "memory.max": ("anon", "shmem"),
+    "memory.limit_in_bytes": ("total_rss", "total_shmem"),
+}
 _worker = threading.local()
 _threads: ContextVar[dict[int, ThreadPool]] = ContextVar("threads")
 
@@ -165,33 +170,38 @@ def _controller() -> Any:
     return ThreadpoolController()
 
 
-# How much host memory this process can still take.
-
-
-CGROUPS = Path("/sys/fs/cgroup")
-
-
 def available_bytes() -> int:
+    """How much more host memory this process can take."""
     if sys.platform == "linux":
-        free = _field(Path("/proc/meminfo").read_text(), "MemAvailable:") * 1024
-        return min([free, *_left_in_control_groups()])
+        free = _amounts(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+        return max(min([free, *_left_in_control_groups()]), 0)
     if sys.platform == "win32":  # where an allocation that cannot be met fails at once
         return sys.maxsize
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _left_in_control_groups() -> list[int]:
-    """Containers and job schedulers set limits that /proc/meminfo does not show."""
-    membership = Path("/proc/self/cgroup")
-    group = re.search(r"^0::/(.*)$", membership.read_text() if membership.exists() else "", re.M)
-    folders = [Path(group[1]), *Path(group[1]).parents] if group else []
-    left = []
-    for folder in (CGROUPS / name for name in folders):
-        limit = folder / "memory.max"
-        if limit.exists() and (most := limit.read_text().strip()) != "max":
-            left.append(int(most) - _field((folder / "memory.stat").read_text(), "anon"))
-    return left
+def _left_in_control_groups() -> Iterator[int]:
+    """Containers and job schedulers set limits that /proc/meminfo does not show.
+
+    proclimits's own figure counts active page cache as used, which two reads of a file can fill.
+    """
+    for group, (file, held) in product(_control_groups(), CGROUP_FILES.items()):
+        with suppress(OSError, ValueError):  # the other version's file; or "max", for no limit
+            limit, usage = int((group / file).read_text()), _amounts(group / "memory.stat")
+            yield limit - sum(usage.get(name, 0) for name in held)
 
 
-def _field(text: str, name: str) -> int:
-    return next(int(line.split()[1]) for line in text.splitlines() if line.split()[0] == name)
+@cache
+def _control_groups() -> list[Path]:
+    """The folders of this process's cgroup for memory, and of all above it."""
+    if find_spec("proclimits") is None:  # as on a bare GPU node
+        return []
+    import proclimits
+
+    source = proclimits.describe().memory_source
+    return [Path(level) for level in source.levels] if source else []
+
+
+def _amounts(table: Path) -> dict[str, int]:
+    lines = map(str.split, table.read_text().splitlines())
+    return {name: int(amount) for name, amount, *_ in lines}
