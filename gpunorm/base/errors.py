@@ -44,7 +44,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def if_too_large(remedy: str) -> Iterator[None]:
-    """Adds what the caller could do instead."""
+    """Adds to a `TooLargeError` what the caller could do instead."""
     try:
         yield
     except TooLargeError as error:
@@ -52,6 +52,6 @@ def if_too_large(remedy: str) -> Iterator[None]:
 
 
 def listed(names: Iterable[object], most: int = 20) -> str:
-    """Names for a message."""
+    """The first few names, quoted and joined for a message."""
     shown = [repr(name) for name in names]
     return ", ".join(shown[:most] + ["..."] * (len(shown) > most)) or "none"

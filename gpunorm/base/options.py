@@ -33,7 +33,7 @@ def takes(options: type) -> Callable[[Function], Function]:
 
 @dataclass(frozen=True)
 class Labels:
-    #: For each cell, its label's place in `names`.
+    #: Each cell's label, as its place in `names`.
     codes: np.ndarray
     #: The distinct labels: sorted, or in a categorical's own order.
     names: np.ndarray
@@ -44,18 +44,15 @@ def as_labels(labels: Any, n_cells: int, option: str) -> Labels:
 
     categorical = getattr(labels, "array", labels)  # unwraps a pandas Series
     if hasattr(categorical, "categories"):
-        codes, names = (
-            _per_cell(categorical.codes, n_cells, option, "label"),
-            categorical.categories,
-        )
+        codes = _per_cell(categorical.codes, n_cells, option, "label")
+        names = categorical.categories
     else:
         values = _per_cell(labels, n_cells, option, "label")
         dtype = values.dtype
         if dtype.kind == "U" and isinstance(labels, list | tuple):
             values, dtype = np.array(labels, object), np.dtype(object)  # or a NaN would be "nan"
-        codes, names = pd.factorize(
-            values.astype(object) if dtype.kind in "ST" else values, sort=True
-        )
+        values = values.astype(object) if dtype.kind in "ST" else values
+        codes, names = pd.factorize(values, sort=True)
         names = names.astype(object if dtype.kind == "T" else dtype)
     if n_missing := np.count_nonzero(codes < 0):
         raise InputError(
@@ -67,7 +64,7 @@ def as_labels(labels: Any, n_cells: int, option: str) -> Labels:
 
 
 def as_cell_values(values: Any, n_cells: int, option: str) -> np.ndarray:
-    """One finite, non-negative float a cell."""
+    """The option's values as floats, checked to be one a cell, finite and not negative."""
     values = _per_cell(values, n_cells, option, "value")
     try:
         values = values.astype(np.float64)
@@ -93,14 +90,14 @@ def require_positive(values: np.ndarray, has_counts: np.ndarray, option: str) ->
 
 
 def as_gene_mask(genes: Any, n_genes: int, option: str = "genes") -> np.ndarray:
-    """A boolean mask, from one or from column numbers."""
+    """A boolean mask of the genes, which are given as a mask or as column numbers."""
     mask = np.zeros(n_genes, bool)
     mask[as_gene_indices(genes, n_genes, option)] = True
     return mask
 
 
 def as_gene_indices(genes: Any, n_genes: int, option: str = "genes") -> np.ndarray:
-    """Distinct column numbers in the caller's order, from those or from a boolean mask."""
+    """The genes' distinct column numbers in the caller's order, from such numbers or a mask."""
     genes = on_host(genes)
     if genes.dtype == bool:
         if genes.shape != (n_genes,):

@@ -4,14 +4,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 _step = ContextVar("step", default="Reading the cells")
 
 
 @contextmanager
-def progress(
-    description: str, total: int, unit: str = "cells"
-) -> Iterator[Callable[[int], object]]:
+def progress(description: str, total: int, unit: str = "cells") -> Iterator[Callable[[int], Any]]:
     """Yields a function that takes the number of units just finished.
 
     Work without a description is part of something larger, and shows no bar.

@@ -19,7 +19,7 @@ _overridden: ContextVar[dict[str, Any] | None] = ContextVar("overridden", defaul
 
 
 class _Setting:
-    """Inside `override`, a thread reads and writes values of its own."""
+    """One checked setting. Inside `override`, a thread reads and writes values of its own."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -125,9 +125,8 @@ def _as_folder(name: Any) -> Path:
 settings = Settings()
 
 
-# Threads that see their caller's `settings.override`.
-
-
 class ThreadPool(ThreadPoolExecutor):
+    """Threads that see their caller's `settings.override`."""
+
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         return super().submit(copy_context().run, function, *args, **kwargs)

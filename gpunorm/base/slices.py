@@ -9,10 +9,7 @@ import numpy as np
 def slices_of(n_items: int, most: int) -> list[slice]:
     """The fewest slices of at most `most` items, of nearly equal length."""
     n_slices = -(-n_items // max(most, 1))
-    return [
-        slice(index * n_items // n_slices, (index + 1) * n_items // n_slices)
-        for index in range(n_slices)
-    ]
+    return [slice(i * n_items // n_slices, (i + 1) * n_items // n_slices) for i in range(n_slices)]
 
 
 def slices_within(costs: np.ndarray, budget: float, most: int | None = None) -> list[slice]:
@@ -26,7 +23,7 @@ def slices_within(costs: np.ndarray, budget: float, most: int | None = None) -> 
 def slices_by_spending(
     spent: Callable[[int], int], n_items: int, budget: float, most: int | None = None
 ) -> list[slice]:
-    """The same, where the first n items cost `spent(n)` together."""
+    """As `slices_within`, where the first n items cost `spent(n)` together."""
     slices, start = [], 0
     while start < n_items:
         stops = range(start + 2, min(n_items, start + (most or n_items)) + 1)

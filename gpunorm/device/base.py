@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 class Device(ABC):
-    #: "cpu" or "cuda".
+    #: The kind of device: "cpu" or "cuda".
     kind: str
     #: The array namespace: NumPy or CuPy.
     xp: Any
@@ -65,8 +65,8 @@ class Device(ABC):
         """Which of the machine's GPUs this thread works on."""
         return None
 
-    def in_use(self, number: int | None) -> AbstractContextManager[None]:
-        """For a call or a task: makes that GPU current and pools its memory; or keeps threads."""
+    def in_use(self, number: int | None) -> AbstractContextManager[object]:
+        """During a call or a task, a GPU is current and pools its memory; the CPU keeps threads."""
         return nullcontext()
 
     def upload(self, array: np.ndarray, dtype: Any) -> Array:
@@ -77,17 +77,8 @@ class Device(ABC):
         """Chunks of host arrays as this device's, fetched while earlier ones are in use."""
         return ahead(chunks)
 
-    def launch(
-        self,
-        file: str,
-        kernel: str,
-        *arguments: Any,
-        blocks: int | tuple[int, ...],
-        threads: int,
-        shared_bytes: int = 0,
-        **constants: int,
-    ) -> None:
-        """Run a CUDA kernel. Only `_cuda` modules call this."""
+    def launch(self, file: str, kernel: str, *arguments: Any, **options: Any) -> None:
+        """Run a CUDA kernel, as `CudaDevice.launch` says. Only `_cuda` modules call this."""
         raise NotImplementedError(f"{self.describe()} runs no CUDA kernels")
 
     def kernels(self, cpu: ModuleType, cuda: ModuleType) -> Any:
@@ -99,13 +90,10 @@ class Device(ABC):
         return array if source.kind == self.kind else self.asarray(source.to_host(array))
 
 
-# Adds up results that are too large to hold all at once.
-
-
 def sum_over(
     device: Device, function: Callable[[Item], Any], items: Sequence[Item], per_thread: int = 1
 ) -> Any:
-    """`sum(device.map(function, items))`, added in order and in place, a few results at a time."""
+    """`sum(device.map(function, items))` for large results: in order, and a few at a time."""
     total, at_once = None, per_thread * numba.get_num_threads()
     for first in range(0, len(items), at_once):
         for result in device.map(function, items[first : first + at_once]):

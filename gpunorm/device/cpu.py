@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from importlib.util import find_spec
@@ -28,6 +28,9 @@ CGROUP_FILES = {
 }
 _worker = threading.local()
 _threads: ContextVar[dict[int, ThreadPool]] = ContextVar("threads")
+# The limit on BLAS's threads, and the number of callers that rely on it.
+_lock, _users = threading.Lock(), 0
+_limit: Any = None
 
 
 class CpuDevice(Device):
@@ -42,8 +45,7 @@ class CpuDevice(Device):
     sparse = scipy.sparse
 
     def __init__(self, *, chunk_bytes: int = 256 << 20, tile_bytes: int = 4 << 20) -> None:
-        self._chunk_bytes = chunk_bytes
-        self._tile_bytes = tile_bytes
+        self._chunk_bytes, self._tile_bytes = chunk_bytes, tile_bytes
 
     def describe(self) -> str:
         threads = numba.get_num_threads()
@@ -71,10 +73,8 @@ class CpuDevice(Device):
     def tile_bytes(self) -> int:
         return self._tile_bytes
 
-    @contextmanager
-    def in_use(self, number: int | None) -> Iterator[None]:
-        with _kept_threads():
-            yield
+    def in_use(self, number: int | None) -> AbstractContextManager[object]:
+        return _kept_threads()
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         items = list(items)
@@ -88,7 +88,7 @@ class CpuDevice(Device):
 
 @contextmanager
 def _kept_threads() -> Iterator[ThreadPool]:
-    """Nested blocks share them, since starting a thread takes as long as a small task."""
+    """A pool that nested blocks share, since starting a thread takes as long as a small task."""
     if (kept := _threads.get({}).get(os.getpid())) is not None:  # threads do not survive a fork
         yield kept
         return
@@ -102,9 +102,9 @@ def _kept_threads() -> Iterator[ThreadPool]:
 
 
 def _on_threads(function: Callable[[Item], Result], items: list[Item], count: int) -> list[Result]:
-    """The caller is one of them. Items start in order, so the first one's error is the one raised.
+    """Maps on `count` threads, the caller's among them. The first item's error is the one raised.
 
-    A future for each item would cost as much as a small item.
+    They share a queue, since a future for each item would cost as much as a small item.
     """
     results: list[Any] = [None] * len(items)
     errors: dict[int, BaseException] = {}
@@ -134,17 +134,10 @@ def _on_threads(function: Callable[[Item], Result], items: list[Item], count: in
     return results
 
 
-# Keeps BLAS from starting threads of its own inside ours.
-
-
-_lock = threading.Lock()
-_users = 0
-_limit: Any = None
-
-
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """The limit is process-wide, so the first caller sets it and the last one lifts it."""
+    """Keeps BLAS from starting threads of its own inside ours. The limit is process-wide, so the
+    first caller sets it and the last one lifts it."""
     global _users, _limit
     with _lock:
         if _users == 0 and (controller := _controller()) is not None:

@@ -22,14 +22,17 @@ MOST_GRID_ROWS = 65_535
 SMALLEST_BUDGET_LEFT = 1 << 18
 #: Pinned memory is slow to allocate, and is never paged out.
 MOST_BYTES_PER_PIECE, MOST_BYTES_STAGED_WHOLE = 64 << 20, 8 << 20
+CUDA_ERROR_MEMORY_ALLOCATION = 2
+ALLOCATION_UNIT, SMALLEST_PROBE = 512, 1 << 20
+#: A pooled block may be this much too large. A result keeps the whole of the block that it gets.
+MOST_OVERSIZE = 1.25
+_ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
+LEAST_CAPABILITY_FOR_TF32 = 80
 NO_ROOM = (
     "The GPU has no room for the result of this step, or for its work. Free some of its memory, "
     "or keep the matrix in host memory (see gpunorm.pp.to_host): results then go there too, and "
     "the GPU gets the matrix in parts."
 )
-
-
-# An NVIDIA GPU, through CuPy.
 
 
 class CudaDevice(Device):
@@ -57,7 +60,7 @@ class CudaDevice(Device):
         return isinstance(matrix, self.xp.ndarray) or self.sparse.issparse(matrix)
 
     def number_of(self, matrix: Any) -> int:
-        """Of the GPU that holds the matrix."""
+        """The number of the GPU that holds the matrix."""
         return (matrix.data if self.sparse.issparse(matrix) else matrix).device.id
 
     def current_number(self) -> int:
@@ -79,9 +82,8 @@ class CudaDevice(Device):
         """Hands the pool's free blocks back, on each GPU that has worked."""
         for number in {self.current_number(), *(number for number, *_ in self._compiled)}:
             with self.xp.cuda.Device(number):
-                for pool in filter(
-                    None, (self.xp.get_default_memory_pool(), current_pool(self.xp))
-                ):
+                pools = self.xp.get_default_memory_pool(), current_pool(self.xp)
+                for pool in filter(None, pools):
                     pool.free_all_blocks()
 
     def asarray(self, array: Array, dtype: Any = None) -> Array:
@@ -126,14 +128,10 @@ class CudaDevice(Device):
         free, used = self.xp.cuda.runtime.memGetInfo()[0], pool.used_bytes()
         if isinstance(pool, BorrowedPool):
             free = max(free, pool.spare_bytes())
-        free += pool.free_bytes()
+        free, pool_limit = free + pool.free_bytes(), pool.get_limit()
         for limit, name, remedy in (
             (settings.gpu_memory, "GPU memory budget", "gn.settings.gpu_memory (--gpu-memory)"),
-            (
-                pool.get_limit(),
-                "limit of CuPy's pool",
-                "it with set_limit or CUPY_GPU_MEMORY_LIMIT",
-            ),
+            (pool_limit, "limit of CuPy's pool", "it with set_limit or CUPY_GPU_MEMORY_LIMIT"),
         ):
             if limit and limit - used < SMALLEST_BUDGET_LEFT:
                 raise InputError(
@@ -178,15 +176,6 @@ class CudaDevice(Device):
         self._compiled[key](grid, (int(threads),), typed, shared_mem=int(shared_bytes))
 
 
-# A memory pool over another allocator than CuPy's own, such as RMM in rapids-singlecell.
-
-
-CUDA_ERROR_MEMORY_ALLOCATION = 2
-ALLOCATION_UNIT, SMALLEST_PROBE = 512, 1 << 20
-#: A result keeps the whole of the block that it gets.
-MOST_OVERSIZE = 1.25
-
-
 def current_pool(cupy: Any) -> Any:
     """The pool behind this thread's allocator, or None if that is a plain function."""
     pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
@@ -213,10 +202,10 @@ class _Loan:
 
 
 class BorrowedPool:
-    """Keeps freed blocks for one call, since each allocation could otherwise wait for the GPU.
+    """A pool for one call over another allocator than CuPy's, such as RMM in rapids-singlecell.
 
-    CuPy's own pool would not do: when dropped it frees nothing, and it splits blocks, so that a
-    small result would hold on to a large one.
+    Each allocation could otherwise wait for the GPU. CuPy's own pool would not do: when dropped it
+    frees nothing, and it splits blocks, so that a small result would hold on to a large one.
     """
 
     def __init__(self, cupy: Any) -> None:
@@ -281,7 +270,7 @@ class BorrowedPool:
             return None
 
     def _largest_block(self) -> int:
-        """No allocator tells, so on a nearly full card, blocks of doubling size are tried."""
+        """The largest block to be had on a nearly full card, found by trying doubling sizes."""
         free, total = self._cuda.runtime.memGetInfo()
         largest, size = 0, max(2 * free, SMALLEST_PROBE)
         while free < total // 4 and size <= min(total, settings.gpu_memory or total):
@@ -293,21 +282,13 @@ class BorrowedPool:
         return largest
 
 
-# Products of float32 matrices, each with a precision of its own.
-# CuPy's compute type, which CUPY_TF32 sets, holds for the whole process, so that switching it would
-# reach the products of other threads. cuBLAS also takes one with each call, which changes no state.
-
-
-_ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
-LEAST_CAPABILITY_FOR_TF32 = 80
-
-
 def product(
     device: Device, a: Array, b: Array, out: Array | None = None, *, rough: bool = False
 ) -> Array:
-    """`a @ b`, into a C-contiguous `out` if given.
+    """`a @ b` for float32 matrices, into a C-contiguous `out` if given.
 
-    With `rough`, a GPU with tensor cores may round the factors to 11 bits (TF32).
+    With `rough`, a GPU with tensor cores may round the factors to 11 bits (TF32). cuBLAS is told so
+    in the call, since CuPy's setting (CUPY_TF32) would reach the products of other threads.
     """
     xp = device.xp
     if device.kind == "cpu":

@@ -4,26 +4,25 @@ import sys
 from collections.abc import Callable
 from functools import cache, wraps
 from importlib.util import find_spec
-from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Literal, ParamSpec, TypeAlias
 
 from gpunorm.base.anndata_internals import viewed
 from gpunorm.base.errors import DeviceError, InputError, warn
 from gpunorm.base.progress import step
-from gpunorm.device.base import Device
+from gpunorm.device.base import Device, Result
 from gpunorm.device.cpu import CpuDevice
 from gpunorm.device.cuda import CudaDevice
 
 DeviceLike: TypeAlias = Literal["auto", "cpu", "cuda"] | Device
+Parameters = ParamSpec("Parameters")
 INSTALL_HINT = (
     'Install gpunorm with `pip install ".[cuda12]"`; or with ".[cuda13]" if `nvidia-smi` prints '
     "CUDA 13 and the card is newer than a V100"
 )
 
 
-# Turns the `device` option into a device.
-
-
 def resolve_device(device: DeviceLike) -> Device:
+    """The device that the option `device` names."""
     if isinstance(device, Device):
         return device
     if not isinstance(device, str) or device not in ("auto", "cpu", "cuda"):
@@ -68,13 +67,6 @@ def find_gpu() -> CudaDevice | str:
     return CudaDevice(cupy, cupyx.scipy.sparse)
 
 
-# Runs a public function on the GPU that holds its data.
-
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
-
-
 def on_gpu_of_data(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Runs a public function on the GPU that holds its matrix or AnnData, as a step of its name."""
 
@@ -102,9 +94,6 @@ def _matrix_of(data: Any, options: dict[str, Any]) -> Any:
         holder = data.raw if options.get("use_raw") is True else data
         data = None if data.isbacked else getattr(holder, "X", None)
     return data._meta if hasattr(data, "dask") else data
-
-
-# `gn.release_gpu_memory`.
 
 
 def release_gpu_memory() -> None:

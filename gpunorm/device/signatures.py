@@ -34,7 +34,7 @@ class Parameter:
     name: str
     type: str
     is_pointer: bool
-    #: Of a structure. Its template parameter must have the same name as the kernel's.
+    #: A structure's fields. Its template parameter must have the same name as the kernel's.
     fields: tuple["Parameter", ...] = ()
 
 
@@ -64,10 +64,8 @@ class Signature:
 
         A structure is filled from the attributes of its argument that have its fields' names.
         """
-        if len(arguments) != len(self.parameters):
-            raise TypeError(
-                f"{self.name} takes {len(self.parameters)} arguments, not {len(arguments)}"
-            )
+        if len(arguments) != (n_wanted := len(self.parameters)):
+            raise TypeError(f"{self.name} takes {n_wanted} arguments, not {len(arguments)}")
         deduced: dict[str, Any] = dict(constants)
 
         def typed(parameter: Parameter, argument: Any, path: str) -> Any:
@@ -79,8 +77,7 @@ class Signature:
             where = f"{self.name}: `{path}`"
             if not isinstance(argument, array_type) or not argument.flags.c_contiguous:
                 raise TypeError(f"{where} must be a C-contiguous device array")
-            given = C_TYPES.get(argument.dtype)
-            wanted = parameter.type
+            given, wanted = C_TYPES.get(argument.dtype), parameter.type
             if wanted not in DTYPES:
                 wanted = deduced.setdefault(wanted, given)
             if given is None or given != wanted:

@@ -1,4 +1,9 @@
-"""Pieces that let Numba's loops vectorize and make the most of the processor's cache."""
+"""Pieces that let Numba's loops vectorize and make the most of the processor's cache.
+
+The logarithms and the exponential are plain arithmetic, since calls into the C library do not
+vectorize, and take five to ten times as long. Each works in the precision of its argument, to
+within a few units in the last place. They exist only inside kernels.
+"""
 
 from typing import Any
 
@@ -15,12 +20,43 @@ f32 = np.float32
 LOG_2 = float(np.log(2))
 # Adding a small integer to the bits of one of these floats adds it to its value.
 CARRIER_64, CARRIER_32 = 1.5 * 2.0**52, 1.5 * 2.0**23
+CACHE_LINE = 64
+#: A cache line holds so many of a row's genes, and most often of its values.
+ENTRIES_PER_LINE = CACHE_LINE // 4
 
 
-# Logarithms and exponentials made of plain arithmetic, so that Numba's loops vectorize.
-# Calls into the C library do not, and take five to ten times as long. Each function works in the
-# precision of its argument, to within a few units in the last place. They exist only inside
-# kernels.
+@inlined
+def log_ratio(above: Any, below: Any, difference: Any) -> Any:
+    """log(above / below) in one division, for normal numbers of one sign. Near 0, it is as accurate
+    as the caller's `difference`, which is above - below."""
+    scaled, log_scale = _scaled_toward(above, below)
+    s = (difference if log_scale == f32(0) else above - scaled) / (above + scaled)
+    return log_scale + _twice_artanh(s)
+
+
+@inlined
+def log(x: Any) -> Any:
+    """The natural logarithm of a positive, normal x."""
+    return log_ratio(x, f32(1), x - f32(1))
+
+
+@inlined
+def log1p(x: Any) -> Any:
+    """log(1 + x), for x > -1."""
+    return log_ratio(f32(1) + x, f32(1), x)
+
+
+@inlined
+def exp(x: Any) -> Any:
+    """The exponential of a float32 x from -80 to 80."""
+    carried = x * f32(1 / LOG_2) + f32(CARRIER_32)
+    power = carried - f32(CARRIER_32)
+    # log 2 in two parts, the first so short that its multiples are exact.
+    r = x - power * f32(0.693359375) - power * f32(LOG_2 - 0.693359375)
+    tail = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
+    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * tail)))
+    scale_bits = np.int32(f32(carried).view(np.int32) << 23)
+    return np.int32(f32(series).view(np.int32) + scale_bits).view(np.float32)
 
 
 def _scaled_toward(target: Any, value: Any) -> Any:
@@ -66,43 +102,8 @@ def _twice_artanh_64(s: float) -> Any:
 
 def _twice_artanh_32(s: float) -> Any:
     s2 = s * s
-    return s * (
-        f32(2) + s2 * (f32(2 / 3) + s2 * (f32(2 / 5) + s2 * (f32(2 / 7) + s2 * f32(2 / 9))))
-    )
-
-
-@inlined
-def log_ratio(above: Any, below: Any, difference: Any) -> Any:
-    """log(above / below) in one division, for normal numbers of one sign. Near 0, it is as accurate
-    as the caller's `difference`, which is above - below."""
-    scaled, log_scale = _scaled_toward(above, below)
-    s = (difference if log_scale == f32(0) else above - scaled) / (above + scaled)
-    return log_scale + _twice_artanh(s)
-
-
-@inlined
-def log(x: Any) -> Any:
-    """For positive, normal x."""
-    return log_ratio(x, f32(1), x - f32(1))
-
-
-@inlined
-def log1p(x: Any) -> Any:
-    """For x > -1."""
-    return log_ratio(f32(1) + x, f32(1), x)
-
-
-@inlined
-def exp(x: Any) -> Any:
-    """For float32 x from -80 to 80."""
-    carried = x * f32(1 / LOG_2) + f32(CARRIER_32)
-    power = carried - f32(CARRIER_32)
-    # log 2 in two parts, the first so short that its multiples are exact.
-    r = x - power * f32(0.693359375) - power * f32(LOG_2 - 0.693359375)
-    tail = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
-    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * tail)))
-    scale_bits = np.int32(f32(carried).view(np.int32) << 23)
-    return np.int32(f32(series).view(np.int32) + scale_bits).view(np.float32)
+    tail = f32(2 / 5) + s2 * (f32(2 / 7) + s2 * f32(2 / 9))
+    return s * (f32(2) + s2 * (f32(2 / 3) + s2 * tail))
 
 
 @intrinsic
@@ -115,13 +116,10 @@ def add_in_any_order(typing_context: Any, total: Any, term: Any) -> Any:
     return total(total, total), generate
 
 
-# Pieces for Numba intrinsics in portable vector IR.
-
-
 def vector_at(
     context: Any, builder: Any, array_type: Any, array: Any, first: Any, kind: Any
 ) -> Any:
-    """A pointer to the vector that starts at a flat position of a contiguous array."""
+    """In an intrinsic, a pointer to the vector at a flat position of a contiguous array."""
     data = context.make_array(array_type)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [first]), kind.as_pointer())
 
@@ -132,19 +130,11 @@ def repeated(builder: Any, scalar: Any, kind: Any) -> Any:
 
 
 def everywhere(builder: Any, scalar: Any, kind: Any) -> Any:
-    """The same, for a scalar of the lanes' own type."""
+    """A vector with a scalar of the lanes' own type in every lane."""
     blank = ir.Constant(kind, None)
     single = builder.insert_element(blank, scalar, ir.IntType(32)(0))
     first_lane = ir.Constant(ir.VectorType(ir.IntType(32), kind.count), None)
     return builder.shuffle_vector(single, blank, first_lane)
-
-
-# Helps Numba kernels to make the most of the processor's cache.
-
-
-CACHE_LINE = 64
-#: Of a row's genes, and most often of its values.
-ENTRIES_PER_LINE = CACHE_LINE // 4
 
 
 @kernel

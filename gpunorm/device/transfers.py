@@ -57,7 +57,7 @@ class _PinnedBuffer:
         self._device_id = cupy.cuda.runtime.getDevice()
         self._threads = min(numba.get_num_threads(), MOST_COPYING_THREADS)
         self._bytes = np.empty(0, np.uint8)
-        #: The event that follows the last copy out of the buffer.
+        #: This event follows the last copy out of the buffer.
         self.copied: Any = None
 
     def stage(self, arrays: tuple[np.ndarray, ...]) -> list[np.ndarray]:

@@ -1,4 +1,8 @@
-"""Linnorm: a power law for each cell, fitted to stable genes."""
+"""Linnorm: a power law for each cell, fitted to stable genes.
+
+Stable genes are those whose spread and skewness are usual for their mean. All statistics are of
+shares: a count divided by its cell's total.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,115 +27,25 @@ from gpunorm.stats.moments import group_sums
 from gpunorm.stats.smoothers import lowess
 from gpunorm.stats.tallies import cells_per_gene
 
-FEWEST_CELLS = 3
-FEWEST_GENES = 500
-FEWEST_CANDIDATES = 10
+FEWEST_CELLS, FEWEST_GENES, FEWEST_CANDIDATES = 3, 500, 10
 LEAST_TOTAL_TO_TRANSFORM = 100
 #: The share of each cell's fitted deviation that is corrected.
 STRENGTH = 0.5
 #: In what percentage of the cells a gene must be seen, and how many such genes there must be.
 DETECTION = {"normalization": (30, 200), "transformation": (75, 500)}
 INSTEAD = 'use method="pooled" or method="library"'
-
-
-# Passes over the shares that some genes have of each cell's total.
-
-
+#: The least and the most expressed genes, up to these fractions, cannot be stable ones.
+MOST_LOW_FRACTION, HIGH_FRACTION = 0.75, 0.01
+#: A stable gene's p-value exceeds the chance of lying more than one standard deviation out.
+LEAST_P = 0.3173
+FEWEST_STABLE = 100
+CELLS_PER_GROUP = 256
+#: These bound the search for the best scale.
+MOST_WIDENINGS, TRIALS_PER_PASS = 4, 7
 #: Takes the array namespace and a dense block of shares, cells x chosen genes.
 BlockFunction: TypeAlias = Callable[[Any, Array], Array]
 # A dozen arrays of a block's size are alive at once, and a GPU has room for four tiles.
 N_BLOCKS_PER_TILE = 6
-
-
-@dataclass(frozen=True)
-class Moments:
-    """Of each gene's non-zero entries."""
-
-    count: np.ndarray
-    mean: np.ndarray
-    #: Sums of squared and of cubed deviations.
-    squares: np.ndarray
-    cubes: np.ndarray
-
-    def deviation(self, count: Any) -> np.ndarray:
-        return np.sqrt(self.squares / (count - 1))
-
-    def skewness(self, count: Any) -> np.ndarray:
-        return np.sqrt(count) * self.cubes / np.maximum(self.squares, 1e-200) ** 1.5
-
-
-class Shares:
-    def __init__(self, counts: Counts) -> None:
-        self.counts, totals = counts, counts.totals
-        self.n_cells = int(np.count_nonzero(totals))
-        #: Turn counts into shares. 0 for empty cells.
-        self.multipliers = np.divide(1, totals, out=np.zeros(len(totals)), where=totals > 0)
-        #: Each gene's number of non-zeros, and its sum of shares. 0 for genes that do not count.
-        self.detections = cells_per_gene(counts)
-        self.sums = group_sums(stored(counts), weights=self.multipliers)[0] * counts.genes
-
-    def log_moments(self, genes: np.ndarray) -> Moments:
-        """Of log(share)."""
-        return self._moments(genes, [lambda xp, shares: xp.log(shares)])[0]
-
-    def log1p_moments(self, genes: np.ndarray, scales: Any) -> list[Moments]:
-        """Of log(1 + scale x share), for several scales in one pass."""
-        return self._moments(genes, [partial(_log1p, float(scale)) for scale in scales])
-
-    def by_cell(self, genes: np.ndarray, function: BlockFunction) -> np.ndarray:
-        def of_rows(rows: Rows, multipliers: Array) -> Array:
-            work, tiles = on_blocks(rows, multipliers, genes, function)
-            return rows.device.xp.concatenate(rows.device.map(work, tiles))
-
-        return self.counts.stack(of_rows, self.multipliers)
-
-    def _moments(self, genes: np.ndarray, transforms: list[BlockFunction]) -> list[Moments]:
-        count, device = self.detections[genes], self.counts.device
-        # Powers are summed about the transform of the mean share, which keeps their digits.
-        typical = self.sums[genes] / count
-        on_device = device.asarray(typical)
-
-        def power_sums(xp: Any, block: Array) -> Array:
-            filled, sums = xp.where(block > 0, block, on_device), []
-            for transform in transforms:
-                offsets = transform(xp, filled) - transform(xp, on_device)
-                squares = offsets * offsets
-                sums += [power.sum(axis=0) for power in (offsets, squares, squares * offsets)]
-            return xp.stack(sums)
-
-        def of_rows(rows: Rows, multipliers: Array) -> Array:
-            return sum_over(rows.device, *on_blocks(rows, multipliers, genes, power_sums))
-
-        sums = device.to_host(self.counts.sum(of_rows, self.multipliers))
-        moments = []
-        for transform, (first, second, third) in zip(
-            transforms, sums.reshape(len(transforms), 3, -1), strict=True
-        ):
-            shift = first / count
-            squares = np.maximum(second - shift * first, 0)
-            cubes = third - 3 * shift * second + 2 * shift**2 * first
-            moments.append(Moments(count, transform(np, typical) + shift, squares, cubes))
-        return moments
-
-
-def _log1p(scale: float, xp: Any, shares: Array) -> Array:
-    return xp.log1p(scale * shares)
-
-
-def on_blocks(
-    rows: Rows, multipliers: Array, genes: np.ndarray, function: BlockFunction
-) -> tuple[Callable[[slice], Array], list[slice]]:
-    """The function as one of a tile, and the tiles."""
-    xp, columns = rows.device.xp, rows.device.asarray(columns_of(genes, rows.n_genes))
-
-    def of_tile(tile: slice) -> Array:
-        fill_as_stored(rows[tile], columns, block := xp.empty((tile.stop - tile.start, len(genes))))
-        return function(xp, block * multipliers[tile, None])
-
-    return of_tile, tiles_of(rows, len(genes), N_BLOCKS_PER_TILE)
-
-
-# Linnorm's normalization and transformation.
 
 
 @dataclass(frozen=True)
@@ -229,6 +143,94 @@ def _check_size(counts: Counts, transforms: bool) -> None:
     cells_with_counts(counts, get_factors=False)
 
 
+@dataclass(frozen=True)
+class Moments:
+    """The moments of each gene's non-zero entries."""
+
+    count: np.ndarray
+    mean: np.ndarray
+    #: These are the sums of the squared and of the cubed deviations.
+    squares: np.ndarray
+    cubes: np.ndarray
+
+    def deviation(self, count: Any) -> np.ndarray:
+        return np.sqrt(self.squares / (count - 1))
+
+    def skewness(self, count: Any) -> np.ndarray:
+        return np.sqrt(count) * self.cubes / np.maximum(self.squares, 1e-200) ** 1.5
+
+
+class Shares:
+    """Makes passes over the shares that some genes have of each cell's total."""
+
+    def __init__(self, counts: Counts) -> None:
+        self.counts, totals = counts, counts.totals
+        self.n_cells = int(np.count_nonzero(totals))
+        #: These turn each cell's counts into shares. They are 0 for empty cells.
+        self.multipliers = np.divide(1, totals, out=np.zeros(len(totals)), where=totals > 0)
+        #: Each gene's number of non-zeros, and its sum of shares. 0 for genes that do not count.
+        self.detections = cells_per_gene(counts)
+        self.sums = group_sums(stored(counts), weights=self.multipliers)[0] * counts.genes
+
+    def log_moments(self, genes: np.ndarray) -> Moments:
+        """The moments of log(share)."""
+        return self._moments(genes, [lambda xp, shares: xp.log(shares)])[0]
+
+    def log1p_moments(self, genes: np.ndarray, scales: Any) -> list[Moments]:
+        """The moments of log(1 + scale x share), for several scales in one pass."""
+        return self._moments(genes, [partial(_log1p, float(scale)) for scale in scales])
+
+    def by_cell(self, genes: np.ndarray, function: BlockFunction) -> np.ndarray:
+        def of_rows(rows: Rows, multipliers: Array) -> Array:
+            work, tiles = on_blocks(rows, multipliers, genes, function)
+            return rows.device.xp.concatenate(rows.device.map(work, tiles))
+
+        return self.counts.stack(of_rows, self.multipliers)
+
+    def _moments(self, genes: np.ndarray, transforms: list[BlockFunction]) -> list[Moments]:
+        count, device = self.detections[genes], self.counts.device
+        # Powers are summed about the transform of the mean share, which keeps their digits.
+        typical = self.sums[genes] / count
+        on_device = device.asarray(typical)
+
+        def power_sums(xp: Any, block: Array) -> Array:
+            filled, sums = xp.where(block > 0, block, on_device), []
+            for transform in transforms:
+                offsets = transform(xp, filled) - transform(xp, on_device)
+                squares = offsets * offsets
+                sums += [power.sum(axis=0) for power in (offsets, squares, squares * offsets)]
+            return xp.stack(sums)
+
+        def of_rows(rows: Rows, multipliers: Array) -> Array:
+            return sum_over(rows.device, *on_blocks(rows, multipliers, genes, power_sums))
+
+        sums = device.to_host(self.counts.sum(of_rows, self.multipliers))
+        moments, sums = [], sums.reshape(len(transforms), 3, -1)
+        for transform, (first, second, third) in zip(transforms, sums, strict=True):
+            shift = first / count
+            squares = np.maximum(second - shift * first, 0)
+            cubes = third - 3 * shift * second + 2 * shift**2 * first
+            moments.append(Moments(count, transform(np, typical) + shift, squares, cubes))
+        return moments
+
+
+def _log1p(scale: float, xp: Any, shares: Array) -> Array:
+    return xp.log1p(scale * shares)
+
+
+def on_blocks(
+    rows: Rows, multipliers: Array, genes: np.ndarray, function: BlockFunction
+) -> tuple[Callable[[slice], Array], list[slice]]:
+    """A function that applies `function` to the shares of a slice of rows; and those slices."""
+    xp, columns = rows.device.xp, rows.device.asarray(columns_of(genes, rows.n_genes))
+
+    def of_tile(tile: slice) -> Array:
+        fill_as_stored(rows[tile], columns, block := xp.empty((tile.stop - tile.start, len(genes))))
+        return function(xp, block * multipliers[tile, None])
+
+    return of_tile, tiles_of(rows, len(genes), N_BLOCKS_PER_TILE)
+
+
 def detected_genes(shares: Shares, variant: str) -> tuple[np.ndarray, float]:
     """The genes that are seen in more than some fraction of the cells, and that fraction."""
     wanted, fewest = DETECTION[variant]
@@ -283,22 +285,12 @@ def _corrected(
     return View.sparse(counts, Entrywise, corrected, log, per_cell=(factors, slopes))
 
 
-# Finds the stable genes: those whose spread and skewness are usual for their mean.
-
-
-MOST_LOW_FRACTION = 0.75
-HIGH_FRACTION = 0.01
-#: The chance of lying more than one standard deviation out.
-LEAST_P = 0.3173
-FEWEST_STABLE = 100
-
-
 @dataclass(frozen=True)
 class Candidates:
-    """By ascending mean."""
+    """The genes that may be stable, by ascending mean, with their scores."""
 
     genes: np.ndarray
-    #: Of the logs of the non-zero shares.
+    #: The mean of the logs of each gene's non-zero shares.
     mean: np.ndarray
     deviation_score: np.ndarray
     skewness_score: np.ndarray
@@ -357,7 +349,7 @@ def score(genes: np.ndarray, moments: Moments, middle: np.ndarray, n_cells: int)
 
 
 def _p_values(scores: np.ndarray) -> np.ndarray:
-    """Two-sided, from the scores that lie within Tukey's fences."""
+    """Two-sided p-values, under the distribution of the scores that lie within Tukey's fences."""
     ordered, half = np.sort(scores), (len(scores) + 1) // 2
     lower, upper = np.median(ordered[:half]), np.median(ordered[-half:])
     fence = 1.5 * (upper - lower)
@@ -370,19 +362,13 @@ def _surprise(values: np.ndarray) -> np.ndarray:
     return -2 * np.log(np.searchsorted(np.sort(values), values, "right") / len(values))
 
 
-# The running mean and spread from which Linnorm finds its low fraction.
-# A non-zero y in cell number j moves the mean by (y - mean) / j, and a zero leaves it, so the
-# result depends on the order of the cells. A stretch of cells acts on the mean that it is handed
-# linearly, and adds a quadratic of it to the squares; so stretches are worked out apart, and then
-# chained.
-
-
-CELLS_PER_GROUP = 256
-
-
 @dataclass(frozen=True)
 class PartialMoments:
-    """Turns a mean m into kept m + mean, and adds squares - 2 cross m + weight m^2."""
+    """What a stretch of cells does to each gene's running mean and sum of squares.
+
+    It turns a mean m into kept m + mean, and adds squares - 2 cross m + weight m^2. So stretches
+    are worked out apart, and then chained.
+    """
 
     kept: Array
     mean: Array
@@ -391,7 +377,7 @@ class PartialMoments:
     weight: Array
 
     def __add__(self, later: "PartialMoments") -> "PartialMoments":
-        """One after the other."""
+        """The effect of this stretch, followed by the later one."""
         cross = later.cross - later.weight * self.mean
         return PartialMoments(
             later.kept * self.kept,
@@ -413,7 +399,11 @@ def fixed_order(shares: Shares, genes: np.ndarray) -> np.ndarray:
 def running_moments(
     shares: Shares, genes: np.ndarray, scale: float, cells: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the standard deviation of log(1 + scale x share), over `cells` in that order."""
+    """The running mean and standard deviation of log(1 + scale x share), for the low fraction.
+
+    A non-zero y in cell number j moves the mean by (y - mean) / j, and a zero leaves it, so the
+    result depends on the order of `cells`.
+    """
 
     def of_rows(rows: Rows, _: slice, multipliers: Array, numbers: Array) -> PartialMoments:
         xp = rows.device.xp
@@ -428,25 +418,16 @@ def running_moments(
             handed, offsets = kept / keeps, logs - (mean - logs / number) / keeps
             weights = (logs > 0) * (1 - 1 / number)
             terms = offsets * offsets, offsets * handed, handed * handed
-            return PartialMoments(
-                kept[-1].copy(), mean[-1].copy(), *((weights * t).sum(axis=0) for t in terms)
-            )
+            sums = ((weights * term).sum(axis=0) for term in terms)
+            return PartialMoments(kept[-1].copy(), mean[-1].copy(), *sums)
 
         whole = sum_over(rows.device, of_tile, tiles)
         return PartialMoments(*map(rows.device.to_host, vars(whole).values()))
 
     offsets = np.array([0, *(part.stop for part in slices_of(len(cells), CELLS_PER_GROUP))])
     per_cell = scale * shares.multipliers[cells], np.arange(1.0, len(cells) + 1)
-    parts = shares.counts.map_groups(of_rows, cells, offsets, *per_cell)
-    whole = reduce(add, parts)
+    whole = reduce(add, shares.counts.map_groups(of_rows, cells, offsets, *per_cell))
     return whole.mean, np.sqrt(np.maximum(whole.squares, 0) / (shares.detections[genes] - 1))
-
-
-# Chooses lambda: the scale at which log(1 + lambda x share) has the evenest spread, least skew.
-
-
-MOST_WIDENINGS = 4
-TRIALS_PER_PASS = 7
 
 
 def upper_scale(shares: Shares) -> float:
@@ -459,6 +440,7 @@ def upper_scale(shares: Shares) -> float:
 
 
 def objective(moments: Moments) -> float:
+    """How uneven the genes' spread is over their means, and how skewed they are."""
     slope = fit_line(moments.mean, moments.deviation(moments.count))[0]
     first, last = fit_line(moments.mean, moments.skewness(moments.count))[1][[0, -1]]
     height = abs(first + last) / 2
@@ -468,7 +450,7 @@ def objective(moments: Moments) -> float:
 
 
 def best_scale(shares: Shares, stable: np.ndarray, upper: float) -> float:
-    """The whole number that minimizes the objective, or `upper` if that lies at an end."""
+    """Lambda: the whole scale that minimizes the objective, or `upper` if that lies at an end."""
     known: dict[int, float] = {}
 
     def least_of(trials: np.ndarray) -> int:

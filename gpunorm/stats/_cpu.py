@@ -11,7 +11,8 @@ from gpunorm.device.simd import log, log1p
 from gpunorm.matrix._cpu import MOST_SEGMENTS, ROWS_PER_SEGMENT, for_rows, for_segments
 from gpunorm.matrix.rows import RowArrays, Rows
 
-# Each gene's moments, and transforms with parameters for each gene, in Numba.
+# Nearly all molecule counts are below this, and get their term from a table made for the cell.
+TABLE_LENGTH = 32
 
 
 class AffineTerms(NamedTuple):
@@ -86,13 +87,6 @@ def _shift_and_clip(line: Array, shifts: Array, scales: Array, limit: float, n_w
         line[column] = clipped if column < n_whole else sparse
 
 
-# The sums over non-zeros from which each gene's deviance follows, in Numba.
-
-
-# Nearly all molecule counts are below this, and get their term from a table made for the cell.
-TABLE_LENGTH = 32
-
-
 def saturated_sums(
     rows: Rows, totals: Array, binomial: bool, offsets: np.ndarray, sums: Array
 ) -> None:
@@ -145,11 +139,8 @@ def _add_batches(
 @kernel
 def _saturated_sums(rows: RowArrays, totals: Array, binomial: bool, sums: Array) -> None:
     small_counts, table = np.arange(TABLE_LENGTH).astype(np.float64), np.empty(TABLE_LENGTH)
-    others, found, terms = (
-        np.empty(len(sums) + 1, np.uint64),
-        np.empty(len(sums)),
-        np.empty(len(sums)),
-    )
+    others = np.empty(len(sums) + 1, np.uint64)
+    found, terms = np.empty(len(sums)), np.empty(len(sums))
     flat = sums.reshape(-1)
     for row in range(len(rows.starts)):
         total, n_others = totals[row], np.uint64(0)

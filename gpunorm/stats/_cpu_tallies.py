@@ -1,4 +1,7 @@
-"""The tallies of a chunk, in Numba. A row stays in the cache for all the loops that it needs."""
+"""Totals, detections and top counts of cells and genes, in Numba.
+
+A row stays in the cache for all the loops that it needs.
+"""
 
 from dataclasses import dataclass, field
 
@@ -12,22 +15,24 @@ from gpunorm.matrix._cpu import _index_flags
 from gpunorm.matrix.rows import RowArrays, Rows
 
 ENTRIES_PER_TASK = 1 << 22
-
-
-# What is to be added up. Whatever is left out saves time.
+#: Rows of counts up to LARGEST are held in 16 bits, and padded with zeros to a multiple of PADDING
+#: so that no loop has a slow remainder.
+LARGEST, PADDING = 2**15 - 1, 128
 
 
 @dataclass(frozen=True)
 class Request:
+    """What is to be added up. Whatever is left out saves time."""
+
     cell_totals: bool = False
     cell_detections: bool = False
     gene_totals: bool = False
     gene_detections: bool = False
     #: Whether any value but zero counts as detected, or only one above zero.
     any_sign: bool = False
-    #: Descending, from the number of genes down to 1: for the sum of so many largest values.
+    #: For each of these, a cell's sum of so many largest values. They descend, within 1 to n_genes.
     ranks: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
-    #: Sets x genes, true for members: for each cell's total over each set.
+    #: A mask of sets x genes. Each cell gets its total over each set.
     sets: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), bool))
 
     @classmethod
@@ -36,22 +41,22 @@ class Request:
 
     @property
     def cells(self) -> bool:
-        """Sets and ranks need this."""
+        """Whether cells are tallied at all, which sets and ranks need."""
         return self.cell_totals or self.cell_detections
 
     @property
     def needs_genes(self) -> bool:
-        """A cell's total is the same whichever genes its entries are of, and however often."""
+        """Whether the entries' genes matter. For a cell's total they do not, even if repeated."""
         return bool(self.cell_detections or self.gene_columns or self.cell_columns > 2)
 
     @property
     def cell_columns(self) -> int:
-        """Total, detections, the sets, and then the ranks."""
+        """A cell's number of results: its total, its detections, the sets, and then the ranks."""
         return (2 + len(self.sets) + len(self.ranks)) * self.cells
 
     @property
     def gene_columns(self) -> int:
-        """Totals come first."""
+        """A gene's number of results, of which the total comes first."""
         return self.gene_totals + self.gene_detections
 
 
@@ -119,7 +124,7 @@ def _is_detected(value: float, any_sign: bool) -> bool:
 
 @inner_kernel
 def _add_whole_rows(rows: RowArrays, first: int, totals: Array) -> None:
-    """Up to four at a time, since the totals take more room in the cache than a row."""
+    """Adds up to four dense rows at once, since the totals take more of the cache than a row."""
     values, starts = rows.values, rows.starts[first : first + 4]
     if len(starts) < 4:
         for start in starts:
@@ -170,16 +175,16 @@ def _set_total(values: Array, genes: Array, members: Array) -> float:
     return total
 
 
-# The sums of a row's largest values, by a quickselect without branches on the values.
-# Each step counts the values above and at a pivot, which vectorizes, and copies only the side that
-# is needed. Ties end the search, so counts take one or two steps.
-
-
 @inner_kernel
 def sum_largest(
     values: Array, n_positive: int, n_absent: int, ranks: Array, scratch: Array, out: Array
 ) -> None:
-    """For descending ranks, and no NaN. Each of the three rows of `scratch` outsizes the values."""
+    """The sums of a row's largest values, for descending ranks and no NaN, by a quickselect.
+
+    Each step counts the values above and at a pivot, which vectorizes, and copies only the side
+    that is needed. Ties end the search, so counts take one or two steps. Each of the three rows of
+    `scratch` outsizes the values.
+    """
     # The largest values are those listed, and after them copies of the least one.
     listed, least, spare = values[:], 0.0, 0
     for index in range(len(ranks)):
@@ -252,18 +257,12 @@ def _total(values: Array) -> float:
     return total
 
 
-# The sums of a row's largest values, where all are small whole numbers.
-# In 16 bits, counting those above a level is so quick that bisection beats any rearranging.
-
-
-LARGEST = 2**15 - 1
-#: Rows are padded to this with zeros, so that no loop has a slow remainder.
-PADDING = 128
-
-
 @inner_kernel
 def sum_largest_counts(values: Array, ranks: Array, scratch: Array, out: Array) -> bool:
-    """For descending ranks. Returns whether the row is of that kind, and so was done."""
+    """As `sum_largest`, if all values are small whole numbers. Returns whether they are.
+
+    In 16 bits, counting those above a level is so quick that bisection beats any rearranging.
+    """
     if len(values) >= 2**16 or not _narrowed(values, scratch):
         return False
     counts = scratch[: -(-len(values) // PADDING) * PADDING]

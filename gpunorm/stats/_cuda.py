@@ -12,9 +12,8 @@ from gpunorm.stats._cpu import AffineTerms
 from gpunorm.stats._cpu_tallies import Request
 
 FILE = "columns.cu"
-
-
-# Launches kernels/columns.cu.
+# Cells with a larger total take logarithms, since the differences of the table would lose digits.
+TABLE_LENGTH = 1 << 16
 
 
 def power_sums(rows: Rows, weights: Array, offsets: np.ndarray, sums: Array) -> None:
@@ -31,13 +30,6 @@ def affine_rows(
     (n_rows, width), arguments = tile.shape, (terms, groups, model, terms.shape[1])
     threads = min(32 * -(-width // 256), 256)
     device.launch(FILE, "affine_rows", *arguments, width, tile, blocks=n_rows, threads=threads)
-
-
-# Launches kernels/deviance.cu.
-
-
-# Cells with a larger total take logarithms, since the differences of the table would lose digits.
-TABLE_LENGTH = 1 << 16
 
 
 def saturated_sums(
@@ -60,9 +52,6 @@ def add_batches(
     sums[-1] += pairs[..., 1].sum(axis=0)
 
 
-# The tallies of a chunk, in CUDA.
-
-
 def tally_rows(rows: Rows, request: Request, check: bool) -> tuple[Array, Array, int]:
     device, whole = rows.device, len(rows.genes) == 0
     cells = device.xp.zeros((len(rows), request.cell_columns))
@@ -78,13 +67,9 @@ def tally_rows(rows: Rows, request: Request, check: bool) -> tuple[Array, Array,
 
     def add_up(offsets: np.ndarray, sums: Array) -> None:
         wanted = request.any_sign, request.gene_totals, request.gene_detections
-        device.launch(
-            "tallies.cu",
-            "tally_genes",
-            *(rows, whole, *wanted, device.asarray(offsets), sums),
-            blocks=len(offsets) - 1,
-            threads=min(32 * -(-rows.n_genes // 256), MOST_SEGMENT_THREADS),
-        )
+        arguments = rows, whole, *wanted, device.asarray(offsets), sums
+        blocks, threads = len(offsets) - 1, min(32 * -(-rows.n_genes // 256), MOST_SEGMENT_THREADS)
+        device.launch("tallies.cu", "tally_genes", *arguments, blocks=blocks, threads=threads)
 
     if not request.gene_columns:
         return cells, device.xp.zeros(shape), 0

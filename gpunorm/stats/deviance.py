@@ -16,9 +16,6 @@ from gpunorm.stats.moments import as_batches, groups_by_pass, in_batch_order
 N_TOP_GENES = 2000
 
 
-# Each gene's deviance.
-
-
 @on_gpu_of_data
 def gene_deviance(
     X: Matrix, *, family: str = "binomial", batch: Any = None, device: DeviceLike = "auto"
@@ -65,11 +62,8 @@ def gene_deviance(
 
 
 def most_deviant(deviance: np.ndarray, most: int) -> np.ndarray:
-    """Column numbers, from the highest deviance down, without those that have none."""
+    """The genes' column numbers from the highest deviance down, without those that have none."""
     return np.argsort(-deviance, kind="stable")[: min(most, np.count_nonzero(deviance))]
-
-
-# The sums over non-zeros from which each gene's deviance follows.
 
 
 def saturated_sums(rows: Rows, totals: Array, offsets: np.ndarray, *, binomial: bool) -> Array:
@@ -96,7 +90,7 @@ def batch_sums(counts: Counts, batches: Labels, *, binomial: bool) -> Iterator[n
 
 
 def null_log_likelihood(gene_totals: np.ndarray, total: float, binomial: bool) -> np.ndarray:
-    """That of a constant share, up to the constant that the saturated one leaves out too."""
+    """Each gene's log-likelihood at a constant share, up to the saturated one's constant."""
     terms = np.zeros(len(gene_totals))
     if total > 0:
         _cpu.likelihood_terms(np.ascontiguousarray(gene_totals), float(total), binomial, terms)

@@ -1,4 +1,6 @@
-"""What a method returns: plain arrays, where each goes in an AnnData, and its normalized values.
+"""What a method returns, and the conventions of size factors: their mean, genes and empty cells.
+
+A fit holds plain arrays, whose types say where each goes in an AnnData:
 
 @dataclass(frozen=True)
 class Example(FactorFit):
@@ -25,6 +27,8 @@ InObs: TypeAlias = Annotated[np.ndarray, "obs"]
 InVar: TypeAlias = Annotated[np.ndarray, "var"]
 #: A number, a string, a host array, or a dictionary of such.
 InUns: TypeAlias = Annotated[Value, "uns"]
+# Among fewer cells, or over a narrower spread of log totals, composition can outweigh depth.
+FEWEST_CELLS_FOR_TREND, LEAST_SPREAD_FOR_TREND = 20, 0.2
 
 
 class Fit:
@@ -42,17 +46,17 @@ class Fit:
         return {}
 
     def chosen_options(self) -> dict[str, Any]:
-        """What it ran with, where the user left that open."""
+        """The options that the method chose itself, where the user left them open."""
         return {}
 
     def notes(self) -> dict[str, str]:
-        """Why."""
+        """The method's reasons for those choices, which are recorded beside them."""
         return {}
 
 
 @dataclass(frozen=True)
 class FactorFit(Fit):
-    """Of a method that divides each cell by one factor."""
+    """The result of a method that divides each cell by one factor."""
 
     size_factors: np.ndarray
 
@@ -62,30 +66,23 @@ class FactorFit(Fit):
 
 @dataclass(frozen=True)
 class ValueFit(Fit):
-    """Of a method that has a transform of its own. Such a method takes the option `log`."""
+    """The result of a method with a transform of its own. Such a method takes the option `log`."""
 
     normalized: View
 
 
 @dataclass(frozen=True)
 class FactorAndValueFit(FactorFit, ValueFit):
-    """Of one that also has size factors. They follow the values."""
-
-
-# The conventions of size factors: their mean, their genes, and cells without counts.
-
-
-# Among fewer cells, or over a narrower spread of log totals, composition can outweigh depth.
-FEWEST_CELLS_FOR_TREND, LEAST_SPREAD_FOR_TREND = 20, 0.2
+    """The result of a method with both. Among its fields, the size factors follow the values."""
 
 
 def in_genes(counts: Counts, genes: Any) -> Counts:
-    """Applies the option `genes`."""
+    """The counts, restricted to the genes that the option `genes` selects."""
     return counts if genes is None else counts.restricted_to(as_gene_mask(genes, counts.n_genes))
 
 
 def chosen_genes(counts: Counts, genes: Any) -> np.ndarray:
-    """Column numbers in the caller's order, without spike-ins."""
+    """The column numbers of the chosen genes in the caller's order, without spike-ins."""
     chosen = np.arange(counts.n_genes) if genes is None else as_gene_indices(genes, counts.n_genes)
     if not counts.genes[chosen].any():
         raise InputError(NO_GENE_LEFT)
@@ -125,7 +122,7 @@ def _where(counts: Counts) -> str:
 
 
 def centred(factors: np.ndarray) -> np.ndarray:
-    """Scaled so that the positive factors average 1."""
+    """The factors, scaled so that the positive ones average 1."""
     positive = factors[factors > 0]
     if positive.size == 0:
         raise InputError(
@@ -138,7 +135,7 @@ def centred(factors: np.ndarray) -> np.ndarray:
 def warn_if_depth_is_left(
     factors: np.ndarray, totals: np.ndarray, method: str, place: str = ""
 ) -> None:
-    """For methods that see only non-zeros, which in shallow cells are 1 at any depth."""
+    """Warns if factors miss most of the depth, since shallow cells' non-zeros are all near 1."""
     has_counts = totals > 0
     depths = np.log(totals[has_counts])
     if len(depths) < FEWEST_CELLS_FOR_TREND or depths.std() < LEAST_SPREAD_FOR_TREND:

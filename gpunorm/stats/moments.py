@@ -1,4 +1,4 @@
-"""Each gene's sums over groups of cells, and the moments that follow from them."""
+"""Each gene's sums over groups of cells, such as batches, and the moments that follow from them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -33,12 +33,12 @@ OfTile = Callable[[Array, Array], Array]
 
 @dataclass(frozen=True)
 class Moments:
-    """Groups x columns."""
+    """Each gene's mean and variance in each group of cells, as groups x genes."""
 
     #: A column with each group's number of cells.
     n_cells: np.ndarray
     means: np.ndarray
-    #: With the number of cells as the divisor.
+    #: These have the number of cells as their divisor.
     variances: np.ndarray
 
     @property
@@ -47,8 +47,7 @@ class Moments:
 
 
 def group_sums(view: View, groups: Labels | None = None, weights: Any = None) -> np.ndarray:
-    """Groups x columns, with each cell's values times its weight."""
-    groups = groups or as_batches(None, view.shape[0])
+    """Each gene's sum over each group of cells, as groups x genes. Cells may have weights."""
     return _sums(view, groups, weights, weighted_gene_sums, lambda tile, weights: weights @ tile)
 
 
@@ -57,12 +56,11 @@ def power_sums(
     view: View, groups: Labels | None = None, weights: Any = None, most_in_tile: float = np.inf
 ) -> np.ndarray:
     """Groups x columns x 2: the weighted sums of the values, and of their squares."""
-    groups = groups or as_batches(None, view.shape[0])
     return _sums(view, groups, weights, _powers_of_rows, _powers_of_tile, most_in_tile)
 
 
 def gene_moments(view: View, groups: Labels | None = None, most_in_tile: float = np.inf) -> Moments:
-    """A dense tile holds one cell's values, or more up to `most_in_tile`."""
+    """The genes' moments. A dense tile holds one cell's values, or more up to `most_in_tile`."""
     groups = groups or as_batches(None, view.shape[0])
     n_cells = np.bincount(groups.codes, minlength=len(groups.names))[:, None]
     sums = power_sums(view, groups, None, most_in_tile)
@@ -88,12 +86,13 @@ def _powers_of_tile(tile: Array, weights: Array) -> Array:
 
 def _sums(
     view: View,
-    groups: Labels,
+    groups: Labels | None,
     weights: np.ndarray | None,
     of_rows: OfRows,
     of_tile: OfTile,
     most_in_tile: float = np.inf,
 ) -> np.ndarray:
+    groups = groups or as_batches(None, view.shape[0])
     n_groups, weights = len(groups.names), np.ones(view.shape[0]) if weights is None else weights
     require_for_groups(n_groups, BYTES_PER_ENTRY * n_groups * view.shape[1])
     if isinstance(view.transform, SparseTransform):
@@ -122,7 +121,7 @@ def _sums(
 def sums_in_passes(
     view: View, groups: Labels, of_rows: OfRows, weights: np.ndarray
 ) -> Iterator[np.ndarray]:
-    """For a sparse transform."""
+    """The sums of `of_rows` over a sparse transform's values, for some groups in each pass."""
     n_groups, device, dtype = len(groups.names), view.device, view.dtype
 
     def add_up(wanted: slice, chunk: Chunk, weights: Array, codes: Array) -> Array:
@@ -136,12 +135,9 @@ def sums_in_passes(
 
 
 def groups_by_pass(matrix: RowMatrix, n_groups: int) -> list[slice]:
-    """Each pass takes as many groups as the budget has room for."""
+    """The groups of each pass over the cells: as many as the budget has room for."""
     room = min(Budget.current().kept, matrix.device.free_bytes() // 2) if n_groups > 1 else 0
     return slices_of(n_groups, room // (BYTES_PER_ENTRY * matrix.n_genes))
-
-
-# Cells in batches, each of which has a null model of its own.
 
 
 def as_batches(batch: Any, n_cells: int, option: str = "batch") -> Labels:

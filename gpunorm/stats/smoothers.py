@@ -23,12 +23,9 @@ def lowess(x: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None) -> n
     Lines are fitted at anchors, and joined. It is R's `lowess`; or with weights, which also count
     towards the span, limma's `weightedLowess`.
     """
-    if weights is None:
-        weights, (anchors, radii) = np.ones(len(x)), _windows_of_r(x)
-        taper = _taper_of_r
-    else:
-        anchors, radii = _windows_of_limma(x, weights)
-        taper = _taper
+    is_plain, weights = weights is None, np.ones(len(x)) if weights is None else weights
+    anchors, radii = _windows_of_r(x) if is_plain else _windows_of_limma(x, weights)
+    taper = _taper_of_r if is_plain else _taper
     offsets, radii = x - anchors[:, None], radii[:, None]
     in_window = np.abs(offsets) <= radii
     near = in_window * taper(np.abs(offsets) / np.where(radii < NEGLIGIBLE, np.inf, radii), 3)
@@ -41,8 +38,8 @@ def lowess(x: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None) -> n
             spread = near_square @ robust - total * centre**2
             slope = (near_linear @ (robust * y) - total * centre * level) / spread
             heights = np.where(spread < NEGLIGIBLE, level, level - slope * centre)
-        for anchor in np.flatnonzero(total == 0):  # among few genes, all near ones can be outliers
-            heights[anchor] = np.median(y[in_window[anchor]])
+        for i in np.flatnonzero(total == 0):  # among few genes, all that are near can be outliers
+            heights[i] = y[x.searchsorted(anchors[i])] if is_plain else np.median(y[in_window[i]])
         fitted = np.interp(x, anchors, heights)
         errors = np.abs(y - fitted)
         limit = 6 * weighted_median(errors, weights)

@@ -1,4 +1,7 @@
-"""The genes' variances against a trend on their means, as in scran."""
+"""Splits each gene's variance into a technical and a biological part: scran's `modelGeneVar`.
+
+The technical part is a trend on the genes' means, as from scran's `fitTrendVar`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,17 +19,27 @@ from gpunorm.stats.fit import cell_sizes, centred, require_any_counts
 from gpunorm.stats.moments import as_batches, gene_moments
 from gpunorm.stats.smoothers import density_weights, lowess, weighted_median
 
-# Splits each gene's variance into a technical and a biological part: scran's `modelGeneVar`.
+LEAST_MEAN, LEAST_VARIANCE, FEWEST_GENES = 0.1, 1e-8, 4
+#: Turns a median absolute deviation into a normal distribution's standard deviation.
+MAD_TO_SD = 1.4826
+# A trend through a handful of genes can meet most of them exactly.
+LEAST_SPREAD = 1e-8
+# These tune the fit of the trend's curve.
+N_STARTS, MOST_GENES_FOR_SLOPE = 10, 100
+MOST_STEPS, SMALLEST_STEP = 500, 1 / 1024
+DIFFERENCE_STEP, TOLERANCE, RANK_TOLERANCE = 1.5e-8, 1e-5, 1e-7
+#: The running median of `distance_to_median` spans so many genes.
+WINDOW = 51
 
 
 @dataclass(frozen=True)
 class GeneVariance:
-    """One value a column, on the log2 scale. NaN for features that are not genes."""
+    """The statistics of each column's log2 values. They are NaN for features that are not genes."""
 
     mean: np.ndarray
     total: np.ndarray
     tech: np.ndarray
-    #: NaN also for a gene without counts.
+    #: The p-value of lying above the trend. It is NaN also for a gene without counts.
     p: np.ndarray
     distance_to_median: np.ndarray
 
@@ -36,7 +49,7 @@ class GeneVariance:
 
     @property
     def fdr(self) -> np.ndarray:
-        """By Benjamini and Hochberg."""
+        """Each gene's false discovery rate, by Benjamini and Hochberg."""
         from scipy.stats import false_discovery_control  # slow to import
 
         rates, tested = self.p.copy(), ~np.isnan(self.p)
@@ -44,7 +57,7 @@ class GeneVariance:
         return rates
 
     def top(self, n_genes: int) -> np.ndarray:
-        """Of the genes above the trend, those that are furthest."""
+        """The column numbers of the genes that lie furthest above the trend."""
         above = np.flatnonzero(self.bio > 0)
         return above[np.argsort(-self.bio[above], kind="stable")[:n_genes]]
 
@@ -58,7 +71,7 @@ class _InFloat64(View):
 
 
 def gene_variance(counts: Counts, *, size_factors: Any = None, batch: Any = None) -> GeneVariance:
-    """Each batch has a trend of its own, and counts as much as any other."""
+    """The genes' variances. Each batch has a trend of its own, and counts as much as any other."""
     require_any_counts(counts)
     factors = centred(cell_sizes(counts, size_factors) * (counts.totals > 0))
     groups, names = _usable_batches(counts, as_batches(batch, counts.n_cells))
@@ -84,7 +97,7 @@ def gene_variance(counts: Counts, *, size_factors: Any = None, batch: Any = None
 
 
 def _usable_batches(counts: Counts, batches: Labels) -> tuple[Labels, list[Any]]:
-    """Their names; and groups that are those batches, then one of any cells that are left out."""
+    """The batches that have a variance, with any other cells as a last group; and their names."""
     has_counts = counts.totals > 0
     usable = np.bincount(batches.codes[has_counts], minlength=len(batches.names)) > 1
     if not usable.any():
@@ -107,7 +120,7 @@ def _usable_batches(counts: Counts, batches: Labels) -> tuple[Labels, list[Any]]
 
 
 def _combined_p(log_p: np.ndarray) -> np.ndarray:
-    """By Fisher's method, over the batches in which a gene has counts."""
+    """Each gene's p-value over the batches in which it has counts, by Fisher's method."""
     n_tests = np.count_nonzero(~np.isnan(log_p), axis=0)
     combined = chdtrc(2 * np.maximum(n_tests, 1), -2 * np.nansum(log_p, axis=0))
     return np.where(n_tests > 0, combined, np.nan)
@@ -118,26 +131,16 @@ def _mean_of_known(values: np.ndarray) -> np.ndarray:
     return np.nansum(values, axis=0) / np.where(n_known > 0, n_known, np.nan)
 
 
-# The variance that a gene of a given mean has without any biology: scran's `fitTrendVar`.
-
-
-LEAST_MEAN, LEAST_VARIANCE, FEWEST_GENES = 0.1, 1e-8, 4
-#: Turns a median absolute deviation into a normal distribution's standard deviation.
-MAD_TO_SD = 1.4826
-# A trend through a handful of genes can meet most of them exactly.
-LEAST_SPREAD = 1e-8
-
-
 @dataclass(frozen=True)
 class Trend:
-    #: Its value for each gene.
+    #: The variance that each gene would have without any biology.
     variances: np.ndarray
     #: The robust standard deviation of the genes' ratios to it.
     spread: float
 
 
 def fit_trend(means: np.ndarray, variances: np.ndarray, place: str = "") -> Trend:
-    """A curve, times a lowess of what the curve leaves. `place` is for the message."""
+    """The trend: a curve, times a lowess of what the curve leaves. `place` is for the message."""
     used = np.flatnonzero((means >= LEAST_MEAN) & (variances > LEAST_VARIANCE))
     if len(used) < FEWEST_GENES:
         raise InputError(
@@ -159,30 +162,22 @@ def fit_trend(means: np.ndarray, variances: np.ndarray, place: str = "") -> Tren
     return Trend(scale * unscaled, max(spread, LEAST_SPREAD))
 
 
-# The rise and fall of the variance of log counts with their mean: a m / (m^p + b).
-
-
-N_STARTS, MOST_GENES_FOR_SLOPE = 10, 100
-MOST_STEPS, SMALLEST_STEP = 500, 1 / 1024
-DIFFERENCE_STEP, TOLERANCE, RANK_TOLERANCE = 1.5e-8, 1e-5, 1e-7
-
-
 def curve(means: np.ndarray, parameters: np.ndarray) -> np.ndarray:
-    """The parameters are log a, log b and log(p - 1)."""
+    """The variance of log counts at a mean m: a m / (m^p + b), from log a, log b and log(p - 1)."""
     with np.errstate(over="ignore", invalid="ignore"):  # a steep curve is 0 at large means
         a, b, excess = np.exp(parameters)
         return a * means / (means ** (1 + excess) + b)
 
 
 def fit_curve(means: np.ndarray, variances: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """By weighted least squares. Where that fails the start serves, since a lowess follows."""
+    """The curve of weighted least squares; or failing that its start, since a lowess follows."""
     start, roots = starting_curve(means, variances), np.sqrt(weights)
     fitted = _gauss_newton(lambda each: roots * curve(means, each), roots * variances, start)
     return start if fitted is None else fitted
 
 
 def starting_curve(means: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """The best on a grid, among those that leave the origin as the lowest genes do."""
+    """The best curve on a grid, among those that leave the origin as the lowest genes do."""
     n_lowest = max(1, min(MOST_GENES_FOR_SLOPE, len(means) // 10))
     lowest = np.argsort(means, kind="stable")[:n_lowest]
     slope = means[lowest] @ variances[lowest] / (means[lowest] @ means[lowest])
@@ -197,7 +192,7 @@ def starting_curve(means: np.ndarray, variances: np.ndarray) -> np.ndarray:
 def _gauss_newton(
     model: Callable[[np.ndarray], np.ndarray], observed: np.ndarray, parameters: np.ndarray
 ) -> np.ndarray | None:
-    """It gives up where R's does: a better optimizer would give another trend than scran's."""
+    """Least squares that gives up where R's does: a better one would not give scran's trend."""
     factor, fitted = 1.0, model(parameters)
     for _ in range(MOST_STEPS):
         shifts = DIFFERENCE_STEP * np.where(parameters == 0, 1, np.abs(parameters))
@@ -223,15 +218,9 @@ def _gauss_newton(
     return None
 
 
-# The distance to the median (Kolodziejczyk et al. 2015): scran's `DM`.
-
-
-WINDOW = 51
-
-
 def distance_to_median(means: np.ndarray, variances: np.ndarray) -> np.ndarray:
     """log10 of each gene's squared coefficient of variation, less the median of those of like
-    mean. NaN for a gene that does not vary."""
+    mean (Kolodziejczyk et al. 2015; scran's `DM`). It is NaN for a gene that does not vary."""
     used = np.flatnonzero((means > 0) & (variances > 0))
     used = used[np.argsort(means[used], kind="stable")]
     logs = np.log10(variances[used] / means[used] ** 2)
@@ -241,7 +230,7 @@ def distance_to_median(means: np.ndarray, variances: np.ndarray) -> np.ndarray:
 
 
 def _running_median(values: np.ndarray) -> np.ndarray:
-    """Towards either end the window shrinks, and the last value follows Tukey's rule."""
+    """A running median whose window shrinks towards either end, with Tukey's rule at the ends."""
     half = min(WINDOW, len(values) - 1) // 2
     if half < 1:
         return values

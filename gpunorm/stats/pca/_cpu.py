@@ -19,7 +19,7 @@ from gpunorm.device import Array, Device
 from gpunorm.device.base import sum_over
 from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.device.jit import inner_kernel, kernel
-from gpunorm.device.simd import repeated, vector_at
+from gpunorm.device.simd import CACHE_LINE, repeated, vector_at
 from gpunorm.matrix._cpu import for_rows, gather_chosen
 from gpunorm.matrix.rows import RowArrays, Rows
 from gpunorm.matrix.view import Chunk, SparseTransform
@@ -30,6 +30,14 @@ LANCZOS_FROM = 12
 TOLERANCE = 1e-6
 # Products in float32 resolve eigenvalues down to this share of the largest.
 SMALLEST_IN_FLOAT32 = 1e-4
+# A panel's row is summed in registers, and a whole panel stays in the L1 cache.
+PANEL_WIDTH = 64
+PANEL_HEIGHT = 96
+BANDS_PER_TILE, MOST_SLOTS = 2, 32
+WORD = 32
+# A sparse transform is multiplied with so many vectors at a time, in registers.
+LANES = 64
+ROWS_PER_SUM = 4096
 
 
 def leading_eigenpairs(
@@ -67,22 +75,12 @@ def _lanczos(
     return values - shift, vectors
 
 
-# The product of a mostly zero matrix with itself: the hot spot of PCA on the CPU.
-# Each non-zero is multiplied only with the columns to its left. With the densest columns first,
-# droplet data takes about a fifth of the multiplications of BLAS's `syrk`.
-
-
-# A panel's row is summed in registers, and a whole panel stays in the L1 cache.
-PANEL_WIDTH = 64
-PANEL_HEIGHT = 96
-BANDS_PER_TILE, MOST_SLOTS = 2, 32
-WORD, CACHE_LINE = 32, 64
-
-
 class Gram:
     """Adds up tile.T @ tile. Tiles are put in the slots side by side, and then added together.
 
-    The threads share out strips of the result, so its rounding does not depend on their number.
+    This is the hot spot of PCA on the CPU. Each non-zero is multiplied only with the columns to its
+    left. With the densest columns first, droplet data takes about a fifth of the multiplications of
+    BLAS's `syrk`. The threads share out strips of the result, so their number changes no rounding.
     """
 
     tile_height = BANDS_PER_TILE * PANEL_HEIGHT
@@ -109,14 +107,14 @@ class Gram:
         slots = [(self._tiles[n], *(part[n] for part in self._lists)) for n in range(n_slots)]
 
         def add_strip(index: int) -> None:
-            """It stays in the L2 cache from one tile to the next."""
+            """A strip stays in the L2 cache from one tile to the next."""
             for arrays in slots:
                 _add_tile(*arrays, self._panels[index], self._strips[index], index * PANEL_WIDTH)
 
         self._device.map(add_strip, range(len(self._strips)))
 
     def write(self, out: Array) -> None:
-        """The sum, on and below the diagonal. What lies above is not meaningful."""
+        """Writes the sum on and below the diagonal. What lies above is not meaningful."""
 
         def write_strip(first: int) -> None:
             strip = self._strips[first // PANEL_WIDTH]
@@ -138,7 +136,7 @@ def batch_products(
 
 
 def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
-    """Float32, from the start of a cache line, so that no vector straddles two."""
+    """Zeros in float32 that start on a cache line, so that no vector straddles two."""
     n_bytes = 4 * math.prod(shape)
     room = np.zeros(n_bytes + CACHE_LINE, np.uint8)
     return room[-room.ctypes.data % CACHE_LINE :][:n_bytes].view(np.float32).reshape(shape)
@@ -171,7 +169,7 @@ def _add_tile(
 def _list_non_zeros(
     band: Array, masks: Array, bounds: Array, places: Array, weights: Array
 ) -> None:
-    """Column by column: the non-zeros, and where their rows start in a panel."""
+    """Lists the non-zeros column by column, and where their rows start in a panel."""
     n_rows, width = band.shape
     masks[:] = 0
     for row in range(n_rows):
@@ -185,10 +183,8 @@ def _list_non_zeros(
             mask = np.uint64(masks[word, column])
             while mask:
                 row = np.uint64(word * WORD) + trailing_zeros(mask)
-                places[n_listed], weights[n_listed] = (
-                    row * np.uint64(PANEL_WIDTH),
-                    band[row, column],
-                )
+                value = band[row, column]
+                places[n_listed], weights[n_listed] = row * np.uint64(PANEL_WIDTH), value
                 n_listed += np.uint64(1)
                 mask &= mask - np.uint64(1)
     bounds[width] = n_listed
@@ -216,46 +212,23 @@ def _add_band(
 
 @intrinsic
 def _add_weighted_rows(
-    typing_context: Any,
-    out: Any,
-    at: Any,
-    panel: Any,
-    places: Any,
-    weights: Any,
-    start: Any,
-    end: Any,
+    _: Any, out: Any, at: Any, panel: Any, places: Any, weights: Any, start: Any, end: Any
 ) -> Any:
     """out.flat[at + i] += weights[k] * panel.flat[places[k] + i], for k from start to end."""
     row_type = ir.VectorType(ir.FloatType(), PANEL_WIDTH)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def pointer(argument: int, position: Any, kind: Any) -> Any:
-            return vector_at(
-                context, builder, signature.args[argument], arguments[argument], position, kind
-            )
-
+        pointer = partial(_pointer, context, builder, signature, arguments)
         target = pointer(0, arguments[1], row_type)
         total = cgutils.alloca_once_value(builder, builder.load(target, align=4))
         with cgutils.for_range(builder, arguments[6], start=arguments[5]) as loop:
-            place = builder.zext(
-                builder.load(pointer(3, loop.index, ir.IntType(16))), ir.IntType(64)
-            )
-            weight = repeated(
-                builder, builder.load(pointer(4, loop.index, ir.FloatType())), row_type
-            )
-            row = builder.load(pointer(2, place, row_type), align=4)
-            product = builder.fmul(row, weight, flags=["contract"])
-            builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+            place = builder.load(pointer(3, loop.index, ir.IntType(16)))
+            row = pointer(2, builder.zext(place, ir.IntType(64)), row_type)
+            weight = builder.load(pointer(4, loop.index, ir.FloatType()))
+            _add_product(builder, total, builder.load(row, align=4), weight)
         builder.store(builder.load(total), target, align=4)
 
     return types.void(out, types.int64, panel, places, weights, types.int64, types.int64), generate
-
-
-# A sparse transform's products with a few vectors.
-
-# So many vectors are taken at a time, in registers.
-LANES = 64
-ROWS_PER_SUM = 4096
 
 
 def projected(vectors: Array, origin: Array, chunk: Chunk) -> Array:
@@ -274,25 +247,22 @@ def scatter_times(vectors: Array, origin: Array, chunk: Chunk, weights: Array) -
     """values' @ (weights * projected), in float64."""
     (rows, columns), out = _entries(chunk), np.empty(vectors.shape)
 
-    def of_panel(panel: Array, shift: Array) -> Array:
-        def term(part: slice) -> Array:
-            sums = aligned_zeros(panel.shape)
-            _scatter_times(rows[part].numba_arrays, weights[part], columns, panel, shift, sums)
-            return sums.astype(np.float64)
-
-        return sum_over(rows.device, term, slices_of(len(rows), ROWS_PER_SUM))
+    def term(panel: Array, shift: Array, part: slice) -> Array:
+        sums = aligned_zeros(panel.shape)
+        _scatter_times(rows[part].numba_arrays, weights[part], columns, panel, shift, sums)
+        return sums.astype(np.float64)
 
     for first in range(0, vectors.shape[1], LANES):
-        found = of_panel(_panel(vectors, first), _panel(origin[None], first)[0])
+        of_part = partial(term, _panel(vectors, first), _panel(origin[None], first)[0])
+        found = sum_over(rows.device, of_part, slices_of(len(rows), ROWS_PER_SUM))
         out[:, first : first + LANES] = found[:, : out.shape[1] - first]
     return out
 
 
 def _entries(chunk: Chunk) -> tuple[Rows, Array]:
     assert isinstance(chunk.transform, SparseTransform)
-    return chunk.transform.rewritten(
-        chunk.rows, chunk.per_cell, np.float32
-    ), chunk.transform.columns
+    rows = chunk.transform.rewritten(chunk.rows, chunk.per_cell, np.float32)
+    return rows, chunk.transform.columns
 
 
 def _panel(vectors: Array, first: int) -> Array:
@@ -331,24 +301,30 @@ def _combine(
     vector, number = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def pointer(argument: int, position: Any, kind: Any) -> Any:
-            array = signature.args[argument], arguments[argument]
-            return vector_at(context, builder, *array, position, kind)
-
+        pointer = partial(_pointer, context, builder, signature, arguments)
         own = pointer(0, number(0), vector)
         given, total = builder.load(own, align=4), cgutils.alloca_once(builder, vector)
         builder.store(ir.Constant(vector, None), total)
         with cgutils.for_range(builder, arguments[4]) as loop:
             place = builder.zext(builder.load(pointer(2, loop.index, ir.IntType(32))), number)
-            value = repeated(builder, builder.load(pointer(3, loop.index, ir.FloatType())), vector)
+            value = builder.load(pointer(3, loop.index, ir.FloatType()))
             row = pointer(1, builder.mul(place, number(LANES)), vector)
-            factor, target = (
-                (given, row) if back.literal_value else (builder.load(row, align=4), total)
-            )
-            product = builder.fmul(factor, value, flags=["contract"])
-            added = builder.fadd(builder.load(target, align=4), product, flags=["contract"])
-            builder.store(added, target, align=4)
+            if back.literal_value:
+                _add_product(builder, row, given, value)
+            else:
+                _add_product(builder, total, builder.load(row, align=4), value)
         if not back.literal_value:
             builder.store(builder.load(total), own, align=4)
 
     return types.void(line, table, places, values, types.int64, back), generate
+
+
+def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, n: int, *at: Any) -> Any:
+    """`vector_at` for the array that is argument n of an intrinsic."""
+    return vector_at(context, builder, signature.args[n], arguments[n], *at)
+
+
+def _add_product(builder: Any, target: Any, vector: Any, scalar: Any) -> None:
+    product = builder.fmul(vector, repeated(builder, scalar, vector.type), flags=["contract"])
+    added = builder.fadd(builder.load(target, align=4), product, flags=["contract"])
+    builder.store(added, target, align=4)

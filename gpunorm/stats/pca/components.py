@@ -1,4 +1,4 @@
-"""Principal components, from the covariance matrix or, with many genes, by passes over the cells."""
+"""Principal components: from the covariance or, with many genes, by passes over the cells."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
