@@ -111,7 +111,8 @@ def test_a_damaged_file_is_replaced(package, run, pattern):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_kernels_run_uncached_if_numbas_cache_changes(run, tmp_path, change):
-    first = f"import sys; from numba.core import caching; {CHANGES[change]}"
+    # Numba imports `ccallback` late, and it must still find the module as it was.
+    first = f"import sys; from numba.core import caching, ccallback; {CHANGES[change]}"
     assert run(first) == "22 compiled\n"
     assert not list(tmp_path.rglob("*.nbc"))
 
