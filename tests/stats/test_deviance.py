@@ -85,7 +85,7 @@ def test_batches_that_begin_and_end_anywhere_in_a_task(sizes):
     counts = as_counts(X, "cpu")
     deviance = gn.gene_deviance(counts, batch=batch)
     np.testing.assert_allclose(deviance, plain(X, "binomial", batch), rtol=1e-9)
-    np.testing.assert_array_equal(vars(counts)["gene_totals"], X.sum(axis=0))
+    np.testing.assert_array_equal(counts.findings["gene totals"], X.sum(axis=0))
 
 
 def test_gene_totals_include_cells_that_hold_only_other_features():
