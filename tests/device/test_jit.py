@@ -129,7 +129,8 @@ def test_a_temporary_folder_that_others_could_fill_is_not_used(tmp_path, monkeyp
     assert jit.temporary_cache() is None
 
 
-def test_processes_that_compile_at_once_do_not_swap_their_kernels(package, run):
+def test_processes_that_compile_at_once_do_not_swap_their_kernels(package, run, monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
     # As if each had read the index before the other wrote to it.
     program = """
 import sys

@@ -11,10 +11,13 @@ import platform
 import shutil
 import sys
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from gpunorm.device import CudaDevice
 from tests.emulator.errors import CompileError, KernelFault, OutOfMemoryError
-from tests.emulator.kernel import Order
+
+if TYPE_CHECKING:  # it imports CuPy, without which the other tests must still run
+    from tests.emulator.kernel import Order
 
 __all__ = [
     "CompileError",
@@ -37,7 +40,7 @@ def unavailable_reason() -> str | None:
 
 
 def emulated_device(
-    *, checked: bool = True, free_bytes: int = 8 << 30, order: Order = "forward"
+    *, checked: bool = True, free_bytes: int = 8 << 30, order: "Order" = "forward"
 ) -> CudaDevice:
     """A new CUDA device with empty memory.
 
