@@ -1,4 +1,4 @@
-"""What release 0.2.0 stored, from simulated counts, opens whole."""
+"""What releases 0.2.0 and 0.3.0 stored, from simulated counts, opens whole."""
 
 import os
 import pickle
@@ -10,6 +10,7 @@ import pytest
 import gpunorm as gn
 
 STORED = Path(__file__).parents[1] / "data" / "stored-0.2.0"
+KINDS = ["embed", "log_pca", "residual_pca", "glm_pca", "sctransform"]
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +60,28 @@ def test_no_other_pickle_is_opened(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-@pytest.mark.parametrize("kind", ["embed", "log_pca", "residual_pca", "glm_pca", "sctransform"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_fit_in_format_1_places_its_own_cells(kind):
     reference = gn.read(STORED.with_name("stored-format-1.h5ad"))
     query, scores = reference[::3].copy(), reference.obsm[kind][::3]
     gn.pp.project(query, reference, key=kind, key_added="placed")
     np.testing.assert_allclose(query.obsm["placed"], scores, atol=1e-3 * np.abs(scores).max())
+
+
+@pytest.mark.parametrize("source", ["h5ad", "npz", "saved again"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fit_of_release_0_3_0_places_its_query_as_it_did(kind, source, tmp_path):
+    read_h5ad, folder = pytest.importorskip("anndata").read_h5ad, STORED.with_name("stored-0.3.0")
+    query, reference = read_h5ad(folder / "query.h5ad"), read_h5ad(folder / "reference.h5ad")
+    fit = gn.load_fit(folder / f"{kind}.npz")
+    if source == "saved again":
+        fit.save(tmp_path / "fit.npz")
+        fit = gn.load_fit(tmp_path / "fit.npz")
+    with np.load(folder / f"{kind}.npz") as stored:
+        for name in {*stored} - {"format_version", "version"}:
+            if "/" not in name:
+                np.testing.assert_array_equal(getattr(fit, name), stored[name])
+
+    gn.pp.project(query, reference if source == "h5ad" else fit, key=kind, key_added="placed")
+    expected = query.obsm[kind]
+    np.testing.assert_allclose(query.obsm["placed"], expected, atol=1e-5 * np.abs(expected).max())
