@@ -9,7 +9,7 @@ from typing import Any
 
 import gpunorm as gn
 from gpunorm.comparison.table import Details
-from gpunorm.embeddings.fit import StoredFit
+from gpunorm.embeddings.fit import PCAFit, StoredFit
 from gpunorm.stats.fit import Fit
 
 PAGE = Path(__file__).parent / "reference" / "api.md"
@@ -83,7 +83,7 @@ def sections(thing: Any) -> dict[str, str]:
 def described(thing: Any) -> list[tuple[list[str], str]]:
     """Parameters or attributes, with their meanings. A dataclass has them in `#:` comments."""
     if dataclasses.is_dataclass(thing):
-        source = inspect.getsource(thing)
+        source = inspect.getsource(PCAFit if issubclass(thing, PCAFit) else thing)
         found = re.findall(r"((?:^    #:.*\n)+)    (\w+): (?!ClassVar)", source, re.MULTILINE)
         rows = [(name, comment.replace("#:", "")) for comment, name in found]
     else:

@@ -17,9 +17,6 @@ LEAST_EXPONENT = np.float32(-80)
 LEAST_CEILING = np.float32(1.001)
 
 
-# Saturated values as dense rows, in Numba.
-
-
 class GeneTerms(NamedTuple):
     columns: Array
     ceilings: Array
@@ -76,9 +73,6 @@ def _saturated(count: np.float32, ceiling: np.float32) -> np.float32:
     return ceiling * (ONE - exp(exponent if exponent > LEAST_EXPONENT else LEAST_EXPONENT))
 
 
-# Residuals as dense rows, in Numba.
-
-
 class GeneModel(NamedTuple):
     columns: Array
     shares: Array
@@ -123,10 +117,10 @@ def _residual_rows(
             n_found += np.uint64(column >= 0)
         if pearson:
             for index in range(n_found):
-                found[index] = _within(_pearson(found[index], means[index], theta), limit)
+                found[index] = within(_pearson(found[index], means[index], theta), limit)
         else:
             for index in range(n_found):
-                found[index] = _within(_deviance(found[index], means[index], theta), limit)
+                found[index] = within(_deviance(found[index], means[index], theta), limit)
         for index in range(n_found):
             line[places[index]] = found[index] - subtracted[places[index]]
 
@@ -135,7 +129,7 @@ def _residual_rows(
 def _scale(factors: Array, multiplier: float, clip: float, line: Array) -> None:
     floor = line.dtype.type(-clip)
     for column in range(len(line)):
-        line[column] = _at_least(line.dtype.type(factors[column] * multiplier), floor)
+        line[column] = at_least(line.dtype.type(factors[column] * multiplier), floor)
 
 
 @inner_kernel
@@ -147,11 +141,11 @@ def _of_zeros(
     if pearson:
         for column in range(len(line)):
             mean = real(size * shares[column])
-            line[column] = _at_least(-np.sqrt(mean / (ONE + mean * per_theta)), floor)
+            line[column] = at_least(-np.sqrt(mean / (ONE + mean * per_theta)), floor)
     else:
         for column in range(len(line)):
             mean = real(size * shares[column])
-            line[column] = _at_least(-np.sqrt(real(2 * theta) * log1p(mean * per_theta)), floor)
+            line[column] = at_least(-np.sqrt(real(2 * theta) * log1p(mean * per_theta)), floor)
 
 
 @inlined
@@ -172,10 +166,10 @@ def _deviance(count: float, mean: float, theta: float) -> Any:
 
 
 @inlined
-def _within(value: float, limit: float) -> float:
-    return _at_least(value if value < limit else limit, -limit)
+def within(value: float, limit: float) -> float:
+    return at_least(value if value < limit else limit, -limit)
 
 
 @inlined
-def _at_least(value: float, floor: float) -> float:
+def at_least(value: float, floor: float) -> float:
     return value if value > floor else floor

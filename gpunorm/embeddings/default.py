@@ -1,21 +1,29 @@
-"""The default embedding: principal components that do not follow the cells' depth."""
+"""The default embedding: principal components that do not follow the cells' depth.
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+A log tames high counts, but its expectation falls with depth, which makes like cells of unequal
+depth look unlike. For a Poisson count y with mean size * level, on the other hand,
+
+    ceiling * (1 - (1 - 1 / (size * ceiling)) ** y)
+
+has the expectation ceiling * (1 - exp(-level / ceiling)) at every size. Zeros stay zero. Sizes are
+relative to the median cell, and levels and ceilings are in counts of that cell.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import CellOption, GeneOption, Seed, as_generator
-from gpunorm.device import Array, Device, DeviceLike, on_gpu_of_data
+from gpunorm.device import Array, DeviceLike, on_gpu_of_data
 from gpunorm.embeddings import _cpu, _cuda
-from gpunorm.embeddings.fit import Model, NewCells, Sizes, StoredFit, linear_scores
+from gpunorm.embeddings.fit import NewCells, PCAFit, Placeable, Projection, Sizes
 from gpunorm.matrix import Counts, Matrix, Rows, View, as_counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
 from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.subset import restricted
-from gpunorm.matrix.view import Split, Transform
+from gpunorm.matrix.view import Split
 from gpunorm.stats.deviance import N_TOP_GENES, gene_deviance, most_deviant
 from gpunorm.stats.fit import cell_sizes, chosen_genes, require_any_counts
 from gpunorm.stats.pca.components import Axes, as_n_comps, principal_axes
@@ -30,16 +38,6 @@ LEAST_TOTAL, LEAST_SIZE = 100, 0.05
 LARGEST_WEIGHT = 4
 # A component that cannot be told from noise keeps this share of its variance.
 LEAST_SIGNAL = 0.1
-
-
-# Values that level off at high expression, and whose expectation does not depend on depth.
-# A log tames high counts, but its expectation falls with depth, which makes like cells of unequal
-# depth look unlike. For a Poisson count y with mean size * level, on the other hand,
-#     ceiling * (1 - (1 - 1 / (size * ceiling)) ** y)
-# has the expectation ceiling * (1 - exp(-level / ceiling)) at every size. Zeros stay zero. Sizes
-# are relative to the median cell, and levels and ceilings are in counts of that cell.
-
-
 # A gene's ceiling is its mean, this many counts, and this many Poisson standard deviations. Higher
 # ones let a few bursts decide a cell's place; lower ones blur types that differ in degree.
 CEILING_COUNTS, CEILING_DEVIATIONS = 4, 7
@@ -48,134 +46,11 @@ CEILING_COUNTS, CEILING_DEVIATIONS = 4, 7
 LEAST_VARIANCE, DISPERSION = 0.1, 1e-3
 
 
-@dataclass(frozen=True)
-class Saturation(Transform):
-    """The genes' side of the transform. All but `columns` have an entry a column, in float32."""
+class Embedding(PCAFit):
+    """The result of `embed`. Its variances are those of the genes' values along each component,
+    with deep cells weighted more. An empty cell has scores of 0."""
 
-    #: For each gene of the matrix, its column or -1.
-    columns: Array
-    ceilings: Array
-    #: One over the gene's noise.
-    weights: Array
-    #: Subtracted from the weighted values.
-    offsets: Array
-
-    @classmethod
-    def of(cls, genes: np.ndarray, means: np.ndarray, n_genes: int) -> "Saturation":
-        """For the given columns of a matrix, with their mean counts in the median cell."""
-        ceilings = means + CEILING_COUNTS + CEILING_DEVIATIONS * np.sqrt(means)
-        weights = 1 / np.sqrt(LEAST_VARIANCE + means + DISPERSION * means**2)
-        per_gene = (each.astype(np.float32) for each in (ceilings, weights, np.zeros(len(means))))
-        return cls(columns_of(genes, n_genes), *per_gene)
-
-    @property
-    def width(self) -> int:
-        return len(self.ceilings)
-
-    @property
-    def arrays(self) -> _cpu.GeneTerms:
-        return _cpu.GeneTerms(self.columns, self.ceilings, self.weights, self.offsets)
-
-    def on(self, device: Device) -> "Saturation":
-        return Saturation(*map(device.asarray, self.arrays))
-
-    def less(self, offsets: np.ndarray) -> "Saturation":
-        """The transform with these offsets. Both are on the host."""
-        return replace(self, offsets=offsets.astype(np.float32))
-
-    def split(self, device: Device, per_cell: CellArrays) -> Split:
-        """Its genes come in order of abundance, and only the abundant ones have offsets."""
-        return Split(self, np.arange(self.width))
-
-    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
-        """The cells have sizes, and multipliers of their values. `out` is in float32."""
-        rows.device.kernels(_cpu, _cuda).saturated_rows(rows, per_cell, self.arrays, out)
-
-
-# A fitted embedding, and the scores of cells under it.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Projection(Model):
-    """What turns a cell's counts into its scores."""
-
-    #: With the genes' means as its offsets.
-    saturation: Saturation
-    #: Its columns x components; and the root of each component's share of signal.
-    loadings: np.ndarray
-    shrinkage: np.ndarray
-    #: The median cell's total, or its size factor.
-    median_size: float
-    #: Cells below this relative size are drawn to the centre, since they hold little but noise.
-    least_size: float
-
-    @property
-    def columns(self) -> np.ndarray:
-        return self.saturation.columns
-
-    def scores(self, cells: NewCells) -> np.ndarray:
-        sizes = relative_sizes(cells.counts, cells.sizes, self.median_size)
-        multipliers = np.minimum(sizes / np.float32(self.least_size), 1)
-        saturation = replace(self.saturation, columns=cells.columns).on(cells.counts.device)
-        scores = linear_scores(
-            cells, View(cells.counts, saturation, (sizes, multipliers)), self.loadings
-        )
-        scores *= self.shrinkage.astype(np.float32)
-        return scores
-
-
-def relative_sizes(counts: Counts, sizes: np.ndarray, median_size: float) -> np.ndarray:
-    """0 for an empty cell."""
-    return np.where(counts.totals > 0, sizes / median_size, 0).astype(np.float32)
-
-
-@dataclass(frozen=True)
-class Embedding(StoredFit):
-    """The result of `embed`."""
-
-    #: Cells x components. An empty cell has scores of 0.
-    scores: np.ndarray
-    #: Chosen genes x components, orthonormal. Each one's largest entry is positive.
-    loadings: np.ndarray
-    #: Of the genes' values along each component, with deep cells weighted more.
-    variance: np.ndarray
-    #: The same, as a share of the variance of all chosen genes.
-    variance_ratio: np.ndarray
-    #: The chosen genes' column numbers.
-    genes: np.ndarray
-    _model: Projection = field(repr=False)
     kind = "embed"
-
-    @property
-    def model(self) -> Projection:
-        return self._model
-
-    @on_gpu_of_data
-    def transform(
-        self, X: Matrix, *, size_factors: Any = None, device: DeviceLike = "auto"
-    ) -> np.ndarray:
-        """The scores of new cells. Each depends on its own counts alone.
-
-        Parameters
-        ----------
-        X
-            Raw counts, with the columns of the fitted matrix.
-        size_factors
-            Needed if the fit had them, and on its scale.
-        device
-            `"auto"`, `"cpu"` or `"cuda"`.
-
-        Examples
-        --------
-        >>> import gpunorm as gn
-        >>> counts = gn.simulate(n_cells=200, n_genes=500).X
-        >>> gn.embed(counts[:150], 3).transform(counts[150:]).shape
-        (50, 3)
-        """
-        return self.model.transform(X, device, size_factors)
-
-
-# The default embedding, step by step.
 
 
 @on_gpu_of_data
@@ -220,32 +95,73 @@ def embed(
     refuse_empty_droplets(counts)
     has_counts, given = counts.totals > 0, cell_sizes(counts, size_factors)
     median_size, n_cells = float(np.median(given[has_counts])), int(has_counts.sum())
-    sizes = relative_sizes(counts, given, median_size)
+    sizes = np.where(has_counts, given / median_size, 0).astype(np.float32)
 
     chosen = _deviant_genes(counts) if genes is None else chosen_genes(counts, genes)
     means = counts.gene_totals[chosen] / sizes.sum(dtype=np.float64)
     # The most abundant first, which makes the products cheap; and none without counts.
     order = np.argsort(-means, kind="stable")[: np.count_nonzero(means)]
     n_comps = as_n_comps(n_comps, n_cells, len(order), N_COMPS)
-    model = _saturation(chosen[order], means[order], counts.n_genes)
+    saturation = Saturation.of(chosen[order], means[order], counts.n_genes)
 
     of_chosen = restricted(counts, chosen)
-    values = View(of_chosen, model.on(counts.device), (sizes, np.ones_like(sizes)))
+    values = View(of_chosen, saturation, (sizes, np.ones_like(sizes)))
     axes = principal_axes(values, n_comps, rng, np.minimum(sizes, LARGEST_WEIGHT, dtype=np.float64))
     loadings = np.zeros((len(chosen), n_comps))
     loadings[order] = axes.loadings
-    projection = Projection(
-        saturation=model.less(model.offsets + axes.mean),
-        loadings=axes.loadings,
+    offsets = (saturation.offsets + axes.mean).astype(np.float32)
+    least_size = min(LEAST_TOTAL / float(np.median(counts.totals[has_counts])), LEAST_SIZE)
+    model = Projection.of(
+        counts,
+        Sizes.of(counts, None if size_factors is None else given),
+        axes,
+        transform=replace(saturation, offsets=offsets, least_size=least_size),
+        mean=None,  # it is in the offsets
+        size_scales=np.array([1 / median_size]),
         shrinkage=np.sqrt(_signal_shares(axes, n_cells)),
-        sizes=Sizes.of(counts, None if size_factors is None else given),
-        genes_in_totals=counts.genes,
-        with_size_factors=size_factors is not None,
-        median_size=median_size,
-        least_size=min(LEAST_TOTAL / float(np.median(counts.totals[has_counts])), LEAST_SIZE),
     )
-    scores = projection.scores(NewCells(of_chosen, given, model.columns, np.zeros(0, np.int32)))
-    return Embedding(scores, loadings, axes.variance, axes.variance_ratio, chosen, projection)
+    scores = model.scores(NewCells(of_chosen, given, model.columns, np.zeros(len(given), np.int32)))
+    return Embedding(scores, loadings, axes.variance, axes.variance_ratio, chosen, model)
+
+
+@dataclass(frozen=True)
+class Saturation(Placeable):
+    """Values that level off at high counts. Each cell has a size and a multiplier."""
+
+    columns: Array
+    #: Each column's ceiling, one over its noise, and what is taken off it last; in float32.
+    ceilings: Array
+    weights: Array
+    offsets: Array
+    #: Cells below this size are drawn to the centre, since they hold little but noise.
+    least_size: float = LEAST_SIZE
+
+    @classmethod
+    def of(cls, genes: np.ndarray, means: np.ndarray, n_genes: int) -> "Saturation":
+        """The transform of the given columns, from their mean counts in the median cell."""
+        ceilings = (means + CEILING_COUNTS + CEILING_DEVIATIONS * np.sqrt(means)).astype(np.float32)
+        weights = (1 / np.sqrt(LEAST_VARIANCE + means + DISPERSION * means**2)).astype(np.float32)
+        typical = weights * ceilings * -np.expm1(-means / ceilings)
+        offsets = (typical * (means > LARGEST_UNCENTRED_MEAN)).astype(np.float32)
+        return cls(columns_of(genes, n_genes), ceilings, weights, offsets)
+
+    @property
+    def width(self) -> int:
+        return len(self.ceilings)
+
+    def view(self, counts: Counts, columns: Array, sizes: Array, batches: Array) -> View:
+        sizes = np.where(counts.totals > 0, sizes, 0).astype(np.float32)
+        multipliers = np.minimum(sizes / np.float32(self.least_size), 1)
+        return View(counts, replace(self, columns=columns), (sizes, multipliers))
+
+    def split(self, per_cell: CellArrays) -> Split:
+        """Its genes come in order of abundance, and only the abundant ones have offsets."""
+        return Split(self, np.arange(self.width))
+
+    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        """`out` must be in float32."""
+        terms = _cpu.GeneTerms(self.columns, self.ceilings, self.weights, self.offsets)
+        rows.device.kernels(_cpu, _cuda).saturated_rows(rows, per_cell, terms, out)
 
 
 def _deviant_genes(counts: Counts) -> np.ndarray:
@@ -253,12 +169,6 @@ def _deviant_genes(counts: Counts) -> np.ndarray:
     if len(top) == 0:
         raise InputError("An embedding needs at least two cells, and genes that vary between them.")
     return np.sort(top)
-
-
-def _saturation(genes: np.ndarray, means: np.ndarray, n_genes: int) -> Saturation:
-    model = Saturation.of(genes, means, n_genes)
-    typical = model.weights * model.ceilings * -np.expm1(-means / model.ceilings)
-    return model.less(typical * (means > LARGEST_UNCENTRED_MEAN))
 
 
 def _signal_shares(axes: Axes, n_cells: int) -> np.ndarray:

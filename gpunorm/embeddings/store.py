@@ -1,4 +1,7 @@
-"""Stores fits as plain arrays and opens them again, as it does the pickles of gpunorm 0.2.0."""
+"""Stores fits as nested dictionaries of plain arrays, and opens those of every earlier release.
+
+A fit is written field by field, as it is. Format 1 is migrated, and release 0.2.0 wrote pickles.
+"""
 
 import os
 import pickle
@@ -14,10 +17,13 @@ import numpy as np
 
 from gpunorm.base import __version__
 from gpunorm.base.errors import InputError, listed
+from gpunorm.matrix.view import Transform
 
+#: Raise it, and add a migration, when the fields of a fit change so that a reader would go wrong.
+FORMAT_VERSION = 2
 #: Of the cells in `obsm`, this share must have a fitted cell's scores. Others may be projected.
 LEAST_FITTED = 0.02
-#: By `StoredFit.kind`.
+#: The class of each `StoredFit.kind`.
 FITS = {
     "embed": "gpunorm.embeddings.default:Embedding",
     "log_pca": "gpunorm.embeddings.log_pca:LogPCA",
@@ -25,7 +31,15 @@ FITS = {
     "glm_pca": "gpunorm.embeddings.glmpca.result:GLMPCA",
     "sctransform": "gpunorm.embeddings.sctransform.pca:SctransformPCA",
 }
-#: By the module and name in a pickle: where each class is today.
+#: The module of each transform that a fit may hold, by the name of its class.
+TRANSFORMS = {
+    "Affine": "gpunorm.stats.regression",
+    "LogValues": "gpunorm.embeddings.log_pca",
+    "NullModel": "gpunorm.embeddings.residuals",
+    "Residuals": "gpunorm.embeddings.sctransform.residuals",
+    "Saturation": "gpunorm.embeddings.default",
+}
+#: Today's module of each class that a pickle may hold, by its module and name in the pickle.
 CLASSES = {
     ("gpunorm.pooling.fitting", "PooledFactors"): "gpunorm.factors.pooling.pooled",
     ("gpunorm.residuals.pca", "ResidualPCA"): "gpunorm.embeddings.residuals",
@@ -39,9 +53,6 @@ CLASSES = {
     ("numpy._core.multiarray", "scalar"): "numpy._core.multiarray",
     ("numpy._core.numeric", "_frombuffer"): "numpy._core.numeric",
 }
-
-
-# `gn.load_fit`: opens a stored fit, and the results that gpunorm 0.2.0 pickled.
 
 
 def load_fit(source: Any, *, key: str | None = None) -> Any:
@@ -119,17 +130,49 @@ def _from_stored(stored: Mapping[str, Any], place: str) -> Any:
             "gpunorm to open it."
         )
     try:
+        if int(stored["format_version"]) == 1 and "model" in stored:
+            stored = {**stored, "model": _from_format_1(str(stored["kind"]), stored["model"])}
         fit = from_arrays(resolve_name(FITS[str(stored["kind"])]), stored)
         _check_gene_arrays(fit)
-    except (TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{place} holds a damaged fit ({error}). Embed the cells again."
         ) from error
     return fit
 
 
+def _from_format_1(kind: str, model: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 kept the parts of a PCA's transform among the other fields of its model.
+
+    Fields that no class has any longer are ignored, as are the fingerprints of fitted cells.
+    """
+    old: dict[str, Any] = dict(model)
+    old |= {name: np.asarray(each) for name, each in old.items() if not isinstance(each, Mapping)}
+    if kind == "embed":
+        transform = {**old["saturation"], "class": "Saturation", "least_size": old["least_size"]}
+        return old | {"transform": transform, "size_scales": np.array([1 / old["median_size"]])}
+    inner: dict[str, Any] = {"columns": old["gene_columns"]}
+    if kind == "residual_pca":
+        transform = old | inner | {"class": "NullModel"}
+        return old | {"transform": transform, "size_scales": old["trials"], "metric": "cosine"}
+    if kind == "log_pca":
+        genes = np.argsort(inner["columns"])[-len(old["mean"]) :]
+        inner |= {"class": "LogValues", "genes": genes, "log": True}
+        shifts = np.array([np.vstack([old["slopes"], each]) for each in old["intercepts"]])
+        old["size_scales"] = np.array([old["divisor_per_size"]])
+    else:
+        shifts, forms = old["shifts"], np.zeros((1, len(old["mean"])), np.int32)
+        inner |= {"class": "Residuals", "floors": old["floors"], "centres": old["centres"]}
+        inner |= {"rates": np.exp(old["intercept"]), "dispersions": 1 / old["theta"]}
+        inner |= {"clips": np.full(len(shifts), old["clip"]), "forms": forms}
+    transform = {"class": "Affine", "inner": inner, "coefficients": shifts}
+    transform["scales"] = np.ones_like(shifts[:, 0]) * old.get("scales", 1)
+    transform["limits"] = np.full(len(shifts), old.get("limit", np.inf))
+    return old | {"transform": transform}
+
+
 def _check_gene_arrays(fit: Any) -> None:
-    """One that was cut, as to match a subset of the genes, would pair genes wrongly."""
+    """An array that was cut, as to match a subset of the genes, would pair genes wrongly."""
     try:
         model = fit.model
     except InputError:  # it places no new cells
@@ -147,23 +190,16 @@ class _Unpickler(pickle.Unpickler):
         return resolve_name(f"{CLASSES[module, name]}:{name}")
 
 
-# Turns a fit into nested dictionaries of plain arrays and back, and keeps those in a file.
-
-
-#: Raise it when a reader of the present format would misread what is written.
-FORMAT_VERSION = 1
-
-
 def as_arrays(fit: Any) -> dict[str, Any]:
-    return {"kind": fit.kind, "format_version": FORMAT_VERSION, "version": __version__} | _plain(
-        fit
-    )
+    header = {"kind": fit.kind, "format_version": FORMAT_VERSION, "version": __version__}
+    return header | _plain(fit)
 
 
 def _plain(value: Any) -> Any:
-    """None is left out, and labels of any other type than numbers become text."""
+    """A value as it is stored. None is left out, and labels that are not numbers become text."""
     if is_dataclass(value):
         parts = {each.name.lstrip("_"): getattr(value, each.name) for each in fields(value)}
+        parts["class"] = type(value).__name__ if isinstance(value, Transform) else None
         return {name: _plain(part) for name, part in parts.items() if part is not None}
     if isinstance(value, list | np.ndarray):
         array = np.asarray(value, object if isinstance(value, list) else None)
@@ -172,10 +208,13 @@ def _plain(value: Any) -> Any:
 
 
 def from_arrays(kind: Any, arrays: Any) -> Any:
-    """`kind` is a dataclass, or the type of one of its fields."""
+    """Undoes `_plain`. `kind` is a dataclass, or the type of one of its fields."""
     if get_origin(kind) is list:
         return [str(each) for each in np.asarray(arrays)]  # which loads a lazy one
     kind = next(iter(get_args(kind)), kind)  # as in `float | None`
+    if kind is Transform:
+        name = from_arrays(str, arrays["class"])
+        kind = resolve_name(f"{TRANSFORMS[name]}:{name}")
     if not is_dataclass(kind):
         array = np.asarray(arrays)
         if array.dtype.kind in "OT":  # text from h5ad or zarr
@@ -191,13 +230,13 @@ def from_arrays(kind: Any, arrays: Any) -> Any:
 
 
 def score_checksums(scores: Any) -> np.ndarray:
-    """One a cell, so that fitted scores are still known after cells are dropped or reordered."""
+    """A number for each cell, by which fitted scores are known after cells are dropped or moved."""
     bits = np.asarray(scores)[:, [0, -1]].astype(np.float32, order="C").view(np.uint32)
     return bits[:, 0] * np.uint32(0x9E3779B1) + bits[:, 1]
 
 
 def write_arrays(arrays: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """Whole or not at all, and under exactly that name."""
+    """Writes an npz file, whole or not at all, and under exactly that name."""
     if not isinstance(path, str | os.PathLike) or not Path(path).name:
         raise InputError(f"`path` must be the name of a file, not {path!r}.")
     partial = Path(path).with_name(f".gpunorm-{secrets.token_hex(4)}.partial")

@@ -1,4 +1,8 @@
-"""Transforms that multiply each cell by a number, and take logarithms."""
+"""Multiplies each cell by a number, and takes logarithms.
+
+First come the transforms of counts. From `as_values` on, the functions serve the drop-ins for
+scanpy, which take any values and change them in place where that is possible.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,8 +21,6 @@ from gpunorm.matrix.memory import InPlaceSource, SparseSource, as_csr
 from gpunorm.matrix.opening import as_matrix, may_have_duplicates
 from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.view import SparseTransform
-
-# Divides counts by size factors.
 
 
 @on_gpu_of_data
@@ -51,13 +53,13 @@ def log_normalize(X: Matrix, size_factors: Any, *, device: DeviceLike = "auto") 
 
 
 def divided(matrix: RowMatrix, factors: np.ndarray, *, log: bool) -> View:
-    """Rows with a factor of 0 become 0."""
+    """The view of each cell divided by its factor. A cell with a factor of 0 becomes 0."""
     multipliers = np.divide(1, factors, out=np.zeros(len(factors)), where=factors > 0)
     return View.sparse(matrix, Scaled, bool(log), per_cell=(multipliers,))
 
 
 def stored(matrix: RowMatrix) -> View:
-    """The values as they are."""
+    """The view of the values as they are."""
     return View.sparse(matrix, Stored)
 
 
@@ -91,13 +93,34 @@ def fill_as_stored(rows: Rows, columns: Array, out: Array) -> None:
     rows.device.kernels(_cpu, _cuda).spread_rows(rows, ones, False, columns, out)
 
 
-# Any matrix's values, counts or not, to be rescaled in place where that is possible.
+def sparing(view: View, features: np.ndarray) -> View:
+    """A view of all features that leaves the masked ones, such as centred antibodies, as stored."""
+    if not isinstance(view.transform, SparseTransform):
+        raise InputError("This method cannot take the features with negative values. Drop them.")
+    return View.sparse(view.matrix, _Sparing, view.transform, features, per_cell=view.per_cell)
+
+
+@dataclass(frozen=True)
+class _Sparing(SparseTransform):
+    inner: SparseTransform
+    spared: Array
+
+    def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        xp, is_spared = rows.device.xp, self.spared[rows.genes]
+        self.inner.rewrite(replace(rows, values=rows.values * ~is_spared), per_cell, out)
+        out[...] = xp.where(is_spared, rows.values, out)
+
+    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        fill_as_stored(rows, self.columns, as_stored := rows.device.xp.empty_like(out))
+        replace(self.inner, genes=self.genes, columns=self.columns).fill(rows, per_cell, out)
+        is_spared = self.spared[rows.device.asarray(self.genes)]
+        out[...] = rows.device.xp.where(is_spared, as_stored, out)
 
 
 def as_values(
     X: Matrix, device: DeviceLike, *, copy: bool, integers_as: Any, by_row: bool = True
 ) -> RowMatrix:
-    """Without `copy`, a writable float32 or float64 matrix in memory is itself changed.
+    """Opens any matrix. Without `copy`, writable float32 or float64 values in memory are changed.
 
     Without `by_row`, the layout is kept as it is, and only `logged` may be used.
     """
@@ -122,7 +145,7 @@ def row_sums(values: RowMatrix) -> np.ndarray:
 
 
 def rescaled(values: RowMatrix, multipliers: np.ndarray) -> Matrix:
-    """Each row times its multiplier."""
+    """The matrix with each row times its multiplier."""
     if tiles := _column_tiles(values):
         column = values.device.asarray(multipliers[:, None], tiles[0].dtype)
         values.device.map(lambda tile: values.device.xp.multiply(tile, column, out=tile), tiles)
@@ -136,7 +159,7 @@ def rescaled(values: RowMatrix, multipliers: np.ndarray) -> Matrix:
 
 
 def logged(values: RowMatrix, multiplier: float) -> Matrix:
-    """multiplier * log(1 + value)."""
+    """The matrix of multiplier * log(1 + value)."""
 
     def take_log(rows: Rows, out: Array) -> None:
         rows.device.kernels(_cpu, _cuda).log_values(rows.device, out, multiplier)
@@ -199,60 +222,29 @@ def is_writable(array: Array) -> bool:
     return getattr(array.flags, "writeable", True)  # CuPy's always are
 
 
-# Totals without the genes that dominate some cell (Weinreb, Wolock and Klein 2018).
-
-
 def totals_without_dominant_genes(
     X: Matrix, values: RowMatrix, max_fraction: float, device: DeviceLike
 ) -> np.ndarray:
-    """`values` are those of X."""
+    """Each cell's total, less the genes that exceed `max_fraction` of some cell's.
+
+    Weinreb, Wolock and Klein (2018). `values` is X, as `as_values` opened it.
+    """
     X = values.source.matrix if isinstance(values.source, InPlaceSource) else X
     home = device_holding(X, resolve_device(device))
     if isinstance(X, home.xp.ndarray):
-        return _of_array(X, row_sums(values) * max_fraction, home)
+        return _dense_totals_within(X, row_sums(values) * max_fraction, home)
     counts = as_counts(X, device, check=lambda counts, survey: None)
-    marks = counts.sum(
-        lambda rows, limits: rows.device.kernels(_cpu, _cuda).mark_large(rows, limits),
-        counts.totals * max_fraction,
-    )
+    mark_large = counts.device.kernels(_cpu, _cuda).mark_large
+    marks = counts.sum(mark_large, counts.totals * max_fraction)
     ordinary = counts.device.to_host(marks) == 0
     return counts.restricted_to(ordinary).totals if ordinary.any() else np.zeros(counts.n_cells)
 
 
-def _of_array(X: Array, limits: np.ndarray, home: Device) -> np.ndarray:
-    """Making a dense array sparse would take longer than all of this."""
+def _dense_totals_within(X: Array, limits: np.ndarray, home: Device) -> np.ndarray:
+    """The same totals for a dense array, which would take longer to make sparse."""
     X, column = home.xp.asarray(X), home.asarray(limits[:, None], X.dtype)
     tiles = slices_of(X.shape[0], max(home.tile_bytes() // X.shape[1], 1024))
     marks = home.map(lambda cells: (X[cells] > column[cells]).any(axis=0), tiles)
     weights = (~home.xp.stack(marks).any(axis=0)).astype(X.dtype)
     totals = home.xp.concatenate(home.map(lambda cells: X[cells] @ weights, tiles))
     return home.to_host(totals).astype(np.float64)
-
-
-# Leaves features that are transformed already, such as centred antibodies, as they are.
-
-
-def sparing(view: View, features: np.ndarray) -> View:
-    """For a view of all features, and the mask of those to leave."""
-    if not isinstance(view.transform, SparseTransform):
-        raise InputError("This method cannot take the features with negative values. Drop them.")
-    spared = view.device.asarray(features)
-    return View.sparse(view.matrix, _Sparing, view.transform, spared, per_cell=view.per_cell)
-
-
-@dataclass(frozen=True)
-class _Sparing(SparseTransform):
-    inner: SparseTransform
-    spared: Array
-
-    def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
-        xp, is_spared = rows.device.xp, self.spared[rows.genes]
-        self.inner.rewrite(replace(rows, values=rows.values * ~is_spared), per_cell, out)
-        out[...] = xp.where(is_spared, rows.values, out)
-
-    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
-        fill_as_stored(rows, self.columns, as_stored := rows.device.xp.empty_like(out))
-        replace(self.inner, genes=self.genes, columns=self.columns).fill(rows, per_cell, out)
-        out[...] = rows.device.xp.where(
-            self.spared[rows.device.asarray(self.genes)], as_stored, out
-        )

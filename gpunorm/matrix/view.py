@@ -1,8 +1,14 @@
-"""A matrix under a transform, computed a chunk at a time. Statistics and writers take these."""
+"""A matrix under a transform, computed a chunk at a time. Statistics and writers take these.
+
+A transform is a normalization as plain host data: the genes' parameters, and a rule that turns rows
+into values. So it can be stored as it is. A view holds it with the cells' parameters, and hands
+each chunk the transform on the device and its own cells' part of those, as `per_cell`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,20 +18,31 @@ from gpunorm.base.progress import step
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.device.base import sum_over
+from gpunorm.matrix.counts import map_sample
 from gpunorm.matrix.rows import N_TEMPORARIES, Rows, columns_of, entries_of, tiles_of
 from gpunorm.matrix.source import CellArrays, Matrix, RowFunction, RowMatrix
 
-# A normalization as data: the genes' parameters, and a rule that turns rows into values.
-# The cells' parameters stay in the `View`, which hands each chunk its part as `per_cell`.
 
-
+@dataclass(frozen=True)
 class Transform(ABC):
-    #: For a user whose memory cannot hold all values.
+    """`fill` and `tile` are for the copy that `on` returns, and all else for that on the host."""
+
+    #: The advice for a user whose memory cannot hold all values.
     remedy = "Choose fewer genes."
 
     @property
     @abstractmethod
     def width(self) -> int: ...
+
+    def on(self, device: Device) -> Self:
+        """A copy with its arrays on the device. Fields that are declared `np.ndarray` stay."""
+        moved: dict[str, Any] = {}
+        for field in fields(self):
+            if isinstance(value := getattr(self, field.name), Transform):
+                moved[field.name] = value.on(device)
+            elif isinstance(value, np.ndarray) and field.type is not np.ndarray:
+                moved[field.name] = device.asarray(value)
+        return replace(self, **moved)
 
     @abstractmethod
     def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
@@ -35,12 +52,12 @@ class Transform(ABC):
         self.fill(rows, per_cell, out := rows.device.xp.empty((len(rows), self.width), dtype))
         return out
 
-    def taking(self, device: Device, order: np.ndarray) -> "Transform":
+    def taking(self, order: np.ndarray) -> "Transform":
         """The transform whose column i is this one's column `order[i]`."""
-        return _Taken(self, device.asarray(order))
+        return _Taken(self, order)
 
-    def split(self, device: Device, per_cell: CellArrays) -> "Split | None":
-        """For all cells' arrays: its sparse and its low-rank part, if it knows them."""
+    def split(self, per_cell: CellArrays) -> "Split | None":
+        """The values' sparse and low-rank part, if it knows them. `per_cell` is of all cells."""
         return None
 
 
@@ -51,13 +68,13 @@ class Split:
     Z holds what zero counts would give. For a cell, it is `basis @ coefficients[batch]`.
     """
 
-    #: Yields S, with the densest columns first.
+    #: The transform that yields S, with the densest columns first.
     sparse: Transform
-    #: For each of its columns, the whole transform's.
+    #: For each column of S, the whole transform's column.
     order: np.ndarray
-    #: Batches x terms x columns, in float64 on the device. Without them, Z is 0.
-    coefficients: Array | None = None
-    #: `basis(device, *per_cell)` gives cells x terms, with ones last; and the cells' batches.
+    #: Batches x terms x columns, in float64. Without them, Z is 0.
+    coefficients: np.ndarray | None = None
+    #: `basis(xp, *per_cell)` gives cells x terms, with ones last; and the cells' batches.
     basis: Callable[..., tuple[Array, Array]] | None = None
 
 
@@ -76,9 +93,9 @@ class _Taken(Transform):
 
 @dataclass(frozen=True)
 class SparseTransform(Transform):
-    """One under which zeros stay zero."""
+    """A transform under which zeros stay zero."""
 
-    #: The gene of each column, on the host; and on the device, each gene's column or -1.
+    #: The gene of each column; and each gene's column or -1.
     genes: np.ndarray
     columns: Array
 
@@ -94,35 +111,31 @@ class SparseTransform(Transform):
         self.rewrite(rows, per_cell, out := rows.device.xp.empty(len(rows.values), dtype))
         return replace(rows, values=out)
 
-    def taking(self, device: Device, order: np.ndarray) -> Self:
+    def taking(self, order: np.ndarray) -> Self:
         genes = self.genes[order]
-        return replace(
-            self, genes=genes, columns=device.asarray(columns_of(genes, len(self.columns)))
-        )
+        return replace(self, genes=genes, columns=columns_of(genes, len(self.columns)))
 
 
 @dataclass(frozen=True)
 class Entrywise(SparseTransform):
-    """For methods that are written in array operations."""
+    """A sparse transform whose rule is written in array operations."""
 
     #: `rule(entries, *per_cell)` gives their values, of which `log` takes log(1 + value).
     rule: Callable[..., Array]
     log: bool
 
     def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
-        rows.device.map(
-            lambda part: self._write(rows[part], [each[part] for each in per_cell], out),
-            tiles_of(rows, n_arrays=N_TEMPORARIES),
-        )
+        parts = tiles_of(rows, n_arrays=N_TEMPORARIES)
+        rows.device.map(lambda part: self._write(rows, per_cell, part, out), parts)
 
     def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
         out.fill(0)
         for part in tiles_of(rows, n_arrays=N_TEMPORARIES):
-            self._write(rows[part], [each[part] for each in per_cell], out[part])
+            self._write(rows, per_cell, part, out[part])
 
-    def _write(self, rows: Rows, per_cell: list[Array], out: Array) -> None:
-        xp, entries = rows.device.xp, entries_of(rows)
-        values = self.rule(entries, *per_cell)
+    def _write(self, rows: Rows, per_cell: CellArrays, part: slice, out: Array) -> None:
+        xp, entries = rows.device.xp, entries_of(rows[part])
+        values = self.rule(entries, *(each[part] for each in per_cell))
         values = (xp.log1p(values) if self.log else values).astype(out.dtype)
         if out.ndim == 1:
             out[entries.places] = values
@@ -146,7 +159,7 @@ class Chunk:
         return self.transform.tile(self.rows, self.per_cell, dtype)
 
     def parts(self, dtype: Any = np.float32) -> list[slice]:
-        """Those whose tiles have a handy size. Very wide ones still need rows, for speed."""
+        """The slices of cells whose tiles have a handy size, and enough rows to be fast."""
         device, row_bytes = self.rows.device, 2 * np.dtype(dtype).itemsize * self.transform.width
         least = min(256 * row_bytes, device.chunk_bytes())
         return slices_of(len(self.rows), max(device.tile_bytes(), least) // row_bytes)
@@ -164,9 +177,13 @@ class View:
     def sparse(
         cls, matrix: RowMatrix, kind: type[SparseTransform], *fields: Any, per_cell: CellArrays = ()
     ) -> "View":
-        """Of all genes, under a transform of that kind."""
+        """The view of all genes under a transform of that kind, with these further fields."""
         genes = np.arange(matrix.n_genes)
-        return cls(matrix, kind(genes, matrix.device.asarray(genes, np.int32), *fields), per_cell)
+        return cls(matrix, kind(genes, genes.astype(np.int32), *fields), per_cell)
+
+    @cached_property
+    def _on_device(self) -> Transform:
+        return self.transform.on(self.device)
 
     @property
     def device(self) -> Device:
@@ -181,11 +198,11 @@ class View:
         return self.matrix.source.float_dtype
 
     def taking(self, columns: np.ndarray) -> "View":
-        return replace(self, transform=self.transform.taking(self.device, columns))
+        return replace(self, transform=self.transform.taking(columns))
 
     def on_rows(self, function: RowFunction) -> RowFunction:
-        """`function(chunk, *more)` as one of rows, `per_cell` and more arrays."""
-        transform, n_own = self.transform, len(self.per_cell)
+        """Turns `function(chunk, *more)` into a function of rows, `per_cell` and more arrays."""
+        transform, n_own = self._on_device, len(self.per_cell)
 
         def on_chunk(rows: Rows, *arrays: Array) -> Any:
             return function(Chunk(rows, transform, arrays[:n_own]), *arrays[n_own:])
@@ -225,6 +242,11 @@ class View:
     def on_host(self, dtype: Any) -> np.ndarray:
         return self.stack_tiles(lambda tile: tile, dtype)
 
+    def sample(self, cells: np.ndarray) -> np.ndarray:
+        """The values of a few cells, as a dense host array in float32."""
+        on_host = self.on_rows(lambda chunk: chunk.rows.device.to_host(chunk.tile()))
+        return np.concatenate(map_sample(self.matrix, cells, on_host, *self.per_cell))
+
     @step("Computing the values")
     def compute(self) -> Matrix:
         """All values, where the input lives. If zeros stay zero, they are in its format."""
@@ -232,14 +254,13 @@ class View:
             return self.matrix.source.computed(*self._writing())
 
     def blocks(self) -> Iterator[Any]:
-        """The same for a streamed matrix, as consecutive blocks in host memory."""
+        """All values of a streamed matrix, as consecutive blocks in host memory."""
         return self.matrix.source.blocks(*self._writing())
 
     def _writing(self) -> tuple[RowFunction, int | None, CellArrays]:
-        transform, write, width = self.transform, self.transform.fill, self.shape[1]
-        if isinstance(transform, SparseTransform) and np.array_equal(
-            transform.genes, np.arange(self.matrix.n_genes)
-        ):
+        transform, write, width = self._on_device, self._on_device.fill, self.shape[1]
+        all_genes = np.arange(self.matrix.n_genes)
+        if isinstance(transform, SparseTransform) and np.array_equal(transform.genes, all_genes):
             write, width = transform.rewrite, 0
         function, per_cell = self.matrix.bound(
             lambda rows, *arrays: write(rows, arrays[:-1], arrays[-1]), self.per_cell

@@ -12,13 +12,7 @@ from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.embeddings import default, residuals
 from gpunorm.embeddings.glmpca import fit as glmpca
 from gpunorm.embeddings.log_pca import fit_log_pca
-from gpunorm.embeddings.sctransform.fit import (
-    N_CELLS,
-    N_GENES,
-    SampleModels,
-    fit_samples,
-    random_draws,
-)
+from gpunorm.embeddings.sctransform import fit as sct
 from gpunorm.embeddings.sctransform.pca import fit_pca
 from gpunorm.embeddings.sctransform.residuals import as_sparse, median_of_samples, variable_genes
 from gpunorm.matrix import Counts, View
@@ -36,17 +30,17 @@ from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.writing import (
     check_embedding_key,
-    default_genes,
     for_all_genes,
     record,
     storable,
     store_model,
-    write_pca,
+    write_embedding,
+    write_top_genes,
 )
 from gpunorm.stats.fit import cell_sizes, chosen_genes
 from gpunorm.stats.moments import as_batches
 
-# Embeddings of the counts: the default one, residual PCA and GLM-PCA.
+CORRECTED = "sct_counts"
 
 
 @on_gpu_of_data
@@ -101,11 +95,11 @@ def embed(
     """
     check_embedding_key(key_added)
     counts = counts_of(adata, layer, device)
-    given = {"genes": default_genes(adata, genes), "size_factors": size_factors}
+    given = {"genes": _default_genes(adata, genes), "size_factors": size_factors}
     result = default.embed(counts, n_comps, rng=rng, **looked_up(adata, default.embed, given))
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, "rng": rng, **given}
-    write_pca(adata, result, parameters, key_added)
+    write_embedding(adata, result, parameters, key_added)
     record(adata, "embed", parameters | {"key_added": key_added})
 
 
@@ -163,13 +157,12 @@ def residual_pca(
     check_embedding_key(key_added)
     counts = counts_of(adata, layer, device)
     options = {"family": family, "kind": kind, "theta": theta, "clip": clip, "rng": rng}
-    given = {"genes": default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
-    result = residuals.residual_pca(
-        counts, n_comps, **looked_up(adata, residuals.residual_pca, options | given)
-    )
+    given = {"genes": _default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
+    found = looked_up(adata, residuals.residual_pca, options | given)
+    result = residuals.residual_pca(counts, n_comps, **found)
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, **options, **given}
-    write_pca(adata, result, parameters, key_added, batch)
+    write_embedding(adata, result, parameters, key_added, batch)
     record(adata, "residual_pca", parameters | {"key_added": key_added})
 
 
@@ -237,7 +230,7 @@ def glm_pca(
     options: dict[str, Any] = {"family": family, "penalty": penalty}
     options |= {"theta": aligned(theta, adata.var_names)}
     options |= {"max_iter": max_iter, "tol": tol, "rng": rng}
-    given = {"genes": default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
+    given = {"genes": _default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
     table = covariate_table(adata, covariates)
     found = looked_up(adata, glmpca.glm_pca, given)
     result = glmpca.glm_pca(counts, n_comps, covariates=table, **options, **found)
@@ -245,25 +238,17 @@ def glm_pca(
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, "covariates": covariates}
     parameters |= options | given
     kept = ["deviance", "objective", "converged", "genes"]
-    kept += ["intercepts", "batch_effects", "coefficients"]
+    kept += ["intercepts", "batch_effects", "coefficients", "theta"]
+    summary = {"params": storable(parameters), "batches": [str(name) for name in result.batches]}
+    summary |= {name: each for name in kept if (each := getattr(result, name)) is not None}
+    if isinstance(table, pd.DataFrame):
+        summary["covariates"] = [str(name) for name in table]
+    loadings = for_all_genes(result.loadings, result.genes, counts.n_genes)
     adata.obsm[key_added or "X_glmpca"] = result.scores
-    adata.varm[key_added or "glmpca_loadings"] = for_all_genes(
-        result.loadings, result.genes, counts.n_genes
-    )
-    adata.uns[key_added or "glmpca"] = {
-        "params": storable(parameters),
-        "batches": [str(name) for name in result.batches],
-        **{name: getattr(result, name) for name in kept},
-        **({} if result.theta is None else {"theta": result.theta}),
-        **(
-            {"covariates": [str(name) for name in table]} if isinstance(table, pd.DataFrame) else {}
-        ),
-    }
+    adata.varm[key_added or "glmpca_loadings"] = loadings
+    adata.uns[key_added or "glmpca"] = summary
     store_model(adata, result, key_added or "X_glmpca", batch)
     record(adata, "glm_pca", parameters | {"key_added": key_added})
-
-
-# The PCA of log-normalized values, from raw counts.
 
 
 @on_gpu_of_data
@@ -334,35 +319,24 @@ def log_pca(
     >>> gn.pp.log_pca(adata, 10, target_sum=1e4, scale=True, max_value=10)
     """
     check_embedding_key(key_added)
-    limit = (
-        np.inf
-        if max_value is None
-        else as_number(max_value, "max_value", zero=False, infinity=True)
-    )
+    limit: float | None = np.inf if max_value is None else max_value
+    limit = as_number(limit, "max_value", zero=False, infinity=True)
     if max_value is not None and not scale:
         raise InputError("`max_value` clips scaled values. Add `scale=True`, or leave it out.")
     counts, generator = counts_of(adata, layer, device), as_generator(rng)
     if method is None and size_factors is None and "size_factors" in adata.obs:
         size_factors = "size_factors"
-    chosen = chosen_genes(counts, gene_option(adata, genes := default_genes(adata, genes)))
+    chosen = chosen_genes(counts, gene_option(adata, genes := _default_genes(adata, genes)))
     design = None if regress_out is None else regressors(adata, regress_out, "regress_out")
 
     factors, logs = log_values(adata, counts, method, size_factors, target_sum, options)
-    steps: dict[str, Any] = {"regressors": design, "limit": limit if scale else None}
-    result = fit_log_pca(
-        counts, logs, chosen, n_comps, size_factors=factors, rng=generator, **steps
-    )
+    limit = limit if scale else None
+    result = fit_log_pca(counts, logs, chosen, n_comps, factors, design, limit, generator)
 
     parameters = {"n_comps": len(result.variance), "genes": genes, "size_factors": size_factors}
     parameters |= {"scale": bool(scale), "max_value": max_value, "regress_out": regress_out}
-    parameters |= {
-        "method": method,
-        "target_sum": target_sum,
-        "layer": layer,
-        "rng": rng,
-        **options,
-    }
-    write_pca(adata, result, parameters, key_added, batch=design and design.grouping)
+    parameters |= {"method": method, "target_sum": target_sum, "layer": layer, "rng": rng} | options
+    write_embedding(adata, result, parameters, key_added, batch=design and design.grouping)
     record(adata, "log_pca", parameters | {"key_added": key_added})
 
 
@@ -386,12 +360,6 @@ def log_values(
     return None if by_totals else fit.factor_columns().get("size_factors"), values
 
 
-# sctransform, from raw counts to variable genes and principal components.
-
-
-CORRECTED = "sct_counts"
-
-
 @on_gpu_of_data
 @accepts_raw
 def sctransform(
@@ -402,8 +370,8 @@ def sctransform(
     regress_out: Any = None,
     n_comps: int | None = None,
     corrected_counts: bool = False,
-    n_cells: int = N_CELLS,
-    n_genes: int = N_GENES,
+    n_cells: int = sct.N_CELLS,
+    n_genes: int = sct.N_GENES,
     key_added: str | None = None,
     rng: Seed = 0,
     layer: Layer = None,
@@ -461,7 +429,7 @@ def sctransform(
     """
     check_embedding_key(key_added)
     n_top_genes, generator = as_count(n_top_genes, "n_top_genes"), as_generator(rng)
-    draws, name = random_draws(n_cells, n_genes, generator), getattr(layer, "name", layer)
+    draws, name = sct.random_draws(n_cells, n_genes, generator), getattr(layer, "name", layer)
     if as_switch(corrected_counts, "corrected_counts") and name == CORRECTED:
         raise InputError(f"The corrected counts would overwrite the layer {CORRECTED!r}.")
     if n_comps is not None:
@@ -470,32 +438,31 @@ def sctransform(
     samples = as_batches(cell_option(adata, batch, "batch"), counts.n_cells)
     design = None if regress_out is None else regressors(adata, regress_out, "regress_out")
 
-    models = fit_samples(counts, samples, draws)
+    models = sct.fit_samples(counts, samples, draws)
     top = variable_genes(models.residual_variance, n_top_genes, np.asarray(gene_names(adata), str))
     result = fit_pca(counts, samples, models, top, n_comps, design, generator)
     if corrected_counts:
         adata.layers[CORRECTED] = as_sparse(models.corrected(counts, samples.codes))
 
-    _write_genes(adata, models, top, batch is not None)
+    for field in "theta", "intercept", "residual_variance":
+        key, table = f"sct_{field}", getattr(models, field)
+        adata.var[key] = median_of_samples(table)
+        if batch is not None:
+            adata.varm[key] = table.T.copy()
+        elif key in adata.varm:
+            del adata.varm[key]
+    write_top_genes(adata, top)
+
     parameters = {"n_comps": len(result.variance), "n_top_genes": n_top_genes, "batch": batch}
     parameters |= {"regress_out": regress_out, "n_cells": n_cells, "n_genes": n_genes}
     parameters |= {"layer": layer, "rng": rng}
     grouping = batch if len(samples.names) > 1 else design and design.grouping
-    write_pca(adata, result, parameters | {"genes": "highly_variable"}, key_added, grouping)
+    write_embedding(adata, result, parameters | {"genes": "highly_variable"}, key_added, grouping)
     output = {"corrected_counts": corrected_counts, "key_added": key_added, "clip": models.clip}
     record(adata, "sctransform", parameters | output)
     if batch is not None:
         adata.uns["gpunorm"]["sctransform"]["samples"] = samples.names.astype(str).astype(object)
 
 
-def _write_genes(adata: AnnData, models: SampleModels, top: np.ndarray, by_sample: bool) -> None:
-    for field in "theta", "intercept", "residual_variance":
-        key, table = f"sct_{field}", getattr(models, field)
-        adata.var[key] = median_of_samples(table)
-        if by_sample:
-            adata.varm[key] = table.T.copy()
-        elif key in adata.varm:
-            del adata.varm[key]
-    ranks = np.full(adata.n_vars, np.nan, np.float32)
-    ranks[top] = np.arange(len(top))
-    adata.var["highly_variable"], adata.var["highly_variable_rank"] = ~np.isnan(ranks), ranks
+def _default_genes(adata: AnnData, genes: Any) -> Any:
+    return "highly_variable" if genes is None and "highly_variable" in adata.var else genes

@@ -10,7 +10,7 @@ from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.pp.options import cell_option, gene_option
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
-from gpunorm.pp.writing import record
+from gpunorm.pp.writing import record, write_top_genes
 from gpunorm.stats.deviance import N_TOP_GENES, gene_deviance, most_deviant
 from gpunorm.stats.fit import chosen_genes
 
@@ -69,11 +69,9 @@ def highly_deviant_genes(
     eligible[chosen_genes(counts, gene_option(adata, genes))] = True
     deviance = gene_deviance(counts, family=family, batch=cell_option(adata, batch, "batch"))
     top = most_deviant(deviance * eligible, n_top_genes)
-    ranks = np.full(len(deviance), np.nan, np.float32)
-    ranks[top] = np.arange(len(top))
 
     adata.var[f"{family}_deviance"] = deviance
-    adata.var["highly_deviant"] = adata.var["highly_variable"] = ~np.isnan(ranks)
-    adata.var["highly_variable_rank"] = ranks
+    adata.var["highly_deviant"] = np.isin(np.arange(counts.n_genes), top)
+    write_top_genes(adata, top)
     parameters = {"n_top_genes": n_top_genes, "family": family, "batch": batch, "layer": layer}
     record(adata, "highly_deviant_genes", parameters | {"genes": genes})

@@ -10,7 +10,7 @@ from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.pp.options import cell_option, gene_option
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
-from gpunorm.pp.writing import record
+from gpunorm.pp.writing import record, write_top_genes
 from gpunorm.stats.deviance import N_TOP_GENES
 from gpunorm.stats.fit import chosen_genes
 from gpunorm.stats.variance import gene_variance
@@ -73,19 +73,13 @@ def model_gene_variance(
     if size_factors is None and "size_factors" in adata.obs:
         size_factors = "size_factors"
     eligible = chosen_genes(counts, gene_option(adata, genes))
-    found = gene_variance(
-        counts,
-        size_factors=cell_option(adata, size_factors, "size_factors"),
-        batch=cell_option(adata, batch, "batch"),
-    )
-    top, ranks = found.top(counts.n_genes), np.full(counts.n_genes, np.nan, np.float32)
-    top = top[np.isin(top, eligible)][:n_top_genes]
-    ranks[top] = np.arange(len(top))
+    factors = cell_option(adata, size_factors, "size_factors")
+    found = gene_variance(counts, size_factors=factors, batch=cell_option(adata, batch, "batch"))
+    ranked = found.top(counts.n_genes)
 
     for name in "mean", "total", "tech", "bio", "p", "fdr":
         adata.var[f"variance_{name}"] = getattr(found, name)
     adata.var["distance_to_median"] = found.distance_to_median
-    adata.var["highly_variable"] = ~np.isnan(ranks)
-    adata.var["highly_variable_rank"] = ranks
+    write_top_genes(adata, ranked[np.isin(ranked, eligible)][:n_top_genes])
     parameters = {"size_factors": size_factors, "batch": batch, "n_top_genes": n_top_genes}
     record(adata, "model_gene_variance", parameters | {"layer": layer, "genes": genes})

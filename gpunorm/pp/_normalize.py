@@ -66,9 +66,8 @@ def size_factors(
     """
     chosen = size_factor_method(method)
     options = chosen.with_defaults(options)
-    fit = chosen.function(
-        counts_of(adata, layer, device), **looked_up(adata, chosen.function, options)
-    )
+    counts = counts_of(adata, layer, device)
+    fit = chosen.function(counts, **looked_up(adata, chosen.function, options))
     store_fit(adata, fit, {"method": method, "layer": layer, **options})
 
 
@@ -143,9 +142,8 @@ def normalize(
         values = sparing(values, ~counts.genes)
     is_deferred = isinstance(layer, OpenedLayer) and layer.defers_results
     adata.layers[key_added] = values if is_deferred else values.compute()
-    parameters = store_fit(
-        adata, fit, {"method": chosen.name, "layer": layer, **options}, key_added
-    )
+    parameters = {"method": chosen.name, "layer": layer, **options}
+    parameters = store_fit(adata, fit, parameters, key_added)
     output = {"log": log, "target_sum": target_sum, "key_added": key_added}
     record(adata, "normalize", parameters | output)
 
@@ -153,7 +151,7 @@ def normalize(
 def method_or_factors(
     method: str, size_factors: Any, options: dict[str, Any]
 ) -> tuple[Method, dict[str, Any]]:
-    """With all of its options."""
+    """The named method, or the one that takes the user's own factors; and all of its options."""
     if size_factors is None:
         return (chosen := method_named(method)), chosen.with_defaults(options)
     if method != "auto" or options:

@@ -9,7 +9,7 @@ from anndata import AnnData
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import as_count
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.embeddings.fit import Model, NewCells, StoredFit, neighbour_vote
+from gpunorm.embeddings.fit import NewCells, StoredFit, neighbour_vote
 from gpunorm.embeddings.store import load_fit, score_checksums, stored_key
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
@@ -63,7 +63,7 @@ def project(
         The number of reference cells that vote.
     size_factors
         For a fit that had size factors: a column of `obs` or one number a cell, on the reference's
-        scale. By default they follow from the cells' totals.
+        scale. By default they are estimated from each cell's counts, as learnt from the reference.
     batch
         For a fit that had batches: a column of `obs` or one label a cell. By default the column
         that the fit used, if the query has it. A new batch is taken to be the fitted ones' average.
@@ -95,23 +95,23 @@ def project(
     fitted_genes = _matched(query, counts, fit)
     counts = counts.restricted_to(fitted_genes >= 0)
 
-    assert model.sizes is not None
-    sizes = model.sizes.estimated(counts, fitted_genes)
-    if size_factors is not None:
+    if size_factors is None:
+        assert model.sizes is not None
+        sizes = model.sizes.estimated(counts, fitted_genes)
+    else:
         sizes = cell_sizes(counts, cell_option(query, size_factors, "size_factors"))
     if batch is None and fit.batch_column is not None and fit.batch_column in query.obs:
         batch = fit.batch_column
     codes = model.batch_codes(cell_option(query, batch, "batch"), query.n_obs)
-    columns = _columns(model, fitted_genes)
+    columns = np.where(fitted_genes >= 0, model.columns[fitted_genes], -1).astype(np.int32)
     covariates = covariates_named(query, names) if (names := model.covariates) else None
     scores = model.scores(NewCells(counts, sizes, columns, codes, covariates))
 
     query.obsm[key_added or key] = scores
     _outdate_model(query, key_added or key, stored)
     if known is not None:
-        voted, confidence = neighbour_vote(
-            np.asarray(reference.obsm[key]), known.codes, scores, n_neighbors, model.metric
-        )
+        fitted = np.asarray(reference.obsm[key])
+        voted, confidence = neighbour_vote(fitted, known.codes, scores, n_neighbors, model.metric)
         voted[counts.totals == 0], confidence[counts.totals == 0] = -1, 0
         query.obs[f"predicted_{labels}"] = pd.Categorical.from_codes(voted, dtype=known.dtype)
         query.obs[f"predicted_{labels}_confidence"] = confidence
@@ -196,7 +196,3 @@ def _numbered(names: Any) -> pd.MultiIndex:
     names = pd.Series(np.asarray(names, object).astype(str))
     alike = names.groupby(names)
     return pd.MultiIndex.from_arrays([names, alike.cumcount(), alike.transform("size")])
-
-
-def _columns(model: Model, fitted_genes: np.ndarray) -> np.ndarray:
-    return np.where(fitted_genes >= 0, model.columns[fitted_genes], -1).astype(np.int32)

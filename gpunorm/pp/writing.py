@@ -1,4 +1,9 @@
-"""Writes fits, components and a call's parameters to an AnnData, and removes what they outdate."""
+"""Writes fits, components and a call's parameters to an AnnData, and removes what they outdate.
+
+The keys of a normalization's fit carry the method's name, and last as long as the layer or the size
+factors that they describe. `uns["gpunorm"]["fits"][method]` lists them. All that goes to `uns` is
+in a form that `write_h5ad` accepts.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,25 +16,21 @@ from anndata import AnnData
 from gpunorm.base import __version__
 from gpunorm.base.anndata_internals import remove_entry
 from gpunorm.base.errors import InputError
-from gpunorm.embeddings.fit import StoredFit
+from gpunorm.embeddings.fit import PCAFit, StoredFit
 from gpunorm.embeddings.store import as_arrays, score_checksums
 from gpunorm.pp.options import gene_column, gene_names
 from gpunorm.pp.reading import OpenedLayer
 from gpunorm.stats.fit import Fit
+from gpunorm.stats.pca.components import Components
 
-#: Those of `Fit.factor_columns`, which replace one another as a whole.
+#: The columns of `Fit.factor_columns`, which replace one another as a whole.
 FACTOR_COLUMNS = ("size_factors", "size_factor_status", "size_factor_se")
-
-
-# Stores what a normalization method has fitted, and removes what that outdates.
-# A fit's keys carry the method's name, and last as long as the layer or the size factors that they
-# describe. `uns["gpunorm"]["fits"][method]` lists them.
 
 
 def store_fit(
     adata: AnnData, fit: Fit, parameters: dict[str, Any], key_added: str | None = None
 ) -> dict[str, Any]:
-    """Returns the parameters, with what the method chose for itself."""
+    """Stores a method's fit. Returns the parameters, with what the method chose for itself."""
     parameters, factors = parameters | fit.chosen_options(), fit.factor_columns()
     method = parameters["method"]
     notes = dict(adata.uns.get("gpunorm", {}))
@@ -58,7 +59,7 @@ def store_fit(
 
 
 def fit_keys(adata: AnnData) -> set[str]:
-    """Of all fits, such as "var/deseq_reference"."""
+    """The paths of all that stored fits have written, such as "var/deseq_reference"."""
     fits = adata.uns.get("gpunorm", {}).get("fits", {})
     return {str(path) for fit in fits.values() for path in fit.get("keys", ())}
 
@@ -86,22 +87,12 @@ def remove_key(adata: AnnData, path: str) -> None:
 def _storable_result(value: Any) -> Any:
     if isinstance(value, Mapping):
         # Keys may be users' labels, and a slash would make a group in the file.
-        return {
-            str(name).replace("/", "_"): _storable_result(each)
-            for name, each in value.items()
-            if each is not None
-        }
+        parts = {str(name).replace("/", "_"): each for name, each in value.items()}
+        return {name: _storable_result(each) for name, each in parts.items() if each is not None}
     if isinstance(value, list | tuple | np.ndarray):
         array = np.asarray(value)
         return array.astype(str).astype(object) if array.dtype.kind in "OU" else array
     return value.item() if isinstance(value, np.generic) else value
-
-
-# Chooses the genes of an embedding, and writes its components under scanpy's keys.
-
-
-def default_genes(adata: AnnData, genes: Any) -> Any:
-    return "highly_variable" if genes is None and "highly_variable" in adata.var else genes
 
 
 def check_embedding_key(key_added: Any) -> None:
@@ -111,29 +102,45 @@ def check_embedding_key(key_added: Any) -> None:
         raise InputError('uns["gpunorm"] holds the record of all steps. Change `key_added`.')
 
 
+def write_top_genes(adata: AnnData, top: np.ndarray) -> None:
+    """Marks the genes with these column numbers as highly variable, and ranks them in order."""
+    ranks = np.full(adata.n_vars, np.nan, np.float32)
+    ranks[top] = np.arange(len(top))
+    adata.var["highly_variable"], adata.var["highly_variable_rank"] = ~np.isnan(ranks), ranks
+
+
+def write_embedding(
+    adata: AnnData, fit: PCAFit, parameters: dict[str, Any], key: str | None, batch: Any = None
+) -> None:
+    """Writes an embedding under scanpy's keys, and stores its model."""
+    by_column = isinstance(parameters["genes"], str) and parameters["genes"] == "highly_variable"
+    write_pca(adata, fit, fit.genes, "highly_variable" if by_column else None, key)
+    adata.uns[key or "pca"]["params"] |= storable(parameters)
+    store_model(adata, fit, key or "X_pca", batch)
+
+
 def write_pca(
     adata: AnnData,
-    result: Any,
-    parameters: dict[str, Any],
+    found: PCAFit | Components,
+    genes: np.ndarray | None,
+    mask_var: Any = None,
     key: str | None = None,
-    batch: Any = None,
+    **parameters: Any,
 ) -> None:
-    """The result has the fields of `gpunorm.ResidualPCA`."""
-    by_column = isinstance(parameters["genes"], str) and parameters["genes"] == "highly_variable"
-    for_scanpy: dict[str, Any] = {"zero_center": True, "use_highly_variable": by_column}
-    for_scanpy |= {"mask_var": "highly_variable" if by_column else None}
-    adata.obsm[key or "X_pca"] = result.scores
-    adata.varm[key or "PCs"] = for_all_genes(result.loadings, result.genes, adata.n_vars)
-    adata.uns[key or "pca"] = {
-        "params": storable(parameters) | for_scanpy,
-        "variance": result.variance,
-        "variance_ratio": result.variance_ratio,
-    }
-    store_model(adata, result, key or "X_pca", batch)
+    """Writes the keys of scanpy's `pca`. `genes` is None for the components of a key of `obsm`."""
+    by_column = isinstance(mask_var, str) and mask_var == "highly_variable"
+    usual = {"zero_center": True, "use_highly_variable": by_column, "mask_var": mask_var}
+    summary = {"variance": found.variance, "variance_ratio": found.variance_ratio}
+    adata.obsm[key or "X_pca"] = found.scores
+    if genes is None:
+        summary["components"] = found.loadings
+    else:
+        adata.varm[key or "PCs"] = for_all_genes(found.loadings, genes, adata.n_vars)
+    adata.uns[key or "pca"] = {"params": usual | parameters, **summary}
 
 
 def store_model(adata: AnnData, result: StoredFit, key: str, batch: Any = None) -> None:
-    """To `uns["gpunorm"]["models"][key]`. The scores are in `obsm[key]`.
+    """Stores a fit in `uns["gpunorm"]["models"][key]`, but for its scores, which are in `obsm`.
 
     `batch` is kept if it names a column, under which new cells' batches are then looked for.
     """
@@ -153,11 +160,8 @@ def for_all_genes(values: np.ndarray, genes: np.ndarray, n_genes: int) -> np.nda
     return result
 
 
-# Records a call's parameters under `uns`, in a form that `write_h5ad` accepts.
-
-
 def check_key(key_added: Any) -> None:
-    """A slash would make a group in the file."""
+    """Refuses a key that is no name, or whose slash would make a group in the file."""
     if not isinstance(key_added, str) or not key_added or "/" in key_added:
         raise InputError(f"`key_added` must be a name without a slash, not {key_added!r}.")
 
@@ -169,14 +173,12 @@ def record(adata: AnnData, step: str, parameters: dict[str, Any], **notes: str) 
 
 
 def storable(parameters: dict[str, Any]) -> dict[str, Any]:
-    """None is left out. Labels, masks and generators are noted as "given"."""
+    """The parameters that are not None. Labels, masks and generators are noted as "given"."""
     named = {n: v.name if isinstance(v, OpenedLayer) else v for n, v in parameters.items()}
-    return {
-        name: _storable_parameter(name, value) for name, value in named.items() if value is not None
-    }
+    return {name: _noted(name, value) for name, value in named.items() if value is not None}
 
 
-def _storable_parameter(name: str, value: Any) -> Any:
+def _noted(name: str, value: Any) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str | bool | float) or (isinstance(value, int) and abs(value) < 2**63):

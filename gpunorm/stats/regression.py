@@ -1,4 +1,4 @@
-"""Scales each gene of a view to unit variance, and regresses covariates out of it."""
+"""Regresses covariates out of the genes of a view, and scales them to unit variance."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import Labels
 from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
+from gpunorm.device import Array
 from gpunorm.matrix import Rows, View
 from gpunorm.matrix.scaling import fill_as_stored
 from gpunorm.matrix.source import CellArrays
@@ -23,9 +23,6 @@ LEAST_NEW_SHARE = 1e-7
 ROUNDING = 1e-6
 
 
-# Transforms with parameters for each gene, which are laid over another: shifts, scales, limits.
-
-
 @dataclass(frozen=True)
 class Affine(Transform):
     """(value + shift) * scale, clipped to plus or minus a limit.
@@ -35,7 +32,7 @@ class Affine(Transform):
     """
 
     inner: Transform
-    #: Groups x terms x columns; groups x columns; and one a group. In float64, on the device.
+    #: Groups x terms x columns; groups x columns; and one a group. All are in float64.
     coefficients: Array
     scales: Array
     limits: Array
@@ -49,10 +46,9 @@ class Affine(Transform):
 
     def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
         device, (*own, terms, groups) = rows.device, per_cell
-        terms, *arrays = (
-            each.astype(out.dtype) for each in (terms, self.coefficients, self.scales, self.limits)
-        )
-        model = AffineTerms(arrays[0], arrays[1], arrays[2], self.width - self.n_split)
+        floats = terms, self.coefficients, self.scales, self.limits
+        terms, coefficients, scales, limits = (each.astype(out.dtype) for each in floats)
+        model = AffineTerms(coefficients, scales, limits, self.width - self.n_split)
         affine_rows = device.kernels(_cpu, _cuda).affine_rows
 
         def fill_tile(part: slice) -> None:
@@ -62,28 +58,23 @@ class Affine(Transform):
         # A tile at a time, so that the second step finds it in the cache.
         device.map(fill_tile, slices_of(len(rows), device.tile_bytes() // (2 * out[0].nbytes)))
 
-    def taking(self, device: Device, order: np.ndarray) -> "Affine":
-        coefficients, scales = (
-            device.asarray(each[..., device.asarray(order)])
-            for each in (self.coefficients, self.scales)
-        )
-        inner = self.inner.taking(device, order)
-        return replace(self, inner=inner, coefficients=coefficients, scales=scales)
+    def taking(self, order: np.ndarray) -> "Affine":
+        inner, coefficients = self.inner.taking(order), self.coefficients[..., order]
+        return replace(self, inner=inner, coefficients=coefficients, scales=self.scales[:, order])
 
 
 def shifted(view: View, coefficients: np.ndarray, terms: Any = None, groups: Any = None) -> View:
-    """By default the cells have one term, and are one group."""
+    """The view plus `terms @ coefficients[group]`. By default there is one term and one group."""
     (n_cells, width), n_groups = view.shape, len(coefficients)
-    arrays = coefficients, np.ones((n_groups, width)), np.full(n_groups, np.inf)
-    transform = Affine(view.transform, *(view.device.asarray(a, np.float64) for a in arrays))
+    scales, limits = np.ones((n_groups, width)), np.full(n_groups, np.inf)
+    transform = Affine(view.transform, coefficients, scales, limits)
     terms = np.ones((n_cells, 1)) if terms is None else terms
     groups = np.zeros(n_cells, np.int32) if groups is None else groups
     return View(view.matrix, transform, (*view.per_cell, terms, groups))
 
 
-def scaled(view: View, scales: np.ndarray, limits: np.ndarray) -> View:
+def _scaled(view: View, scales: np.ndarray, limits: np.ndarray) -> View:
     assert isinstance(view.transform, Affine)
-    scales, limits = (view.device.asarray(each, np.float64) for each in (scales, limits))
     return replace(view, transform=replace(view.transform, scales=scales, limits=limits))
 
 
@@ -91,7 +82,7 @@ def scaled(view: View, scales: np.ndarray, limits: np.ndarray) -> View:
 class Capped(SparseTransform):
     """min(value * scale, limit), for limits above 0. Each cell has a group."""
 
-    #: Groups x all genes, on the device.
+    #: Both are groups x all genes.
     scales: Array
     limits: Array
 
@@ -106,8 +97,8 @@ class Capped(SparseTransform):
 
 
 def capped(view: View, scales: np.ndarray, limits: np.ndarray, groups: np.ndarray) -> View:
-    """For a view of all stored values."""
-    tables = (view.device.asarray(each, np.float64) for each in np.broadcast_arrays(scales, limits))
+    """A view of all stored values under `Capped`."""
+    tables = (np.array(each, np.float64) for each in np.broadcast_arrays(scales, limits))
     return View.sparse(view.matrix, Capped, *tables, per_cell=(groups,))
 
 
@@ -115,7 +106,7 @@ def capped(view: View, scales: np.ndarray, limits: np.ndarray, groups: np.ndarra
 class Standardized:
     values: View
     means: np.ndarray
-    #: Standard deviations; 1 for a constant gene.
+    #: The genes' standard deviations, with 1 for a constant gene.
     deviations: np.ndarray
 
 
@@ -124,7 +115,7 @@ class Regressors:
     #: Cells x covariates, and their names.
     values: np.ndarray
     names: list[str]
-    #: Each has an intercept; and the name of their column, unless all cells are one.
+    #: The groups, each with its own intercept; and their column's name, unless there is one group.
     groups: Labels
     grouping: str | None
 
@@ -136,13 +127,19 @@ class Regressors:
 def standardized(
     view: View, limit: float = np.inf, *, centre: bool = True, cells: np.ndarray | None = None
 ) -> Standardized:
-    """Only the masked `cells` count, and are changed. Without `centre`, give stored values."""
+    """Each gene with a variance of 1, clipped at `limit`, over the masked `cells` alone.
+
+    The other cells are left as they are. Without `centre`, the view must be of stored values.
+    """
     groups = np.zeros(view.shape[0], np.int32) if cells is None else (~cells).astype(np.int32)
     moments = gene_moments(view, Labels(groups, np.arange(1 + (cells is not None))))
     means, deviations = moments.means[0], np.sqrt(moments.sample_variances[0])
     inner = view.transform
     if isinstance(inner, Affine) and cells is None and centre:
-        return _of_residuals(view, inner, means, deviations, limit)
+        # Residuals are centred already. As one transform with the regression, they still split.
+        deviations[deviations <= ROUNDING * np.abs(inner.coefficients).max(axis=(0, 1))] = 1
+        scales = np.tile(1 / deviations, (len(inner.scales), 1))
+        return Standardized(_scaled(view, scales, np.full(len(scales), limit)), means, deviations)
 
     deviations[deviations == 0] = 1
     scales, limits = np.stack([1 / deviations, np.ones(len(means))]), np.array([limit, np.inf])
@@ -150,17 +147,7 @@ def standardized(
         return Standardized(capped(view, scales, limits[:, None], groups), means, deviations)
     n_groups, shifts = len(moments.means), np.stack([-means, np.zeros(len(means))])
     centred = shifted(view, shifts[:n_groups, None], groups=groups)
-    return Standardized(scaled(centred, scales[:n_groups], limits[:n_groups]), means, deviations)
-
-
-def _of_residuals(
-    view: View, regression: Affine, means: np.ndarray, deviations: np.ndarray, limit: float
-) -> Standardized:
-    """They are centred already. As one transform with the regression, they still split."""
-    taken = np.abs(view.device.to_host(regression.coefficients)).max(axis=(0, 1))
-    deviations[deviations <= ROUNDING * taken] = 1
-    scales = np.broadcast_to(1 / deviations, regression.scales.shape)
-    return Standardized(scaled(view, scales, np.full(len(scales), limit)), means, deviations)
+    return Standardized(_scaled(centred, scales[:n_groups], limits[:n_groups]), means, deviations)
 
 
 def regressed(view: View, covariates: np.ndarray, groups: Labels) -> View:
@@ -173,15 +160,65 @@ def regressed(view: View, covariates: np.ndarray, groups: Labels) -> View:
     terms = np.column_stack([basis, np.ones(n_cells)])
     coefficients = np.zeros((n_groups, terms.shape[1], width))
     if n_groups == 1 or basis.size:
-        products = view.sum_tiles(
-            lambda tile, own: own.T @ tile, terms.astype(view.dtype), dtype=view.dtype
-        )
+        narrow = terms.astype(view.dtype)
+        products = view.sum_tiles(lambda tile, own: own.T @ tile, narrow, dtype=view.dtype)
         coefficients[:] = view.device.to_host(products) / n_cells
     if n_groups > 1:
         coefficients[:, -1] = group_sums(view, groups) / np.bincount(groups.codes)[:, None]
     if not np.isfinite(coefficients).all():
         raise InputError(NOT_FINITE)
     return shifted(view, -coefficients, terms, groups.codes)
+
+
+def regressed_apart(view: View, covariates: np.ndarray, groups: Labels) -> View:
+    """As `regressed`, with slopes for each group, in which the view must be centred.
+
+    It takes a pass a covariate.
+    """
+    sizes = np.bincount(groups.codes)[:, None]
+    terms = np.zeros((len(covariates), covariates.shape[1] + 1))
+    for group in range(len(sizes)):
+        cells = np.flatnonzero(groups.codes == group)
+        basis = _orthonormal_within(covariates[cells], np.zeros(len(cells), np.int32))
+        terms[cells, : basis.shape[1]] = basis
+    coefficients = np.zeros((len(sizes), terms.shape[1], view.shape[1]))
+    for term in np.flatnonzero(terms.any(axis=0)):
+        coefficients[:, term] = group_sums(view, groups, terms[:, term].copy()) / sizes
+    terms[:, -1] = 1
+    return shifted(view, -coefficients, terms, groups.codes)
+
+
+def for_new_cells(view: View, design: Regressors, apart: bool) -> Affine:
+    """A view's shifts and scales, for terms that are the covariates less their means, and a 1.
+
+    The view's own terms are orthonormal in the fitted cells, so new cells have none. A last group
+    is added, which is the average one. `apart` says that each group has slopes of its own.
+    """
+    codes, n_cells = design.groups.codes, np.bincount(design.groups.codes)
+    if not isinstance(view.transform, Affine):
+        view = shifted(view, np.zeros((len(n_cells), 1, view.shape[1])))
+    fitted, terms = view.transform, view.per_cell[-2]
+    assert isinstance(fitted, Affine)
+    covariates = design.values - design.values.mean(axis=0)
+    in_group = np.zeros((len(n_cells), len(design.names)))
+    np.add.at(in_group, codes, covariates / n_cells[codes, None])
+
+    shifts = np.zeros((len(n_cells), len(design.names) + 1, fitted.width))
+    for groups in np.eye(len(n_cells), dtype=bool) if apart else [np.ones(len(n_cells), bool)]:
+        own = covariates[cells := groups[codes]]
+        spreads = np.where(np.ptp(own, axis=0) > 0, own.std(axis=0), np.inf)
+        within = (own - in_group[codes[cells]]) / spreads
+        mixing = np.linalg.lstsq(within, terms[cells, :-1], LEAST_NEW_SHARE)[0] / spreads[:, None]
+        shifts[groups, :-1] = mixing @ fitted.coefficients[groups, :-1]
+    shifts[:, -1] = fitted.coefficients[:, -1] - (in_group[:, None] @ shifts[:, :-1])[:, 0]
+    alike = np.zeros(len(n_cells) + 1, np.intp)  # all groups are scaled and clipped as the first
+    shifts = with_average(shifts, n_cells)
+    return Affine(fitted.inner, shifts, fitted.scales[alike], fitted.limits[alike])
+
+
+def with_average(table: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A table with a row for each group, and a further last one of their weighted average."""
+    return np.concatenate([table, np.average(table, 0, weights)[None]])
 
 
 def _orthonormal_within(covariates: np.ndarray, codes: np.ndarray) -> np.ndarray:
@@ -195,21 +232,3 @@ def _orthonormal_within(covariates: np.ndarray, codes: np.ndarray) -> np.ndarray
         return centred
     basis, strengths, _ = np.linalg.svd(centred, full_matrices=False)
     return basis[:, strengths > LEAST_NEW_SHARE] * np.sqrt(len(codes))
-
-
-# Regression in which each group of cells has slopes of its own.
-
-
-def regressed_apart(view: View, covariates: np.ndarray, groups: Labels) -> View:
-    """As `regressed`, for a view that is centred in each group. It takes a pass a covariate."""
-    sizes = np.bincount(groups.codes)[:, None]
-    terms = np.zeros((len(covariates), covariates.shape[1] + 1))
-    for group in range(len(sizes)):
-        cells = np.flatnonzero(groups.codes == group)
-        basis = _orthonormal_within(covariates[cells], np.zeros(len(cells), np.int32))
-        terms[cells, : basis.shape[1]] = basis
-    coefficients = np.zeros((len(sizes), terms.shape[1], view.shape[1]))
-    for term in np.flatnonzero(terms.any(axis=0)):
-        coefficients[:, term] = group_sums(view, groups, terms[:, term].copy()) / sizes
-    terms[:, -1] = 1
-    return shifted(view, -coefficients, terms, groups.codes)

@@ -45,6 +45,15 @@ def embedded(name, adata=None):
     return adata
 
 
+def own_factors(name, query):
+    """The option that gives the reference's own cells the factors that they were fitted with."""
+    options = EMBEDDINGS[name][1]
+    if "method" in options:
+        factors = gn.size_factors(simulated().X, method=options["method"], device="cpu")
+        return {"size_factors": factors[simulated().obs_names.get_indexer(query.obs_names)]}
+    return {"size_factors": options.get("size_factors")}
+
+
 def placed(query, reference, **options):
     gn.pp.project(query := query.copy(), reference, **options)
     return query.obsm["X_fit"]
@@ -58,9 +67,8 @@ def test_the_references_own_cells_land_on_their_scores(name, fast_device, tmp_pa
     query = simulated()[cells][:, genes]
     query = anndata.concat([query, query[:, :9]], axis=1, merge="first", index_unique="/")
     query.var_names = [*(name[:-2] for name in query.var_names[:120]), *"ABCDEFGHI"]
-    del query.obs["true_size_factors"]
     expected = reference.obsm["X_fit"]
-    scores = placed(query, reference, device=fast_device)
+    scores = placed(query, reference, device=fast_device, **own_factors(name, query))
     tolerance = 5e-3 if "glm" in name else 1e-4  # to which that fit has converged
     np.testing.assert_allclose(scores, expected[cells], atol=tolerance * np.abs(expected).max())
 
@@ -89,7 +97,7 @@ def test_fits_are_saved_as_plain_arrays(name, tmp_path):
     np.testing.assert_array_equal(placed(simulated(), fit, key="X_fit"), expected)
 
     with np.load(tmp_path / "fit", allow_pickle=False) as arrays:
-        np.savez(tmp_path / "newer.npz", **{**arrays, "format_version": 2, "version": "9.0"})
+        np.savez(tmp_path / "newer.npz", **{**arrays, "format_version": 3, "version": "9.0"})
     with pytest.raises(gn.InputError, match=r"newer format, from gpunorm 9\.0"):
         gn.load_fit(tmp_path / "newer.npz")
 
@@ -113,7 +121,7 @@ def test_every_storage(storage, tmp_path):
     reference = embedded("log, all")
     with in_storage(simulated(), storage, tmp_path) as query:
         gn.pp.project(query, reference)
-    np.testing.assert_allclose(query.obsm["X_fit"], reference.obsm["X_fit"], atol=1e-3)
+    np.testing.assert_allclose(query.obsm["X_fit"], placed(simulated(), reference), atol=1e-3)
 
 
 def test_genes_are_matched_by_whichever_names_both_have():
@@ -184,7 +192,9 @@ def test_a_saved_fit_knows_its_ids_and_its_column_of_batches(tmp_path):
     reference.obs["plate"] = np.arange(150) % 3
     query.obs["plate"] = np.arange(150) % 3.0
     gn.load_fit(embedded("residual, all", reference)).save(tmp_path / "fit.npz")
-    scores = placed(query, gn.load_fit(tmp_path / "fit.npz"), key="X_fit")
+    scores = placed(
+        query, gn.load_fit(tmp_path / "fit.npz"), key="X_fit", size_factors="true_size_factors"
+    )
     np.testing.assert_allclose(scores, reference.obsm["X_fit"], atol=1e-3)
 
 
@@ -211,9 +221,29 @@ def test_unusable_covariates_and_cut_fits():
         gn.load_fit(reference)
 
 
+@pytest.mark.parametrize("name", ["embed, factors", "log, all", "residual, all"])
+def test_one_more_count_hardly_moves_a_cell(name):
+    reference, query = embedded(name), simulated()
+    before, counts = placed(query, reference), query.X.toarray()
+    counts[:, np.argsort(counts.sum(axis=0))[-20]] += 1
+    query.X = sp.csr_matrix(counts)
+    assert np.linalg.norm(placed(query, reference) - before) < 0.02 * np.linalg.norm(before)
+
+
+def test_held_out_cells_land_where_their_true_factors_put_them():
+    adata = gn.simulate("strong", n_cells=600, n_genes=1000)
+    reference, query = adata[::2].copy(), adata[1::2].copy()
+    gn.pp.log_pca(reference, 2, size_factors="true_size_factors", key_added="X_fit", device="cpu")
+    expected = placed(query, reference, size_factors="true_size_factors")
+    per_count = reference.obs["true_size_factors"].sum() / reference.X.sum()
+    by_totals = placed(query, reference, size_factors=per_count * np.ravel(query.X.sum(axis=1)))
+    error = np.linalg.norm(placed(query, reference) - expected)
+    assert error < 0.25 * np.linalg.norm(by_totals - expected)
+
+
 def test_a_lazy_reference(tmp_path):
     pytest.importorskip("xarray")
     (reference := embedded("log, all")).write_zarr(tmp_path / "reference.zarr")
     lazy = anndata.experimental.read_lazy(tmp_path / "reference.zarr")
-    scores = placed(simulated(), lazy, labels="label")
+    scores = placed(simulated(), lazy, labels="label", size_factors="true_size_factors")
     np.testing.assert_allclose(scores, reference.obsm["X_fit"], atol=1e-3)

@@ -1,19 +1,15 @@
 """A fitted GLM-PCA model, and the scores of new cells under it."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from gpunorm.base.errors import warn
-from gpunorm.device import Array, Device, DeviceLike, on_gpu_of_data
+from gpunorm.device import Array, Device
 from gpunorm.embeddings.fit import Model, NewCells, StoredFit
 from gpunorm.embeddings.glmpca.cell_step import CellScoring
 from gpunorm.embeddings.glmpca.model import Design, Genes, History, sum_over_tiles
-from gpunorm.matrix import Matrix, Rows
-
-# The scores of new cells under a fitted GLM-PCA, with the genes' parameters held fixed.
-
+from gpunorm.matrix import Rows
 
 # A new cell's steps end when one gains less than this, in units of log-likelihood.
 SMALLEST_GAIN = 1e-4
@@ -22,7 +18,9 @@ MOST_STEPS = 200
 
 @dataclass(frozen=True, kw_only=True)
 class Fitted(Model):
-    #: With its arrays on the host.
+    """The model in which new cells get their scores, with the genes' parameters held fixed."""
+
+    #: The genes' parameters, with their arrays on the host.
     genes: Genes
     design: Design
     with_batch: bool
@@ -48,9 +46,8 @@ class Fitted(Model):
         counts, device, n_comps = cells.counts, cells.counts.device, len(self.strengths)
         genes, design = self._with_average_batch()
         values = design.matched(cells.covariates, counts.n_cells)
-        known = np.pad(
-            design.known_terms(cells.sizes, cells.batches, values), [(0, 0), (0, n_comps)]
-        )
+        known = design.known_terms(cells.sizes, cells.batches, values)
+        known = np.pad(known, [(0, 0), (0, n_comps)])
         # A gene that was not measured has no part in the likelihood.
         measured = np.flatnonzero(cells.has_columns(len(genes)))
         picked = map(device.asarray, (measured, genes.parameters[measured]))
@@ -74,21 +71,19 @@ class Fitted(Model):
         return scores * np.sqrt(self.strengths).astype(np.float32)
 
     def _with_average_batch(self) -> tuple[Genes, Design]:
-        """It comes last, for new batches. Intercepts of their own would tie each cell's place to
-        the other cells, and would take a batch of one type to the centre."""
+        """The model with a last, average batch, for new batches. Intercepts of their own would tie
+        each cell's place to the other cells, and would take a batch of one type to the centre.
+        """
         genes, design, n_batches = self.genes, self.design, self.genes.n_batches
         intercepts = genes.parameters[:, :n_batches].astype(np.float64)
         # On the scale of the means, since a batch without a gene has a log mean of next to -inf.
         shift = intercepts.max(axis=1, keepdims=True)
-        shares = (
-            np.full(n_batches, 1 / n_batches) if self.batch_shares is None else self.batch_shares
-        )
+        if (shares := self.batch_shares) is None:
+            shares = np.full(n_batches, 1 / n_batches)
         average = np.log(np.exp(intercepts - shift) @ shares) + shift[:, 0]
         parameters = np.insert(genes.parameters, n_batches, average, axis=1)
-        means = np.vstack([design.means, shares @ design.means])
-        return replace(genes, parameters=parameters, n_batches=n_batches + 1), replace(
-            design, means=means
-        )
+        design = replace(design, means=np.vstack([design.means, shares @ design.means]))
+        return replace(genes, parameters=parameters, n_batches=n_batches + 1), design
 
 
 @dataclass(frozen=True)
@@ -124,37 +119,6 @@ class GLMPCA(StoredFit):
     @property
     def model(self) -> Fitted:
         return self._fitted
-
-    @on_gpu_of_data
-    def transform(
-        self,
-        X: Matrix,
-        *,
-        size_factors: Any = None,
-        batch: Any = None,
-        covariates: Any = None,
-        device: DeviceLike = "auto",
-    ) -> np.ndarray:
-        """The scores of new cells. Each depends on its own counts alone.
-
-        Parameters
-        ----------
-        X
-            Raw counts, with the columns of the fitted matrix.
-        size_factors, batch, covariates
-            Give those that the fit had, and no others. Size factors are on the fit's scale. A new
-            batch is taken to be the fitted ones' average.
-        device
-            `"auto"`, `"cpu"` or `"cuda"`.
-
-        Examples
-        --------
-        >>> import gpunorm as gn
-        >>> counts = gn.simulate(n_cells=200, n_genes=500).X
-        >>> gn.glm_pca(counts[:150], 3).transform(counts[150:]).shape
-        (50, 3)
-        """
-        return self.model.transform(X, device, size_factors, batch, covariates)
 
 
 def as_result(

@@ -1,4 +1,4 @@
-"""The passes over the counts, in Numba. residuals.py has the formulas."""
+"""The passes over the counts and each gene's own fit, in Numba. residuals.py has the formulas."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.device.jit import inlined, inner_kernel, kernel, reordering_kernel
 from gpunorm.device.simd import log1p
+from gpunorm.embeddings._cpu import ONE, ZERO, at_least, within
 from gpunorm.matrix._cpu import for_rows, for_segments
 from gpunorm.matrix.rows import RowArrays, Rows
 
@@ -17,8 +18,6 @@ DETECTED = 0.01
 N_SURVEY_SUMS, N_RESIDUAL_SUMS = 5, 3
 #: Which form of a zero count's residual is subtracted: none, that without or that with the floor.
 WHOLE, SMOOTH, FLOORED = 0, 1, 2
-# As float32 they widen nothing that they are combined with.
-ZERO, ONE = np.float32(0), np.float32(1)
 LOGS = np.log1p(np.arange(256.0))
 
 
@@ -26,7 +25,7 @@ class Parameters(NamedTuple):
     #: Samples x columns: exp(intercept), or 0 for a dropped gene; and 1 / theta.
     rates: Array
     dispersions: Array
-    #: One a sample: the least variance, and the limit on residuals.
+    #: Each sample's least variance, and its limit on residuals.
     floors: Array
     clips: Array
 
@@ -107,9 +106,9 @@ def _to_changes(
         mean = means[index]
         scale = _scale(mean, dispersions[index], floor)
         found, zero = (counts[index] - mean) * scale, -mean * scale
-        wide, wide_zero = _within(found, clip), _within(zero, clip)
+        wide, wide_zero = within(found, clip), within(zero, clip)
         counts[index], means[index] = wide - wide_zero, wide * wide - wide_zero * wide_zero
-        dispersions[index] = _within(found, tight) - _within(zero, tight)
+        dispersions[index] = within(found, tight) - within(zero, tight)
 
 
 @reordering_kernel
@@ -121,10 +120,10 @@ def _zero_sums(sizes: Array, weights: Array, model: Parameters, tight: float, ou
         for node in range(len(sizes)):
             mean = sizes[node] * rate
             zero = -mean * _scale(mean, dispersion, floor)
-            wide = _within(zero, clip)
+            wide = within(zero, clip)
             total += weights[node] * wide
             squares += weights[node] * wide * wide
-            tight_total += weights[node] * _within(zero, tight)
+            tight_total += weights[node] * within(zero, tight)
         out[gene, 0], out[gene, 1], out[gene, 2] = total, squares, tight_total
 
 
@@ -161,7 +160,7 @@ def _pearson_rows(
         for index in range(n_found):
             mean = means[index]
             residual = (found[index] - mean) * _scale(mean, dispersions[index], floor)
-            found[index] = _within(residual, clip) if mean > 0 else 0.0
+            found[index] = within(residual, clip) if mean > 0 else 0.0
         for index in range(n_found):
             line[places[index]] = found[index] - subtracted[places[index]]
 
@@ -185,22 +184,12 @@ def _of_zeros(
         smooth, floored = -np.sqrt(mean / (ONE + mean * real(dispersions[column]))), mean * slope
         taken = smooth if form == SMOOTH else floored if form == FLOORED else ZERO
         subtracted[column] = taken = taken + real(centres[column])
-        line[column] = _at_least(_at_least(smooth, floored), lowest) - taken
+        line[column] = at_least(at_least(smooth, floored), lowest) - taken
 
 
 @inlined
 def _scale(mean: float, dispersion: float, floor: float) -> Any:
-    return 1 / np.sqrt(_at_least(mean + dispersion * mean * mean, floor))
-
-
-@inlined
-def _within(value: float, limit: float) -> float:
-    return _at_least(value if value < limit else limit, -limit)
-
-
-@inlined
-def _at_least(value: float, floor: float) -> float:
-    return value if value > floor else floor
+    return 1 / np.sqrt(at_least(mean + dispersion * mean * mean, floor))
 
 
 # The fit of each gene alone, in Numba. `a` is the dispersion, 1 / theta.

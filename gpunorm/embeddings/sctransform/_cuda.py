@@ -10,9 +10,7 @@ from gpunorm.matrix._cuda import for_dense_rows, for_segments
 from gpunorm.matrix.rows import Rows
 
 FILE, THREADS = "sctransform.cu", 64
-
-
-# Launches kernels/sctransform.cu.
+WARPS_PER_BLOCK = 4
 
 
 def survey_sums(rows: Rows, weights: Array, offsets: np.ndarray, sums: Array) -> None:
@@ -43,12 +41,6 @@ def pearson_rows(
 
 def _in(precision: Any, model: Parameters) -> Parameters:
     return Parameters(*(each.astype(precision, copy=False) for each in model))
-
-
-# Launches kernels/sctransform_fits.cu.
-
-
-WARPS_PER_BLOCK = 4
 
 
 def fit_intercepts(device: Device, genes: Summaries, dispersions: Array, intercepts: Array) -> None:

@@ -1,7 +1,12 @@
-"""Fits sctransform's model to each sample."""
+"""Fits sctransform's model to each sample.
 
-from dataclasses import dataclass
+One pass surveys all genes. Some of them are then fitted one by one, in some of the cells, and every
+gene gets the parameters that are usual at its abundance.
+"""
+
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -14,10 +19,8 @@ from gpunorm.embeddings.sctransform import _cpu, _cuda
 from gpunorm.embeddings.sctransform._cpu import Summaries
 from gpunorm.embeddings.sctransform.residuals import (
     Corrected,
-    DepthNodes,
     Residuals,
     median_of_samples,
-    parameters_of,
     residual_moments,
 )
 from gpunorm.matrix import Counts, Rows, View
@@ -26,6 +29,7 @@ from gpunorm.matrix.disk.budget import require_for_groups
 from gpunorm.matrix.row_ops import sums_by_group
 from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.view import Chunk
+from gpunorm.stats.chebyshev import DepthNodes
 from gpunorm.stats.fit import InUns, InVar, ValueFit, cells_with_counts
 from gpunorm.stats.moments import as_batches, sums_in_passes
 from gpunorm.stats.smoothers import sheather_jones
@@ -34,159 +38,14 @@ N_CELLS, N_GENES = 5000, 2000
 #: Residuals are clipped to sqrt(cells / this).
 CELLS_PER_CLIP = 30
 NO_FLOOR = 1e-30
-
-
-# Draws the cells and the genes that are fitted one by one.
-
-
+#: The density of abundances is estimated at this many points.
 N_POINTS = 512
-
-
-@dataclass(frozen=True)
-class RandomDraws:
-    """Every sample draws from the same seed, so its model does not depend on the other samples."""
-
-    n_cells: int
-    n_genes: int
-    seed: int
-
-    def cells(self, members: np.ndarray) -> np.ndarray:
-        if len(members) <= self.n_cells:
-            return members
-        rng = np.random.default_rng([self.seed, 0])
-        return np.sort(rng.choice(members, self.n_cells, replace=False))
-
-    def genes(self, candidates: np.ndarray, abundances: np.ndarray) -> np.ndarray:
-        """Evenly over the range of abundance, in the order drawn."""
-        if len(candidates) <= self.n_genes:
-            return candidates
-        # The order of exponential waiting times is that of weighted draws without replacement.
-        waits = np.random.default_rng([self.seed, 1]).exponential(size=len(candidates))
-        return candidates[np.argsort(waits * _density(abundances))[: self.n_genes]]
-
-
-def _density(values: np.ndarray) -> np.ndarray:
-    """A Gaussian kernel estimate at the values themselves, up to a factor."""
-    if np.ptp(values) == 0:
-        return np.ones(len(values))
-    deviation, quartiles = values.std(ddof=1), np.ptp(np.quantile(values, [0.25, 0.75]))
-    bandwidth = 1.06 * min(deviation, quartiles / 1.34 or deviation) * len(values) ** -0.2
-    points, spacing = np.linspace(values.min(), values.max(), N_POINTS, retstep=True)
-    places = (values - points[0]) / spacing
-    left = np.minimum(places.astype(np.intp), N_POINTS - 2)
-    shares = places - left
-    masses = np.bincount(left, 1 - shares, N_POINTS) + np.bincount(left + 1, shares, N_POINTS)
-    kernel = np.exp(-0.5 * (np.arange(1 - N_POINTS, N_POINTS) * spacing / bandwidth) ** 2)
-    return np.interp(values, points, np.convolve(kernel, masses, "valid"))
-
-
-# What sctransform needs to know of each gene's raw counts, from one pass.
-
-
 #: A gene is kept if so many cells detect it.
 FEWEST_CELLS = 5
 #: Below this mean, a gene is taken as Poisson.
 SMALLEST_MEAN = 0.001
-#: For each sample and gene, of all the tables that a fit holds.
+#: The memory that all tables of a fit take for each sample and gene.
 BYTES_PER_ENTRY = 160
-
-
-@dataclass(frozen=True)
-class Survey:
-    """Of some cells with counts. Each array has all columns of the matrix."""
-
-    means: np.ndarray
-    variances: np.ndarray
-    #: exp(mean log(1 + count)) - 1
-    geometric_means: np.ndarray
-    kept: np.ndarray
-    #: Whether most non-zero counts of the kept genes are 1.
-    mostly_ones: bool
-
-    @classmethod
-    def of(cls, sums: np.ndarray, n_cells: int, genes: np.ndarray) -> "Survey":
-        totals, squares, logs, detections, ones = sums.T
-        # In this order, it is exact for whole counts whose variance equals their mean.
-        variances = (n_cells * squares - totals**2) / (n_cells * max(n_cells - 1, 1))
-        kept = genes & (detections >= FEWEST_CELLS)
-        mostly_ones = bool(2 * ones[kept].sum() > detections[kept].sum())
-        return cls(totals / n_cells, variances, np.expm1(logs / n_cells), kept, mostly_ones)
-
-    @property
-    def overdispersed(self) -> np.ndarray:
-        return self.kept & (self.variances > self.means)
-
-    @property
-    def poisson(self) -> np.ndarray:
-        return self.kept & (~self.overdispersed | (self.means < SMALLEST_MEAN))
-
-
-def survey_samples(counts: Counts, samples: Labels, n_cells: np.ndarray) -> list[Survey]:
-    require_for_groups(len(n_cells), BYTES_PER_ENTRY * len(n_cells) * counts.n_genes)
-    passes = sums_in_passes(stored(counts), samples, _gene_survey, np.ones(counts.n_cells))
-    tables = (sums for part in passes for sums in part)
-    return [Survey.of(sums, int(n), counts.genes) for sums, n in zip(tables, n_cells, strict=True)]
-
-
-def survey_cells(counts: Counts, cells: np.ndarray) -> Survey:
-    def drawn_cells(rows: Rows) -> np.ndarray:
-        sums = _gene_survey(rows, rows.device.xp.ones(len(rows)), np.array([0, len(rows)]))
-        return rows.device.to_host(sums[0])
-
-    sums = np.sum(map_sample(counts, cells, drawn_cells), axis=0)
-    return Survey.of(sums, len(cells), counts.genes)
-
-
-def variance_floor(counts: Counts, survey: Survey, drawn: np.ndarray) -> float:
-    """(median non-zero count / 5)^2. Unless that median is 1, it is of the drawn cells."""
-    if survey.mostly_ones:
-        return 1 / 25
-    X = rows_on_host(counts, drawn)
-    return float(np.median(X.data[survey.kept[X.indices]]) / 5) ** 2
-
-
-def _gene_survey(rows: Rows, weights: Array, offsets: np.ndarray) -> Array:
-    add_up = partial(rows.device.kernels(_cpu, _cuda).survey_sums, rows, weights)
-    return sums_by_group(rows.device, offsets, (rows.n_genes, _cpu.N_SURVEY_SUMS), add_up)
-
-
-@dataclass(frozen=True)
-class SampleModels:
-    """On the host."""
-
-    #: Samples x all columns, with NaN for a gene that the sample drops.
-    theta: np.ndarray
-    intercept: np.ndarray
-    #: Of residuals that are clipped to the root of the sample's number of cells.
-    residual_variance: np.ndarray
-    #: The means of those that are clipped to `clip`; 0 for dropped genes.
-    centres: np.ndarray
-    #: Each sample's least variance.
-    floors: np.ndarray
-    clip: float
-    #: Each column's share of all counts that are in the totals.
-    gene_shares: np.ndarray
-
-    def residuals(self, counts: Counts, samples: np.ndarray) -> View:
-        """Clipped, and centred in each sample: Seurat's `scale.data`, for all columns."""
-        transform = self._transform(counts, self.floors, self.clip, self.centres)
-        return View(counts, transform, (counts.totals, samples))
-
-    def corrected(self, counts: Counts, samples: np.ndarray) -> View:
-        """Several samples come to the shallowest one's depth, as by `PrepSCTFindMarkers`."""
-        totals = [counts.totals[own] for own in _members(counts, samples)]
-        floors, total = self.floors, np.exp(np.median(np.log(totals[0])))
-        if len(totals) > 1:
-            floors, total = np.full(len(totals), NO_FLOOR), min(map(np.median, totals))
-        residuals = self._transform(counts, floors, np.inf, np.zeros_like(self.centres))
-        return View(counts, Corrected(residuals, float(total)), (counts.totals, samples))
-
-    def _transform(
-        self, counts: Counts, floors: np.ndarray, clip: float, centres: np.ndarray
-    ) -> Residuals:
-        clips = np.full(len(floors), clip)
-        model = parameters_of(counts.device, self.theta, self.intercept, floors, clips)
-        return Residuals.of(counts.device, model, centres)
 
 
 @dataclass(frozen=True)
@@ -219,16 +78,122 @@ def sctransform(
     return Sctransform(values, theta, intercept, variance, models.clip)
 
 
+@dataclass(frozen=True)
+class SampleModels:
+    """Each sample's fitted model, as host arrays."""
+
+    #: Samples x all columns, with NaN for a gene that the sample drops.
+    theta: np.ndarray
+    intercept: np.ndarray
+    #: The variances of residuals that are clipped to the root of the sample's number of cells.
+    residual_variance: np.ndarray
+    #: The means of residuals that are clipped to `clip`; 0 for dropped genes.
+    centres: np.ndarray
+    #: Each sample's least variance.
+    floors: np.ndarray
+    clip: float
+    #: Each column's share of all counts that are in the totals.
+    gene_shares: np.ndarray
+
+    def residuals(self, counts: Counts, samples: np.ndarray) -> View:
+        """The residuals of all columns, clipped and centred by sample: Seurat's `scale.data`."""
+        uncentred = Residuals.of(self.theta, self.intercept, self.floors, self.clip)
+        return View(counts, replace(uncentred, centres=self.centres), (counts.totals, samples))
+
+    def corrected(self, counts: Counts, samples: np.ndarray) -> View:
+        """The corrected counts, at the shallowest sample's depth as by `PrepSCTFindMarkers`."""
+        totals = [counts.totals[own] for own in _members(counts, samples)]
+        floors, total = self.floors, np.exp(np.median(np.log(totals[0])))
+        if len(totals) > 1:
+            floors, total = np.full(len(totals), NO_FLOOR), min(map(np.median, totals))
+        residuals = Residuals.of(self.theta, self.intercept, floors, np.inf)
+        return View(counts, Corrected(residuals, float(total)), (counts.totals, samples))
+
+
+@dataclass(frozen=True)
+class RandomDraws:
+    """Draws the cells and the genes that are fitted one by one.
+
+    Every sample draws from the same seed, so its model does not depend on the other samples.
+    """
+
+    n_cells: int
+    n_genes: int
+    seed: int
+
+    def cells(self, members: np.ndarray) -> np.ndarray:
+        if len(members) <= self.n_cells:
+            return members
+        rng = np.random.default_rng([self.seed, 0])
+        return np.sort(rng.choice(members, self.n_cells, replace=False))
+
+    def genes(self, candidates: np.ndarray, abundances: np.ndarray) -> np.ndarray:
+        """Genes that are spread evenly over the range of abundance, in the order drawn."""
+        if len(candidates) <= self.n_genes:
+            return candidates
+        # The order of exponential waiting times is that of weighted draws without replacement.
+        waits = np.random.default_rng([self.seed, 1]).exponential(size=len(candidates))
+        return candidates[np.argsort(waits * _density(abundances))[: self.n_genes]]
+
+
 def random_draws(n_cells: int, n_genes: int, rng: Seed) -> RandomDraws:
     limits = as_count(n_cells, "n_cells", 5), as_count(n_genes, "n_genes", 2)
     return RandomDraws(*limits, int(as_generator(rng).integers(2**63)))
+
+
+def _density(values: np.ndarray) -> np.ndarray:
+    """A Gaussian kernel estimate at the values themselves, up to a factor."""
+    if np.ptp(values) == 0:
+        return np.ones(len(values))
+    deviation, quartiles = values.std(ddof=1), np.ptp(np.quantile(values, [0.25, 0.75]))
+    bandwidth = 1.06 * min(deviation, quartiles / 1.34 or deviation) * len(values) ** -0.2
+    points, spacing = np.linspace(values.min(), values.max(), N_POINTS, retstep=True)
+    places = (values - points[0]) / spacing
+    left = np.minimum(places.astype(np.intp), N_POINTS - 2)
+    shares = places - left
+    masses = np.bincount(left, 1 - shares, N_POINTS) + np.bincount(left + 1, shares, N_POINTS)
+    kernel = np.exp(-0.5 * (np.arange(1 - N_POINTS, N_POINTS) * spacing / bandwidth) ** 2)
+    return np.interp(values, points, np.convolve(kernel, masses, "valid"))
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What sctransform needs to know of every column's raw counts, in some cells with counts."""
+
+    means: np.ndarray
+    variances: np.ndarray
+    #: Each is exp(mean log(1 + count)) - 1.
+    geometric_means: np.ndarray
+    kept: np.ndarray
+    #: Whether most non-zero counts of the kept genes are 1.
+    mostly_ones: bool
+
+    @classmethod
+    def of(cls, sums: np.ndarray, n_cells: int, genes: np.ndarray) -> "Survey":
+        totals, squares, logs, detections, ones = sums.T
+        # In this order, it is exact for whole counts whose variance equals their mean.
+        variances = (n_cells * squares - totals**2) / (n_cells * max(n_cells - 1, 1))
+        kept = genes & (detections >= FEWEST_CELLS)
+        mostly_ones = bool(2 * ones[kept].sum() > detections[kept].sum())
+        return cls(totals / n_cells, variances, np.expm1(logs / n_cells), kept, mostly_ones)
+
+    @property
+    def overdispersed(self) -> np.ndarray:
+        return self.kept & (self.variances > self.means)
+
+    @property
+    def poisson(self) -> np.ndarray:
+        return self.kept & (~self.overdispersed | (self.means < SMALLEST_MEAN))
 
 
 def fit_samples(counts: Counts, samples: Labels, draws: RandomDraws) -> SampleModels:
     cells_with_counts(counts, get_factors=False)
     members = _members(counts, samples.codes)
     n_cells, found = np.array([len(own) for own in members]), []
-    surveys = survey_samples(counts, samples, np.maximum(n_cells, 1))
+    require_for_groups(len(n_cells), BYTES_PER_ENTRY * len(n_cells) * counts.n_genes)
+    passes = sums_in_passes(stored(counts), samples, _gene_survey, np.ones(counts.n_cells))
+    sums = zip(chain.from_iterable(passes), n_cells, strict=True)
+    surveys = [Survey.of(own, max(int(n), 1), counts.genes) for own, n in sums]
     for name, own, survey in zip(samples.names, members, surveys, strict=True):
         try:
             found.append(_fit_sample(counts, own, survey, draws))
@@ -241,11 +206,10 @@ def fit_samples(counts: Counts, samples: Labels, draws: RandomDraws) -> SampleMo
             ) from None
 
     theta, intercept, floors = map(np.array, zip(*found, strict=True))
-    model = parameters_of(counts.device, theta, intercept, floors, np.sqrt(n_cells))
+    model = Residuals.of(theta, intercept, floors, np.sqrt(n_cells))
     clip, dropped = float(np.sqrt(n_cells.sum() / CELLS_PER_CLIP)), np.isnan(theta)
-    moments = residual_moments(counts, samples, members, model, clip)
-    variances = np.where(dropped, np.nan, moments.variances)
-    centres = np.where(dropped, 0, moments.centres)
+    variances, centres = residual_moments(counts, samples, members, model, clip)
+    variances[dropped], centres[dropped] = np.nan, 0
     shares = n_cells @ [survey.means for survey in surveys] * counts.genes / counts.totals.sum()
     return SampleModels(theta, intercept, variances, centres, floors, clip, shares)
 
@@ -268,10 +232,29 @@ def _members(counts: Counts, samples: np.ndarray) -> list[np.ndarray]:
     return [own[counts.totals[own] > 0] for own in groups]
 
 
-# Each drawn gene's own theta and intercept, in the drawn cells.
+def survey_cells(counts: Counts, cells: np.ndarray) -> Survey:
+    def drawn_cells(rows: Rows) -> np.ndarray:
+        sums = _gene_survey(rows, rows.device.xp.ones(len(rows)), np.array([0, len(rows)]))
+        return rows.device.to_host(sums[0])
+
+    sums = np.sum(map_sample(counts, cells, drawn_cells), axis=0)
+    return Survey.of(sums, len(cells), counts.genes)
 
 
-# Below rounding, since the terms also grow with the square of the total.
+def variance_floor(counts: Counts, survey: Survey, drawn: np.ndarray) -> float:
+    """The least variance: (median non-zero count / 5)^2, in the drawn cells unless that is 1."""
+    if survey.mostly_ones:
+        return 1 / 25
+    X = rows_on_host(counts, drawn)
+    return float(np.median(X.data[survey.kept[X.indices]]) / 5) ** 2
+
+
+def _gene_survey(rows: Rows, weights: Array, offsets: np.ndarray) -> Array:
+    add_up = partial(rows.device.kernels(_cpu, _cuda).survey_sums, rows, weights)
+    return sums_by_group(rows.device, offsets, (rows.n_genes, _cpu.N_SURVEY_SUMS), add_up)
+
+
+# This is below rounding, since the terms also grow with the square of the total.
 INTERPOLATION_ERROR = 1e-18
 GENES_PER_TREND, WINDOW = 500, 101
 SMALLEST_THETA = 1e-7
@@ -281,6 +264,8 @@ LEAST_MOMENT_SHARE = 0.001
 
 @dataclass(frozen=True)
 class GeneFits:
+    """Each drawn gene's own theta and intercept, in the drawn cells."""
+
     genes: np.ndarray
     theta: np.ndarray
     intercept: np.ndarray
@@ -311,6 +296,7 @@ def fit_genes(
 
 
 def _summarized(counts: Counts, cells: np.ndarray, genes: np.ndarray) -> Summaries:
+    """The cells as weights at a few nodes, so that a step of a fit does not grow with them."""
     nodes = DepthNodes.of(counts.totals[cells], INTERPOLATION_ERROR)
 
     def drawn_genes(chunk: Chunk, sizes: Array) -> tuple[np.ndarray, np.ndarray]:
@@ -363,9 +349,6 @@ def _running(dispersions: np.ndarray, levels: np.ndarray) -> np.ndarray:
     return trend
 
 
-# Replaces each gene's parameters with a smooth function of its abundance.
-
-
 OUTLIER_SCORE, EPSILON = 10, np.finfo(float).eps
 #: The kernel's standard deviation, in Sheather-Jones bandwidths; and its reach, in deviations.
 DEVIATION, REACH = 3 * 0.3706506, 4
@@ -375,7 +358,7 @@ FEWEST_GENES = 2
 
 
 def regularized(fits: GeneFits, survey: Survey) -> tuple[np.ndarray, np.ndarray]:
-    """Theta and the intercept of all columns; NaN for those that are not kept."""
+    """All columns' theta and intercept as smooth functions of abundance; NaN if not kept."""
     levels = survey.geometric_means
     x, excess = np.log10(levels[fits.genes]), np.log10(1 + levels[fits.genes] / fits.theta)
     support = ~(outliers(x, excess, fits) | survey.poisson[fits.genes])

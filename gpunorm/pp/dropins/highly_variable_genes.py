@@ -1,4 +1,7 @@
-"""scanpy's `highly_variable_genes`, with the flavor of `scanpy.experimental.pp` too."""
+"""scanpy's `highly_variable_genes`, with the flavor of `scanpy.experimental.pp` too.
+
+Its flavors have three measures: `by_dispersion`, `by_standardized_variance` and `by_residuals`.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +17,7 @@ from gpunorm.base.errors import InputError, NotCountsError, NotFiniteError, warn
 from gpunorm.base.options import Labels, as_count, as_number, require_choice
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, DeviceLike, on_gpu_of_data
+from gpunorm.embeddings.sctransform.residuals import ranks_among_top
 from gpunorm.matrix import Counts, RowMatrix, Rows, View, as_counts
 from gpunorm.matrix.checks.counts import check_counts
 from gpunorm.matrix.counts import spread_sample
@@ -31,142 +35,12 @@ from gpunorm.stats.regression import capped
 
 PEARSON, OF_LOGS = "pearson_residuals", ("seurat", "cell_ranger")
 FLAVORS = (*OF_LOGS, "seurat_v3", "seurat_v3_paper", PEARSON)
-
-
-# Dispersions, beside those of genes with like means (Satija et al. 2015; Zheng et al. 2017).
-
-
-# What stands for a mean of 0.
-TINY_MEAN = 1e-12
-
-
-@dataclass(frozen=True)
-class Cutoffs:
-    min_disp: float
-    max_disp: float
-    min_mean: float
-    max_mean: float
-
-    def admit(self, means: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        scores, in_range = np.nan_to_num(scores), (means > self.min_mean) & (means < self.max_mean)
-        return in_range & (scores > self.min_disp) & (scores < self.max_disp)
-
-
-def by_dispersion(
-    values: View, batches: Labels | None, choice: Cutoffs | int, n_bins: int | None, seen_only: bool
-) -> pd.DataFrame:
-    """With `n_bins`, Seurat's measure, for values without their log; otherwise Cell Ranger's.
-
-    `choice` is the limits, or the number of genes. `seen_only` gives genes without values no part.
-    """
-    try:
-        moments = gene_moments(values, batches)
-    except NotFiniteError:
-        raise NotFiniteError(
-            "The matrix has values that are NaN, or too large for log values. This flavor takes "
-            'those of normalize_total and log1p. For raw counts, use flavor="seurat_v3".'
-        ) from None
-    tables = [
-        _of_batch(means, variances, (means > 0) | (not seen_only), choice, n_bins)
-        for means, variances in zip(moments.means, moments.sample_variances, strict=True)
-    ]
-    if batches is None:
-        return tables[0]
-    by_gene = pd.concat(tables).drop(columns="mean_bin").groupby(level=0)
-    table, n_batches = by_gene.mean(), by_gene["highly_variable"].sum().to_numpy(np.int64)
-    means, scores = table["means"].to_numpy(), table["dispersions_norm"].to_numpy()
-    if isinstance(choice, Cutoffs):
-        table["dispersions_norm"] = np.where(np.isnan(scores), 0, scores)
-        table["highly_variable"] = choice.admit(means, scores)
-    else:
-        table["highly_variable"] = first_by(choice, -n_batches, -scores)
-    table["highly_variable_nbatches"] = n_batches
-    table["highly_variable_intersection"] = n_batches == len(tables)
-    return table
-
-
-def _of_batch(
-    means: np.ndarray,
-    variances: np.ndarray,
-    used: np.ndarray,
-    choice: Cutoffs | int,
-    n_bins: int | None,
-) -> pd.DataFrame:
-    """The genes that are not `used` get zeros."""
-    if not used.any():
-        raise InputError("A batch has no values above 0. Drop its cells.")
-    means = np.where(means == 0, TINY_MEAN, means)[used]
-    dispersions = variances[used] / means
-    bins: Any
-    if n_bins is None:
-        bins = np.unique([-np.inf, *np.percentile(means, np.arange(10, 101, 5)), np.inf])
-    else:
-        dispersions = np.log(np.where(dispersions > 0, dispersions, np.nan))
-        means, bins = np.log1p(means), n_bins
-    table = pd.DataFrame({"means": means, "dispersions": dispersions}, np.flatnonzero(used))
-    table["mean_bin"] = pd.cut(table["means"], bins).cat.rename_categories(str)
-    table["dispersions_norm"] = scores = _beside_like_genes(table, robust=n_bins is None)
-    if isinstance(choice, Cutoffs):
-        table["highly_variable"] = choice.admit(means, scores)
-    else:
-        table["highly_variable"] = _highest(scores, min(choice, len(scores)))
-    numbers = table.drop(columns="mean_bin").reindex(range(len(used)), fill_value=0)
-    return numbers.astype({"highly_variable": bool}).join(table["mean_bin"])[table.columns]
-
-
-def _beside_like_genes(table: pd.DataFrame, *, robust: bool) -> np.ndarray:
-    dispersions, bins = table["dispersions"], table["mean_bin"].cat.codes
-    if robust:
-        offsets = dispersions - dispersions.groupby(bins).transform("median")
-        return (offsets / offsets.abs().groupby(bins).transform("median")).to_numpy() * ndtri(0.75)
-    centres, spreads = (dispersions.groupby(bins).transform(name) for name in ("mean", "std"))
-    # A gene that is alone in its bin gets 1.
-    return (
-        ((dispersions - centres) / spreads).where(spreads.notna(), dispersions / centres).to_numpy()
-    )
-
-
-def _highest(scores: np.ndarray, n_top: int) -> np.ndarray:
-    """With all that tie for the last place."""
-    known = np.sort(scores[~np.isnan(scores)])
-    if n_top > len(known):
-        warn(f"`n_top_genes` is {n_top:,}, but only {len(known):,} genes have a dispersion.")
-    return (
-        scores >= known[max(len(known) - n_top, 0)] if len(known) else np.zeros(len(scores), bool)
-    )
-
-
-def without_log(view: View, base: float | None) -> View:
-    if not isinstance(view.transform, SparseTransform):
-        view = stored(as_matrix(view.compute(), view.device))
-    multiplier = 1.0 if base is None else float(np.log(base))
-    return View.sparse(view.matrix, _WithoutLog, view.transform, multiplier, per_cell=view.per_cell)
-
-
-@dataclass(frozen=True)
-class _WithoutLog(SparseTransform):
-    logs: SparseTransform
-    multiplier: float
-
-    def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
-        device, logs = rows.device, self.logs.rewritten(rows, per_cell, out.dtype).values
-        most = device.tile_bytes() // 16
-        device.map(
-            lambda part: self._undo(device.xp, logs[part], out[part]), slices_of(len(out), most)
-        )
-
-    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
-        replace(self.logs, genes=self.genes, columns=self.columns).fill(rows, per_cell, out)
-        self._undo(rows.device.xp, out, out)
-
-    def _undo(self, xp: Any, logs: Array, out: Array) -> None:
-        with np.errstate(over="ignore"):  # the caller says what that means
-            xp.expm1(logs if self.multiplier == 1 else logs * self.multiplier, out=out)
-
-
-DEFAULT_CUTOFFS = Cutoffs(0.5, np.inf, 0.0125, 3)
 BATCH_COLUMNS = ["highly_variable_nbatches", "highly_variable_intersection"]
 N_TOP_GENES = 2000
+# This stands for a mean of 0.
+TINY_MEAN = 1e-12
+# With fewer genes in its span, the library's loess can end the process.
+FEWEST_GENES_IN_SPAN = 4
 
 
 @on_gpu_of_data
@@ -250,7 +124,10 @@ def highly_variable_genes(
     50
     """
     slot, adata = Slot(layer), to_change(adata, inplace=inplace)
-    X, batches = slot.get(adata), _batches(adata, batch_key)
+    X = slot.get(adata)
+    # As an array, so that the batches are in the order of their sorted labels.
+    labels = None if batch_key is None else np.asarray(cell_option(adata, batch_key, "batch_key"))
+    batches = as_batches(labels, adata.n_obs, "batch_key")
     n_top = None if n_top_genes is None else as_count(n_top_genes, "n_top_genes")
     if flavor is not None:
         require_choice(flavor, FLAVORS, "flavor")
@@ -268,11 +145,8 @@ def highly_variable_genes(
                 f"The flavor {PEARSON!r}, the default for raw counts, needs `n_top_genes`. For "
                 "scanpy's default flavor, call normalize_total and log1p first."
             )
-        counts, chunksize = (
-            pearson_counts(X, check_values, device),
-            as_count(chunksize, "chunksize"),
-        )
-        table = by_residuals(counts, batches, n_top, theta, clip, chunksize)
+        counts = pearson_counts(X, check_values, device)
+        table = by_residuals(counts, batches, n_top, theta, clip, as_count(chunksize, "chunksize"))
     elif flavor in OF_LOGS:
         base = adata.uns.get("log1p", {}).get("base") if method is None else None
         if method is None:
@@ -280,23 +154,16 @@ def highly_variable_genes(
         else:
             values = log_values(adata, counts_of(adata, layer, device), method, None, None, {})[1]
         choice = _choice(n_top, Cutoffs(min_disp, max_disp, min_mean, max_mean))
-        table = by_dispersion(
-            without_log(values, base) if flavor == "seurat" else values,
-            None if batch_key is None else batches,
-            choice,
-            as_count(n_bins, "n_bins") if flavor == "seurat" else None,
-            batch_key is not None or bool(filter_unexpressed_genes),
-        )
+        bins = as_count(n_bins, "n_bins") if flavor == "seurat" else None
+        values = without_log(values, base) if flavor == "seurat" else values
+        seen_only = batch_key is not None or bool(filter_unexpressed_genes)
+        table = by_dispersion(values, None if labels is None else batches, choice, bins, seen_only)
     else:
         matrix, span = as_matrix(X, device), as_number(span, "span", zero=False)
-        if (
-            check_values
-            and ((sample := spread_sample(matrix).data) != np.abs(sample.round())).any()
-        ):
+        if check_values and ((some := spread_sample(matrix).data) != np.abs(some.round())).any():
             warn(f"`flavor={flavor!r}` expects raw count data, but non-integers were found.")
-        table = by_standardized_variance(
-            stored(matrix), batches, n_top or N_TOP_GENES, span, batches_first="paper" in flavor
-        )
+        n_top, as_paper = n_top or N_TOP_GENES, flavor == "seurat_v3_paper"
+        table = by_standardized_variance(stored(matrix), batches, n_top, span, as_paper)
 
     table.index = adata.var_names
     if batch_key is None:
@@ -308,50 +175,158 @@ def highly_variable_genes(
         return table[chosen] if subset else table
     for name in table.columns.drop("mean_bin", errors="ignore"):
         adata.var[name] = table[name].to_numpy(np.float32 if name == "dispersions_norm" else None)
-    adata.uns["hvg"] = {"flavor": flavor} | (
-        {"computed_on": slot.name} if flavor == PEARSON else {}
-    )
+    adata.uns["hvg"] = {"flavor": flavor}
+    if flavor == PEARSON:
+        adata.uns["hvg"]["computed_on"] = slot.name
     if subset:
         keep(adata, "genes", chosen, device)
     return None
 
 
-def _batches(adata: AnnData, batch_key: Any) -> Labels:
-    """In the order of their sorted labels."""
-    labels = None if batch_key is None else np.asarray(cell_option(adata, batch_key, "batch_key"))
-    return as_batches(labels, adata.n_obs, "batch_key")
-
-
 def _holds_counts(matrix: RowMatrix, marked_as_logs: bool) -> bool:
+    check = partial(check_counts, marked_as_logs=marked_as_logs)
     try:
-        as_counts(
-            spread_sample(matrix), "cpu", partial(check_counts, marked_as_logs=marked_as_logs)
-        )
+        as_counts(spread_sample(matrix), "cpu", check)
     except NotCountsError:
         return False
     return True
+
+
+@dataclass(frozen=True)
+class Cutoffs:
+    min_disp: float = 0.5
+    max_disp: float = np.inf
+    min_mean: float = 0.0125
+    max_mean: float = 3
+
+    def admit(self, means: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        scores, in_range = np.nan_to_num(scores), (means > self.min_mean) & (means < self.max_mean)
+        return in_range & (scores > self.min_disp) & (scores < self.max_disp)
 
 
 def _choice(n_top: int | None, cutoffs: Cutoffs) -> Cutoffs | int:
     for name, value in vars(cutoffs).items():
         if not isinstance(value, Real):
             raise InputError(f"`{name}` must be a number, not {value!r}.")
-    if n_top is not None and cutoffs != DEFAULT_CUTOFFS:
+    if n_top is not None and cutoffs != Cutoffs():
         warn("If you pass `n_top_genes`, all cutoffs are ignored.")
     return cutoffs if n_top is None else n_top
 
 
-# The variance of counts that are standardized by a trend, and clipped (Stuart et al. 2019).
+def by_dispersion(
+    values: View, batches: Labels | None, choice: Cutoffs | int, n_bins: int | None, seen_only: bool
+) -> pd.DataFrame:
+    """Dispersions beside those of genes with like means (Satija et al. 2015; Zheng et al. 2017).
+
+    With `n_bins` it is Seurat's measure, for values without their log, and otherwise Cell Ranger's.
+    `choice` is the limits, or the number of genes. `seen_only` gives genes without values no part.
+    """
+    try:
+        moments = gene_moments(values, batches)
+    except NotFiniteError:
+        raise NotFiniteError(
+            "The matrix has values that are NaN, or too large for log values. This flavor takes "
+            'those of normalize_total and log1p. For raw counts, use flavor="seurat_v3".'
+        ) from None
+    tables = [
+        _of_batch(means, variances, (means > 0) | (not seen_only), choice, n_bins)
+        for means, variances in zip(moments.means, moments.sample_variances, strict=True)
+    ]
+    if batches is None:
+        return tables[0]
+    by_gene = pd.concat(tables).drop(columns="mean_bin").groupby(level=0)
+    table, n_batches = by_gene.mean(), by_gene["highly_variable"].sum().to_numpy(np.int64)
+    means, scores = table["means"].to_numpy(), table["dispersions_norm"].to_numpy()
+    if isinstance(choice, Cutoffs):
+        table["dispersions_norm"] = np.where(np.isnan(scores), 0, scores)
+        table["highly_variable"] = choice.admit(means, scores)
+    else:
+        table["highly_variable"] = first_by(choice, -n_batches, -scores)
+    table["highly_variable_nbatches"] = n_batches
+    table["highly_variable_intersection"] = n_batches == len(tables)
+    return table
 
 
-# With fewer genes in its span, the library's loess can end the process.
-FEWEST_GENES_IN_SPAN = 4
+def _of_batch(
+    means: np.ndarray,
+    variances: np.ndarray,
+    used: np.ndarray,
+    choice: Cutoffs | int,
+    n_bins: int | None,
+) -> pd.DataFrame:
+    """One batch's table of dispersions. The genes that are not `used` get zeros."""
+    if not used.any():
+        raise InputError("A batch has no values above 0. Drop its cells.")
+    means = np.where(means == 0, TINY_MEAN, means)[used]
+    dispersions = variances[used] / means
+    bins: Any
+    if n_bins is None:
+        bins = np.unique([-np.inf, *np.percentile(means, np.arange(10, 101, 5)), np.inf])
+    else:
+        dispersions = np.log(np.where(dispersions > 0, dispersions, np.nan))
+        means, bins = np.log1p(means), n_bins
+    table = pd.DataFrame({"means": means, "dispersions": dispersions}, np.flatnonzero(used))
+    table["mean_bin"] = pd.cut(table["means"], bins).cat.rename_categories(str)
+    table["dispersions_norm"] = scores = _beside_like_genes(table, robust=n_bins is None)
+    if isinstance(choice, Cutoffs):
+        table["highly_variable"] = choice.admit(means, scores)
+    else:
+        table["highly_variable"] = _highest(scores, min(choice, len(scores)))
+    numbers = table.drop(columns="mean_bin").reindex(range(len(used)), fill_value=0)
+    return numbers.astype({"highly_variable": bool}).join(table["mean_bin"])[table.columns]
+
+
+def _beside_like_genes(table: pd.DataFrame, *, robust: bool) -> np.ndarray:
+    dispersions, bins = table["dispersions"], table["mean_bin"].cat.codes
+    if robust:
+        offsets = dispersions - dispersions.groupby(bins).transform("median")
+        return (offsets / offsets.abs().groupby(bins).transform("median")).to_numpy() * ndtri(0.75)
+    centres, spreads = (dispersions.groupby(bins).transform(name) for name in ("mean", "std"))
+    alone = dispersions / centres  # a gene that is alone in its bin gets 1
+    return ((dispersions - centres) / spreads).where(spreads.notna(), alone).to_numpy()
+
+
+def _highest(scores: np.ndarray, n_top: int) -> np.ndarray:
+    """The mask of the `n_top` highest scores, with all that tie for the last place."""
+    known = np.sort(scores[~np.isnan(scores)])
+    if n_top > len(known):
+        warn(f"`n_top_genes` is {n_top:,}, but only {len(known):,} genes have a dispersion.")
+    return scores >= known[-n_top:].min(initial=np.inf)
+
+
+def without_log(view: View, base: float | None) -> View:
+    if not isinstance(view.transform, SparseTransform):
+        view = stored(as_matrix(view.compute(), view.device))
+    multiplier = 1.0 if base is None else float(np.log(base))
+    return View.sparse(view.matrix, _WithoutLog, view.transform, multiplier, per_cell=view.per_cell)
+
+
+@dataclass(frozen=True)
+class _WithoutLog(SparseTransform):
+    logs: SparseTransform
+    multiplier: float
+
+    def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        device, logs = rows.device, self.logs.rewritten(rows, per_cell, out.dtype).values
+        parts = slices_of(len(out), device.tile_bytes() // 16)
+        device.map(lambda part: self._undo(device.xp, logs[part], out[part]), parts)
+
+    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        replace(self.logs, genes=self.genes, columns=self.columns).fill(rows, per_cell, out)
+        self._undo(rows.device.xp, out, out)
+
+    def _undo(self, xp: Any, logs: Array, out: Array) -> None:
+        with np.errstate(over="ignore"):  # the caller says what that means
+            xp.expm1(logs if self.multiplier == 1 else logs * self.multiplier, out=out)
 
 
 def by_standardized_variance(
-    counts: View, batches: Labels, n_top: int, span: float, *, batches_first: bool
+    counts: View, batches: Labels, n_top: int, span: float, batches_first: bool
 ) -> pd.DataFrame:
-    """`batches_first` ranks by the number of batches that choose a gene, as the paper does."""
+    """The variances of counts that are standardized by a trend and clipped (Stuart et al. 2019).
+
+    `batches_first` ranks by the number of batches that choose a gene, as the paper does.
+    """
     found = gene_moments(counts, batches)
     n_cells, means, variances = found.n_cells, found.means, found.sample_variances
     names = batches.names.tolist() if len(batches.names) > 1 else [None]
@@ -366,16 +341,15 @@ def by_standardized_variance(
     keys = (-n_batches, ranks) if batches_first else (ranks, -n_batches)
     mean = (n_cells * means).sum(axis=0) / n_cells.sum()
     spread = (n_cells * (found.variances + (means - mean) ** 2)).sum(axis=0)
-    return pd.DataFrame(
-        {
-            "highly_variable": first_by(n_top, *keys),
-            "highly_variable_rank": ranks,
-            "means": mean,
-            "variances": spread / (n_cells.sum() - 1),
-            "variances_norm": standardized.mean(axis=0),
-            "highly_variable_nbatches": n_batches,
-        }
-    )
+    columns = {
+        "highly_variable": first_by(n_top, *keys),
+        "highly_variable_rank": ranks,
+        "means": mean,
+        "variances": spread / (n_cells.sum() - 1),
+        "variances_norm": standardized.mean(axis=0),
+        "highly_variable_nbatches": n_batches,
+    }
+    return pd.DataFrame(columns)
 
 
 def _trend(means: np.ndarray, variances: np.ndarray, batch: object, span: float) -> np.ndarray:
@@ -398,41 +372,25 @@ def _trend(means: np.ndarray, variances: np.ndarray, batch: object, span: float)
     return expected
 
 
-# The variance of Pearson residuals (Lause, Berens and Kobak 2021).
-
-
 def by_residuals(
     counts: Counts, batches: Labels, n_top: int, theta: float, clip: float | None, chunksize: int
 ) -> pd.DataFrame:
+    """The variances of Pearson residuals (Lause, Berens and Kobak 2021)."""
     n_in_first = int(np.count_nonzero(batches.codes == 0))
     residuals = fit_pearson(counts, theta, clip, n_in_first, batches.codes)
     moments = gene_moments(stored(counts))
     variances = gene_moments(residuals, batches, chunksize * counts.n_cells).variances
     n_batches, ranks = ranks_among_top(variances, n_top)
-    return pd.DataFrame(
-        {
-            "means": moments.means[0],
-            "variances": moments.sample_variances[0],
-            "residual_variances": variances.mean(axis=0),
-            "highly_variable_rank": ranks,
-            "highly_variable_nbatches": n_batches,
-            "highly_variable_intersection": n_batches == len(variances),
-            "highly_variable": first_by(n_top, -n_batches, ranks),
-        }
-    )
-
-
-# Joins the batches' rankings of the genes.
-
-
-def ranks_among_top(variances: np.ndarray, n_top: int) -> tuple[np.ndarray, np.ndarray]:
-    """From batches x genes: in how many a gene is among the top, and its median rank in those."""
-    ranks = np.argsort(np.argsort(-variances, kind="stable"))
-    n_batches = (ranks < n_top).sum(axis=0)
-    median_ranks = np.full(ranks.shape[1], np.nan, np.float32)
-    among_top = np.where(ranks < n_top, ranks, np.nan)
-    median_ranks[n_batches > 0] = np.nanmedian(among_top[:, n_batches > 0], axis=0)
-    return n_batches, median_ranks
+    columns = {
+        "means": moments.means[0],
+        "variances": moments.sample_variances[0],
+        "residual_variances": variances.mean(axis=0),
+        "highly_variable_rank": ranks,
+        "highly_variable_nbatches": n_batches,
+        "highly_variable_intersection": n_batches == len(variances),
+        "highly_variable": first_by(n_top, -n_batches, ranks),
+    }
+    return pd.DataFrame(columns)
 
 
 def first_by(n_top: int, *keys: np.ndarray) -> np.ndarray:

@@ -13,27 +13,17 @@ from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.base.options import Seed, as_count, as_gene_mask, as_number
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.embeddings.residuals import fit_null_model, principal_components
-from gpunorm.matrix import Counts, Matrix, View, as_counts
+from gpunorm.matrix import Counts, Matrix, View, as_counts, scaling
 from gpunorm.matrix.checks.counts import Survey, check_signs
 from gpunorm.matrix.rows import FRACTIONAL
-from gpunorm.matrix.scaling import (
-    as_values,
-    is_in_memory,
-    logged,
-    rescaled,
-    row_sums,
-    totals_without_dominant_genes,
-)
 from gpunorm.pp.dropins.pca import chosen_mask
 from gpunorm.pp.options import gene_option
 from gpunorm.pp.reading import Slot, to_change
-from gpunorm.pp.writing import check_key
+from gpunorm.pp.writing import check_key, write_pca
 from gpunorm.stats.pca.components import N_COMPS
 
 DEFAULT_CHUNK_SIZE = 6000
-
-
-# scanpy's `normalize_total` and `log1p`.
+KEY = "pearson_residuals_normalization"
 
 
 @on_gpu_of_data
@@ -87,17 +77,18 @@ def normalize_total(
         check_key(key_added)
     slot, adata = Slot(layer, obsm), to_change(adata, inplace=inplace, copy=copy)
     X = slot.get(adata)
-    values = as_values(X, device, copy=not inplace or slot.is_shared(adata), integers_as=np.float32)
+    must_copy = not inplace or slot.is_shared(adata)
+    values = scaling.as_values(X, device, copy=must_copy, integers_as=np.float32)
     if exclude_highly_expressed:
-        totals = totals_without_dominant_genes(X, values, max_fraction, device)
+        totals = scaling.totals_without_dominant_genes(X, values, max_fraction, device)
     else:
-        totals = row_sums(values)
+        totals = scaling.row_sums(values)
     if target_sum is None:
         target_sum = float(np.median(totals[totals > 0])) if (totals > 0).any() else 1.0
     factors = totals / target_sum
     if n_empty := np.count_nonzero(totals == 0):
         warn(f"Some cells have zero counts: {n_empty:,} of {len(totals):,}. They are not scaled.")
-    normalized = rescaled(values, 1 / np.where(factors == 0, 1, factors))
+    normalized = scaling.rescaled(values, 1 / np.where(factors == 0, 1, factors))
     factors = factors.astype(normalized.dtype)
     if not inplace:
         return {"X": normalized, "norm_factor": factors}
@@ -152,9 +143,9 @@ def log1p(
         chunk_size = DEFAULT_CHUNK_SIZE
 
     def log_of(X: Matrix, copy: bool) -> Matrix:
-        values = as_values(X, device, copy=copy, integers_as=np.float64, by_row=False)
+        values = scaling.as_values(X, device, copy=copy, integers_as=np.float64, by_row=False)
         values.source.most_cells = chunk_size
-        return logged(values, 1.0 if base is None else 1 / math.log(base))
+        return scaling.logged(values, 1.0 if base is None else 1 / math.log(base))
 
     if not isinstance(data, AnnData):
         if chunk_size is not None or layer is not None or obsm is not None:
@@ -167,12 +158,6 @@ def log1p(
     slot.set(adata, log_of(X, slot.is_shared(adata)))
     adata.uns["log1p"] = {"base": base}
     return adata if copy else None
-
-
-# scanpy's `normalize_pearson_residuals` and `normalize_pearson_residuals_pca`.
-
-
-KEY = "pearson_residuals_normalization"
 
 
 @on_gpu_of_data
@@ -299,48 +284,33 @@ def normalize_pearson_residuals_pca(
     settings = {"theta": theta, "clip": clip, "computed_on": Slot().name}
     home = counts.source.home
     if inplace:
-        target, loadings = adata, np.zeros((adata.n_vars, len(pca.variance)))
-        loadings[mask] = pca.loadings
-        if is_in_memory(X, home):
+        target, columns = adata, np.flatnonzero(mask)
+        if scaling.is_in_memory(X, home):
             residuals = home.to_host(fit.compute())
             settings["pearson_residuals_df"] = pd.DataFrame(residuals, cells, genes, copy=False)
     else:
         obs, var = pd.DataFrame(index=cells), pd.DataFrame(index=genes)
-        target, loadings = AnnData(fit.compute(), obs=obs, var=var), pca.loadings
-    target.obsm["X_pca"], target.varm["PCs"] = pca.scores.astype(np.float32), loadings
-    target.uns["pca"] = {
-        # scanpy records its PCA of the residuals, whose genes are chosen already.
-        "params": {"zero_center": True, "use_highly_variable": False, "mask_var": None},
-        "variance": pca.variance,
-        "variance_ratio": pca.variance_ratio,
-    }
+        target, columns = AnnData(fit.compute(), obs=obs, var=var), np.arange(len(genes))
+    write_pca(target, pca, columns)  # without a mask, as scanpy's has its genes chosen already
     target.uns[KEY] = settings
     return None if inplace else target
 
 
-# scanpy's model for Pearson residuals (Lause, Berens and Kobak 2021), in terms of ours.
-
-
 def pearson_counts(X: Matrix, check_values: bool, device: DeviceLike) -> Counts:
-    """As in scanpy, fractional values of any kind get a warning at most."""
+    """Opens counts as scanpy does, where fractional values of any kind get a warning at most."""
 
     def check(counts: Counts, survey: Survey) -> None:
         check_signs(counts, survey)
-        warn_of_fractions(survey, check_values)
+        if check_values and survey.found & FRACTIONAL:
+            warn("Pearson residuals expect raw count data, but non-integers were found.")
 
     return as_counts(X, device, check=check)
-
-
-def warn_of_fractions(survey: Survey, check_values: bool) -> None:
-    if check_values and survey.found & FRACTIONAL:
-        warn("Pearson residuals expect raw count data, but non-integers were found.")
 
 
 def fit_pearson(
     counts: Counts, theta: float, clip: float | None, n_cells: int, batch: Any = None
 ) -> View:
-    """Without `clip`, residuals are clipped at the root of `n_cells`."""
+    """scanpy's Pearson residuals, which without `clip` are clipped at the root of `n_cells`."""
     clip = math.sqrt(n_cells) if clip is None else clip
-    return fit_null_model(
-        counts, family="negative_binomial", kind="pearson", theta=theta, clip=clip, batch=batch
-    )
+    options: dict[str, Any] = {"theta": theta, "clip": clip, "batch": batch}
+    return fit_null_model(counts, family="negative_binomial", kind="pearson", **options)

@@ -1,6 +1,7 @@
 """scanpy's `pca`."""
 
 import warnings
+from dataclasses import replace
 from types import EllipsisType
 from typing import Any
 
@@ -16,7 +17,7 @@ from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.subset import restricted_view
 from gpunorm.pp.options import gene_option
 from gpunorm.pp.reading import Slot, to_change
-from gpunorm.pp.writing import check_embedding_key, for_all_genes
+from gpunorm.pp.writing import check_embedding_key, write_pca
 from gpunorm.stats.pca.components import components_of
 
 SOLVERS = ("arpack", "auto", "covariance_eigh", "full", "lobpcg", "randomized", "tsqr")
@@ -105,32 +106,19 @@ def pca(
 
     view = stored(as_matrix(X, device))
     n_genes = view.shape[1]
-    genes = np.flatnonzero(
-        as_gene_mask(range(n_genes) if mask is None else mask, n_genes, "mask_var")
-    )
+    mask = None if mask is None else as_gene_mask(mask, n_genes, "mask_var").copy()
+    genes = np.arange(n_genes) if mask is None else np.flatnonzero(mask)
     view = restricted_view(view.taking(genes), genes)
     found = components_of(view, n_comps, as_generator(random_state), zero_center)
-    scores = found.scores.astype(dtype, copy=False)
+    found = replace(found, scores=found.scores.astype(dtype, copy=False))
     if not isinstance(data, AnnData):
         more = found.loadings.T, found.variance_ratio, found.variance
-        return (scores, *more) if return_info else scores
+        return (found.scores, *more) if return_info else found.scores
 
-    by_column = isinstance(mask_var, str) and mask_var == "highly_variable"
-    parameters: dict[str, Any] = {"zero_center": zero_center, "use_highly_variable": by_column}
-    as_mask = None if mask is None else as_gene_mask(genes, n_genes)
-    parameters |= {"mask_var": mask_var if isinstance(mask_var, str) else as_mask}
-    parameters |= {name: key for name, key in (("layer", layer), ("obsm", obsm)) if key is not None}
-    summary = {
-        "params": parameters,
-        "variance": found.variance,
-        "variance_ratio": found.variance_ratio,
-    }
-    adata.obsm[key_added or "X_pca"] = scores
-    if obsm is None:
-        adata.varm[key_added or "PCs"] = for_all_genes(found.loadings, genes, n_genes)
-    adata.uns[key_added or "pca"] = summary | (
-        {} if obsm is None else {"components": found.loadings}
-    )
+    noted = {name: key for name, key in (("layer", layer), ("obsm", obsm)) if key is not None}
+    mask_var = mask_var if isinstance(mask_var, str) else mask
+    used = genes if obsm is None else None
+    write_pca(adata, found, used, mask_var, key_added, zero_center=zero_center, **noted)
     return adata if copy else None
 
 

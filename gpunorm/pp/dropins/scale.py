@@ -73,9 +73,8 @@ def scale(
     result = standardized(view, limit, centre=zero_center, cells=cells)
     slot.set(adata, result.values.compute())
     if obsm is None:
-        which = (
-            f" of {mask_obs}" if isinstance(mask_obs, str) else " with mask" * (cells is not None)
-        )
+        which = "" if cells is None else " with mask"
+        which = f" of {mask_obs}" if isinstance(mask_obs, str) else which
         adata.var[f"mean{which}"], adata.var[f"std{which}"] = result.means, result.deviations
     return adata if copy else None
 
