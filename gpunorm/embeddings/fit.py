@@ -42,8 +42,10 @@ class StoredFit(ABC):
     kind: ClassVar[str]
     #: The names of the fitted matrix's genes, if it came from an AnnData.
     gene_names: np.ndarray | None = field(default=None, kw_only=True, repr=False)
-    #: Their `var["gene_ids"]`, if it had those.
+    #: Their ids, if `var` had a column of them.
     gene_ids: np.ndarray | None = field(default=None, kw_only=True, repr=False)
+    #: Their symbols, if it had a column of those.
+    gene_symbols: np.ndarray | None = field(default=None, kw_only=True, repr=False)
     #: The column of `obs` that held the batches.
     batch_column: str | None = field(default=None, kw_only=True, repr=False)
 

@@ -177,7 +177,7 @@ def _check_gene_arrays(fit: Any) -> None:
         model = fit.model
     except InputError:  # it places no new cells
         return
-    arrays = [fit.gene_names, fit.gene_ids, model.columns, model.genes_in_totals]
+    arrays = [fit.gene_names, fit.gene_ids, fit.gene_symbols, model.columns, model.genes_in_totals]
     arrays.append(model.sizes and model.sizes.gene_shares)
     if len({len(each) for each in arrays if each is not None}) > 1:
         raise ValueError("its arrays differ in their numbers of genes")

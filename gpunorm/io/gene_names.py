@@ -73,6 +73,14 @@ def gene_list(var: pd.DataFrame) -> GeneList:
     return GeneList(labels, names, [VERSION.sub("", each) for each in ids], _species(ids))
 
 
+def other_names(var: pd.DataFrame) -> dict[str, np.ndarray]:
+    """The table's columns of ids and of symbols, if it has them, under their usual names."""
+    patterns = {"gene_ids": ID_COLUMNS, "gene_symbols": SURE_SYMBOL_COLUMNS}
+    return {
+        n: np.array(found, object) for n, each in patterns.items() if (found := _column(var, each))
+    }
+
+
 def _column(var: pd.DataFrame, pattern: str) -> list[str] | None:
     for name, column in var.items():
         if re.fullmatch(pattern, str(name), re.IGNORECASE):

@@ -11,18 +11,16 @@ from gpunorm.base.options import as_count
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.embeddings.fit import NewCells, StoredFit, neighbour_vote
 from gpunorm.embeddings.store import load_fit, score_checksums, stored_key
+from gpunorm.io.gene_names import places_among
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
-from gpunorm.pp.options import cell_option, covariates_named, gene_column, gene_names
+from gpunorm.pp.options import cell_option, covariates_named, gene_names, loaded
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.writing import check_embedding_key, record
 from gpunorm.stats.fit import cell_sizes
 
 LEAST_SHARED = 0.5
-#: Where a table may keep other names of its genes: ours and scanpy's, and CELLxGENE's.
-OTHER_NAMES = ("gene_ids", "gene_symbols", "feature_name")
-MISSING_NAMES = ("", "nan", "None", "<NA>", "NA")
 
 
 @on_gpu_of_data
@@ -163,17 +161,13 @@ def _labels_of(reference: Any, labels: Any) -> pd.Categorical:
 
 
 def _matched(query: AnnData, counts: Counts, fit: StoredFit) -> np.ndarray:
-    """For each of the query's genes, its column in the fitted matrix; -1 if either leaves it out.
-
-    Of the names and ids that both sides have, those that match the most used genes are taken.
-    """
-    ours = [gene_column(query, name, name) for name in OTHER_NAMES if name in query.var]
-    used, found = fit.model.columns >= 0, []
-    for theirs in [each for each in (fit.gene_ids, fit.gene_names) if each is not None]:
-        for own in *ours, gene_names(query):
-            places = _places(own, among=theirs)
-            found.append(np.where(counts.genes & fit.model.genes_in_totals[places], places, -1))
-    places = max(found, key=lambda places: used[places[places >= 0]].sum())
+    """For each of the query's genes, its column in the fit; or -1 if either leaves it out."""
+    others = {"gene_ids": fit.gene_ids, "gene_symbols": fit.gene_symbols}
+    fitted = pd.DataFrame(
+        {n: each for n, each in others.items() if each is not None}, fit.gene_names
+    )
+    places, used = places_among(loaded(query.var), fitted), fit.model.columns >= 0
+    places = np.where(counts.genes & fit.model.genes_in_totals[places], places, -1)
     if (n_shared := used[places[places >= 0]].sum()) < LEAST_SHARED * used.sum():
         raise InputError(
             f"The query has only {n_shared:,} of the {used.sum():,} genes that the reference's "
@@ -182,17 +176,3 @@ def _matched(query: AnnData, counts: Counts, fit: StoredFit) -> np.ndarray:
             "or embed the reference on the genes that both have."
         )
     return places
-
-
-def _places(names: Any, among: Any) -> np.ndarray:
-    """-1 for a name that is not there, or is missing."""
-    own = _numbered(names)
-    is_missing = own.get_level_values(0).isin(MISSING_NAMES)
-    return np.where(is_missing, -1, _numbered(among).get_indexer(own))
-
-
-def _numbered(names: Any) -> pd.MultiIndex:
-    """A repeated name is matched in order, and only to as many repeats: else any could be meant."""
-    names = pd.Series(np.asarray(names, object).astype(str))
-    alike = names.groupby(names)
-    return pd.MultiIndex.from_arrays([names, alike.cumcount(), alike.transform("size")])

@@ -254,3 +254,8 @@ def names_of(table: Any) -> pd.Index:
 
 def in_memory(table: Any) -> pd.DataFrame:
     return table if isinstance(table, pd.DataFrame) else table.to_memory()
+
+
+def loaded(table: Any) -> pd.DataFrame:
+    """A copy of `obs` or `var` in memory, with its names."""
+    return in_memory(table).set_axis(names_of(table)).copy()

@@ -20,7 +20,7 @@ from gpunorm.io.study import MEASURED
 from gpunorm.matrix import View
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.subset import Subset
-from gpunorm.pp.options import gene_option, in_memory, is_list_of_names, names_of
+from gpunorm.pp.options import gene_option, is_list_of_names, loaded
 from gpunorm.pp.reading import RAW, refuse_backed_view
 from gpunorm.pp.writing import fit_keys, remove_key
 
@@ -76,7 +76,7 @@ def raw_counts(adata: AnnData, layer: Any) -> tuple[AnnData, str]:
     """An AnnData of raw's genes, with what `var` says of them; and its layer that is `raw.X`."""
     raw = raw_of(adata, layer)
     refuse_backed_view(adata)
-    var, own = _loaded(raw.var), _loaded(adata.var)
+    var, own = loaded(raw.var), loaded(adata.var)
     # Genes that were chosen before `raw` was set are not the present choice.
     var = var.drop(columns=[n for n in var if str(n).startswith("highly_") and n not in own])
     places = _places(own, var)
@@ -90,11 +90,7 @@ def raw_counts(adata: AnnData, layer: Any) -> tuple[AnnData, str]:
         elif name not in var or len(own) == len(var):  # such as feature types and concentrations
             var[name] = column.reindex(range(len(var))).array
     uns = {name: adata.uns[name] for name in ["gpunorm"] if name in adata.uns}
-    return AnnData(obs=_loaded(adata.obs), var=var, uns=uns, layers={RAW: raw.X}), RAW
-
-
-def _loaded(table: Any) -> pd.DataFrame:
-    return in_memory(table).set_axis(names_of(table)).copy()
+    return AnnData(obs=loaded(adata.obs), var=var, uns=uns, layers={RAW: raw.X}), RAW
 
 
 def _places(var: pd.DataFrame, of_raw: pd.DataFrame) -> np.ndarray:
@@ -103,7 +99,7 @@ def _places(var: pd.DataFrame, of_raw: pd.DataFrame) -> np.ndarray:
 
 def places_in_raw(adata: AnnData) -> np.ndarray:
     """For each gene of `X`, its column in `raw.X`. Warns of those that have none, and -1."""
-    own, raw = _loaded(adata.var), _loaded(adata.raw.var)
+    own, raw = loaded(adata.var), loaded(adata.raw.var)
     places = _places(own, raw)
     if (places < 0).all():
         raise InputError(

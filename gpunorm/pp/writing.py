@@ -18,7 +18,8 @@ from gpunorm.base.anndata_internals import remove_entry
 from gpunorm.base.errors import InputError
 from gpunorm.embeddings.fit import PCAFit, StoredFit
 from gpunorm.embeddings.store import as_arrays, score_checksums
-from gpunorm.pp.options import gene_column, gene_names
+from gpunorm.io.gene_names import other_names
+from gpunorm.pp.options import gene_names, loaded
 from gpunorm.pp.reading import OpenedLayer
 from gpunorm.stats.fit import Fit
 from gpunorm.stats.pca.components import Components
@@ -145,8 +146,7 @@ def store_model(adata: AnnData, result: StoredFit, key: str, batch: Any = None) 
     `batch` is kept if it names a column, under which new cells' batches are then looked for.
     """
     names: dict[str, Any] = {"gene_names": gene_names(adata).to_numpy(object)}
-    if "gene_ids" in adata.var:
-        names["gene_ids"] = gene_column(adata, "gene_ids", "gene_ids").to_numpy(object)
+    names |= other_names(loaded(adata.var))
     column = batch if isinstance(batch, str) else None
     stored = as_arrays(replace(result, batch_column=column, **names))
     stored["score_checksums"] = score_checksums(stored.pop("scores"))

@@ -131,6 +131,17 @@ def test_genes_are_matched_by_whichever_names_both_have():
     np.testing.assert_allclose(placed(query, reference), reference.obsm["X_fit"], atol=1e-4)
 
 
+def test_symbols_and_versioned_ids_are_found_in_a_reference_from_cellxgene():
+    reference, by_symbol, by_id = simulated(), simulated(), simulated()
+    reference.var["feature_name"] = reference.var_names
+    reference.var_names = [f"ENSG{number:011}" for number in range(120)]
+    by_id.var_names = reference.var_names + ".4"
+    reference = embedded("embed", reference)
+    for query in by_symbol, by_id:
+        scores = placed(query[:, ::-1], reference)
+        np.testing.assert_allclose(scores, reference.obsm["X_fit"], atol=1e-4)
+
+
 def test_mistakes():
     reference, query = embedded("log, all"), simulated()
     for given, against, message in [
