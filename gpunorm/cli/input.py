@@ -119,6 +119,9 @@ def _filtered(source: Input, arguments: argparse.Namespace, device: Device) -> I
     kept = [f"{mask.sum():,} of {len(mask):,}" for mask in (cells, genes)]
     print(f"  kept {kept[0]} cells, and {kept[1]} genes")
     dropped = Dropped(work.obs[~cells], totals[~cells], int((~genes).sum()))
+    record(source.adata, "filter", {name: getattr(arguments, name) for name in LIMITS})
+    if cells.all() and genes.all():
+        return replace(source, dropped=dropped)
     is_copied = source.is_partial and not getattr(arguments, "results_only", True)
     adata = with_all_that_follows_axes(source) if is_copied else source.adata
     in_x = genes if work.var_names.equals(adata.var_names) else np.ones(adata.n_vars, bool)
@@ -129,7 +132,6 @@ def _filtered(source: Input, arguments: argparse.Namespace, device: Device) -> I
         for path, value in elements_of(adata).items()
         if path not in ("raw", "raw/varm", *MAPPINGS, "uns/gpunorm", "uns/log1p")
     }
-    record(adata, "filter", {name: getattr(arguments, name) for name in LIMITS})
     return replace(source, adata=adata, dropped=dropped, filtered=filtered)
 
 

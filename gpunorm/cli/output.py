@@ -127,7 +127,7 @@ class Job:
                 print(f"  with the input's {_in_python(old)} in {_in_python(new)}")
 
     def _carry_back(self, places: np.ndarray) -> None:
-        adata, changed = self.source.adata, self._before.changed(self.adata)
+        adata, changed = self.source.adata, self._before.written(self.adata)
         carry_back(self.adata, self._before, adata, places, self.layer.counts.device)
         columns = {path[4:]: each for path, each in changed.items() if path.startswith("var/")}
         if columns and not self._has_own_genes:  # they hold the marked genes that X lacks

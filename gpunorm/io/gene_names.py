@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,9 @@ from gpunorm.device.jit import kernel
 from gpunorm.io.cellranger import GENE_EXPRESSION
 
 ID_COLUMNS = r"gene[-_. ]?ids?|ensembl([-_. ]?gene)?([-_. ]?ids?)?|feature_id|accession"
-SURE_SYMBOL_COLUMNS = r"feature_name|(gene[-_. ]?)?symbols?"
-#: A column of "names" may also spell out what a symbol stands for.
-SYMBOL_COLUMNS = SURE_SYMBOL_COLUMNS + r"|(gene[-_. ]?)?names?"
+SYMBOL_COLUMNS = r"feature_name|(gene[-_. ]?)?symbols?"
+#: These may hold symbols, or spell out what those stand for.
+NAME_COLUMNS = r"(gene[-_. ]?)?names?"
 #: The group tells the species. Cell Ranger can put a genome's name in front.
 STABLE_ID = re.compile(r"(?:.*_)?(ENS[A-Z]*G|FBgn|WBGene|AT(?=\dG))\d")
 VERSION = re.compile(r"(?<=G\d{11})\.\d+")
@@ -53,17 +54,13 @@ def gene_list(var: pd.DataFrame) -> GeneList:
     if "original_name" in var:  # the suffix of a repeated name tells only its position
         given = zip(labels, map(str, var["original_name"]), strict=True)
         labels = [name if label.startswith(f"{name}-") else label for label, name in given]
-    names, ids = labels, _column(var, ID_COLUMNS)
+    names, (ids, symbols) = labels, _ids_and_symbols(var)
     if _species(labels):
-        names, ids = _column(var, SYMBOL_COLUMNS) or labels, labels
-    elif (
-        ids is None
-        and (symbols := _column(var, SURE_SYMBOL_COLUMNS))
-        and not _overlap(labels, symbols)
-    ):
-        names, ids = symbols, labels  # the ids of another database
+        names, ids = symbols or next(iter(_columns(var, NAME_COLUMNS)), labels), labels
     elif ids is not None and (ids == labels or 2 * len(set(ids)) <= len(ids)):
         ids = None  # a copy of the names, or a placeholder
+    if symbols and names is labels and not _overlap(labels, symbols):
+        names = symbols  # the labels are row numbers, or the ids of another database
     if "feature_types" in var:  # an antibody may have its gene's name
         kinds = (kind if kind != GENE_EXPRESSION else None for kind in var["feature_types"])
         pairs = zip(names, kinds, strict=True)
@@ -75,17 +72,24 @@ def gene_list(var: pd.DataFrame) -> GeneList:
 
 def other_names(var: pd.DataFrame) -> dict[str, np.ndarray]:
     """The table's columns of ids and of symbols, if it has them, under their usual names."""
-    patterns = {"gene_ids": ID_COLUMNS, "gene_symbols": SURE_SYMBOL_COLUMNS}
-    return {
-        n: np.array(found, object) for n, each in patterns.items() if (found := _column(var, each))
-    }
+    found = zip(("gene_ids", "gene_symbols"), _ids_and_symbols(var), strict=True)
+    return {name: np.array(column, object) for name, column in found if column}
 
 
-def _column(var: pd.DataFrame, pattern: str) -> list[str] | None:
-    for name, column in var.items():
-        if re.fullmatch(pattern, str(name), re.IGNORECASE):
-            return ["" if text in MISSING else text for text in map(str, column.tolist())]
-    return None
+def _ids_and_symbols(var: pd.DataFrame) -> tuple[list[str] | None, list[str] | None]:
+    """Stable ids are preferred to others, and the numbers of the rows are no ids."""
+    row_numbers = [set(map(str, range(first, first + len(var)))) for first in (0, 1)]
+    ids = [each for each in _columns(var, ID_COLUMNS) if set(each) not in row_numbers]
+    ids.sort(key=lambda each: _species(each) is None)
+    return next(iter(ids), None), next(iter(_columns(var, SYMBOL_COLUMNS)), None)
+
+
+def _columns(var: pd.DataFrame, pattern: str) -> list[list[str]]:
+    return [
+        ["" if text in MISSING else text for text in map(str, column.tolist())]
+        for name, column in var.items()
+        if re.fullmatch(pattern, str(name), re.IGNORECASE)
+    ]
 
 
 def _species(ids: list[str]) -> str | None:
@@ -122,12 +126,28 @@ def match(lists: Sequence[GeneList], paths: Sequence[Path]) -> Matching:
 def places_among(var: pd.DataFrame, others: pd.DataFrame) -> np.ndarray:
     """For each gene of one table, its row in the other, or -1.
 
-    Genes are matched as a study's are, unless the tables' plain names match more of them.
+    Genes are matched as a study's are, unless some list of names that each table has matches more
+    of them. Plain numbers may be those of rows, so they serve only where nothing else does.
     """
-    found, _ = _keys([gene_list(var), gene_list(others)])
-    by_key = [[own or name for own, name in keys] for keys in found]
-    places = _places(*by_key), _places(var.index, others.index)
-    return max(places, key=lambda each: (each >= 0).sum())
+    lists = [gene_list(var), gene_list(others)]
+    by_key = [[own or name for own, name in keys] for keys in _keys(lists)[0]]
+    best, enough = np.full(len(var), -1), min(len(var), len(others))
+    pairs = [by_key, *product(_spellings(var), _spellings(others))]
+    for are_numbers in False, True:
+        for pair in pairs:
+            if (best >= 0).sum() < enough and any(map(_are_numbers, pair)) == are_numbers:
+                best = max(best, _places(*pair), key=lambda places: (places >= 0).sum())
+        if (best >= 0).sum() >= LEAST_SHARE * enough:
+            break
+    return best
+
+
+def _spellings(var: pd.DataFrame) -> list[list[str]]:
+    return [list(map(str, var.index)), *_columns(var, f"{ID_COLUMNS}|{SYMBOL_COLUMNS}")]
+
+
+def _are_numbers(names: list[str]) -> bool:
+    return 2 * sum(map(str.isdigit, names)) > len(names)
 
 
 def _places(names: Any, among: Any) -> np.ndarray:

@@ -29,6 +29,8 @@ AXES = {
     "raw/var": ("genes of raw",),
     "raw/varm": ("genes of raw",),
 }
+#: The name of the layer in which `use_raw` hands the counts to a function, as results record it.
+RAW_LAYER = "raw.X"
 TABLES = ("obs", "var")
 MAPPINGS = ("layers", "obsm", "varm", "obsp", "varp", "uns")
 #: The arrays of a GLM-PCA in `uns` that follow its `genes`, and the axis along which they do.
@@ -94,11 +96,13 @@ def subset_of(
         for slot in MAPPINGS
         if slot in AXES
     }
-    rest = AnnData(obs=slots["obs"], var=slots["var"], uns=slots["uns"], **others)
+    colours = {name: each for name, each in slots["uns"].items() if _are_colours(name, each)}
+    rest = AnnData(obs=slots["obs"], var=slots["var"], uns=colours, **others)
     rest = rest[tuple(slice(None) if mask.all() else mask for mask in (cells, genes))].copy()
     done = slots_of(rest)
     kept = {"obs": rest.obs, "var": rest.var}
-    kept["uns"] = {name: _renumbered(name, each, genes) for name, each in rest.uns.items()}
+    kept["uns"] = {name: _renumbered(name, each, masks) for name, each in slots["uns"].items()}
+    kept["uns"] |= rest.uns
     for slot in [slot for slot in AXES if slot not in TABLES and slots.get(slot) is not None]:
         own = [masks[axis] for axis in AXES[slot]]
         if isinstance(value := slots[slot], dict):
@@ -142,13 +146,21 @@ def follows_axes(name: str, entry: Any) -> bool:
     return name.endswith("_colors") or _is_glmpca(entry)
 
 
+def _are_colours(name: str, entry: Any) -> bool:
+    is_list = isinstance(entry, list | tuple | np.ndarray) and np.ndim(entry) == 1
+    return is_list and name.endswith("_colors")
+
+
 def _is_glmpca(entry: Any) -> bool:
     return hasattr(entry, "keys") and all(name in entry for name in ("genes", "intercepts"))
 
 
-def _renumbered(name: str, entry: Any, kept: np.ndarray) -> Any:
+def _renumbered(name: str, entry: Any, masks: dict[str, np.ndarray]) -> Any:
     """An entry of `uns` for the kept genes. A GLM-PCA names its genes by their column numbers."""
-    genes = np.asarray(entry["genes"] if isinstance(entry, Mapping) and _is_glmpca(entry) else None)
+    if not (isinstance(entry, Mapping) and _is_glmpca(entry)):
+        return entry
+    is_of_raw = entry.get("params", {}).get("layer") == RAW_LAYER
+    genes, kept = np.asarray(entry["genes"]), masks["genes of raw" if is_of_raw else "genes"]
     if kept.all() or genes.dtype.kind not in "iu":
         return entry
     if (genes >= len(kept)).any():
@@ -169,6 +181,7 @@ class Snapshot:
     def __init__(self, adata: AnnData) -> None:
         self._columns = {path: column.copy() for path, column in _columns(adata).items()}
         self._entries = _entries(adata)
+        self._arrays = {name: column.values for name, column in adata.var.items()}
 
     def changed(self, adata: AnnData) -> dict[str, Any]:
         """The new or changed elements, by their paths in a file."""
@@ -181,6 +194,16 @@ class Snapshot:
             path: value
             for path, value in _entries(adata).items()
             if value is not self._entries.get(path)
+        }
+
+    def written(self, adata: AnnData) -> dict[str, Any]:
+        """What has `changed`, and the columns of `var` that were written with the same values."""
+        columns = {name: column.values for name, column in adata.var.items()}
+        return self.changed(adata) | {
+            f"var/{name}": values
+            for name, values in columns.items()
+            if isinstance(values, np.ndarray)
+            and not np.may_share_memory(values, self._arrays.get(name))
         }
 
     def removed(self, adata: AnnData) -> list[str]:

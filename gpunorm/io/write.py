@@ -170,5 +170,17 @@ def write_element(writer: Writer, path: str, value: Any, options: dict[str, Any]
     elif is_on_disk(value):
         copy_element(writer, path, getattr(value, "group", value), options)
         writer.start(_mark_as_matrix, path, value)
+    elif isinstance(value, pd.DataFrame):
+        writer.start(_write_table, path, value, options)
     else:
         writer.start(write_in_place, path, value, options)
+
+
+def _write_table(root: Any, path: str, table: pd.DataFrame, options: dict[str, Any]) -> None:
+    """A column with a slash, which anndata reads but may not write, stays as the input had it."""
+    nested = [name for name in table if "/" in str(name)]
+    write_in_place(root, path, table.drop(columns=nested) if nested else table, options)
+    for name in nested:
+        root.require_group(f"{path}/{name}".rpartition("/")[0])
+        write_in_place(root, f"{path}/{name}", table[name].values, options)
+        root[path].attrs["column-order"] = list(table)

@@ -15,13 +15,13 @@ from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.base.options import as_gene_indices, as_switch
 from gpunorm.device import Device, resolve_device
 from gpunorm.io.gene_names import places_among
-from gpunorm.io.slots import Snapshot
+from gpunorm.io.slots import RAW_LAYER, Snapshot
 from gpunorm.io.study import MEASURED
 from gpunorm.matrix import View
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.subset import Subset
 from gpunorm.pp.options import gene_option, is_list_of_names, loaded
-from gpunorm.pp.reading import RAW, refuse_backed_view
+from gpunorm.pp.reading import refuse_backed_view
 from gpunorm.pp.writing import fit_keys, remove_key
 
 Parameters = ParamSpec("Parameters")
@@ -90,7 +90,7 @@ def raw_counts(adata: AnnData, layer: Any) -> tuple[AnnData, str]:
         elif name not in var or len(own) == len(var):  # such as feature types and concentrations
             var[name] = column.reindex(range(len(var))).array
     uns = {name: adata.uns[name] for name in ["gpunorm"] if name in adata.uns}
-    return AnnData(obs=loaded(adata.obs), var=var, uns=uns, layers={RAW: raw.X}), RAW
+    return AnnData(obs=loaded(adata.obs), var=var, uns=uns, layers={RAW_LAYER: raw.X}), RAW_LAYER
 
 
 def _places(var: pd.DataFrame, of_raw: pd.DataFrame) -> np.ndarray:
@@ -119,7 +119,7 @@ def carry_back(
     counted: AnnData, before: Snapshot, adata: AnnData, places: np.ndarray, device: Device
 ) -> None:
     """Makes the changes in `adata` that the AnnData of its `raw_counts` has had since `before`."""
-    changed, outdated = before.changed(counted), fit_keys(adata) - fit_keys(counted)
+    changed, outdated = before.written(counted), fit_keys(adata) - fit_keys(counted)
     adata.uns = {**adata.uns}  # first, since it detaches a view
     for path in outdated.union(before.removed(counted)):
         remove_key(adata, path)

@@ -13,7 +13,7 @@ from anndata import AnnData
 from gpunorm.base.anndata_internals import is_lazy_table, replace_contents
 from gpunorm.base.errors import InputError, NotCountsError, listed, warn
 from gpunorm.device import CpuDevice, DeviceLike, device_holding
-from gpunorm.io.slots import from_slots, slots_of
+from gpunorm.io.slots import RAW_LAYER, from_slots, slots_of
 from gpunorm.io.study import MEASURED
 from gpunorm.matrix import Counts, Matrix, as_counts
 from gpunorm.matrix.checks.counts import Check, check_counts
@@ -56,8 +56,6 @@ class OpenedLayer:
 
 
 Layer: TypeAlias = str | OpenedLayer | None
-#: The name of the layer in which `use_raw` hands the counts to a function.
-RAW = "raw.X"
 
 
 def counts_of(
@@ -85,8 +83,8 @@ def counts_of(
     try:
         return as_counts(matrix, device, check, own_genes(adata))
     except NotCountsError as error:
-        if layer == RAW:
-            raise NotCountsError(f"{RAW} does not hold counts. {error}") from None
+        if layer == RAW_LAYER:
+            raise NotCountsError(f"{RAW_LAYER} does not hold counts. {error}") from None
         where = "X" if layer is None else f"Layer {layer!r}"
         raise NotCountsError(
             f"{where} does not hold counts. {error} {_other_counts(adata, layer, device)}"

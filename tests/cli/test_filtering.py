@@ -148,11 +148,11 @@ def test_no_copy_is_made_and_each_check_runs_once(run, monkeypatch, more):
         function = getattr(module, name)
         monkeypatch.setattr(module, name, noting)
 
-    counted(counts, "_evidence_of_normalizing")
+    counted(counts, "check_signs")
     counted(droplets, "suspect_crowds")
     options = *LIMITS, "--scratch", scratch, "--n-comps", 3, *more
     assert run("preprocess", "in.h5ad", "-o", "out.h5ad", *options)[0] == 0
-    assert calls == {"_evidence_of_normalizing": 1, "suspect_crowds": 1}
+    assert calls == {"check_signs": 1, "suspect_crowds": 1}
 
 
 @pytest.mark.parametrize("form", [sp.csr_matrix, np.asarray])
@@ -186,3 +186,18 @@ def test_a_cluster_gets_the_filtered_counts(run, more):
         assert run(*command, "out.h5ad", "--scheduler", cluster.scheduler_address)[0] == 0
     for part in "X", "layers", "obs":
         assert_same(*(getattr(gn.read(name), part) for name in ("out.h5ad", "local.h5ad")), part)
+
+
+@pytest.mark.parametrize("output", ["out.h5ad", "out.zarr"])
+def test_odd_colours_and_a_column_with_a_slash_stay(run, output):
+    adata = with_everything(sp.csr_matrix)
+    adata.uns |= {"donor_colors": {"a": "red", "b": "blue"}, "kind_colors": "viridis"}
+    adata.write_h5ad("in.h5ad")
+    with pytest.importorskip("h5py").File("in.h5ad", "r+") as file:
+        anndata.io.write_elem(file["obs"].create_group("CD4"), "CD8", np.arange(460))
+        file["obs"].attrs["column-order"] = [*adata.obs, "CD4/CD8"]
+    assert run("normalize", "in.h5ad", "-o", output, *LIMITS)[0] == 0
+    written = gn.read(output)
+    assert written.uns["donor_colors"] == {"a": "red", "b": "blue"}
+    assert written.uns["kind_colors"] == "viridis"
+    np.testing.assert_array_equal(written.obs["CD4/CD8"], np.flatnonzero(CELLS))

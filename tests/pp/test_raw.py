@@ -146,3 +146,23 @@ def test_as_many_genes_of_var_are_marked_as_were_asked_for(pair):
     _, adata = pair
     gn.pp.model_gene_variance(adata, n_top_genes=12, use_raw=True)
     assert sorted(adata.var["highly_variable_rank"].dropna()) == list(range(12))
+
+
+def test_a_result_that_raw_already_has_is_written_too(pair):
+    counts, adata = pair
+    gn.pp.highly_deviant_genes(counts, n_top_genes=30, genes=KEPT)
+    counts.var["note"] = np.arange(200.0)
+    adata.raw = counts
+    gn.pp.highly_deviant_genes(adata, n_top_genes=30, use_raw=True)
+    assert adata.var["binomial_deviance"].equals(counts.var["binomial_deviance"].iloc[KEPT])
+    assert "note" not in adata.var
+
+
+@pytest.mark.filterwarnings("ignore::gpunorm.GpunormWarning")
+def test_a_glm_pca_of_raw_keeps_its_genes_when_those_of_x_are_filtered(pair):
+    _, adata = pair
+    gn.pp.glm_pca(adata, 2, genes=np.arange(60, 100), max_iter=2, use_raw=True)
+    before = adata.uns["glmpca"]["genes"]
+    gn.pp.filter_genes(adata, min_cells=100)
+    assert 0 < adata.n_vars < 100
+    np.testing.assert_array_equal(adata.uns["glmpca"]["genes"], before)
