@@ -229,7 +229,7 @@ def restricted(matrix: Opened, genes: np.ndarray, cells: np.ndarray | None = Non
     if cells is not None and (matrix.resample or not nearest.is_at_hand):
         sample = _Sample(replace(matrix, source=nearest), cells, columns)
         nearest, cells = (
-            DiskSource(sample, CpuDevice(), CpuDevice(), keep_zeros=False, once=True),
+            DiskSource(sample, CpuDevice(), CpuDevice(), once=True),
             None,
         )
     return replace(matrix, source=_Restricted(nearest, device, columns, cells), resample=None)

@@ -239,7 +239,12 @@ class DiskSource(Source):
     is_streamed = True
 
     def __init__(
-        self, matrix: Any, home: Device, device: Device, keep_zeros: bool, once: bool = False
+        self,
+        matrix: Any,
+        home: Device,
+        device: Device,
+        keep_zeros: bool = False,
+        once: bool = False,
     ) -> None:
         super().__init__(matrix, home, device)
         self._once = once
