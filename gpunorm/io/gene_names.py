@@ -129,10 +129,13 @@ def places_among(var: pd.DataFrame, others: pd.DataFrame) -> np.ndarray:
     Genes are matched as a study's are, unless some list of names that each table has matches more
     of them. Plain numbers may be those of rows, so they serve only where nothing else does.
     """
+    own, theirs = _spellings(var), _spellings(others)
+    if own[0] == theirs[0] and not (own[1:] and theirs[1:] and _are_numbers(own[0])):
+        return np.arange(len(var))
     lists = [gene_list(var), gene_list(others)]
-    by_key = [[own or name for own, name in keys] for keys in _keys(lists)[0]]
+    by_key = [[gene_id or name for gene_id, name in keys] for keys in _keys(lists)[0]]
     best, enough = np.full(len(var), -1), min(len(var), len(others))
-    pairs = [by_key, *product(_spellings(var), _spellings(others))]
+    pairs = [by_key, *product(own, theirs)]
     for are_numbers in False, True:
         for pair in pairs:
             if (best >= 0).sum() < enough and any(map(_are_numbers, pair)) == are_numbers:
@@ -143,6 +146,7 @@ def places_among(var: pd.DataFrame, others: pd.DataFrame) -> np.ndarray:
 
 
 def _spellings(var: pd.DataFrame) -> list[list[str]]:
+    """The table's index, and then its columns of ids and symbols."""
     return [list(map(str, var.index)), *_columns(var, f"{ID_COLUMNS}|{SYMBOL_COLUMNS}")]
 
 
