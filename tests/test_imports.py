@@ -23,11 +23,15 @@ LAYERS = [
     "__main__",
 ]
 #: For the array functions, which are all that lies below `io`.
-OPTIONAL = {"anndata", "cupy", "cupyx", "dask", "h5py", "matplotlib", "pandas", "sklearn", "zarr"}
+OPTIONAL = {
+    *("anndata", "cupy", "cupyx", "dask", "faiss", "h5py"),
+    *("matplotlib", "pandas", "sklearn", "zarr"),
+}
 SHARED = (
     "embeddings._cpu",
     "embeddings._cuda",
     "embeddings.fit",
+    "embeddings.harmony",
     "embeddings.store",
     "factors.pooling.auto.automatic_size_factors",
     "factors.pooling.pooled.pooled_size_factors",
