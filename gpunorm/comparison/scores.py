@@ -9,16 +9,18 @@ from scipy.special import fdtrc
 from scipy.stats import false_discovery_control, ttest_ind_from_stats
 from sklearn.metrics import cohen_kappa_score, silhouette_score
 from sklearn.model_selection import ShuffleSplit
-from sklearn.neighbors import NearestNeighbors, kneighbors_graph
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from gpunorm.base.errors import InputError, listed
 from gpunorm.simulation import estimation_error
+from gpunorm.stats.neighbours import nearest
 
 # Kappa is averaged over this many random splits, each of which tests this share of the cells.
 N_SPLITS, TEST_SHARE = 100, 0.3
 # The chance that too few of the searched neighbours are training cells is below 1e-18.
 MOST_NEIGHBOURS, SEARCHED_NEIGHBOURS = 15, 75
+# A label is rare below this share of the cells, and is scored if it has enough to win a vote.
+RARE_SHARE, FEWEST_RARE_CELLS = 0.025, 10
 # This many components are correlated with depth.
 N_LEADING = 3
 # The offsets are tested on genes with this mean and so many detections, in a type of so many cells.
@@ -32,25 +34,39 @@ FALSE_DISCOVERY_RATE, FEWEST_CELLS = 0.05, 2
 
 def label_scores(components: np.ndarray, labels: np.ndarray, seed: int) -> dict[str, float]:
     found = kappas(components, labels, seed)
-    silhouette = {"silhouette": float(silhouette_score(components, labels))}
-    return silhouette | ({"kappa": found.mean(), "kappa_sd": found.std()} if found.size else {})
+    return {
+        "silhouette": float(silhouette_score(components, labels)),
+        "rare_recall": rare_recall(components, labels),
+    } | ({"kappa": found.mean(), "kappa_sd": found.std()} if found.size else {})
 
 
 def kappas(components: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
     """The kappa of Lytal, Ran and An (2020), for each split that tests more than one label."""
     # One search serves all splits, where a classifier would search anew for each.
-    search = NearestNeighbors(n_neighbors=min(SEARCHED_NEIGHBOURS, len(labels) - 1))
-    nearest = search.fit(components).kneighbors(return_distance=False)
+    near = nearest(components, None, SEARCHED_NEIGHBOURS).indices
     splits, found = ShuffleSplit(N_SPLITS, test_size=TEST_SHARE, random_state=seed), []
     for train, test in splits.split(labels):
         if np.ptp(labels[test]) > 0:
-            in_training = np.isin(nearest[test], train)
+            in_training = np.isin(near[test], train)
             is_near = in_training.cumsum(1) <= _n_neighbours(len(train))
             cells, ranks = np.nonzero(in_training & is_near)
             votes = np.zeros((len(test), labels.max() + 1), int)
-            np.add.at(votes, (cells, labels[nearest[test[cells], ranks]]), 1)
+            np.add.at(votes, (cells, labels[near[test[cells], ranks]]), 1)
             found.append(cohen_kappa_score(labels[test], votes.argmax(axis=1)))
     return np.array(found)
+
+
+def rare_recall(components: np.ndarray, labels: np.ndarray) -> float:
+    """The share of a rare label's cells that their neighbours vote into it, on average."""
+    sizes = np.bincount(labels)
+    is_rare = (sizes >= FEWEST_RARE_CELLS) & (sizes < RARE_SHARE * len(labels))
+    if not is_rare.any():
+        return np.nan
+    own, voters = labels[is_rare[labels]], labels[_neighbours(components)[is_rare[labels]]]
+    # Of labels with equal votes, that of the nearest cell wins.
+    winners = (voters[:, :, None] == voters[:, None]).sum(axis=2).argmax(axis=1)
+    hits = voters[np.arange(len(own)), winners] == own
+    return float((np.bincount(own, hits, len(sizes))[is_rare] / sizes[is_rare]).mean())
 
 
 def leading_correlation(components: np.ndarray, values: np.ndarray) -> float:
@@ -63,8 +79,7 @@ def leading_correlation(components: np.ndarray, values: np.ndarray) -> float:
 def neighbour_overlap(first: np.ndarray, second: np.ndarray) -> float:
     if len(first) < 2:
         return np.nan
-    k = _n_neighbours(len(first))
-    return kneighbors_graph(first, k).multiply(kneighbors_graph(second, k)).sum() / (k * len(first))
+    return (_neighbours(first)[:, :, None] == _neighbours(second)[:, None]).any(axis=2).mean()
 
 
 def mixing(components: np.ndarray, shallow: np.ndarray) -> float:
@@ -72,14 +87,17 @@ def mixing(components: np.ndarray, shallow: np.ndarray) -> float:
     n_cells, n_shallow = len(shallow), int(shallow.sum())
     if not 0 < n_shallow < n_cells:
         return np.nan
-    search = NearestNeighbors(n_neighbors=_n_neighbours(n_cells)).fit(components)
-    across = shallow[search.kneighbors(return_distance=False)] != shallow[:, None]
+    across = shallow[_neighbours(components)] != shallow[:, None]
     return across.mean() * n_cells * (n_cells - 1) / (2 * n_shallow * (n_cells - n_shallow))
 
 
 def log_ratio_spread(factors: np.ndarray, others: np.ndarray) -> float:
     both = (factors > 0) & (others > 0)
     return estimation_error(factors[both], others[both]) if both.sum() > 1 else np.nan
+
+
+def _neighbours(components: np.ndarray) -> np.ndarray:
+    return nearest(components, None, _n_neighbours(len(components))).indices
 
 
 def _n_neighbours(n_cells: int) -> int:

@@ -55,6 +55,8 @@ TRUE_FACTORS = "true_size_factors"
 GOOD_MIXING, POOR_MIXING = 0.85, 0.6
 # Methods that are this near the best are as good.
 MIXING_MARGIN, KAPPA_MARGIN, OVERLAP_RATIO, ERROR_RATIO = 0.05, 0.05, 0.8, 1.25
+# Rare labels have few cells, so their recall is noisy.
+RARE_MARGIN = 0.15
 # Sound methods come within a few percent of the genes of one another.
 CLEAR_OFFSET_GAIN = 0.1
 
@@ -82,6 +84,13 @@ SCORES = {
     "kappa_sd": Score(
         "Kappa's spread",
         "Its standard deviation over the splits. Differences well within it mean little.",
+    ),
+    "rare_recall": Score(
+        "Rare-type recall",
+        "The share of a rare label's cells that their nearest neighbours vote into it, averaged "
+        "over the labels with at least 10 cells and under 2.5% of all. Kappa hardly notices when "
+        "these are lost. Higher is better.",
+        2,
     ),
     "silhouette": Score(
         "Silhouette",
@@ -402,7 +411,7 @@ def _table(findings: dict[str, Findings], trial: Trial, counts: Counts) -> Compa
 
 def verdict(table: pd.DataFrame, details: Details) -> list[str]:
     """The sentences on which methods suit the data, for any rows and columns of the table."""
-    return [*_on_embeddings(table), *_on_size_factors(table, details)]
+    return [*_on_embeddings(table), *_on_rare_types(table), *_on_size_factors(table, details)]
 
 
 def could_not_run(table: pd.DataFrame) -> str:
@@ -447,6 +456,16 @@ def _on_embeddings(table: pd.DataFrame) -> Iterator[str]:
     ]:
         if not scores.empty:
             yield f"{fault}: {_joined(scores.index)} ({_span(scores)})."
+
+
+def _on_rare_types(table: pd.DataFrame) -> Iterator[str]:
+    recall = _scores(table, "rare_recall").sort_values(ascending=False)
+    if not (worse := recall[recall < recall.max() - RARE_MARGIN]).empty:
+        best = recall.drop(worse.index)
+        yield (
+            f"Rare labels are kept better by {_joined(best.index)} ({_span(best)}) than by "
+            f"{_joined(worse.index)} ({_span(worse)})."
+        )
 
 
 def _keeping_structure(table: pd.DataFrame) -> tuple[pd.Series, str, str]:

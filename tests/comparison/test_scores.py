@@ -142,3 +142,15 @@ def test_the_papers_finding_on_the_brain():
         deseq = gn.size_factors(X, method="deseq", variant="nonzero")[cells]
     as_offsets = scores.rejected_share(counts, pooled, deseq)
     assert 10 * as_offsets < scores.rejected_share(counts, deseq, pooled)
+
+
+def test_rare_recall_sees_a_lost_type_that_kappa_hardly_does():
+    rng = np.random.default_rng(0)
+    labels = np.repeat([0, 1, 2, 3, 4], [500, 455, 20, 20, 5])
+    kept = rng.normal(size=(1000, 3)) + 20 * labels[:, None]
+    lost = kept - 60 * (labels[:, None] == 3)
+    assert scores.label_scores(kept, labels, 0)["rare_recall"] == 1
+    found = scores.label_scores(lost, labels, 0)
+    assert found["rare_recall"] == 0.5
+    assert found["kappa"] > 0.94
+    assert np.isnan(scores.rare_recall(kept, np.minimum(labels, 2)))

@@ -36,7 +36,9 @@ def test_every_method_gets_scores_or_a_reason_and_the_input_is_unchanged(adata):
     assert set(failed.index) == {"spike_in", "samstrt", "grm", "basics", "linnorm"}
     assert "spike-in" in table.loc["spike_in", "reason"]
     assert failed[list(SCORES)].isna().all(axis=None)
-    assert table.loc[["pooled", "library", "tmm"], list(SCORES)].notna().all(axis=None)
+    scores = table.loc[["pooled", "library", "tmm"], list(SCORES)]
+    assert scores.pop("rare_recall").isna().all()  # no label is rare
+    assert scores.notna().all(axis=None)
     assert (table.drop(failed.index)["kappa"] > 0.95).all()
     assert table.loc[["none", "scnorm", "glm_pca"], "factor_noise"].isna().all()
     assert "No neighbour overlap" in table.loc["scnorm", "notes"]
@@ -243,6 +245,15 @@ def test_noise_that_mixes_well_is_not_recommended():
         "Components that partly follow depth: fair (mixing 0.70).",
         "Components whose clusters would follow depth: poor (mixing 0.20).",
     ]
+
+
+def test_the_verdict_names_the_methods_that_lose_rare_types():
+    table = pd.DataFrame({"rare_recall": [0.9, 0.8, 0.1, np.nan]}, ["a", "b", "c", "failed"])
+    assert verdict(table, NO_CHOICES) == [
+        "Rare labels are kept better by a and b (rare recall 0.80 to 0.90) than by c "
+        "(rare recall 0.10)."
+    ]
+    assert verdict(table[:2], NO_CHOICES) == []
 
 
 def test_the_best_of_poor_methods_is_not_called_good():
