@@ -1,6 +1,7 @@
 """The output of a command: the input with its results, a report, and the closing lines."""
 
 import argparse
+import shlex
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.base.errors import InputError
+from gpunorm.base.errors import InputError, listed
 from gpunorm.cli.input import (
     batch_column,
     counted,
@@ -34,10 +35,12 @@ from gpunorm.io.write import Arrangement, save, save_results
 from gpunorm.pp.options import known_spike_ins
 from gpunorm.pp.raw import carry_back, in_genes_of_x, places_in_raw
 from gpunorm.pp.reading import OpenedLayer, counts_of, other_features
+from gpunorm.stats.neighbours import LOW_MIXING, mixing_by_batch
 
 #: With --log-in-x, the layer in which the log values wait to be written.
 LOG_LAYER = "X"
 COUNTS = "layers/counts"
+INTEGRATED = "X_integrated"
 
 
 @contextmanager
@@ -97,7 +100,9 @@ class Job:
         """Writes the output and the report, and says where the results are."""
         arguments, adata = self._arguments, self.adata
         results = list(self._before.changed(adata))
-        with _reporting(arguments, self.source, adata, self.layer.counts.totals, results):
+        counts = self.layer.counts
+        mixing = list(_on_mixing(arguments, adata, results, counts.device))
+        with _reporting(arguments, self.source, adata, counts.totals, results, mixing):
             if arguments.results_only:
                 results = [path for path in results if not path.startswith("layers/")]
                 with self._writing(adata, results) as partial:
@@ -105,7 +110,7 @@ class Job:
             else:
                 self._write_all()
         written = adata if arguments.results_only else self.source.adata
-        _say_what_is_next(arguments, written, results, self._counts_path)
+        _say_what_is_next(arguments, written, results, self._counts_path, mixing)
 
     def _write_all(self) -> None:
         source, before, layout = self.source, self._before, Arrangement()
@@ -198,29 +203,34 @@ def _in_python(path: str) -> str:
 
 
 def _say_what_is_next(
-    arguments: argparse.Namespace, adata: AnnData, written: Collection[str], counts: str
+    arguments: argparse.Namespace,
+    adata: AnnData,
+    written: Collection[str],
+    counts: str,
+    mixing: list[str],
 ) -> None:
     """Prints where the results are, and what to call next. `written` and `counts` are paths."""
     values = next((path for path in written if path.startswith("layers/") and path != COUNTS), None)
-    # A method's own results can be in obsm too, but `project` writes nothing else there.
-    prefix = "obsm/" if arguments.command == "project" else "obsm/X_"
-    embedding = next((path for path in written if path.startswith(prefix)), None)
+    embeddings = _embeddings(arguments, written)
+    embedding = embeddings[-1] if embeddings else None
     places = {
         "the counts": None if arguments.results_only else COUNTS if arguments.log_in_x else counts,
         "the normalized values": "X" if arguments.log_in_x else values,
         "the size factors": "obs/size_factors" * ("size_factors" in adata.obs),
         "the chosen genes": "var/highly_variable" * (arguments.command == "preprocess"),
-        "the embedding": embedding,
     }
+    for what, key in zip(("the embedding", "the integrated one"), embeddings, strict=False):
+        places[what] = f"obsm/{key}"
     print(f"{arguments.output} holds")
     for what, path in places.items():
         if path:
             print(f"  {what} in {_in_python(path)}")
+    for sentence in mixing:
+        print(sentence)
     print("Next, in Python:\n  import gpunorm as gn, scanpy as sc")
     print(f"  adata = gn.read({str(arguments.output)!r})")
     if embedding is not None:
-        remark = '  # or first integrate the samples, by obs["sample"]' * is_study(adata)
-        print(f'  sc.pp.neighbors(adata, use_rep="{embedding.removeprefix("obsm/")}"){remark}')
+        print(f'  sc.pp.neighbors(adata, use_rep="{embedding}")')
     elif not arguments.results_only:
         path = places["the counts"] or ""
         layer = f", layer={path.removeprefix('layers/')!r}" * path.startswith("layers/")
@@ -235,6 +245,52 @@ def _say_what_is_next(
         # scanpy would take raw where there is one.
         raw = ", use_raw=False" * (adata.raw is not None)
         print(f'  sc.tl.rank_genes_groups(adata, "leiden"{layer}{raw})')
+
+
+def _embeddings(arguments: argparse.Namespace, written: Collection[str]) -> list[str]:
+    """The keys in obsm of the command's embedding, and then of any integrated one."""
+    # A method's own results can be in obsm too, but `project` writes nothing else there.
+    prefix = "obsm/" if arguments.command == "project" else "obsm/X_"
+    keys = [path.removeprefix("obsm/") for path in written if path.startswith(prefix)]
+    return [key for key in keys if key != INTEGRATED][:1] + [INTEGRATED] * (INTEGRATED in keys)
+
+
+def _batch_columns(arguments: argparse.Namespace, adata: AnnData) -> list[str]:
+    """The columns of obs whose batches should mix."""
+    if integrated := getattr(arguments, "integrate", None):
+        return list(dict.fromkeys(integrated))
+    column = batch_column(arguments, adata) or (SAMPLE if is_study(adata) else None)
+    return [column] if column is not None and column in adata.obs else []
+
+
+def _on_mixing(
+    arguments: argparse.Namespace, adata: AnnData, written: Collection[str], device: Device
+) -> Iterator[str]:
+    """Sentences on how well the batches mix in the embeddings, and on what to do if they do not."""
+    keys, apart = _embeddings(arguments, written), []
+    if arguments.command != "preprocess" or not keys:
+        return
+    for column in _batch_columns(arguments, adata):
+        codes, names = pd.factorize(adata.obs[column], sort=True)
+        found = {key: mixing_by_batch(np.asarray(adata.obsm[key]), codes, device) for key in keys}
+        overall, by_batch = found[keys[-1]]
+        if np.isnan(overall):
+            continue
+        values = " and ".join(f"{mixing:.2f} in {key}" for key, (mixing, _) in found.items())
+        yield f'Mixing of obs["{column}"], from 0 (apart) to 1 (alike): {values}.'
+        if overall < LOW_MIXING:
+            yield f"Its {len(names):,} batches lie apart, so clusters would follow them."
+        elif (outlying := by_batch < LOW_MIXING / 2).any():
+            yield f"Apart from the other batches: {listed(list(map(str, names[outlying])))}."
+        else:
+            continue
+        apart.append(column)
+    if apart and INTEGRATED in keys:
+        yield "That is as it should be if they hold different kinds of cells."
+    elif apart:
+        flag = f"--integrate {shlex.quote(apart[0])}"
+        other = "" if arguments.embedding == "default" else ", and without --embedding"
+        yield f"If they hold the same kinds of cells, run again with {flag}{other}."
 
 
 def _check_report(arguments: argparse.Namespace) -> None:
@@ -254,6 +310,7 @@ def _reporting(
     adata: AnnData,
     totals: np.ndarray,
     results: Collection[str],
+    mixing: list[str],
 ) -> Iterator[None]:
     """Draws the page of `--report`, which is written only if the block succeeds."""
     if arguments.report is None:
@@ -261,7 +318,7 @@ def _reporting(
         return
     from gpunorm.pl.pages import Run, run_report  # matplotlib takes a second to load
 
-    column = SAMPLE if is_study(adata) else batch_column(arguments, adata)
+    column = SAMPLE if is_study(adata) else next(iter(_batch_columns(arguments, adata)), None)
     dropped = source.dropped
     tables = [adata.obs, *([] if dropped is None else [dropped.obs])]
     samples = [
@@ -271,8 +328,8 @@ def _reporting(
     cells = pd.DataFrame({"sample": pd.Categorical(np.concatenate(samples))})
     cells["total"] = np.concatenate([totals, *([] if dropped is None else [dropped.totals])])
     cells["kept"] = np.arange(len(cells)) < adata.n_obs
-    embedding = next((path[5:] for path in results if path.startswith("obsm/X_")), None)
-    run = Run(adata, cells, 0 if dropped is None else dropped.n_genes, embedding, source.notes)
+    n_dropped_genes = 0 if dropped is None else dropped.n_genes
+    run = Run(adata, cells, n_dropped_genes, _embeddings(arguments, results), source.notes, mixing)
     with stage("Drew the report"):
         page = run_report(run, f"gpunorm {arguments.command} on {inputs_in_words(arguments)}")
     yield

@@ -23,6 +23,11 @@ BLUE, GREY = "#0072b2", "#b8b8b8"
 WIDTH, HEIGHT, LEFT, BELOW = 250, 80, 34, 16
 #: The bins of a histogram; and the points that are drawn for one sample, and for all together.
 N_BINS, MOST_POINTS, ALL_POINTS = 40, 600, 30_000
+BEFORE_INTEGRATION = (
+    "Samples of like cells that lie apart need integrating. Depth may differ between cell types, "
+    "but should make no gradient within one."
+)
+INTEGRATED = "Samples should now overlap wherever they hold the same kinds of cells."
 STYLE_OF_SAMPLES = """
 .samples td, .samples th { vertical-align: middle }
 .samples th:first-child { max-width: 18em }
@@ -124,9 +129,11 @@ class Run:
     #: The columns `sample`, `total` and `kept`, for the cells of `adata` and then the dropped ones.
     cells: pd.DataFrame
     n_dropped_genes: int
-    #: The key in `obsm` of the embedding, if the run made one.
-    embedding: str | None
+    #: The keys in `obsm` of the embedding, if the run made one, and then of any integrated one.
+    embeddings: Sequence[str]
     notes: Sequence[str]
+    #: Sentences on how well the samples mix.
+    mixing: Sequence[str]
 
 
 def run_report(run: Run, title: str) -> str:
@@ -135,9 +142,11 @@ def run_report(run: Run, title: str) -> str:
     if record.get("size_factors", {}).get("params", {}).get("method") == method:
         cells = cells.assign(factor=pd.Series(run.adata.obs["size_factors"].to_numpy()))
     parts = [markup.verdict(_summary(run, method)), _table_of_samples(cells)]
-    if run.embedding is not None:
-        scores = np.asarray(run.adata.obsm[run.embedding])
-        parts += [_genes(run.adata.var), _variance(run, scores), _embedding(cells, scores)]
+    if run.embeddings:
+        scores, *integrated = (np.asarray(run.adata.obsm[key]) for key in run.embeddings)
+        parts += [_genes(run.adata.var), _variance(run, scores)]
+        parts.append(_embedding("The embedding", cells, scores, BEFORE_INTEGRATION))
+        parts += [_embedding("After integration", cells, each, INTEGRATED) for each in integrated]
     if cells["sample"].nunique() > MOST_ROWS_ON_TOP:  # a long table would bury the pictures
         parts.append(parts.pop(1))
     return markup.page(title, parts, STYLE_OF_SAMPLES)
@@ -157,6 +166,8 @@ def _summary(run: Run, method: str) -> Iterator[str]:
     else:
         yield "No cell or gene was filtered out."
     yield from (f"{note[0].upper()}{note[1:].rstrip('.')}." for note in run.notes)
+    if run.mixing:
+        yield " ".join(run.mixing)
 
 
 def _genes(var: pd.DataFrame) -> str:
@@ -179,7 +190,7 @@ def _genes(var: pd.DataFrame) -> str:
 
 
 def _variance(run: Run, scores: np.ndarray) -> str:
-    pca = run.adata.uns.get("pca", {}) if run.embedding == "X_pca" else {}
+    pca = run.adata.uns.get("pca", {}) if run.embeddings[0] == "X_pca" else {}
     if (shares := pca.get("variance_ratio")) is None:
         heights, label = scores[_drawn(len(scores))].var(axis=0), "Variance"
     else:
@@ -198,7 +209,7 @@ def _drawn(n_cells: int) -> np.ndarray:
     return np.random.default_rng(0).choice(n_cells, min(n_cells, MOST_CELLS), replace=False)
 
 
-def _embedding(cells: pd.DataFrame, scores: np.ndarray) -> str:
+def _embedding(heading: str, cells: pd.DataFrame, scores: np.ndarray, advice: str) -> str:
     drawn, names = _drawn(len(scores)), cells["sample"].cat.categories
     points, cells = scores[drawn], cells.iloc[drawn]
     pairs = [(first, first + 1) for first in (0, 2) if first + 1 < scores.shape[1]] or [(0, 0)]
@@ -214,11 +225,8 @@ def _embedding(cells: pd.DataFrame, scores: np.ndarray) -> str:
         bar.minorformatter = LogFormatter(minor_thresholds=(2, 0.5))
         for panel, title in (left, "By sample"), (right, "By depth"):
             panel.set(title=title, xlabel=f"Component {x + 1}", ylabel=f"Component {y + 1}")
-    lead = f"A random {len(drawn):,} of the cells. " * (len(drawn) < len(scores)) + (
-        "Samples of like cells that lie apart need integrating. Depth may differ between cell "
-        "types, but should make no gradient within one."
-    )
-    return markup.picture("The embedding", figure, text("p", lead) + markup.legend(names))
+    lead = f"A random {len(drawn):,} of the cells. " * (len(drawn) < len(scores)) + advice
+    return markup.picture(heading, figure, text("p", lead) + markup.legend(names))
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ MOST_KNOWN_EXACT, MOST_QUERIES_EXACT = 15_000, 1000
 POINTS_PER_LIST, LISTS_READ = 96, 24
 TRAINING_POINTS_PER_LIST, TRAINING_ROUNDS = 16, 4
 QUERIES_PER_TASK, FEWEST_QUERIES_PER_TILE = 8192, 32
-MIXING_NEIGHBOURS = 15
+# A batch's own mixing is given where enough of the drawn cells are from it.
+MIXING_NEIGHBOURS, FEWEST_DRAWN = 15, 10
 #: Below this, samples count as lying apart. Two protocols of equal size give at most 0.5.
 LOW_MIXING = 0.6
 
@@ -189,14 +190,24 @@ def batch_mixing(scores: np.ndarray, batches: np.ndarray, device: Device | None 
     It is near 0 where batches lie apart, and 1 where they cannot be told apart. Cells with a
     negative batch, or with scores of 0 as empty cells have, are left out. NaN for one batch.
     """
+    return mixing_by_batch(scores, batches, device)[0]
+
+
+def mixing_by_batch(
+    scores: np.ndarray, batches: np.ndarray, device: Device | None = None
+) -> tuple[float, np.ndarray]:
+    """`batch_mixing`, and the same for the cells of each batch. Both come from a draw of cells."""
+    n_batches = int(batches.max(initial=-1)) + 1
     used = np.flatnonzero((batches >= 0) & scores.any(axis=1))
     if len(used) < len(scores):
         scores, batches = scores[used], batches[used]
-    sizes = np.bincount(batches)
+    sizes, by_batch = np.bincount(batches, minlength=n_batches), np.full(n_batches, np.nan)
     if np.count_nonzero(sizes) < 2:
-        return math.nan
-    asked = np.random.default_rng(0).permutation(len(scores))[:MOST_QUERIES_EXACT]
-    found = nearest(scores, scores[asked], MIXING_NEIGHBOURS + 1, device=device).indices
-    observed = batches[_without(found, asked)] != batches[asked, None]
-    perfect = (len(scores) - sizes[batches[asked]]) / (len(scores) - 1)
-    return min(float(observed.mean() / perfect.mean()), 1.0)
+        return math.nan, by_batch
+    drawn = np.random.default_rng(0).permutation(len(scores))[:MOST_QUERIES_EXACT]
+    found = nearest(scores, scores[drawn], MIXING_NEIGHBOURS + 1, device=device).indices
+    shares = (batches[_without(found, drawn)] != batches[drawn, None]).mean(axis=1)
+    n_drawn, observed = (np.bincount(batches[drawn], each, n_batches) for each in (None, shares))
+    perfect = n_drawn * (len(scores) - sizes) / (len(scores) - 1)
+    np.divide(observed, perfect, out=by_batch, where=n_drawn >= FEWEST_DRAWN)
+    return min(float(observed.sum() / perfect.sum()), 1.0), np.minimum(by_batch, 1)
