@@ -33,7 +33,8 @@ N_ROUNDS, FIRST_STEPS = 10, 4
 SWEEPS = 5
 # The rounds run on a sample, in which each group has an equal part, but not too small a one.
 SAMPLE_SIZE, LEAST_PER_GROUP = 12_000, 300
-SHORTEST_BLOCK, LONGEST_BLOCK, MOST_BLOCKS_PER_TILE = 16, 256, 1024
+# A block's own tables cost about as much as this many cells, which is weighed against its padding.
+BLOCK_LENGTHS, BLOCK_COST, MOST_BLOCKS_PER_TILE = range(16, 513, 16), 80, 1024
 TINY = 1e-30
 
 
@@ -272,7 +273,9 @@ def _shrunk(left: np.ndarray, sizes: np.ndarray, ridge: Any, totals: Any) -> np.
 
 
 def _of_length_1(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), TINY)
+    # A group's sums in a distant cluster are too small to be squared in float32.
+    lengths = np.linalg.norm(vectors.astype(np.float64), axis=-1, keepdims=True)
+    return vectors / np.maximum(lengths, TINY).astype(np.float32)
 
 
 # The cells, by group and in tiles.
@@ -320,7 +323,7 @@ class _Tiles:
 
     def __init__(self, groups: _Groups, device: Device, n_comps: int, n_clusters: int) -> None:
         self.groups, self._device, self._shape = groups, device, (n_clusters, n_comps + 1)
-        length = int(np.clip(groups.sizes.mean() // 64 * 16, SHORTEST_BLOCK, LONGEST_BLOCK))
+        length = min(BLOCK_LENGTHS, key=lambda n: (n + BLOCK_COST) * (-(-groups.sizes // n)).sum())
         n_blocks = -(-groups.sizes // length)
         shifts = length * offsets_of(n_blocks) - offsets_of(groups.sizes)
         cells = np.full((n_blocks.sum(), length), -1)

@@ -75,6 +75,14 @@ def test_a_type_that_one_batch_alone_has_stays_apart():
     assert batch_mixing(corrected[shared], batches[kept][shared]) > 0.95
 
 
+@pytest.mark.parametrize("n_comps", [1, 3])
+def test_batches_with_nothing_in_common_are_not_moved(monkeypatch, n_comps):
+    monkeypatch.setattr(module, "SAMPLE_SIZE", 600)
+    batches = np.arange(2000) % 2
+    scores = np.random.default_rng(0).normal(2 * batches - 1, 0.05, (n_comps, 2000)).T / 1e6
+    np.testing.assert_allclose(harmony(scores, batches, CPU).scores, scores, rtol=1e-3)
+
+
 def test_small_batches_lose_their_offsets():
     scores, batches, types, clean = study(4000, 100)
     assert error(harmony(scores, batches, CPU).scores, clean, types) < 0.5 * error(
