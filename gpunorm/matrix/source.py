@@ -200,6 +200,8 @@ class RowMatrix:
     source: Source
     #: `resample(rows, cell numbers)` gives the rows that stand in for the stored ones.
     resample: Callable[[Rows, Array], Rows] | None = field(default=None, kw_only=True)
+    #: What `resample` gets for each cell in place of its number, such as its batch.
+    resample_keys: np.ndarray | None = field(default=None, kw_only=True)
 
     @property
     def device(self) -> Device:
@@ -274,4 +276,5 @@ class RowMatrix:
             return function(resample(rows, arguments[at]), *arguments[:at], *arguments[at + 1 :])
 
         numbers = np.arange(self.n_cells) if cells is None else cells
-        return on_resampled, (numbers.astype(np.int64), *per_cell)
+        keys = numbers if self.resample_keys is None else self.resample_keys[numbers]
+        return on_resampled, (keys.astype(np.int64), *per_cell)

@@ -56,7 +56,7 @@ def power_sums(
     view: View, groups: Labels | None = None, weights: Any = None, most_in_tile: float = np.inf
 ) -> np.ndarray:
     """Groups x columns x 2: the weighted sums of the values, and of their squares."""
-    return _sums(view, groups, weights, _powers_of_rows, _powers_of_tile, most_in_tile)
+    return _sums(view, groups, weights, powers_of_rows, _powers_of_tile, most_in_tile)
 
 
 def gene_moments(view: View, groups: Labels | None = None, most_in_tile: float = np.inf) -> Moments:
@@ -71,7 +71,8 @@ def gene_moments(view: View, groups: Labels | None = None, most_in_tile: float =
     return Moments(n_cells, means, np.where(variances > ROUNDING * squares, variances, 0))
 
 
-def _powers_of_rows(rows: Rows, weights: Array, offsets: np.ndarray) -> Array:
+def powers_of_rows(rows: Rows, weights: Array, offsets: np.ndarray) -> Array:
+    """Groups x genes x 2, where group g is the rows from `offsets[g]` up to `offsets[g + 1]`."""
     add_up = partial(rows.device.kernels(_cpu, _cuda).power_sums, rows, weights)
     return sums_by_group(rows.device, offsets, (rows.n_genes, 2), add_up)
 

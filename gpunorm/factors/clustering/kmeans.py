@@ -64,7 +64,7 @@ def rough_clusters(
         points = home.asarray((points - origin)[np.searchsorted(sample, drawn)])
         # More centres than the data is likely to need: merging takes back those without use.
         n_centres = min(int(np.sqrt(len(cells) / 20)), MOST_CENTRES)
-        centres = _fit_centres(home, points, n_centres, rng)
+        centres = fit_centres(home, points, n_centres, rng)
 
         columns = device.asarray(columns_of(genes, counts.n_genes))
         space = columns, loadings, device.asarray(origin), device.fetch(centres, home)
@@ -131,12 +131,18 @@ def _leading_components(
     return device.asarray(basis), np.concatenate(list(over_parts(kernels.scores, basis)))
 
 
-def _fit_centres(device: Device, points: Array, n_centres: int, rng: np.random.Generator) -> Array:
+def fit_centres(
+    device: Device,
+    points: Array,
+    n_centres: int,
+    rng: np.random.Generator,
+    most_iterations: int = MOST_ITERATIONS,
+) -> Array:
     """k-means, with fewer than `n_centres` centres where the points do not differ enough."""
     xp, kernels = device.xp, device.kernels(_cpu, _cuda)
     centres, labels = _spread_centres(device, points, n_centres, rng), xp.full(len(points), -1)
     with_ones = xp.concatenate([points, xp.ones((len(points), 1))], axis=1)
-    for _ in range(MOST_ITERATIONS):
+    for _ in range(most_iterations):
         offsets = (centres * centres).sum(axis=1) / -2
         previous, labels = labels, kernels.best_columns(device, points @ centres.T, offsets)
         if bool((labels == previous).all()):  # synchronizes
