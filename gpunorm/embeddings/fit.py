@@ -12,11 +12,11 @@ from os import PathLike
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import scipy.sparse
 
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import as_labels, on_host
 from gpunorm.device import Array, DeviceLike, on_gpu_of_data
+from gpunorm.embeddings.profiles import Profiles
 from gpunorm.embeddings.store import as_arrays, write_arrays
 from gpunorm.matrix import Counts, Matrix, View, as_counts
 from gpunorm.matrix.counts import evenly
@@ -40,6 +40,8 @@ class StoredFit(ABC):
 
     #: Its name in a file.
     kind: ClassVar[str]
+    #: Cells x components.
+    scores: np.ndarray
     #: The names of the fitted matrix's genes, if it came from an AnnData.
     gene_names: np.ndarray | None = field(default=None, kw_only=True, repr=False)
     #: Their ids, if `var` had a column of them.
@@ -48,10 +50,20 @@ class StoredFit(ABC):
     gene_symbols: np.ndarray | None = field(default=None, kw_only=True, repr=False)
     #: The column of `obs` that held the batches.
     batch_column: str | None = field(default=None, kw_only=True, repr=False)
+    #: The mean counts of small clusters, if it came from an AnnData. Version 0.3.0 kept none.
+    profiles: Profiles | None = field(default=None, kw_only=True, repr=False)
 
     @property
     @abstractmethod
     def model(self) -> "Model": ...
+
+    def with_profiles(self, counts: Counts) -> Self:
+        """The fit with the profiles of the counts that it was made from."""
+        try:
+            metric = self.model.metric
+        except InputError:  # it places no new cells
+            return self
+        return replace(self, profiles=Profiles.of(counts, self.scores, metric))
 
     @on_gpu_of_data
     def transform(
@@ -381,22 +393,3 @@ def _ridge(moments: np.ndarray, n_cells: int) -> np.ndarray:
     left = np.maximum(moments[-1, -1] - slopes @ along, np.finfo(float).tiny)
     deviances = n_cells * np.log(left) + np.log1p(variances / penalties[:, None]).sum(axis=1)
     return directions @ slopes[deviances.argmin()]
-
-
-def neighbour_vote(
-    known: np.ndarray, labels: np.ndarray, new: np.ndarray, n_neighbours: int, metric: str
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each new point's label, and the share of the votes that it got. A label of -1 has no vote."""
-    from sklearn.neighbors import NearestNeighbors
-
-    known, labels = known[labels >= 0], labels[labels >= 0]
-    n_neighbours = min(n_neighbours, len(known))
-    search = NearestNeighbors(n_neighbors=n_neighbours, algorithm="brute", metric=metric).fit(known)
-    nearest = labels[search.kneighbors(new, return_distance=False)]
-    # Of labels with equal votes, that with the nearer voters wins.
-    weights = np.tile(1 + np.linspace(0.5, 0, n_neighbours) / n_neighbours, len(new))
-    offsets = np.arange(len(new) + 1) * n_neighbours
-    votes = scipy.sparse.csr_array((weights, nearest.flatten(), offsets))
-    votes.sum_duplicates()
-    winners = votes.argmax(axis=1)
-    return winners, (nearest == winners[:, None]).mean(axis=1)

@@ -99,7 +99,7 @@ def embed(
     result = default.embed(counts, n_comps, rng=rng, **looked_up(adata, default.embed, given))
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, "rng": rng, **given}
-    write_embedding(adata, result, parameters, key_added)
+    write_embedding(adata, counts, result, parameters, key_added)
     record(adata, "embed", parameters | {"key_added": key_added})
 
 
@@ -162,7 +162,7 @@ def residual_pca(
     result = residuals.residual_pca(counts, n_comps, **found)
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, **options, **given}
-    write_embedding(adata, result, parameters, key_added, batch)
+    write_embedding(adata, counts, result, parameters, key_added, batch)
     record(adata, "residual_pca", parameters | {"key_added": key_added})
 
 
@@ -247,7 +247,7 @@ def glm_pca(
     adata.obsm[key_added or "X_glmpca"] = result.scores
     adata.varm[key_added or "glmpca_loadings"] = loadings
     adata.uns[key_added or "glmpca"] = summary
-    store_model(adata, result, key_added or "X_glmpca", batch)
+    store_model(adata, counts, result, key_added or "X_glmpca", batch)
     record(adata, "glm_pca", parameters | {"key_added": key_added})
 
 
@@ -336,7 +336,7 @@ def log_pca(
     parameters = {"n_comps": len(result.variance), "genes": genes, "size_factors": size_factors}
     parameters |= {"scale": bool(scale), "max_value": max_value, "regress_out": regress_out}
     parameters |= {"method": method, "target_sum": target_sum, "layer": layer, "rng": rng} | options
-    write_embedding(adata, result, parameters, key_added, batch=design and design.grouping)
+    write_embedding(adata, counts, result, parameters, key_added, batch=design and design.grouping)
     record(adata, "log_pca", parameters | {"key_added": key_added})
 
 
@@ -457,7 +457,9 @@ def sctransform(
     parameters |= {"regress_out": regress_out, "n_cells": n_cells, "n_genes": n_genes}
     parameters |= {"layer": layer, "rng": rng}
     grouping = batch if len(samples.names) > 1 else design and design.grouping
-    write_embedding(adata, result, parameters | {"genes": "highly_variable"}, key_added, grouping)
+    write_embedding(
+        adata, counts, result, parameters | {"genes": "highly_variable"}, key_added, grouping
+    )
     output = {"corrected_counts": corrected_counts, "key_added": key_added, "clip": models.clip}
     record(adata, "sctransform", parameters | output)
     if batch is not None:

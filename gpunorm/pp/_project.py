@@ -7,9 +7,10 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed
-from gpunorm.base.options import as_count
+from gpunorm.base.options import as_count, as_number
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.embeddings.fit import NewCells, StoredFit, neighbour_vote
+from gpunorm.embeddings.fit import NewCells, StoredFit, label_text
+from gpunorm.embeddings.mapping import Query, neighbour_vote
 from gpunorm.embeddings.store import load_fit, score_checksums, stored_key
 from gpunorm.io.gene_names import places_among
 from gpunorm.matrix import Counts
@@ -19,8 +20,10 @@ from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.writing import check_embedding_key, record
 from gpunorm.stats.fit import cell_sizes
+from gpunorm.stats.moments import as_batches
 
 LEAST_SHARED = 0.5
+UNKNOWN = "unknown"
 
 
 @on_gpu_of_data
@@ -32,6 +35,7 @@ def project(
     key: str | None = None,
     labels: str | None = None,
     n_neighbors: int = 15,
+    max_novelty: float | None = 0.5,
     size_factors: Any = None,
     batch: Any = None,
     key_added: str | None = None,
@@ -39,11 +43,16 @@ def project(
     use_raw: bool = False,
     device: DeviceLike = "auto",
 ) -> None:
-    """Place new cells in a reference's embedding, and label them after their neighbours there.
+    """Place new cells in a reference's embedding, label them, and find those that it lacks.
 
     Writes the scores to the query's `obsm`, under the reference's key. Genes are matched by their
     ids or names. One that the query lacks is left out, and is not taken for a zero. A cell's place
-    depends on its own counts alone, so differences between protocols stay.
+    depends on its own counts alone, so differences between protocols stay; but in `"X_integrated"`
+    each batch of the query is corrected.
+
+    Labels allow for the query's protocol under any embedding. `obs["novelty"]` runs from 0 to 1,
+    and is above a half where a cell and its like have genes that no cells of the reference explain.
+    It is NaN for an empty cell, and under a fit from version 0.3.0.
 
     Parameters
     ----------
@@ -57,14 +66,19 @@ def project(
     labels
         A column of the reference's `obs`. Each cell gets the commonest label of its neighbours in
         `obs["predicted_<labels>"]`, and their share in `obs["predicted_<labels>_confidence"]`.
+        A novel cell gets `"unknown"`, with a confidence of 0.
     n_neighbors
         The number of reference cells that vote.
+    max_novelty
+        Cells of a higher novelty are unknown. With 1, none are. None leaves out the novelty too,
+        which saves most of the time if only plain scores are wanted.
     size_factors
         For a fit that had size factors: a column of `obs` or one number a cell, on the reference's
         scale. By default they are estimated from each cell's counts, as learnt from the reference.
     batch
-        For a fit that had batches: a column of `obs` or one label a cell. By default the column
-        that the fit used, if the query has it. A new batch is taken to be the fitted ones' average.
+        A column of `obs` or one label a cell, for a query whose samples differ in protocol. By
+        default the column that the fit used, if the query has it; or the samples of a study that
+        `gpunorm.read` joined. In plain scores, a new batch is taken to be the fitted ones' average.
     key_added
         Write to this key of `obsm` instead.
     layer
@@ -80,11 +94,12 @@ def project(
     >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> reference, query = adata[:150].copy(), adata[150:].copy()
     >>> gn.pp.embed(reference)
-    >>> gn.pp.project(query, reference, labels="label")  # obs["predicted_label"]
+    >>> gn.pp.project(query, reference, labels="label")  # obs["predicted_label"], obs["novelty"]
     """
     check_embedding_key(key_added)
     fit, key, stored = _fit_of(reference, key)
     model, n_neighbors = fit.model, as_count(n_neighbors, "n_neighbors")
+    limit = np.inf if max_novelty is None else as_number(max_novelty, "max_novelty")
     known = None if labels is None else _labels_of(reference, labels)
     if size_factors is not None and not model.with_size_factors:
         raise InputError("The reference was fitted without `size_factors`, so leave them out.")
@@ -100,21 +115,39 @@ def project(
         sizes = cell_sizes(counts, cell_option(query, size_factors, "size_factors"))
     if batch is None and fit.batch_column is not None and fit.batch_column in query.obs:
         batch = fit.batch_column
-    codes = model.batch_codes(cell_option(query, batch, "batch"), query.n_obs)
+    batches = cell_option(query, batch, "batch")
+    codes = model.batch_codes(batches, query.n_obs)
     columns = np.where(fitted_genes >= 0, model.columns[fitted_genes], -1).astype(np.int32)
     covariates = covariates_named(query, names) if (names := model.covariates) else None
-    scores = model.scores(NewCells(counts, sizes, columns, codes, covariates))
+    cells = NewCells(counts, sizes, columns, codes, covariates)
+    scores = corrected = model.scores(cells)
+
+    fitted, compared = fit.scores, None
+    novelty = np.full(query.n_obs, np.nan, np.float32)
+    is_needed = known is not None or max_novelty is not None
+    if is_needed and fit.profiles is not None and counts.totals.any():
+        own = as_batches(batches, query.n_obs).codes
+        voters = None if known is None else known.codes
+        compared = Query.of(counts, fitted_genes, own, fit.profiles, fitted, voters)
+        novelty = compared.novelty
+        if known is not None:
+            corrected = compared.scores(model, cells)
 
     query.obsm[key_added or key] = scores
     _outdate_model(query, key_added or key, stored)
+    if max_novelty is not None:
+        query.obs["novelty"] = novelty
     if known is not None:
-        fitted = np.asarray(reference.obsm[key])
-        voted, confidence = neighbour_vote(fitted, known.codes, scores, n_neighbors, model.metric)
+        pools = None if compared is None else compared.pools
+        voted, confidence = neighbour_vote(
+            fitted, known.codes, corrected, pools, n_neighbors, model.metric, counts.device
+        )
         voted[counts.totals == 0], confidence[counts.totals == 0] = -1, 0
-        query.obs[f"predicted_{labels}"] = pd.Categorical.from_codes(voted, dtype=known.dtype)
-        query.obs[f"predicted_{labels}_confidence"] = confidence
+        query.obs[f"predicted_{labels}"] = _named(voted, known.dtype, novelty > limit)
+        query.obs[f"predicted_{labels}_confidence"] = np.where(novelty > limit, 0, confidence)
     parameters = {"key": key, "labels": labels, "n_neighbors": n_neighbors, "batch": batch}
     parameters |= {"size_factors": size_factors, "key_added": key_added, "layer": layer}
+    parameters |= {"max_novelty": max_novelty}
     shared = {"n_genes": int((model.columns >= 0).sum()), "n_shared": int((columns >= 0).sum())}
     record(query, "project", parameters | shared, kind=fit.kind)
 
@@ -158,6 +191,16 @@ def _labels_of(reference: Any, labels: Any) -> pd.Categorical:
     if (known.codes < 0).all():
         raise InputError(f"No cell of the reference has a label in obs[{labels!r}].")
     return known
+
+
+def _named(codes: np.ndarray, kind: pd.CategoricalDtype, is_novel: np.ndarray) -> pd.Categorical:
+    """Labels of the reference's own type, unless some are unknown. Then they are text."""
+    if is_novel.any():
+        names = [label_text(name) for name in kind.categories]
+        names += [UNKNOWN] * (UNKNOWN not in names)
+        codes = np.where(is_novel, names.index(UNKNOWN), codes)
+        kind = pd.CategoricalDtype(names, kind.ordered)
+    return pd.Categorical.from_codes(codes, dtype=kind)
 
 
 def _matched(query: AnnData, counts: Counts, fit: StoredFit) -> np.ndarray:

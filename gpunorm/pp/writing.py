@@ -19,6 +19,7 @@ from gpunorm.base.errors import InputError
 from gpunorm.embeddings.fit import PCAFit, StoredFit
 from gpunorm.embeddings.store import as_arrays, score_checksums
 from gpunorm.io.gene_names import other_names
+from gpunorm.matrix import Counts
 from gpunorm.pp.options import gene_names, loaded
 from gpunorm.pp.reading import OpenedLayer
 from gpunorm.stats.fit import Fit
@@ -111,13 +112,18 @@ def write_top_genes(adata: AnnData, top: np.ndarray) -> None:
 
 
 def write_embedding(
-    adata: AnnData, fit: PCAFit, parameters: dict[str, Any], key: str | None, batch: Any = None
+    adata: AnnData,
+    counts: Counts,
+    fit: PCAFit,
+    parameters: dict[str, Any],
+    key: str | None,
+    batch: Any = None,
 ) -> None:
     """Writes an embedding under scanpy's keys, and stores its model."""
     by_column = isinstance(parameters["genes"], str) and parameters["genes"] == "highly_variable"
     write_pca(adata, fit, fit.genes, "highly_variable" if by_column else None, key)
     adata.uns[key or "pca"]["params"] |= storable(parameters)
-    store_model(adata, fit, key or "X_pca", batch)
+    store_model(adata, counts, fit, key or "X_pca", batch)
 
 
 def write_pca(
@@ -140,15 +146,18 @@ def write_pca(
     adata.uns[key or "pca"] = {"params": usual | parameters, **summary}
 
 
-def store_model(adata: AnnData, result: StoredFit, key: str, batch: Any = None) -> None:
+def store_model(
+    adata: AnnData, counts: Counts, result: StoredFit, key: str, batch: Any = None
+) -> None:
     """Stores a fit in `uns["gpunorm"]["models"][key]`, but for its scores, which are in `obsm`.
 
-    `batch` is kept if it names a column, under which new cells' batches are then looked for.
+    It gets the profiles of `counts`, for mapping. `batch` is kept if it names a column, under which
+    new cells' batches are then looked for.
     """
     names: dict[str, Any] = {"gene_names": gene_names(adata).to_numpy(object)}
     names |= other_names(loaded(adata.var))
     column = batch if isinstance(batch, str) else None
-    stored = as_arrays(replace(result, batch_column=column, **names))
+    stored = as_arrays(replace(result.with_profiles(counts), batch_column=column, **names))
     stored["score_checksums"] = score_checksums(stored.pop("scores"))
     notes = adata.uns.get("gpunorm", {})
     adata.uns["gpunorm"] = {**notes, "models": {**notes.get("models", {}), key: stored}}

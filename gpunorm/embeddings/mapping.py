@@ -1,0 +1,238 @@
+"""Allows for a query's protocol, finds the cells that a reference lacks, and labels the others.
+
+One cell has too few counts to tell either. So each batch's like cells are pooled, and protocol.py
+compares the pools with the profiles in the reference's fit. The counts are then divided by the
+batch's factors before any model sees them, which serves all embeddings alike.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy.sparse
+from scipy.special import expit
+
+from gpunorm.base.errors import InputError
+from gpunorm.base.progress import step
+from gpunorm.base.slices import offsets_of, slices_of
+from gpunorm.device import Device
+from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.embeddings.default import embed
+from gpunorm.embeddings.fit import Model, NewCells
+from gpunorm.embeddings.profiles import (
+    Profiles,
+    directions,
+    divided_by_gene,
+    drawn_from_each,
+    height_of,
+    map_clusters,
+    multiplied,
+    offsets_in,
+    small_clusters,
+    summed_genes,
+)
+from gpunorm.embeddings.protocol import Comparison, Pools, Reference, compare
+from gpunorm.matrix import Counts, Rows, _cpu, _cuda
+from gpunorm.matrix.disk.budget import require_for_groups
+from gpunorm.stats.moments import powers_of_rows
+from gpunorm.stats.neighbours import nearest
+
+# Pools are larger where there would be more than this many in all batches together.
+CELLS_PER_POOL, MOST_POOLS = 25, 4000
+# At most this many of a pool's cells are summed, so a large query is judged as a small one is.
+MOST_SUMMED = 80
+# Smaller batches are compared as one.
+FEWEST_IN_BATCH = 20
+# From this excess on, a pool's cells are judged one by one.
+LEAST_EXCESS = 0.25
+# A cell is like its pool with these log odds, until its own counts are seen.
+PRIOR_LOG_ODDS = 2
+CELLS_PER_VOTE = 100_000
+
+
+@dataclass(frozen=True)
+class Query:
+    """What a query's counts say when they are compared with a reference's profiles."""
+
+    #: Each cell's batch. The factors are batches x the query's genes.
+    batches: np.ndarray
+    factors: np.ndarray
+    #: Each cell's pool of like cells, or -1 if it is empty.
+    pools: np.ndarray
+    #: From 0 to 1. Above a half, the reference has no such cells. It is NaN for an empty cell.
+    novelty: np.ndarray
+
+    @classmethod
+    @step("Comparing with the reference")
+    def of(
+        cls,
+        counts: Counts,
+        fitted_genes: np.ndarray,
+        batches: np.ndarray,
+        profiles: Profiles,
+        known: np.ndarray,
+        labels: np.ndarray | None,
+    ) -> "Query":
+        """`fitted_genes` has each gene's column in the fit. `known` are the scores of the cells
+        that the reference now has, and `labels` theirs, with -1 for none."""
+        rng, genes = np.random.default_rng(0), summed_genes(counts)
+        clusters = profiles.clusters_of(known if labels is None else known[labels >= 0])
+        labels = clusters if labels is None else labels[labels >= 0]
+        batches = _without_small(batches, counts.totals > 0)
+        pools, pools_per_batch = _pooled(counts, batches, rng)
+        shape = len(pools_per_batch), counts.n_genes
+        require_for_groups(shape[0], 8 * shape[0] * shape[1])
+
+        factors, found = np.ones(shape, np.float32), []
+        with single_threaded_blas():  # so that the result is the same on any number of threads
+            reference = Reference.of(profiles, fitted_genes[genes], clusters, labels)
+        for batch, own in enumerate(_summed(counts, genes, pools, pools_per_batch, rng)):
+            with single_threaded_blas():
+                comparison = compare(own, reference)
+            factors[batch, genes] = comparison.factors
+            found.append(replace(comparison, marked=scipy.sparse.csr_array(comparison.marked)))
+        excess = _excess_of_cells(counts, genes, pools, found)
+        return cls(batches, factors, pools, (excess / (1 + excess)).astype(np.float32))
+
+    def scores(self, model: Model, cells: NewCells) -> np.ndarray:
+        """The scores that the cells would have in the reference's protocol."""
+        counts, factors, batches = cells.counts, self.factors, self.batches
+        if model.batch_names is not None:  # a model allows for its own batches already
+            factors = np.vstack([factors, np.ones_like(factors[0])])
+            is_fitted = cells.batches < len(model.batch_names)
+            batches = np.where(is_fitted, np.int32(len(factors) - 1), batches)
+        divided = divided_by_gene(counts, factors, batches).summed_over(counts.genes)
+        sizes = cells.sizes * divided.totals / np.where(counts.totals > 0, counts.totals, 1)
+        return model.scores(replace(cells, counts=divided, sizes=sizes))
+
+
+def _without_small(batches: np.ndarray, has_counts: np.ndarray) -> np.ndarray:
+    """Codes from 0, each of which has some cell with counts."""
+    sizes = np.bincount(batches[has_counts], minlength=batches.max() + 1)
+    merged = np.where(sizes < FEWEST_IN_BATCH, len(sizes), np.arange(len(sizes)))
+    kept = np.unique(merged[sizes > 0])
+    return np.searchsorted(kept, merged).clip(max=len(kept) - 1).astype(np.int32)[batches]
+
+
+def _pooled(
+    counts: Counts, batches: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's pool, numbered batch by batch; and each batch's number of pools.
+
+    They come from the query's own embedding, since the reference's lacks a new type's markers.
+    """
+    try:
+        scores = embed(counts).scores
+    except InputError:  # too few cells or genes differ
+        scores = np.zeros((counts.n_cells, 1), np.float32)
+    cells = np.flatnonzero(counts.totals > 0)
+    cells = cells[np.argsort(batches[cells], kind="stable")]
+    size, height = max(CELLS_PER_POOL, len(cells) // MOST_POOLS), height_of(scores, "euclidean")
+    pools, numbers, n_before = np.full(counts.n_cells, -1, np.int32), [], 0
+    for own in np.split(cells, offsets_in(batches[cells])[1:-1]):
+        centres, clusters = small_clusters(scores[own], height, size, rng)
+        pools[own] = n_before + clusters
+        numbers.append(len(centres))
+        n_before += len(centres)
+    return pools, np.array(numbers)
+
+
+def _summed(
+    counts: Counts,
+    genes: np.ndarray,
+    pools: np.ndarray,
+    pools_per_batch: np.ndarray,
+    rng: np.random.Generator,
+) -> Iterator[Pools]:
+    """The sums of one batch after another, from one reading of some of their cells."""
+
+    def add_up(rows: Rows, own: np.ndarray) -> np.ndarray:
+        sums = powers_of_rows(rows, rows.device.xp.ones(len(rows)), offsets_in(own))
+        return rows.device.to_host(sums).take(genes, axis=1).astype(np.float32)
+
+    cells = np.flatnonzero(pools >= 0)
+    cells = cells[drawn_from_each(pools[cells], MOST_SUMMED, rng)]
+    n_cells, offsets = np.bincount(pools[cells]), offsets_of(pools_per_batch)
+    batch, table = 0, np.zeros((2, pools_per_batch[0], len(genes)), np.float32)
+    for own, part in map_clusters(counts, cells, pools[cells], add_up):
+        for pool, sums in enumerate(part, own[0]):
+            if pool == offsets[batch + 1]:
+                yield Pools(table[0], table[1], n_cells[offsets[batch] : pool])
+                batch += 1
+                table = np.zeros((2, pools_per_batch[batch], len(genes)), np.float32)
+            table[:, pool - offsets[batch]] += sums.T
+    yield Pools(table[0], table[1], n_cells[offsets[batch] :])
+
+
+def _excess_of_cells(
+    counts: Counts, genes: np.ndarray, pools: np.ndarray, batches: list[Comparison]
+) -> np.ndarray:
+    """A pool's excess, times the chance that the cell has the pool's marked genes too.
+
+    So known cells stay known when they share a pool with a few of a new type.
+    """
+    of_pools = np.concatenate([each.excess for each in batches])
+    excess = np.where(pools >= 0, of_pools[pools], np.nan)
+    cells = np.flatnonzero(excess > LEAST_EXCESS)
+    if not len(cells):
+        return excess
+    cells = cells[np.argsort(pools[cells], kind="stable")]
+    suspects, places = np.unique(pools[cells], return_inverse=True)
+    marked = scipy.sparse.vstack([each.marked for each in batches], format="csr")[suspects]
+
+    def in_marked_genes(rows: Rows, own: np.ndarray) -> np.ndarray:
+        masks = np.zeros((own[-1] + 1 - own[0], rows.n_genes), bool)
+        masks[:, genes] = marked[own[0] : own[-1] + 1].toarray()
+        rows = multiplied(rows.device.asarray(masks), rows, rows.device.asarray(own - own[0]))
+        sum_runs = rows.device.kernels(_cpu, _cuda).sum_runs
+        return rows.device.to_host(sum_runs(rows.device, rows.values, rows.starts, rows.ends))
+
+    parts = map_clusters(counts, cells, places, in_marked_genes)
+    own_counts = np.concatenate([part for _, part in parts])
+    found = np.concatenate([each.found_shares for each in batches])[pools[cells]]
+    expected = np.concatenate([each.expected_shares for each in batches])[pools[cells]]
+    log_ratios = own_counts * np.log(found / expected) - counts.totals[cells] * (found - expected)
+    excess[cells] *= expit(PRIOR_LOG_ODDS + log_ratios)
+    return excess
+
+
+def neighbour_vote(
+    known: np.ndarray,
+    labels: np.ndarray,
+    new: np.ndarray,
+    pools: np.ndarray | None,
+    n_neighbours: int,
+    metric: str,
+    device: Device,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each new cell's label, and the share of the votes that it got. A label of -1 has no vote."""
+    known, labels = known[labels >= 0], labels[labels >= 0]
+    height = height_of(known, metric)
+    known, new = directions(known, height), directions(new, height)
+    if pools is not None:
+        _steady(new, pools)
+    voters = labels[nearest(known, new, n_neighbours, metric="cosine", device=device).indices]
+    winners, k = np.empty(len(new), np.intp), voters.shape[1]
+    for part in slices_of(len(new), CELLS_PER_VOTE):
+        # Of labels with equal votes, that with the nearer voters wins.
+        weights = np.tile(1 + np.linspace(0.5, 0, k) / k, part.stop - part.start)
+        offsets = np.arange(0, len(weights) + 1, k)
+        votes = scipy.sparse.csr_array((weights, voters[part].flatten(), offsets))
+        votes.sum_duplicates()
+        winners[part] = votes.argmax(axis=1)
+    return winners, (voters == winners[:, None]).mean(axis=1)
+
+
+def _steady(points: np.ndarray, pools: np.ndarray) -> None:
+    """Draws unit vectors up to halfway to their pool's mean, which has less noise.
+
+    The pull fades fast with the angle between them, so a rare cell among others keeps its place.
+    """
+    members = scipy.sparse.csr_array(
+        (np.ones(len(pools), np.float32), pools + 1, np.arange(len(pools) + 1))
+    )
+    means = members.T @ points / np.maximum(members.sum(axis=0), 1)[:, None]
+    units = means / np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-30)
+    for part in slices_of(len(points), CELLS_PER_VOTE):
+        cosines = (points[part] * units[pools[part] + 1]).sum(axis=1, keepdims=True)
+        points[part] += np.maximum(cosines, 0) ** 4 * means[pools[part] + 1]
