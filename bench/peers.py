@@ -13,6 +13,7 @@ SUITES = [
     "refined",
     "automatic",
     "embedding",
+    "mapping",
     "count_models",
     "glmpca",
     "dask",

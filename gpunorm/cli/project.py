@@ -7,6 +7,7 @@ from anndata import AnnData
 
 from gpunorm import pp
 from gpunorm.base.errors import InputError
+from gpunorm.base.options import as_number
 from gpunorm.cli.output import rewriting
 from gpunorm.cli.stages import stage
 from gpunorm.device import resolve_device
@@ -20,8 +21,9 @@ UNSURE = 0.5
 
 def run(arguments: argparse.Namespace) -> int:
     device = resolve_device(arguments.device)
+    as_number(arguments.max_novelty, "--max-novelty")
     reference = _read_reference(arguments)
-    names = "key", "labels", "n_neighbors", "batch", "key_added"
+    names = "key", "labels", "n_neighbors", "max_novelty", "batch", "key_added"
     options = {name: getattr(arguments, name) for name in names}
     with rewriting(arguments, device) as job:
         with stage(f"Placed the cells in {arguments.reference}"):
@@ -48,9 +50,17 @@ def _read_reference(arguments: argparse.Namespace) -> Any:
 def _describe(adata: AnnData, labels: str | None) -> None:
     used = adata.uns["gpunorm"]["project"]["params"]
     print(f"  by {used['n_shared']:,} of the {used['n_genes']:,} genes of its embedding")
+    novelty = adata.obs["novelty"]
+    is_novel = novelty > used["max_novelty"]
+    if novelty.isna().all():
+        print(
+            "  The fit cannot tell novel cells or allow for a protocol. Embed the reference again."
+        )
+    else:
+        print(f'  obs["novelty"]: above {used["max_novelty"]:g} in {is_novel.sum():,} cells')
     if labels is not None:
         found = adata.obs[column := f"predicted_{labels}"].value_counts().loc[lambda n: n > 0]
         commonest = ", ".join(f"{n:,} {name}" for name, n in found.head(5).items())
         print(f'  obs["{column}"]: {commonest}{", ..." * (len(found) > 5)}')
-        n_unsure = (adata.obs[f"{column}_confidence"] <= UNSURE).sum()
-        print(f'  obs["{column}_confidence"]: {UNSURE} or less in {n_unsure:,} cells')
+        n_unsure = (adata.obs[f"{column}_confidence"][~is_novel] <= UNSURE).sum()
+        print(f'  obs["{column}_confidence"]: {UNSURE} or less in {n_unsure:,} of the others')

@@ -5,7 +5,7 @@ compares the pools with the profiles in the reference's fit. The counts are then
 batch's factors before any model sees them, which serves all embeddings alike.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from scipy.special import expit
 from gpunorm.base.errors import InputError
 from gpunorm.base.progress import step
 from gpunorm.base.slices import offsets_of, slices_of
-from gpunorm.device import Device
+from gpunorm.device import Array, Device
 from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.embeddings.default import embed
 from gpunorm.embeddings.fit import Model, NewCells
@@ -26,7 +26,6 @@ from gpunorm.embeddings.profiles import (
     drawn_from_each,
     height_of,
     map_clusters,
-    multiplied,
     offsets_in,
     small_clusters,
     summed_genes,
@@ -34,7 +33,7 @@ from gpunorm.embeddings.profiles import (
 from gpunorm.embeddings.protocol import Comparison, Pools, Reference, compare
 from gpunorm.matrix import Counts, Rows, _cpu, _cuda
 from gpunorm.matrix.disk.budget import require_for_groups
-from gpunorm.stats.moments import powers_of_rows
+from gpunorm.stats.moments import by_batch, powers_of_rows
 from gpunorm.stats.neighbours import nearest
 
 # Pools are larger where there would be more than this many in all batches together.
@@ -101,9 +100,20 @@ class Query:
             factors = np.vstack([factors, np.ones_like(factors[0])])
             is_fitted = cells.batches < len(model.batch_names)
             batches = np.where(is_fitted, np.int32(len(factors) - 1), batches)
-        divided = divided_by_gene(counts, factors, batches).summed_over(counts.genes)
-        sizes = cells.sizes * divided.totals / np.where(counts.totals > 0, counts.totals, 1)
-        return model.scores(replace(cells, counts=divided, sizes=sizes))
+        weights = counts.genes / factors
+        totals = counts.stack(lambda rows, own: _totals(rows, own, weights.__getitem__), batches)
+        sizes = cells.sizes * totals / np.where(counts.totals > 0, counts.totals, 1)
+        divided = divided_by_gene(counts, factors, batches, cells.columns >= 0)
+        return model.scores(replace(cells, counts=replace(divided, totals=totals), sizes=sizes))
+
+
+def _totals(rows: Rows, groups: Array, weights_of: Callable[[int], np.ndarray]) -> Array:
+    """Each row's sum of count times weight, where each group has its own weights for the genes."""
+    device, (order, runs) = rows.device, by_batch(rows.device, groups)
+    totals, row_totals = device.xp.empty(len(rows)), device.kernels(_cpu, _cuda).row_totals
+    for group, run in runs:
+        totals[order[run]] = row_totals(rows[order[run]], device.asarray(weights_of(group)))
+    return totals
 
 
 def _without_small(batches: np.ndarray, has_counts: np.ndarray) -> np.ndarray:
@@ -179,13 +189,15 @@ def _excess_of_cells(
     cells = cells[np.argsort(pools[cells], kind="stable")]
     suspects, places = np.unique(pools[cells], return_inverse=True)
     marked = scipy.sparse.vstack([each.marked for each in batches], format="csr")[suspects]
+    n_genes = counts.n_genes
+
+    def mask_of(suspect: int) -> np.ndarray:
+        mask = np.zeros(n_genes, bool)
+        mask[genes[marked.indices[marked.indptr[suspect] : marked.indptr[suspect + 1]]]] = True
+        return mask
 
     def in_marked_genes(rows: Rows, own: np.ndarray) -> np.ndarray:
-        masks = np.zeros((own[-1] + 1 - own[0], rows.n_genes), bool)
-        masks[:, genes] = marked[own[0] : own[-1] + 1].toarray()
-        rows = multiplied(rows.device.asarray(masks), rows, rows.device.asarray(own - own[0]))
-        sum_runs = rows.device.kernels(_cpu, _cuda).sum_runs
-        return rows.device.to_host(sum_runs(rows.device, rows.values, rows.starts, rows.ends))
+        return rows.device.to_host(_totals(rows, rows.device.asarray(own), mask_of))
 
     parts = map_clusters(counts, cells, places, in_marked_genes)
     own_counts = np.concatenate([part for _, part in parts])

@@ -25,9 +25,9 @@ CELLS_PER_CLUSTER, FEWEST_IN_CLUSTER, MOST_CLUSTERS = 30, 5, 128
 # However few the cells, types may differ among them.
 FEWEST_CLUSTERS = 8
 # The centres are fitted to this many cells, in this many rounds.
-N_SAMPLED, N_ROUNDS = 2500, 5
+N_SAMPLED, N_ROUNDS = 2000, 5
 # A profile is the mean of at most this many cells.
-MOST_SUMMED = 80
+MOST_SUMMED = 60
 # The most genes that are summed, and the most that are stored: 3 MB, with the most clusters.
 MOST_GENES_SUMMED, MOST_GENES_STORED = 40_000, 12_000
 # The height of the point from which cells are seen, over their median distance from the origin.
@@ -187,20 +187,28 @@ def offsets_in(clusters: np.ndarray) -> np.ndarray:
     return np.searchsorted(clusters, np.arange(clusters[0], clusters[-1] + 2))
 
 
-def divided_by_gene(counts: Counts, factors: np.ndarray, batches: np.ndarray) -> Counts:
-    """The counts over their factors, batches x genes. Each chunk is divided when it is used."""
+def divided_by_gene(
+    counts: Counts, factors: np.ndarray, batches: np.ndarray, needed: np.ndarray | None = None
+) -> Counts:
+    """The counts over their factors, batches x genes. Each chunk is divided when it is used.
+
+    The totals stay as they were. Given the mask of the `needed` genes, the others are left out.
+    """
     multipliers = counts.device.asarray(np.divide(1, factors, dtype=np.float32, order="C"))
-    return replace(counts, resample=partial(multiplied, multipliers), resample_keys=batches)
+    columns = None
+    if needed is not None:
+        columns = counts.device.asarray(np.where(needed, range(len(needed)), -1).astype(np.int32))
+    resample = partial(_multiplied, multipliers, columns)
+    return replace(counts, resample=resample, resample_keys=batches)
 
 
-def multiplied(table: Array, rows: Rows, keys: Array) -> Rows:
-    """A copy of the rows, each multiplied by the row of the table that its key names."""
-    rows = selected(rows, None, rows.n_genes)
-    values, flat = rows.values.astype(np.float32), table.ravel()
+def _multiplied(table: Array, columns: Array | None, rows: Rows, batches: Array) -> Rows:
+    rows = selected(rows, columns, rows.n_genes)
+    values, flat = rows.values.astype(np.float32, copy=False), table.ravel()
     if len(table) == 1:
         values *= flat[rows.genes]
         return replace(rows, values=values)
-    starts = keys.astype(np.int64) * rows.n_genes
+    starts = batches * rows.n_genes
     for tile in tiles_of(rows, n_arrays=4):
         first, ends = int(rows.starts[tile.start]), rows.ends[tile]  # synchronizes
         places = starts[tile][owners_of(rows.device, ends - first)]
