@@ -41,6 +41,18 @@ def test_it_gives_what_the_function_gives(run, query, name, options):
     assert (written.X != query.X).nnz == 0
 
 
+def test_it_says_how_many_cells_are_unknown(run, query):
+    atlas = gn.read("atlas.h5ad")
+    absent = atlas.obs["label"].iloc[0]
+    gn.pp.embed(atlas := atlas[atlas.obs["label"] != absent].copy())
+    atlas.write_h5ad("ready.h5ad")
+    command = "project new.h5ad --reference ready.h5ad --labels label -o o.h5ad --force".split()
+    is_absent = query.obs["label"] == absent
+    assert f'obs["novelty"]: above 0.5 in {is_absent.sum()} cells' in run(*command)[1]
+    assert ((gn.read("o.h5ad").obs["predicted_label"] == "unknown") == is_absent).all()
+    assert "unknown" not in run(*command, "--max-novelty", "1")[1]
+
+
 def test_a_saved_fit_places_several_samples(run, query):
     run("preprocess", "atlas.h5ad", "-o", "ready.h5ad")
     gn.load_fit(gn.read("ready.h5ad")).save("fit.npz")
