@@ -189,9 +189,10 @@ class _Batch:
         )
         self.variances = reference.variances[genes]
         self.telling = np.argsort(reference.ranks[genes])[:N_MIXED_GENES]
-        # A sum less two standard errors. It is 0 for what under five cells have, however much.
-        errors = np.sqrt(np.maximum(pools.squares.take(genes, axis=1), self.sums))
-        self.least = np.maximum(self.sums - 2 * errors, 0)
+        # A sum less two standard errors, as if two more cells had none. So it is 0 for what one
+        # or two cells have, however much.
+        scatter = pools.squares.take(genes, axis=1) - self.sums**2 / (self.n_cells[:, None] + 2)
+        self.least = np.maximum(self.sums - 2 * np.sqrt(np.maximum(scatter, self.sums)), 0)
         roots = np.sqrt(self.sums)
         self.gene_weights = roots / np.maximum(roots.sum(axis=1, keepdims=True), 1)
         #: Pools x profiles, in counts; and the pools x genes that those give without factors.
