@@ -201,10 +201,8 @@ def _excess_of_cells(
 
     parts = map_clusters(counts, cells, places, in_marked_genes)
     own_counts = np.concatenate([part for _, part in parts])
-    found = np.concatenate([each.found_shares for each in batches])[pools[cells]]
-    expected = np.concatenate([each.expected_shares for each in batches])[pools[cells]]
-    log_ratios = own_counts * np.log(found / expected) - counts.totals[cells] * (found - expected)
-    excess[cells] *= expit(PRIOR_LOG_ODDS + log_ratios)
+    gain, loss = np.concatenate([each.evidence for each in batches])[pools[cells]].T
+    excess[cells] *= expit(PRIOR_LOG_ODDS + gain * own_counts - loss * counts.totals[cells])
     return excess
 
 

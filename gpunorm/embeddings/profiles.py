@@ -20,6 +20,7 @@ from gpunorm.matrix import Counts, Rows
 from gpunorm.matrix.counts import CELLS_PER_READ
 from gpunorm.matrix.row_ops import selected, weighted_gene_sums
 from gpunorm.matrix.rows import owners_of, tiles_of
+from gpunorm.stats.moments import powers_of_rows
 
 CELLS_PER_CLUSTER, FEWEST_IN_CLUSTER, MOST_CLUSTERS = 30, 5, 128
 # However few the cells, types may differ among them.
@@ -50,6 +51,8 @@ class Profiles:
     overall_means: np.ndarray
     #: The number of cells in each cluster's mean.
     n_summed: np.ndarray
+    #: About 1 for counts of molecules, and far more for reads.
+    counts_per_molecule: float
 
     @classmethod
     @step("Summing small clusters")
@@ -60,13 +63,17 @@ class Profiles:
         drawn = drawn_from_each(clusters, MOST_SUMMED, rng)
         genes, n_summed = summed_genes(counts), np.bincount(clusters[drawn])
 
-        def add_up(rows: Rows, own: np.ndarray) -> np.ndarray:
-            ones = rows.device.xp.ones(len(rows))
-            return rows.device.to_host(weighted_gene_sums(rows, ones, offsets_in(own)))
+        def add_up(rows: Rows, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            ones, to_host = rows.device.xp.ones(len(rows)), rows.device.to_host
+            sums = to_host(weighted_gene_sums(rows, ones, offsets_in(own)))
+            first = offsets_in(own)[:2] * (own[0] == 0)  # only the first cluster needs squares
+            return sums, to_host(powers_of_rows(rows, ones, first))[0]
 
-        means = np.zeros((len(centres), len(genes)), np.float32)
-        for own, sums in map_clusters(counts, cells[drawn], clusters[drawn], add_up):
+        means, first = np.zeros((len(centres), len(genes)), np.float32), np.zeros((len(genes), 2))
+        for own, (sums, powers) in map_clusters(counts, cells[drawn], clusters[drawn], add_up):
             means[own[0] : own[-1] + 1] += sums.astype(np.float32).take(genes, axis=1)
+            first += powers[genes]
+        per_molecule = counts_per_molecule(first[None, :, 0], first[None, :, 1], n_summed[:1])
         overall_means = np.zeros(counts.n_genes, np.float32)
         overall_means[genes] = means.sum(axis=0) / len(drawn)
         means /= n_summed[:, None].astype(np.float32)
@@ -75,7 +82,7 @@ class Profiles:
         kept = np.sort(np.argsort(-highest, kind="stable")[:MOST_GENES_STORED])
         roots = np.sqrt(means.take(kept, axis=1)).clip(max=np.finfo(np.float16).max)
         stored = genes[kept].astype(np.int32), roots.astype(np.float16), overall_means
-        return cls(centres, height, *stored, n_summed)
+        return cls(centres, height, *stored, n_summed, per_molecule)
 
     def means(self, genes: np.ndarray) -> np.ndarray:
         """Clusters x these columns of the fitted matrix."""
@@ -180,6 +187,12 @@ def map_clusters(
     offsets = np.append(np.arange(0, len(cells), CELLS_PER_READ), len(cells))
     room = 48 * counts.n_genes * int(clusters[-1] + 1) // (len(offsets) - 1)
     return counts.map_groups(of_part, cells, offsets, clusters, bytes_per_group=room)
+
+
+def counts_per_molecule(sums: np.ndarray, squares: np.ndarray, n_cells: np.ndarray) -> float:
+    """The median gene's variance over its mean, within clusters. The sums are clusters x genes."""
+    scatter, totals = (squares - sums**2 / n_cells[:, None]).sum(axis=0), sums.sum(axis=0)
+    return float(np.median(scatter[totals > 0] / totals[totals > 0]).clip(1)) if totals.any() else 1
 
 
 def offsets_in(clusters: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpunorm.embeddings.profiles import Profiles
+from gpunorm.embeddings.profiles import Profiles, counts_per_molecule
 
 N_ROUNDS, N_MIXING_STEPS, N_FACTOR_STEPS = 3, 10, 4
 # The mixtures are fitted to the genes that differ most between profiles.
@@ -39,8 +39,9 @@ MISMATCH = 0.25
 LARGEST_CORRECTION = 8
 # A gene is in excess from this many times its expectation on, in the reference's own protocol.
 LEAST_FOLD = 1.75
-# The excess from which a pool is unknown: in the reference's own protocol, and in another.
-OWN_LIMIT, OTHER_LIMIT = 0.0005, 0.008
+# The excess from which a pool is unknown, in the reference's own protocol. Another, from this
+# spread on, gets an allowance. That grows tenfold as the pool's patchwork falls to the least.
+OWN_LIMIT, FOREIGN_SPREAD, ALLOWANCE, LEAST_PATCHWORK = 0.0005, 0.25, 0.001, 0.3
 # A profile is filled up to this many cells, or to this share of its label if that is less.
 FILLED_CELLS, FILLED_SHARE = 100, 0.25
 
@@ -63,13 +64,15 @@ class Comparison:
     excess: np.ndarray
     #: Pools x genes: the mask of the genes in excess.
     marked: np.ndarray
-    #: Those genes' share of each pool's counts, and the share that was expected.
-    found_shares: np.ndarray
-    expected_shares: np.ndarray
+    #: Pools x 2. A count in those genes adds the first to the log odds that a cell is like its pool,
+    #: and not like the mixture. Every count takes off the second.
+    evidence: np.ndarray
 
 
 def compare(pools: Pools, reference: "Reference") -> Comparison:
     """The factors of a batch, and what its pools have in excess of the reference."""
+    unit = counts_per_molecule(pools.sums, pools.squares, pools.n_cells)
+    pools = Pools(pools.sums / unit, pools.squares / unit**2, pools.n_cells)
     totals, n_genes = pools.sums.sum(axis=0), pools.sums.shape[1]
     is_used = np.maximum(totals, reference.overall * totals.sum()) >= FEWEST_COUNTS
     used = np.flatnonzero(is_used if is_used.any() else totals >= 0)
@@ -82,13 +85,17 @@ def compare(pools: Pools, reference: "Reference") -> Comparison:
     batch.mix(factors)
     excess, is_marked = batch.excess(factors)
 
-    limit = OWN_LIMIT + (OTHER_LIMIT - OWN_LIMIT) * min(factors.spread / USUAL_SPREAD, 1) ** 2
+    # Another protocol, donor or handling leaves some excess in every type. But a known type's pool
+    # is a mixture of like profiles, while a new type is patched together from unlike ones.
+    allowance = ALLOWANCE / np.maximum(batch.patchwork(), LEAST_PATCHWORK) ** 2
+    limits = OWN_LIMIT + allowance * min(factors.spread / FOREIGN_SPREAD, 1) ** 2
     corrections, marked = np.ones(n_genes, np.float32), np.zeros(pools.sums.shape, bool)
     corrections[used] = np.exp(factors.cautious).clip(1 / LARGEST_CORRECTION, LARGEST_CORRECTION)
     marked[:, used] = is_marked
-    expected, depths = batch.mixed * np.exp(factors.logs), np.maximum(pools.sums.sum(axis=1), 1)
-    shares = ((each * is_marked).sum(axis=1) / depths for each in (batch.sums, expected))
-    return Comparison(corrections, excess / limit, marked, *shares)
+    found = (batch.sums * is_marked).sum(axis=1) + 1e-9
+    expected = (batch.mixed * np.exp(factors.logs) * is_marked).sum(axis=1) + 1e-9
+    evidence = np.log(found / expected), (found - expected) / pools.sums.sum(axis=1)
+    return Comparison(corrections, excess / limits, marked, np.column_stack(evidence) / unit)
 
 
 def _trust(excess: np.ndarray, n_cells: np.ndarray) -> np.ndarray:
@@ -106,7 +113,7 @@ class Reference:
     #: Profiles x genes, as shares of the counts; and the shares over all clusters.
     shares: np.ndarray
     overall: np.ndarray
-    #: Profiles x clusters: where each profile's counts come from. And the clusters' summed counts.
+    #: Profiles x clusters: where each profile's counts come from. And the clusters' molecules.
     sources: np.ndarray
     depths: np.ndarray
     #: Each profile's share of the cells, and its place. The places have a variance of 1.
@@ -129,7 +136,9 @@ class Reference:
         table, centres = table[present], profiles.centres[present]
         means = profiles.means(genes)[present]
         per_cell = np.maximum(means.sum(axis=1), np.float32(1e-3))
-        depths = per_cell * profiles.n_summed[present].astype(np.float32)
+        depths = per_cell * (profiles.n_summed[present] / profiles.counts_per_molecule).astype(
+            np.float32
+        )
         weights = (table.sum(axis=1) / table.sum()).astype(np.float32)
         overall = weights @ means / (weights @ per_cell)
 
@@ -230,6 +239,10 @@ class _Batch:
         beyond = 1 - most / np.maximum(self.least, most)
         return (beyond * self.gene_weights).sum(axis=1), beyond > 0
 
+    def patchwork(self) -> np.ndarray:
+        """For each pool, the variance of the places of the profiles in its mixture."""
+        return _variances(self.mixtures, self.reference.places)
+
     def factors(self, before: _Factors, trust: np.ndarray) -> _Factors:
         logs, noise = self._ratios(np.exp(before.logs), trust)
         is_sure = noise <= max(0.05, np.quantile(noise, min(100 / len(noise), 1)))
@@ -263,8 +276,13 @@ class _Batch:
         """For each gene, the variance of the places of those pools that have twice too much."""
         places = self.mixtures @ self.reference.places / self.mixtures.sum(axis=1, keepdims=True)
         weights = (self.least > 2 * self.mixed) * (trust * self.n_cells)[:, None]
-        weights /= weights.sum(axis=0) + np.float32(1e-9)
-        return (places**2).sum(axis=1) @ weights - ((places.T @ weights) ** 2).sum(axis=0)
+        return _variances(weights.T, places)
+
+
+def _variances(weights: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The points' variance under each row of weights."""
+    weights = weights / (weights.sum(axis=1, keepdims=True) + np.float32(1e-9))
+    return weights @ (points**2).sum(axis=1) - ((weights @ points) ** 2).sum(axis=1)
 
 
 def _cut(sums: np.ndarray, expected: np.ndarray) -> np.ndarray:
