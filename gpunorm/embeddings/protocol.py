@@ -21,14 +21,14 @@ from gpunorm.embeddings.profiles import Profiles, counts_per_molecule
 N_ROUNDS, N_MIXING_STEPS, N_FACTOR_STEPS = 3, 10, 4
 # The mixtures are fitted to the genes that differ most between profiles.
 N_MIXED_GENES = 1000
+# The pools that fit best, with this share of the cells, are the measure of the others.
+TRUSTED_SHARE = 0.1
 # Pooled counts vary by this much beyond Poisson noise, so that no abundant gene decides a fit.
 DISPERSION = 0.1
 # In a fit, a count is cut off at this many times its expectation, and this many counts more.
 LARGEST_RATIO, SPARE_COUNTS = 3, 3
 # A gene with fewer counts in a batch, both found and expected, tells nothing.
 FEWEST_COUNTS = 5
-# The spread of log factors between unlike protocols, which is assumed until it is estimated.
-USUAL_SPREAD = 0.4
 # A gene's log factor stays within this many times the spread.
 LARGEST_DEVIATION = 4
 # Pools are of unlike types from this share of the reference's variance on.
@@ -38,12 +38,13 @@ MISMATCH = 0.25
 # Counts are corrected by at most this factor, up or down.
 LARGEST_CORRECTION = 8
 # A gene is in excess from this many times its expectation on, in the reference's own protocol.
-LEAST_FOLD = 1.75
+# In another, that widens by twice the spread of the log factors, up to the usual one.
+LEAST_FOLD, USUAL_SPREAD = 1.75, 0.4
 # The excess from which a pool is unknown, in the reference's own protocol. Another, from this
 # spread on, gets an allowance. That grows tenfold as the pool's patchwork falls to the least.
-OWN_LIMIT, FOREIGN_SPREAD, ALLOWANCE, LEAST_PATCHWORK = 0.0005, 0.25, 0.001, 0.3
+OWN_LIMIT, FOREIGN_SPREAD, ALLOWANCE, LEAST_PATCHWORK = 0.0007, 0.25, 0.001, 0.3
 # A profile is filled up to this many cells, or to this share of its label if that is less.
-FILLED_CELLS, FILLED_SHARE = 100, 0.25
+FILLED_CELLS, FILLED_SHARE = 60, 0.15
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,8 @@ class Comparison:
     excess: np.ndarray
     #: Pools x genes: the mask of the genes in excess.
     marked: np.ndarray
-    #: Pools x 2. A count in those genes adds the first to the log odds that a cell is like its pool,
-    #: and not like the mixture. Every count takes off the second.
+    #: Pools x 2. A count in those genes adds the first to the log odds that a cell is like its
+    #: pool, and not like the mixture. Every count takes off the second.
     evidence: np.ndarray
 
 
@@ -77,7 +78,7 @@ def compare(pools: Pools, reference: "Reference") -> Comparison:
     is_used = np.maximum(totals, reference.overall * totals.sum()) >= FEWEST_COUNTS
     used = np.flatnonzero(is_used if is_used.any() else totals >= 0)
     batch = _Batch(pools, reference, used)
-    factors = _Factors(np.zeros(len(used), np.float32), np.zeros(len(used)), USUAL_SPREAD)
+    factors = _Factors(np.zeros(len(used), np.float32), np.zeros(len(used)), 0)
     batch.mix(factors)  # the first mixtures start from nothing, and take twice as many steps
     for _ in range(N_ROUNDS):
         batch.mix(factors)
@@ -99,11 +100,10 @@ def compare(pools: Pools, reference: "Reference") -> Comparison:
 
 
 def _trust(excess: np.ndarray, n_cells: np.ndarray) -> np.ndarray:
-    """The pools' weights for the factors: next to none, where far more is unexplained than in the
-    best quarter of the cells."""
+    """The pools' weights for the factors: next to none if they fit far worse than the best."""
     order = np.argsort(excess, kind="stable")
-    quartile = excess[order[np.searchsorted(np.cumsum(n_cells[order]), n_cells.sum() / 4)]]
-    return (1 / (1 + (excess / (OWN_LIMIT + 2 * quartile)) ** 2) ** 2).astype(np.float32)
+    best = excess[order[np.searchsorted(np.cumsum(n_cells[order]), TRUSTED_SHARE * n_cells.sum())]]
+    return (1 / (1 + (excess / (OWN_LIMIT + 2 * best)) ** 2) ** 2).astype(np.float32)
 
 
 @dataclass(frozen=True)

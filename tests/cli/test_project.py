@@ -46,11 +46,11 @@ def test_it_says_how_many_cells_are_unknown(run, query):
     absent = atlas.obs["label"].iloc[0]
     gn.pp.embed(atlas := atlas[atlas.obs["label"] != absent].copy())
     atlas.write_h5ad("ready.h5ad")
-    command = "project new.h5ad --reference ready.h5ad --labels label -o o.h5ad --force".split()
+    command = "project new.h5ad --reference ready.h5ad --labels label -o o.h5ad --force"
     is_absent = query.obs["label"] == absent
-    assert f'obs["novelty"]: above 0.5 in {is_absent.sum()} cells' in run(*command)[1]
+    assert f'obs["novelty"]: above 0.5 in {is_absent.sum()} cells' in run(*command.split())[1]
     assert ((gn.read("o.h5ad").obs["predicted_label"] == "unknown") == is_absent).all()
-    assert "unknown" not in run(*command, "--max-novelty", "1")[1]
+    assert "unknown" not in run(*command.split(), "--max-novelty", "1")[1]
 
 
 def test_a_saved_fit_places_several_samples(run, query):

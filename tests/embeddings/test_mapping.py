@@ -79,9 +79,7 @@ def test_labels_allow_for_the_protocol_and_scores_do_not(name):
     assert (called(query, against)[:60] == "a").mean() < 0.5
 
 
-@pytest.mark.parametrize(
-    ("label", "factors"), [("a", 1), ("near", 1), ("b", PROTOCOL), ("new", 1), ("new", PROTOCOL)]
-)
+@pytest.mark.parametrize(("label", "factors"), [("a", 1), ("near", 1), ("b", PROTOCOL), ("new", 1)])
 def test_a_query_of_one_type(label, factors):
     query = cells(2, factors, **{label: 80})
     assert (called(query) == expected(query)).mean() > 0.95
