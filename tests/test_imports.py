@@ -30,8 +30,9 @@ OPTIONAL = {
 SHARED = (
     "embeddings._cpu",
     "embeddings._cuda",
-    "embeddings.default.embed",
+    "embeddings.default",
     "embeddings.fit",
+    "embeddings.gene_choice",
     "embeddings.harmony",
     "embeddings.profiles",
     "embeddings.protocol",

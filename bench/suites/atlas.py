@@ -33,7 +33,7 @@ with stage("Read"):
     adata = anndata.read_h5ad(sys.argv[1])
 for step in gn.pp.normalize, gn.pp.highly_deviant_genes, gn.pp.embed:
     with stage(step.__name__):
-        step(adata, device="cpu")
+        step(adata, device="cpu", **({"n_top_genes": 2000} if step is gn.pp.embed else {}))
 adata.X = None
 del adata.layers["normalized"]
 adata.write_h5ad(sys.argv[2])

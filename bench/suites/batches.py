@@ -1,4 +1,4 @@
-"""The default steps with 500 batches against one, on one thread. `embed` takes no batches."""
+"""The default steps with 500 batches against one, on one thread."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ def run(n_cells=200_000):
     X, _ = grow(n_cells)
     mixed = np.random.default_rng(0).integers(N_BATCHES, size=n_cells)
     layouts = {"one batch": None, "one after another": np.sort(mixed), "mixed": mixed}
-    for step in gn.size_factors, gn.gene_deviance:
+    for step in gn.size_factors, gn.gene_deviance, gn.embed:
         calls = [partial(step, X, batch=batch, device="cpu") for batch in layouts.values()]
         rounds = [[best_seconds(call, repeats=1) for call in calls] for _ in range(ROUNDS)]
         one, *others = np.min(rounds, axis=0)

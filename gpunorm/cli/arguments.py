@@ -32,7 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_files(normalize)
     _add_size_factor_options(normalize)
 
-    preprocess = command("preprocess", "normalize, mark deviant genes, and embed the cells")
+    preprocess = command("preprocess", "normalize, choose genes, and embed the cells")
     _add_files(preprocess)
     _add_size_factor_options(preprocess)
     _add_embedding_options(preprocess)
@@ -126,6 +126,11 @@ def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
     add("--method METHOD", meaning, default="auto")
     add("--clusters COLUMN", "a column of obs, auto (default), ranks or none")
     add("--batch COLUMN", "of obs, or none (default: the samples, if several)")
+    meaning = (
+        "leave genes out of all estimates and choices: those of a boolean column of var, or whose "
+        "names start as a regular expression says, such as 'RP[LS]|MT-'; may be repeated"
+    )
+    add("--exclude-genes PATTERN", meaning, action="append", default=[])
     add("--min-mean MIN_MEAN", "pooling leaves out genes with a lower average count", float)
     add("--standard-errors", "of pooled or refined size factors, from 20 more fits")
     add("--seed SEED", "of random steps (default: 0)", not_negative)

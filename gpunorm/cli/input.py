@@ -29,7 +29,7 @@ from gpunorm.matrix.checks.droplets import describe_empty_droplets
 from gpunorm.matrix.disk.budget import Budget, scratch_folder, writing_scratch
 from gpunorm.matrix.disk.files import check_all_stored, is_on_disk, is_sparse_on_disk
 from gpunorm.matrix.subset import Subset
-from gpunorm.pp.options import known_spike_ins
+from gpunorm.pp.options import is_study, known_spike_ins
 from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import counts_of, other_features, own_genes
 from gpunorm.pp.writing import record
@@ -224,10 +224,6 @@ def batch_column(arguments: argparse.Namespace, adata: AnnData) -> str | None:
     if arguments.batch is not None:
         return None if arguments.batch == "none" and "none" not in adata.obs else arguments.batch
     return SAMPLE if is_study(adata) else None
-
-
-def is_study(adata: AnnData) -> bool:
-    return "study" in adata.uns.get("gpunorm", {}) and SAMPLE in adata.obs
 
 
 @contextmanager

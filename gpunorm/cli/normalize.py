@@ -1,13 +1,16 @@
 """`gpunorm normalize`."""
 
 import argparse
+import re
 import time
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from anndata import AnnData
 
 from gpunorm import pp
-from gpunorm.base.errors import InputError
+from gpunorm.base.errors import InputError, warn
 from gpunorm.cli.input import batch_column
 from gpunorm.cli.output import LOG_LAYER, rewriting
 from gpunorm.cli.stages import announce
@@ -15,7 +18,9 @@ from gpunorm.device import Device, resolve_device
 from gpunorm.io.spike_table import read_spike_table
 from gpunorm.methods.registry import method_named
 from gpunorm.pp._normalize import check_target_sum
-from gpunorm.pp.reading import Layer
+from gpunorm.pp.options import gene_option
+from gpunorm.pp.reading import Layer, OpenedLayer
+from gpunorm.pp.writing import record
 
 #: What to cite for the method that `auto` chose.
 SOURCES = {"pooled": " (Lun, Bach and Marioni 2016)", "refined": " (gpunorm's own method)"}
@@ -25,7 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
     device = resolve_device(arguments.device)
     check_options(arguments)
     with rewriting(arguments, device) as job:
-        add_normalized_layer(job.adata, job.layer, device, with_batch(arguments, job.adata))
+        layer = without_excluded_genes(job.adata, job.layer, arguments.exclude_genes)
+        add_normalized_layer(job.adata, layer, device, with_batch(arguments, job.adata))
     return 0
 
 
@@ -41,6 +47,36 @@ def check_options(arguments: argparse.Namespace) -> None:
     }
     for flag in filter(others.get, others) if arguments.log_in_x else ():
         raise InputError(f"--log-in-x writes the log values to X, which {flag} rules out.")
+
+
+def without_excluded_genes(adata: AnnData, layer: OpenedLayer, given: list[str]) -> OpenedLayer:
+    """The counts, in which the genes of these columns of `var` or patterns do not count."""
+    if not given:
+        return layer
+    excluded = np.zeros(adata.n_vars, bool)
+    for each in given:
+        found = gene_option(adata, each) if each in adata.var else _named_like(adata, each)
+        if not found.any():
+            warn(f"--exclude-genes {each!r} matches no gene, as a column of var or a pattern.")
+        excluded |= found
+    if not (layer.counts.genes & ~excluded).any():
+        raise InputError("--exclude-genes leaves no gene.")
+    print(f"  {excluded.sum():,} genes are left out of all estimates by --exclude-genes")
+    record(adata, "exclude_genes", {}, given=np.array(given, object))
+    return replace(layer, counts=layer.counts.restricted_to(~excluded))
+
+
+def _named_like(adata: AnnData, pattern: str) -> np.ndarray:
+    """CELLxGENE's files have ids as names, and the symbols in a column."""
+    try:
+        matches = re.compile(pattern).match
+    except re.error as error:
+        raise InputError(
+            f"--exclude-genes {pattern!r} is neither a column of var nor a regular expression: "
+            f"{error}."
+        ) from None
+    names = zip(adata.var_names, adata.var.get("feature_name", adata.var_names), strict=True)
+    return np.array([any(matches(str(name)) for name in both) for both in names])
 
 
 def takes(arguments: argparse.Namespace, option: str) -> bool:

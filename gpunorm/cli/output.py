@@ -18,7 +18,6 @@ from gpunorm.cli.input import (
     counts_as_dask,
     counts_path,
     inputs_in_words,
-    is_study,
     on_cluster,
     opened,
     study_budget,
@@ -32,7 +31,7 @@ from gpunorm.io.output import check_output, replacing
 from gpunorm.io.samples import SAMPLE
 from gpunorm.io.slots import TABLES, Snapshot
 from gpunorm.io.write import Arrangement, save, save_results
-from gpunorm.pp.options import known_spike_ins
+from gpunorm.pp.options import is_study, known_spike_ins
 from gpunorm.pp.raw import carry_back, in_genes_of_x, places_in_raw
 from gpunorm.pp.reading import OpenedLayer, counts_of, other_features
 from gpunorm.stats.neighbours import LOW_MIXING, mixing_by_batch

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+import numpy as np
 from anndata import AnnData
 
 from gpunorm import pp
@@ -14,17 +15,18 @@ from gpunorm.cli.normalize import (
     method_options,
     takes,
     with_batch,
+    without_excluded_genes,
 )
 from gpunorm.cli.output import rewriting
 from gpunorm.cli.stages import stage
 from gpunorm.device import Device, resolve_device
 from gpunorm.methods.registry import EMBEDDINGS, method_named
 from gpunorm.pp.reading import Layer
+from gpunorm.pp.writing import write_top_genes
 from gpunorm.stats.deviance import N_TOP_GENES
 
-#: By the value of --embedding: the function of `pp`, and its name in a sentence.
+#: For each --embedding of the most deviant genes: the function of `pp`, and its name in a sentence.
 FUNCTIONS = {
-    "default": ("embed", "depth-free PCA"),
     "log-pca": ("log_pca", "PCA of the log values"),
     "residual-pca": ("residual_pca", "residual PCA"),
     "glm-pca": ("glm_pca", "GLM-PCA"),
@@ -40,20 +42,25 @@ def run(arguments: argparse.Namespace) -> int:
     for_factors = argparse.Namespace(**vars(arguments) | unused)
     check_options(for_factors)
     with rewriting(arguments, device) as job:
-        adata, layer = job.adata, job.layer
+        adata = job.adata
+        layer = without_excluded_genes(adata, job.layer, arguments.exclude_genes)
         for_factors = with_batch(for_factors, adata)
         arguments.batch = batch_column(arguments, adata)
         add_normalized_layer(adata, layer, device, for_factors)
         job.write_ahead(arguments.key_added)
         if arguments.embedding == "sctransform":
             _sctransform(adata, layer, device, arguments)
+        elif arguments.embedding == "default":
+            _rank_by_deviance(adata, layer, device, arguments)
+            _embed(adata, layer, device, arguments)
         else:
-            _mark_genes(adata, layer, device, arguments)
-            _embed(adata, layer, device, arguments, for_factors)
+            _rank_by_deviance(adata, layer, device, arguments)
+            _announce_genes(adata, "the most deviant")
+            _embed_deviant_genes(adata, layer, device, arguments, for_factors)
     return 0
 
 
-def _mark_genes(
+def _rank_by_deviance(
     adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace
 ) -> None:
     with stage("Ranked the genes by deviance"):
@@ -64,15 +71,30 @@ def _mark_genes(
             layer=layer,
             device=device,
         )
-    _announce_genes(adata)
+
+
+def _embed(adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace) -> None:
+    """Runs the default embedding, and marks the genes that it has chosen."""
+    with stage("Chose the genes and embedded the cells by depth-free PCA"):
+        pp.embed(adata, layer=layer, device=device, **_options_of_default(arguments))
+    fit = adata.uns["gpunorm"]["models"]["X_pca"]
+    write_top_genes(adata, fit["genes"][np.argsort(fit["gene_ranks"])])
+    adata.uns["pca"]["params"] |= {"use_highly_variable": True, "mask_var": "highly_variable"}
+    _announce_genes(adata, adata.uns["gpunorm"]["embed"]["genes_from"])
+    _announce_components(adata, "X_pca")
+
+
+def _options_of_default(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {"n_comps": arguments.n_comps, "n_top_genes": arguments.n_top_genes or N_TOP_GENES}
+    return options | {"batch": arguments.batch or False, "rng": arguments.seed or 0}
 
 
 def _announce_components(adata: AnnData, key: str) -> None:
     print(f'  obsm["{key}"]: {adata.obsm[key].shape[1]} components')
 
 
-def _announce_genes(adata: AnnData) -> None:
-    print(f'  var["highly_variable"]: {adata.var["highly_variable"].sum():,} genes')
+def _announce_genes(adata: AnnData, origin: str) -> None:
+    print(f'  var["highly_variable"]: {adata.var["highly_variable"].sum():,} genes, {origin}')
 
 
 def _sctransform(
@@ -83,7 +105,7 @@ def _sctransform(
     given = {name: value for name, value in options.items() if value is not None}
     with stage("Chose the genes and embedded the cells by sctransform"):
         pp.sctransform(adata, rng=arguments.seed or 0, layer=layer, device=device, **given)
-    _announce_genes(adata)
+    _announce_genes(adata, "of highest residual variance")
     _announce_components(adata, "X_pca")
 
 
@@ -94,7 +116,7 @@ def _of_the_layer(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"method": arguments.method, **method_options(arguments)}
 
 
-def _embed(
+def _embed_deviant_genes(
     adata: AnnData,
     layer: Layer,
     device: Device,
@@ -107,10 +129,7 @@ def _embed(
             "An embedding needs at least two cells, and two marked genes that vary between them. "
             "`gpunorm normalize` has no such need."
         )
-    # A model for each batch also removes real differences in the batches' mix of cell types.
-    options = {} if function == "embed" else {"batch": arguments.batch}
-    if function == "log_pca":
-        options = _of_the_layer(for_factors)
+    options = _of_the_layer(for_factors) if function == "log_pca" else {"batch": arguments.batch}
     options = {"rng": arguments.seed or 0} | options
     with stage(f"Embedded the cells by {name}"):
         getattr(pp, function)(adata, arguments.n_comps, layer=layer, device=device, **options)

@@ -7,7 +7,7 @@ import numpy as np
 from gpunorm.device import Array
 from gpunorm.device.jit import inlined, inner_kernel, kernel
 from gpunorm.device.simd import exp, log1p, log_ratio
-from gpunorm.matrix._cpu import for_rows
+from gpunorm.matrix._cpu import for_rows, for_segments
 from gpunorm.matrix.rows import RowArrays, Rows
 
 # As float32 they widen nothing that they are combined with.
@@ -19,6 +19,7 @@ LEAST_CEILING = np.float32(1.001)
 
 class GeneTerms(NamedTuple):
     columns: Array
+    #: These two are batches x columns.
     ceilings: Array
     weights: Array
     offsets: Array
@@ -30,7 +31,7 @@ def saturated_rows(rows: Rows, per_cell: tuple[Array, ...], terms: GeneTerms, ou
 
 @kernel
 def _saturated_rows(
-    rows: RowArrays, sizes: Array, multipliers: Array, out: Array, terms: GeneTerms
+    rows: RowArrays, sizes: Array, multipliers: Array, batches: Array, out: Array, terms: GeneTerms
 ) -> None:
     width = out.shape[1]
     # A cell's counts by column, behind one place for all genes that have none.
@@ -39,19 +40,20 @@ def _saturated_rows(
     found, own_ceilings = np.empty(width, np.float32), np.empty(width, np.float32)
     for row in range(len(rows.starts)):
         size, multiplier, line = sizes[row], multipliers[row], out[row]
+        ceilings, weights = terms.ceilings[batches[row]], terms.weights[batches[row]]
         n_found, scale = np.uint64(0), ZERO
         if size != ZERO:
             n_found, scale = _spread(rows, row, terms.columns, padded, places), multiplier / size
         # Counts above 1 are gathered, so that their arithmetic vectorizes.
         for index in range(n_found):
             found[index] = values[places[index]]
-            own_ceilings[index] = size * terms.ceilings[places[index]]
+            own_ceilings[index] = size * ceilings[places[index]]
         for index in range(n_found):
             found[index] = _saturated(found[index], own_ceilings[index])
         for index in range(n_found):
             values[places[index]] = found[index]
         for column in range(width):
-            weighted = values[column] * terms.weights[column] * scale
+            weighted = values[column] * weights[column] * scale
             line[column], values[column] = weighted - multiplier * terms.offsets[column], ZERO
 
 
@@ -64,6 +66,39 @@ def _spread(rows: RowArrays, row: int, columns: Array, padded: Array, places: Ar
         padded[np.uint32(column + 1)], places[n_found] = count, column
         n_found += np.uint64((column >= 0) & (count > ONE))
     return n_found
+
+
+def saturated_powers(
+    rows: Rows, sizes: Array, offsets: np.ndarray, ceilings: Array, largest: Any, sums: Array
+) -> None:
+    """Adds up each gene's values and their squares. A cell weighs its size, up to `largest`."""
+    for_segments(_saturated_powers, rows, sizes, offsets, ceilings, largest, sums)
+
+
+@kernel
+def _saturated_powers(
+    rows: RowArrays, sizes: Array, ceilings: Array, largest: np.float32, sums: Array
+) -> None:
+    flat, longest = sums.reshape(-1), len(sums)
+    found, own_ceilings = np.empty(longest, np.float32), np.empty(longest, np.float32)
+    for row in range(len(rows.starts)):
+        size = sizes[row]
+        if size == ZERO:
+            continue
+        start, end = np.int64(rows.starts[row]), np.int64(rows.ends[row])
+        genes, counts = rows.genes[start:end], rows.values[start:end]
+        for index in range(len(genes)):
+            own_ceilings[index] = ceilings[genes[index]]
+        for index in range(len(genes)):
+            count = np.float32(counts[index])
+            saturated = _saturated(count, size * own_ceilings[index])
+            found[index] = saturated if count > ONE else count
+        inverse = 1 / np.float64(size)
+        weight = min(size, largest) * inverse
+        for index in range(len(genes)):
+            at, value = np.uint64(2) * genes[index], np.float64(found[index])
+            term, after = weight * value, at + np.uint64(1)
+            flat[at], flat[after] = flat[at] + term, flat[after] + term * (value * inverse)
 
 
 @inlined

@@ -1,13 +1,23 @@
 """Launches kernels/embedding.cu and kernels/residuals.cu."""
 
+from typing import Any
+
+import numpy as np
+
 from gpunorm.device import Array
 from gpunorm.embeddings._cpu import GeneModel, GeneTerms
 from gpunorm.matrix import Rows
-from gpunorm.matrix._cuda import for_dense_rows
+from gpunorm.matrix._cuda import for_dense_rows, for_segments
 
 
 def saturated_rows(rows: Rows, per_cell: tuple[Array, ...], terms: GeneTerms, out: Array) -> None:
     for_dense_rows("embedding.cu", "saturated_rows", rows, *per_cell, terms, out=out)
+
+
+def saturated_powers(
+    rows: Rows, sizes: Array, offsets: np.ndarray, ceilings: Array, largest: Any, sums: Array
+) -> None:
+    for_segments("embedding.cu", "saturated_powers", rows, sizes, offsets, ceilings, largest, sums)
 
 
 def residual_rows(

@@ -9,48 +9,47 @@ has the expectation ceiling * (1 - exp(-level / ceiling)) at every size. Zeros s
 relative to the median cell, and levels and ceilings are in counts of that cell.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from gpunorm.base.errors import InputError
-from gpunorm.base.options import CellOption, GeneOption, Seed, as_generator
+from gpunorm.base.options import CellOption, GeneOption, Labels, Seed, as_count, as_generator
 from gpunorm.device import Array, DeviceLike, on_gpu_of_data
 from gpunorm.embeddings import _cpu, _cuda
-from gpunorm.embeddings.fit import NewCells, PCAFit, Placeable, Projection, Sizes
+from gpunorm.embeddings.fit import PCAFit, Placeable, Projection, Sizes
+from gpunorm.embeddings.gene_choice import Variation, cell_weights, gene_variation
 from gpunorm.matrix import Counts, Matrix, Rows, View, as_counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
 from gpunorm.matrix.rows import columns_of
-from gpunorm.matrix.source import CellArrays
+from gpunorm.matrix.source import CellArrays, RowMatrix
 from gpunorm.matrix.subset import restricted
 from gpunorm.matrix.view import Split
-from gpunorm.stats.deviance import N_TOP_GENES, gene_deviance, most_deviant
+from gpunorm.stats.deviance import N_TOP_GENES
 from gpunorm.stats.fit import cell_sizes, chosen_genes, require_any_counts
-from gpunorm.stats.pca.components import Axes, as_n_comps, principal_axes
+from gpunorm.stats.moments import as_batches
+from gpunorm.stats.pca.components import Axes, as_n_comps, principal_axes, project
 
 N_COMPS = 30
 # Above this mean count a gene has few zeros, and is centred early, for float32's sake.
 LARGEST_UNCENTRED_MEAN = 2
 # A cell that is below both this total and this share of the median one is mostly noise.
 LEAST_TOTAL, LEAST_SIZE = 100, 0.05
-# A cell's counting noise falls with its size. Beyond this size other noise takes over, and a few
-# giants must not choose the axes.
-LARGEST_WEIGHT = 4
 # A component that cannot be told from noise keeps this share of its variance.
 LEAST_SIGNAL = 0.1
-# A gene's ceiling is its mean, this many counts, and this many Poisson standard deviations. Higher
-# ones let a few bursts decide a cell's place; lower ones blur types that differ in degree.
-CEILING_COUNTS, CEILING_DEVIATIONS = 4, 7
-# Genes are divided by their noise. The least variance keeps a rare gene's single count from
-# weighing too much, and the dispersion does that for the most abundant genes of deep cells.
-LEAST_VARIANCE, DISPERSION = 0.1, 1e-3
+# A component's variance is divided by this power of itself, lest the gaps between lineages and
+# between batches drown those between like types.
+EVENING = 0.15
 
 
+@dataclass(frozen=True)
 class Embedding(PCAFit):
     """The result of `embed`. Its variances are those of the genes' values along each component,
     with deep cells weighted more. An empty cell has scores of 0."""
 
     kind = "embed"
+    #: The rank of each of the `genes`, from 0 for the best. None if they were given.
+    gene_ranks: np.ndarray | None = field(default=None, kw_only=True, repr=False)
 
 
 @on_gpu_of_data
@@ -59,6 +58,8 @@ def embed(
     n_comps: int | None = None,
     *,
     genes: GeneOption = None,
+    n_top_genes: int | None = None,
+    batch: CellOption = None,
     size_factors: CellOption = None,
     rng: Seed = 0,
     device: DeviceLike = "auto",
@@ -75,7 +76,13 @@ def embed(
     n_comps
         The number of components. By default 30, or fewer if there are too few genes or cells.
     genes
-        A boolean mask or column numbers. By default the 2,000 genes of highest deviance.
+        A boolean mask or column numbers. By default the 2,000 genes that most surely vary more
+        than others of a like mean, among which are the markers of rare types.
+    n_top_genes
+        Choose this many genes in that way: of `genes`, if those are given too.
+    batch
+        One label a cell. Genes are chosen and weighted by how they vary within batches. The
+        batches' differences stay in the scores: `gpunorm.pp.integrate` removes them.
     size_factors
         Each cell's size. By default its total over all genes.
     rng
@@ -91,45 +98,87 @@ def embed(
     (200, 10)
     """
     counts, rng = as_counts(X, device), as_generator(rng)
-    require_any_counts(counts)
-    refuse_empty_droplets(counts)
-    has_counts, given = counts.totals > 0, cell_sizes(counts, size_factors)
-    median_size, n_cells = float(np.median(given[has_counts])), int(has_counts.sum())
-    sizes = np.where(has_counts, given / median_size, 0).astype(np.float32)
+    plan = Plan.of(counts, genes, n_top_genes, as_batches(batch, counts.n_cells), size_factors)
+    return Embedding(**plan.embedded(plan.n_comps(n_comps), rng))
 
-    chosen = _deviant_genes(counts) if genes is None else chosen_genes(counts, genes)
-    means = counts.gene_totals[chosen] / sizes.sum(dtype=np.float64)
-    # The most abundant first, which makes the products cheap; and none without counts.
-    order = np.argsort(-means, kind="stable")[: np.count_nonzero(means)]
-    n_comps = as_n_comps(n_comps, n_cells, len(order), N_COMPS)
-    saturation = Saturation.of(chosen[order], means[order], counts.n_genes)
 
-    of_chosen = restricted(counts, chosen)
-    values = View(of_chosen, saturation, (sizes, np.ones_like(sizes)))
-    axes = principal_axes(values, n_comps, rng, np.minimum(sizes, LARGEST_WEIGHT, dtype=np.float64))
-    loadings = np.zeros((len(chosen), n_comps))
-    loadings[order] = axes.loadings
-    offsets = (saturation.offsets + axes.mean).astype(np.float32)
-    least_size = min(LEAST_TOTAL / float(np.median(counts.totals[has_counts])), LEAST_SIZE)
-    model = Projection.of(
-        counts,
-        Sizes.of(counts, None if size_factors is None else given),
-        axes,
-        transform=replace(saturation, offsets=offsets, least_size=least_size),
-        mean=None,  # it is in the offsets
-        size_scales=np.array([1 / median_size]),
-        shrinkage=np.sqrt(_signal_shares(axes, n_cells)),
-    )
-    scores = model.scores(NewCells(of_chosen, given, model.columns, np.zeros(len(given), np.int32)))
-    return Embedding(scores, loadings, axes.variance, axes.variance_ratio, chosen, model)
+@dataclass(frozen=True)
+class Plan:
+    """What is settled before the PCA: the cells' sizes, the genes, and their transform."""
+
+    counts: Counts
+    #: The size factors, if they were given.
+    factors: np.ndarray | None
+    median_size: float
+    #: Relative to the median cell, and 0 for an empty one; in float32.
+    sizes: np.ndarray
+    genes: np.ndarray
+    gene_ranks: np.ndarray | None
+    #: For each column of the transform, its place in `genes`.
+    order: np.ndarray
+    saturation: "Saturation"
+
+    @classmethod
+    def of(
+        cls, counts: Counts, genes: Any, n_top_genes: int | None, batches: Labels, size_factors: Any
+    ) -> "Plan":
+        most = N_TOP_GENES if n_top_genes is None else as_count(n_top_genes, "n_top_genes")
+        require_any_counts(counts)
+        refuse_empty_droplets(counts)
+        has_counts, given = counts.totals > 0, cell_sizes(counts, size_factors)
+        median_size = float(np.median(given[has_counts]))
+        sizes = np.where(has_counts, given / median_size, 0).astype(np.float32)
+
+        chosen, ranks = chosen_genes(counts, genes), None
+        variation = gene_variation(counts, sizes, batches)
+        if genes is None or n_top_genes is not None:
+            best = variation.best(np.sort(chosen), most)
+            chosen, ranks = np.sort(best), np.argsort(best)
+        # The most abundant first, which makes the products cheap; and none without counts.
+        means = variation.means[chosen]
+        order = np.argsort(-means, kind="stable")[: np.count_nonzero(means)]
+        least_size = min(LEAST_TOTAL / float(np.median(counts.totals[has_counts])), LEAST_SIZE)
+        saturation = Saturation.of(chosen[order], variation, least_size)
+        factors = None if size_factors is None else given
+        return cls(counts, factors, median_size, sizes, chosen, ranks, order, saturation)
+
+    def n_comps(self, wanted: int | None) -> int:
+        return as_n_comps(wanted, int((self.sizes > 0).sum()), len(self.order), N_COMPS)
+
+    def embedded(
+        self,
+        n_comps: int,
+        rng: np.random.Generator,
+        batch_factors: np.ndarray | None = None,
+        batches: np.ndarray | None = None,
+    ) -> dict[str, Any]:
+        """The fields of an `Embedding`. Its model places cells whose `batch_factors` are 1."""
+        transform = self.saturation.with_factors(batch_factors)
+        of_chosen = restricted(self.counts, self.genes)
+        scores, axes, shrinkage = transform.components(of_chosen, self.sizes, batches, n_comps, rng)
+        loadings = np.zeros((len(self.genes), n_comps))
+        loadings[self.order] = axes.loadings
+        model = Projection.of(
+            self.counts,
+            Sizes.of(self.counts, self.factors),
+            axes,
+            transform=self.saturation.centred(axes.mean),
+            mean=None,  # it is in the offsets
+            size_scales=np.array([1 / self.median_size]),
+            shrinkage=shrinkage,
+        )
+        fields = {"scores": scores, "loadings": loadings, "_model": model}
+        fields |= {"variance": axes.variance, "variance_ratio": axes.variance_ratio}
+        return fields | {"genes": self.genes, "gene_ranks": self.gene_ranks}
 
 
 @dataclass(frozen=True)
 class Saturation(Placeable):
-    """Values that level off at high counts. Each cell has a size and a multiplier."""
+    """Values that level off at high counts. Each cell has a size, a multiplier and a batch."""
 
     columns: Array
-    #: Each column's ceiling, one over its noise, and what is taken off it last; in float32.
+    #: Each column's ceiling, its weight, and what is taken off it last; in float32. With factors,
+    #: the first two have a row for each batch.
     ceilings: Array
     weights: Array
     offsets: Array
@@ -137,22 +186,56 @@ class Saturation(Placeable):
     least_size: float = LEAST_SIZE
 
     @classmethod
-    def of(cls, genes: np.ndarray, means: np.ndarray, n_genes: int) -> "Saturation":
-        """The transform of the given columns, from their mean counts in the median cell."""
-        ceilings = (means + CEILING_COUNTS + CEILING_DEVIATIONS * np.sqrt(means)).astype(np.float32)
-        weights = (1 / np.sqrt(LEAST_VARIANCE + means + DISPERSION * means**2)).astype(np.float32)
-        typical = weights * ceilings * -np.expm1(-means / ceilings)
-        offsets = (typical * (means > LARGEST_UNCENTRED_MEAN)).astype(np.float32)
-        return cls(columns_of(genes, n_genes), ceilings, weights, offsets)
+    def of(cls, genes: np.ndarray, variation: Variation, least_size: float) -> "Saturation":
+        """The transform of the given columns."""
+        means, weights = variation.means[genes], variation.weights[genes]
+        offsets = weights * means * (means > LARGEST_UNCENTRED_MEAN)
+        ceilings, weights, offsets = np.array([variation.ceilings[genes], weights, offsets], "f4")
+        return cls(columns_of(genes, len(variation.means)), ceilings, weights, offsets, least_size)
+
+    def with_factors(self, factors: np.ndarray | None) -> "Saturation":
+        """The transform that takes a cell's size times its batch's factor for each gene's size.
+
+        The values then have one expectation in all batches. `factors` are batches x all genes.
+        """
+        if factors is None:
+            return self
+        own = factors[:, np.argsort(self.columns)[-self.width :]].astype(np.float32, order="C")
+        return replace(self, ceilings=self.ceilings * own, weights=self.weights / own)
+
+    def centred(self, mean: np.ndarray) -> "Saturation":
+        return replace(self, offsets=(self.offsets + mean).astype(np.float32))
+
+    def components(
+        self,
+        matrix: RowMatrix,
+        sizes: np.ndarray,
+        batches: np.ndarray | None,
+        n_comps: int,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, Axes, np.ndarray]:
+        """The cells' scores, the axes, and the factors by which the scores on each were shrunk."""
+        per_cell = self._per_cell(sizes, batches)
+        unpulled = View(matrix, self, (sizes, np.ones_like(sizes), per_cell[-1]))
+        axes = principal_axes(unpulled, n_comps, rng, cell_weights(sizes))
+        relative = np.maximum(axes.variance / max(axes.variance[0], 1e-300), 1e-12)
+        shrinkage = np.sqrt(_signal_shares(axes, int((sizes > 0).sum())) / relative**EVENING)
+        scores = project(View(matrix, self.centred(axes.mean), per_cell), axes.loadings)
+        scores *= shrinkage.astype(np.float32)
+        return scores, axes, shrinkage
 
     @property
     def width(self) -> int:
-        return len(self.ceilings)
+        return len(self.offsets)
 
     def view(self, counts: Counts, columns: Array, sizes: Array, batches: Array) -> View:
         sizes = np.where(counts.totals > 0, sizes, 0).astype(np.float32)
-        multipliers = np.minimum(sizes / np.float32(self.least_size), 1)
-        return View(counts, replace(self, columns=columns), (sizes, multipliers))
+        return View(counts, replace(self, columns=columns), self._per_cell(sizes, batches))
+
+    def _per_cell(self, sizes: np.ndarray, batches: np.ndarray | None) -> CellArrays:
+        if batches is None or self.ceilings.ndim == 1:
+            batches = np.zeros(len(sizes), np.int32)
+        return sizes, np.minimum(sizes / np.float32(self.least_size), 1), batches
 
     def split(self, per_cell: CellArrays) -> Split:
         """Its genes come in order of abundance, and only the abundant ones have offsets."""
@@ -160,15 +243,9 @@ class Saturation(Placeable):
 
     def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
         """`out` must be in float32."""
-        terms = _cpu.GeneTerms(self.columns, self.ceilings, self.weights, self.offsets)
+        ceilings, weights = (each.reshape(-1, self.width) for each in (self.ceilings, self.weights))
+        terms = _cpu.GeneTerms(self.columns, ceilings, weights, self.offsets)
         rows.device.kernels(_cpu, _cuda).saturated_rows(rows, per_cell, terms, out)
-
-
-def _deviant_genes(counts: Counts) -> np.ndarray:
-    top = most_deviant(gene_deviance(counts), N_TOP_GENES)
-    if len(top) == 0:
-        raise InputError("An embedding needs at least two cells, and genes that vary between them.")
-    return np.sort(top)
 
 
 def _signal_shares(axes: Axes, n_cells: int) -> np.ndarray:

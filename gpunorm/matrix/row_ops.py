@@ -122,6 +122,19 @@ def sums_by_group(
     return totals
 
 
+def add_by_group(
+    device: Device, offsets: np.ndarray, add_up: Callable[[np.ndarray, Array], None], totals: Array
+) -> None:
+    """Adds the `sums_by_group` to a table, without making another of its size."""
+    lengths = np.diff(offsets)
+    if lengths.max() <= device.kernels(_cpu, _cuda).ROWS_PER_SEGMENT:
+        add_up(offsets.astype(np.int64), totals)
+        return
+    present = np.flatnonzero(lengths)
+    bounds = np.append(offsets[present], offsets[-1])
+    totals[device.asarray(present)] += sums_by_group(device, bounds, totals.shape[1:], add_up)
+
+
 def _segments(offsets: np.ndarray, length: int, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The offsets of the segments, and their groups. A group has at `most` so many."""
     lengths = np.diff(offsets)

@@ -144,7 +144,7 @@ def run_report(run: Run, title: str) -> str:
     parts = [markup.verdict(_summary(run, method)), _table_of_samples(cells)]
     if run.embeddings:
         scores, *integrated = (np.asarray(run.adata.obsm[key]) for key in run.embeddings)
-        parts += [_genes(run.adata.var), _variance(run, scores)]
+        parts += [_genes(run.adata), _variance(run, scores)]
         parts.append(_embedding("The embedding", cells, scores, BEFORE_INTEGRATION))
         parts += [_embedding("After integration", cells, each, INTEGRATED) for each in integrated]
     if cells["sample"].nunique() > MOST_ROWS_ON_TOP:  # a long table would bury the pictures
@@ -170,7 +170,8 @@ def _summary(run: Run, method: str) -> Iterator[str]:
         yield " ".join(run.mixing)
 
 
-def _genes(var: pd.DataFrame) -> str:
+def _genes(adata: AnnData) -> str:
+    var, origin = adata.var, adata.uns["gpunorm"].get("embed", {}).get("genes_from")
     if "binomial_deviance" not in var or "highly_variable" not in var:
         return ""
     ranked = var[var["binomial_deviance"] > 0].sort_values("binomial_deviance", ascending=False)
@@ -182,9 +183,11 @@ def _genes(var: pd.DataFrame) -> str:
     panel.set(xscale="log", yscale="log", xlabel="Rank of the gene", ylabel="Deviance")
     panel.legend(frameon=False, markerscale=3)
     names = ranked.get("feature_name", ranked.index)[chosen][:N_NAMED_GENES]
+    is_by_deviance = origin is None or var["highly_variable"].equals(var.get("highly_deviant"))
     lead = (
-        f"{chosen.sum():,} genes were chosen. A gene's deviance says how far its share of the "
-        f"counts differs between cells. The highest are {', '.join(map(str, names))}."
+        f"{chosen.sum():,} genes were {'chosen' if is_by_deviance else origin}. A gene's deviance "
+        "says how far its share of the counts differs between cells. Of the chosen ones, the "
+        f"highest are {', '.join(map(str, names))}."
     )
     return markup.picture("Chosen genes", figure, text("p", lead))
 

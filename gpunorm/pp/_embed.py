@@ -1,5 +1,6 @@
 """The embeddings: `embed`, `residual_pca`, `glm_pca`, `log_pca` and `sctransform`."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from anndata import AnnData
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import Seed, as_count, as_generator, as_number, as_switch
+from gpunorm.base.progress import is_watched
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.embeddings import default, residuals
 from gpunorm.embeddings.glmpca import fit as glmpca
@@ -19,8 +21,10 @@ from gpunorm.matrix import Counts, View
 from gpunorm.pp._normalize import check_target_sum, method_or_factors, normalized
 from gpunorm.pp.options import (
     aligned,
+    batch_or_samples,
     cell_option,
     covariate_table,
+    gene_column,
     gene_names,
     gene_option,
     looked_up,
@@ -50,6 +54,8 @@ def embed(
     n_comps: int | None = None,
     *,
     genes: Any = None,
+    n_top_genes: int | None = None,
+    batch: Any = None,
     size_factors: Any = None,
     key_added: str | None = None,
     rng: Seed = 0,
@@ -60,8 +66,9 @@ def embed(
     """Embed the cells for clusters and UMAP, in components that do not follow their depth.
 
     Writes scanpy's keys: `obsm["X_pca"]`, `varm["PCs"]` (zero for unused genes) and `uns["pca"]`
-    with `params`, `variance` and `variance_ratio`. Features that are not genes are left out. All
-    cells share one model, so differences between samples stay for an integration method to judge.
+    with `params`, `variance` and `variance_ratio`. `uns["gpunorm"]["embed"]["genes_from"]` says
+    where the genes came from. Features that are not genes are left out. All cells share one model,
+    so differences between samples stay; `gpunorm.pp.integrate` removes them.
 
     Parameters
     ----------
@@ -71,7 +78,15 @@ def embed(
         The number of components. By default 30, or fewer if there are too few genes or cells.
     genes
         A boolean column of `var`, gene names, a mask or column numbers. By default
-        `var["highly_variable"]` where it exists, and otherwise the 2,000 genes of highest deviance.
+        `var["highly_variable"]` where it exists, and otherwise the 2,000 genes that most surely
+        vary more than others of a like mean, among which are the markers of rare types.
+    n_top_genes
+        Choose this many genes in that way, whatever `var["highly_variable"]` marks: of `genes`, if
+        those are given too.
+    batch
+        A column of `obs`, or one label a cell. Genes are chosen and weighted by how they vary
+        within batches. By default the samples of a study that `gpunorm.read` joined; `False` for
+        none.
     size_factors
         A column of `obs`, or one number a cell. By default the cells' totals.
     key_added
@@ -95,12 +110,15 @@ def embed(
     """
     check_embedding_key(key_added)
     counts = counts_of(adata, layer, device)
-    given = {"genes": _default_genes(adata, genes), "size_factors": size_factors}
+    batch = batch_or_samples(adata, batch)
+    given = {"genes": genes_to_embed(adata, genes, n_top_genes), "n_top_genes": n_top_genes}
+    given |= {"batch": batch, "size_factors": size_factors}
     result = default.embed(counts, n_comps, rng=rng, **looked_up(adata, default.embed, given))
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, "rng": rng, **given}
     write_embedding(adata, counts, result, parameters, key_added)
-    record(adata, "embed", parameters | {"key_added": key_added})
+    origin = origin_of_genes(adata, result, given["genes"], batch, asked=genes is not None)
+    record(adata, "embed", parameters | {"key_added": key_added}, genes_from=origin)
 
 
 @on_gpu_of_data
@@ -468,3 +486,25 @@ def sctransform(
 
 def _default_genes(adata: AnnData, genes: Any) -> Any:
     return "highly_variable" if genes is None and "highly_variable" in adata.var else genes
+
+
+def genes_to_embed(adata: AnnData, genes: Any, n_top_genes: int | None) -> Any:
+    return _default_genes(adata, genes) if n_top_genes is None else genes
+
+
+def origin_of_genes(
+    adata: AnnData, fit: default.Embedding, genes: Any, batch: Any, *, asked: bool
+) -> str:
+    """Says where the genes came from. A person is told if marks in `var` were taken unasked."""
+    named = f'var["{genes}"]' if isinstance(genes, str) else "the given genes"
+    if fit.gene_ranks is not None:
+        within = f'obs["{batch}"]' if isinstance(batch, str) else "the given batches"
+        how = "chosen by their variation" + f" within {within}" * (batch is not None)
+        return how if genes is None else f"{how}, from {named}"
+    if isinstance(genes, str) and "highly_deviant" in adata.var:
+        marks = (gene_column(adata, name, "genes").to_numpy() for name in ("highly_deviant", genes))
+        named += ", the most deviant, which miss rare types' markers" * np.array_equal(*marks)
+    if not asked and is_watched():
+        advice = "Pass n_top_genes=2000 to have them chosen afresh."
+        print(f"Embedded the genes of {named}. {advice}", file=sys.stderr)
+    return named

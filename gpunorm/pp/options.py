@@ -12,6 +12,7 @@ from anndata import AnnData
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import as_gene_mask, as_labels
 from gpunorm.embeddings.fit import label_text
+from gpunorm.io.samples import SAMPLE
 from gpunorm.io.spike_table import read_spike_table
 from gpunorm.methods.registry import axes_of, options_of
 from gpunorm.stats.moments import as_batches
@@ -51,6 +52,17 @@ def cell_option(adata: AnnData, value: Any, option: str) -> Any:
     if isinstance(value, str):
         return _column(adata.obs, "obs", value, option)
     return aligned(value, names_of(adata.obs))
+
+
+def batch_or_samples(adata: AnnData, batch: Any) -> Any:
+    """The samples of a study are its batches, unless others are given, or `False` for none."""
+    if batch is None:
+        return SAMPLE if is_study(adata) else None
+    return None if batch is False else batch
+
+
+def is_study(adata: AnnData) -> bool:
+    return "study" in adata.uns.get("gpunorm", {}) and SAMPLE in adata.obs
 
 
 def gene_option(adata: AnnData, genes: Any, option: str = "genes") -> Any:

@@ -175,7 +175,7 @@ def check_key(key_added: Any) -> None:
         raise InputError(f"`key_added` must be a name without a slash, not {key_added!r}.")
 
 
-def record(adata: AnnData, step: str, parameters: dict[str, Any], **notes: str) -> None:
+def record(adata: AnnData, step: str, parameters: dict[str, Any], **notes: Any) -> None:
     """Write `uns["gpunorm"][step]`."""
     entry = {"params": storable(parameters), "version": __version__, **notes}
     adata.uns["gpunorm"] = {**adata.uns.get("gpunorm", {}), step: entry}

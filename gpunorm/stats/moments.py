@@ -14,7 +14,7 @@ from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.matrix import Rows, View
 from gpunorm.matrix.disk.budget import Budget, require_for_groups
-from gpunorm.matrix.row_ops import sums_by_group, weighted_gene_sums
+from gpunorm.matrix.row_ops import add_by_group, sums_by_group, weighted_gene_sums
 from gpunorm.matrix.source import RowMatrix
 from gpunorm.matrix.view import Chunk, SparseTransform
 from gpunorm.stats import _cpu, _cuda
@@ -133,6 +133,31 @@ def sums_in_passes(
 
     for wanted in groups_by_pass(view.matrix, n_groups):
         yield device.to_host(view.sum(partial(add_up, wanted), weights, groups.codes))
+
+
+def sums_by_batch(
+    matrix: RowMatrix,
+    batches: Labels,
+    add_up: Callable[[Rows, Array, np.ndarray, Array], None],
+    per_cell: np.ndarray,
+    shape: tuple[int, ...] = (),
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """For some batches at a time: their slice, and a table of batches x genes x `shape`.
+
+    `add_up(rows, per_cell, offsets, sums)` is a kernel that adds to the sums of each segment. All
+    chunks add to one table, so the work for a chunk does not grow with the number of batches.
+    """
+    n_batches = len(batches.names)
+
+    def add_chunk(wanted: slice, rows: Rows, values: Array, codes: Array, table: Array) -> None:
+        order, offsets = in_batch_order(rows.device, codes, n_batches)
+        add_segments = partial(add_up, rows[order], values[order])
+        add_by_group(rows.device, offsets[wanted.start : wanted.stop + 1], add_segments, table)
+
+    for wanted in groups_by_pass(matrix, n_batches):
+        work, height = partial(add_chunk, wanted), wanted.stop - wanted.start
+        table = matrix.accumulate(work, (height, matrix.n_genes, *shape), per_cell, batches.codes)
+        yield wanted, matrix.device.to_host(table)
 
 
 def groups_by_pass(matrix: RowMatrix, n_groups: int) -> list[slice]:

@@ -27,6 +27,6 @@ def test_the_bars_of_the_default_pipeline_name_its_steps(monkeypatch):
     gn.pp.normalize(adata, method="pooled")
     gn.pp.embed(adata)
     steps = ["Checking the counts", "Clustering", "Pooling", "Computing the values"]
-    steps += ["gene_deviance", "Finding the components", "Scoring the cells"]
+    steps += ["Weighing the genes", "Finding the components", "Scoring the cells"]
     assert [name for name in dict.fromkeys(names) if name in steps] == steps
     assert not [name for name in names if name.startswith("_")]

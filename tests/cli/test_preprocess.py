@@ -36,12 +36,17 @@ def test_it_gives_what_the_functions_give_in_memory(run, adata, embedding, memor
     function, key = EMBEDDINGS[embedding]
     gn.pp.normalize(adata, batch="donor")
     gn.pp.highly_deviant_genes(adata, n_top_genes=80, batch="donor")
-    getattr(gn.pp, function)(adata, 2, **({} if function == "embed" else {"batch": "donor"}))
+    own_choice = {"n_top_genes": 80} if function == "embed" else {}
+    getattr(gn.pp, function)(adata, 2, batch="donor", **own_choice)
+    if own_choice:
+        adata.var["highly_variable"] = adata.varm["PCs"].any(axis=1)
+        assert '80 genes, chosen by their variation within obs["donor"]' in out
     written = anndata.read_h5ad("out.h5ad")
     assert (written.X != adata.X).nnz == 0
     assert abs(written.layers["normalized"] - adata.layers["normalized"]).max() < 1e-5
     np.testing.assert_allclose(written.obs["size_factors"], adata.obs["size_factors"], rtol=1e-9)
     np.testing.assert_allclose(*(a.var["binomial_deviance"] for a in (written, adata)), rtol=1e-9)
+    assert written.var["highly_deviant"].equals(adata.var["highly_deviant"])
     assert written.var["highly_variable"].equals(adata.var["highly_variable"])
     scores, tolerance = adata.obsm[key], 1e-4
     if embedding == "glm-pca":
@@ -65,6 +70,28 @@ def test_the_embeddings_of_normalized_values(run, adata, embedding):
     written, scores = anndata.read_h5ad("out.h5ad"), adata.obsm["X_pca"]
     assert written.var["highly_variable"].equals(adata.var["highly_variable"])
     np.testing.assert_allclose(written.obsm["X_pca"], scores, atol=1e-4 * np.abs(scores).max())
+
+
+@pytest.mark.parametrize("embedding", ["default", "residual-pca", "sctransform"])
+def test_genes_are_left_out_by_a_pattern_and_a_column(run, adata, embedding):
+    adata.var_names = [f"{'RPL' if n < 40 else 'G_RPL'}{n}" for n in range(300)]
+    adata.var["cycle"] = np.arange(300) >= 280
+    adata.write_h5ad("in.h5ad")
+    options = f"--embedding {embedding} --exclude-genes RP[LS] --exclude-genes cycle --n-comps 2"
+    status, out, _ = run("preprocess", "in.h5ad", "-o", "out.h5ad", *options.split())
+    assert (status, "60 genes are left out" in out) == (0, True)
+    used = np.flatnonzero(anndata.read_h5ad("out.h5ad").varm["PCs"].any(axis=1))
+    assert 40 <= used.min() < used.max() < 280
+    assert len(used) > 100
+
+
+def test_genes_that_are_left_out_do_not_count_in_size_factors(run, adata):
+    command = "normalize", "in.h5ad", "-o", "out.h5ad", "-f", "--method", "library"
+    assert run(*command, "--exclude-genes", f"{adata.var_names[0]}$")[0] == 0
+    expected = gn.size_factors(adata.X[:, 1:], method="library")
+    np.testing.assert_allclose(anndata.read_h5ad("out.h5ad").obs["size_factors"], expected)
+    for pattern, message in ("(", "regular expression"), (".", "leaves no gene"), ("zz", "no gene"):
+        assert message in run(*command, "--exclude-genes", pattern)[2]
 
 
 def test_the_counts_are_checked_once(run, adata, monkeypatch):

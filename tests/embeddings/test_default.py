@@ -70,12 +70,12 @@ def test_gpu_forms(found_gpu, form):
 @pytest.mark.parametrize("level", [0.05, 2, 30])
 def test_a_value_has_one_expectation_at_every_depth(fast_device, level):
     possible = np.arange(600)
-    model = Saturation.of(np.array([0]), np.array([2.0]), 1).on(fast_device)
+    model = Saturation(np.zeros(1, np.int32), *np.float32([[16], [1], [0]])).on(fast_device)
 
     def expectation(size):
         def values(rows):
             ones = fast_device.xp.ones(len(rows), np.float32)
-            return model.tile(rows, (np.float32(size) * ones, ones))
+            return model.tile(rows, (np.float32(size) * ones, ones, (0 * ones).astype(np.int32)))
 
         found = as_counts(possible[:, None], fast_device).stack(values)
         return scipy.stats.poisson.pmf(possible, size * level) @ found[:, 0]
@@ -92,12 +92,9 @@ def test_empty_cells_and_genes_change_nothing(device):
     np.testing.assert_allclose(result.scores[3:], expected.scores, atol=1e-3)
 
 
-def test_the_default_genes_are_the_most_deviant():
-    counts = sp.csr_matrix(small_counts(n_cells=45, n_genes=2300)[0])
-    result = gn.embed(counts, device="cpu")
-    top = np.argsort(-gn.gene_deviance(counts, device="cpu"), kind="stable")[:2000]
-    np.testing.assert_array_equal(result.genes, np.sort(top))
-    assert result.scores.shape == (45, 30)
+def test_by_default_there_are_2000_genes_and_30_components():
+    result = gn.embed(sp.csr_matrix(small_counts(n_cells=45, n_genes=2600)[0]), device="cpu")
+    assert (result.genes.shape, result.scores.shape) == ((2000,), (45, 30))
 
 
 @pytest.mark.parametrize(("counts", "n_comps"), [(X[:2], 1), (X[:8], 7), (X[20:, :5], 4)])

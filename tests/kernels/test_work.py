@@ -30,7 +30,7 @@ def test_launches_and_waits_do_not_grow_with_the_groups(routine):
 
 def default_embedding(X, batch, device):
     genes = np.argsort(-gn.gene_deviance(X, batch=batch, device=device))[:20]
-    gn.embed(X, 2, genes=genes, device=device)
+    gn.embed(X, 2, genes=genes, batch=batch, device=device)
 
 
 @pytest.mark.parametrize("routine", [default_embedding, partial(gn.residual_pca, n_comps=2)])

@@ -48,3 +48,32 @@ def test_deviant_genes_are_chosen_among_the_given(adata):
     next_best = first["binomial_deviance"].nlargest(40).index[20:]
     assert set(adata.var_names[adata.var["highly_variable"]]) == set(next_best)
     assert adata.var["binomial_deviance"].equals(first["binomial_deviance"])
+
+
+def test_it_records_and_says_where_its_genes_came_from(adata, monkeypatch, capsys):
+    def origin(**options):
+        gn.pp.embed(adata, 2, **options)
+        return adata.uns["gpunorm"]["embed"]["genes_from"]
+
+    monkeypatch.setattr("gpunorm.pp._embed.is_watched", lambda: True)
+    assert origin() == "chosen by their variation"
+    assert origin(genes=range(9)) == "the given genes"
+    gn.pp.highly_deviant_genes(adata, n_top_genes=20)
+    assert origin(n_top_genes=30, batch="label") == 'chosen by their variation within obs["label"]'
+    assert adata.varm["PCs"].any(axis=1).sum() == 30
+    assert capsys.readouterr().err == ""
+    assert origin().startswith('var["highly_variable"], the most deviant')
+    assert "the most deviant" in capsys.readouterr().err
+
+
+def test_the_samples_of_a_study_are_its_batches(adata, tmp_path):
+    del adata.varm["true_means"]
+    for name in "ab":
+        adata[(adata.obs["label"] == "population_1") == (name == "a")].write_h5ad(
+            tmp_path / f"{name}.h5ad"
+        )
+    study = gn.read([tmp_path / "a.h5ad", tmp_path / "b.h5ad"])
+    for batch, expected in (None, study.obs["sample"]), (False, None):
+        gn.pp.embed(study, 2, batch=batch)
+        scores = gn.embed(study.X, 2, batch=expected).scores
+        np.testing.assert_array_equal(study.obsm["X_pca"], scores)

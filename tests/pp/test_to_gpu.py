@@ -35,7 +35,7 @@ def card_of(small_gpu, monkeypatch):
 def pipeline(adata, **device):
     gn.pp.normalize(adata, **device)
     gn.pp.highly_deviant_genes(adata, n_top_genes=N_CHOSEN, **device)
-    gn.pp.embed(adata, 3, **device)
+    gn.pp.embed(adata, 3, n_top_genes=N_CHOSEN, **device)
     return adata
 
 
@@ -101,8 +101,9 @@ def test_a_card_too_small_gets_the_chosen_genes_alone(card_of, method, n_chosen)
     found, expected = (method(X, 3, genes=genes, device=device) for device in ("cuda", "cpu"))
     np.testing.assert_allclose(found.scores, expected.scores, atol=1e-3)
     np.testing.assert_allclose(found.transform(X, device="cpu"), expected.scores, atol=1e-3)
-    # Two passes check the counts and add up the genes.
-    assert 1 <= (transfers.pinned - 2 * 8 * X.nnz) / (8 * X[:, genes].nnz) < 1.3
+    # Two passes check the counts and add up the genes. `embed` takes a third to weigh them.
+    n_passes = 3 if method is gn.embed else 2
+    assert 1 <= (transfers.pinned - n_passes * 8 * X.nnz) / (8 * X[:, genes].nnz) < 1.3
 
 
 @pytest.mark.parametrize("form", [sp.csr_matrix, np.array])
