@@ -175,6 +175,8 @@ def _add_embedding_options(parser: argparse.ArgumentParser) -> None:
     add("--embedding", meaning, choices=embeddings, default="default")
     meaning = "(default: 30 for default and glm-pca, and else 50; fewer for small data)"
     add("--n-comps N", meaning, at_least_one)
+    meaning = 'also join the batches of this column, in obsm["X_integrated"]; may be repeated'
+    add("--integrate COLUMN", meaning, action="append")
 
 
 def _add_reference_options(parser: argparse.ArgumentParser) -> None:

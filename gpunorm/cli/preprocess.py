@@ -21,6 +21,7 @@ from gpunorm.cli.output import rewriting
 from gpunorm.cli.stages import stage
 from gpunorm.device import Device, resolve_device
 from gpunorm.methods.registry import EMBEDDINGS, method_named
+from gpunorm.pp._integrate import batch_columns
 from gpunorm.pp.reading import Layer
 from gpunorm.pp.writing import write_top_genes
 from gpunorm.stats.deviance import N_TOP_GENES
@@ -46,6 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         layer = without_excluded_genes(adata, job.layer, arguments.exclude_genes)
         for_factors = with_batch(for_factors, adata)
         arguments.batch = batch_column(arguments, adata)
+        batch_columns(adata, arguments.integrate or [])  # a mistake shows before the long work
         add_normalized_layer(adata, layer, device, for_factors)
         job.write_ahead(arguments.key_added)
         if arguments.embedding == "sctransform":
@@ -57,6 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
             _rank_by_deviance(adata, layer, device, arguments)
             _announce_genes(adata, "the most deviant")
             _embed_deviant_genes(adata, layer, device, arguments, for_factors)
+        if arguments.integrate:
+            _integrate(adata, layer, device, arguments)
     return 0
 
 
@@ -82,6 +86,14 @@ def _embed(adata: AnnData, layer: Layer, device: Device, arguments: argparse.Nam
     adata.uns["pca"]["params"] |= {"use_highly_variable": True, "mask_var": "highly_variable"}
     _announce_genes(adata, adata.uns["gpunorm"]["embed"]["genes_from"])
     _announce_components(adata, "X_pca")
+
+
+def _integrate(adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace) -> None:
+    options = _options_of_default(arguments) | {"batch": arguments.integrate}
+    with stage(f"Integrated the batches of {', '.join(arguments.integrate)}"):
+        pp.integrate(adata, layer=layer, device=device, **options)
+    print(f'  varm["batch_factors"]: {adata.varm["batch_factors"].shape[1]:,} batches')
+    _announce_components(adata, "X_integrated")
 
 
 def _options_of_default(arguments: argparse.Namespace) -> dict[str, Any]:

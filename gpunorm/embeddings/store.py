@@ -26,6 +26,7 @@ LEAST_FITTED = 0.02
 #: The class of each `StoredFit.kind`.
 FITS = {
     "embed": "gpunorm.embeddings.default:Embedding",
+    "integrate": "gpunorm.embeddings.integration:Integration",
     "log_pca": "gpunorm.embeddings.log_pca:LogPCA",
     "residual_pca": "gpunorm.embeddings.residuals:ResidualPCA",
     "glm_pca": "gpunorm.embeddings.glmpca.result:GLMPCA",

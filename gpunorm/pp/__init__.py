@@ -2,6 +2,7 @@
 
 from gpunorm.pp._embed import embed, glm_pca, log_pca, residual_pca, sctransform
 from gpunorm.pp._highly_deviant_genes import highly_deviant_genes
+from gpunorm.pp._integrate import integrate
 from gpunorm.pp._model_gene_variance import model_gene_variance
 from gpunorm.pp._normalize import normalize, size_factors
 from gpunorm.pp._project import project
@@ -27,6 +28,7 @@ __all__ = [
     "glm_pca",
     "highly_deviant_genes",
     "highly_variable_genes",
+    "integrate",
     "log1p",
     "log_pca",
     "model_gene_variance",

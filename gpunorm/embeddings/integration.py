@@ -1,0 +1,188 @@
+"""Joins batches: by a factor for each gene and batch, and then by Harmony.
+
+A protocol catches each gene with its own efficiency, so a batch effect is mostly one such factor.
+With size times factor in place of a cell's size, a saturated value has the same expectation in
+every batch, and zeros stay zero. The factors are fitted within clusters, which keeps a batch's mix
+of types out of them. Harmony then removes what is left, such as effects that differ by type.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpunorm.base.errors import warn
+from gpunorm.base.options import Labels
+from gpunorm.base.progress import step
+from gpunorm.device import Device
+from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.embeddings.default import Embedding, Plan
+from gpunorm.embeddings.harmony import Clusters, harmony, place
+from gpunorm.embeddings.profiles import drawn_from_each, height_of, small_clusters
+from gpunorm.matrix import Counts, View
+from gpunorm.matrix.scaling import stored
+from gpunorm.matrix.source import RowMatrix
+from gpunorm.matrix.subset import restricted
+from gpunorm.stats.moments import group_sums
+
+# The factors are fitted to a sample. Each batch has an equal part of it, but not too small a one.
+SAMPLE_SIZE, LEAST_PER_BATCH = 8000, 100
+# The sample is embedded, joined and clustered this often, each time with the latest factors.
+N_FITS = 2
+# Clusters are small, so that a type which only one batch has gets its own.
+CELLS_PER_CLUSTER = 60
+# A batch shares a cluster in full if its part of it is within this factor of the other batches'.
+# Beyond that, its cells' weight falls with this power.
+SHARED_WITHIN, SHARING_POWER = 2.5, 4
+# These counts are added above and below each ratio, which draws a rare gene's factors to 1.
+PRIOR_COUNTS = 3
+N_SWEEPS = 8
+# A larger difference is more likely one between types.
+LARGEST_FACTOR = 8
+# Harmony's rounds. Once there are factors, batches lie close, and further rounds would only draw
+# cells to like types that their batch lacks.
+ROUNDS_WITHOUT_FACTORS, ROUNDS_WITH_FACTORS = 10, 2
+
+
+@dataclass(frozen=True)
+class Integration(Embedding):
+    """The fit of `gpunorm.pp.integrate`. Its scores are Harmony's, and its loadings and variances
+    those of the PCA before it. Its model gives the scores on those axes, at factors of 1."""
+
+    kind = "integrate"
+    #: The parts of Harmony's `Clusters`.
+    cluster_centres: np.ndarray = field(kw_only=True, repr=False)
+    cluster_sizes: np.ndarray = field(kw_only=True, repr=False)
+    cluster_sums: np.ndarray = field(kw_only=True, repr=False)
+
+    def joined(self, scores: np.ndarray, batches: np.ndarray | None, device: Device) -> np.ndarray:
+        """The model's scores of new batches, moved to where like fitted cells lie."""
+        clusters = Clusters(self.cluster_centres, self.cluster_sizes, self.cluster_sums)
+        return place(scores, batches, clusters, device)
+
+
+class Integrated(NamedTuple):
+    fit: Integration
+    #: Of several columns, each combination that occurs is a batch.
+    batches: Labels
+    #: Batches x genes, in float32.
+    factors: np.ndarray
+
+
+def integrate(
+    counts: Counts,
+    columns: list[Labels],
+    n_comps: int | None,
+    rng: np.random.Generator,
+    *,
+    genes: Any = None,
+    n_top_genes: int | None = None,
+    size_factors: Any = None,
+) -> Integrated:
+    """The integrated embedding. Each of `columns` has a kind of batch, with no unused name."""
+    batches, codes = _combined(columns), np.column_stack([each.codes for each in columns])
+    plan = Plan.of(counts, genes, n_top_genes, batches, size_factors)
+    n_comps = plan.n_comps(n_comps)
+    if len(batches.names) == 1:
+        warn("All cells are in one batch, so the integrated embedding is the plain one.")
+        factors = np.ones((1, counts.n_genes), np.float32)
+    else:
+        factors = _fitted_factors(plan, batches, codes, n_comps, rng)
+    fields = _with_noise_of(factors, plan, batches).embedded(n_comps, rng, factors, batches.codes)
+    with step("Joining the batches"):
+        scores, clusters = harmony(
+            fields["scores"], codes, counts.device, rng, n_rounds=ROUNDS_WITH_FACTORS
+        )
+    fields |= {f"cluster_{name}": part for name, part in clusters._asdict().items()}
+    return Integrated(Integration(**fields | {"scores": scores}), batches, factors)
+
+
+def _combined(columns: list[Labels]) -> Labels:
+    batches, *others = columns
+    for other in others:
+        width = len(other.names)
+        pairs, codes = np.unique(batches.codes * np.int64(width) + other.codes, return_inverse=True)
+        names = [f"{batches.names[pair // width]}, {other.names[pair % width]}" for pair in pairs]
+        batches = Labels(codes.astype(np.int32), np.array(names, object))
+    return batches
+
+
+def _with_noise_of(factors: np.ndarray, plan: Plan, batches: Labels) -> Plan:
+    """A low factor enlarges a gene's counting noise, so the gene gets less weight."""
+    shares = np.bincount(batches.codes, plan.sizes > 0) / np.count_nonzero(plan.sizes)
+    own = factors[:, plan.genes[plan.order]]
+    scales = ((shares[:, None] / own).sum(axis=0) ** -0.5).astype(np.float32)
+    weights, offsets = plan.saturation.weights * scales, plan.saturation.offsets * scales
+    return replace(plan, saturation=replace(plan.saturation, weights=weights, offsets=offsets))
+
+
+@step("Fitting the batches' factors")
+def _fitted_factors(
+    plan: Plan, batches: Labels, codes: np.ndarray, n_comps: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Batches x genes. A gene that does not count, or a batch of empty cells, has factors of 1."""
+    counts, n_batches = plan.counts, len(batches.names)
+    cells, most = np.flatnonzero(plan.sizes), max(SAMPLE_SIZE // n_batches, LEAST_PER_BATCH)
+    present = np.unique(batches.codes[cells], return_inverse=True)[1]
+    cells = np.sort(cells[drawn_from_each(present, most, rng)])
+    counted = np.flatnonzero(counts.genes & (counts.gene_totals > 0))
+    plain = RowMatrix(counts.source, resample=counts.resample, resample_keys=counts.resample_keys)
+    sample = restricted(plain, counted, cells)
+    sizes, own = plan.sizes[cells], Labels(batches.codes[cells], batches.names)
+
+    n_comps = min(n_comps, len(cells) - 1)
+    factors = np.ones((n_batches, counts.n_genes), np.float32)
+    for turn in range(N_FITS):
+        saturation = _with_noise_of(factors, plan, batches).saturation.with_factors(factors)
+        scores = saturation.components(sample, sizes, own.codes, n_comps, rng)[0]
+        n_rounds = ROUNDS_WITH_FACTORS if turn else ROUNDS_WITHOUT_FACTORS
+        scores = harmony(scores, codes[cells], counts.device, rng, n_rounds=n_rounds).scores
+        centres, nearest = small_clusters(
+            scores, height_of(scores, "euclidean"), CELLS_PER_CLUSTER, rng
+        )
+        genes = counted if turn == N_FITS - 1 else plan.genes[plan.order]
+        clusters = Labels(nearest, np.arange(len(centres)))
+        factors[:, genes] = factors_within(stored(sample).taking(genes), sizes, own, clusters)
+    return factors
+
+
+def factors_within(
+    counts: View, sizes: np.ndarray, batches: Labels, clusters: Labels
+) -> np.ndarray:
+    """Batches x genes, from the model: count = size * cluster's level * batch's factor.
+
+    Its likelihood needs only the sums by cluster and by batch, and none by both.
+    """
+    shape = len(clusters.names), len(batches.names)
+    places = np.ravel_multi_index((clusters.codes, batches.codes), shape)
+    n_cells = np.bincount(places, minlength=shape[0] * shape[1]).reshape(shape)
+    weights = _sharing(n_cells).ravel()[places]
+    exposures = np.bincount(places, weights * sizes, n_cells.size).reshape(shape).astype(np.float32)
+    of_clusters = group_sums(counts, clusters, weights).astype(np.float32)
+    of_batches = group_sums(counts, batches, weights).astype(np.float32)
+    shares = (n_cells.sum(axis=0) / n_cells.sum()).astype(np.float32)
+
+    factors, found = np.ones_like(of_batches), of_batches + PRIOR_COUNTS
+    with single_threaded_blas():  # so that the result is the same on any number of threads
+        for _ in range(N_SWEEPS):
+            levels = of_clusters / np.maximum(exposures @ factors, 1e-20)
+            factors = found / (exposures.T @ levels + PRIOR_COUNTS)
+            factors /= np.exp(shares @ np.log(factors))
+    # Counts over their factors keep their total, by which new cells are sized.
+    if (total := of_batches.sum(dtype=np.float64)) > 0:
+        factors *= np.float32((of_batches / factors).sum(dtype=np.float64) / total)
+    factors[shares == 0] = 1
+    return factors.clip(1 / LARGEST_FACTOR, LARGEST_FACTOR, out=factors)
+
+
+def _sharing(n_cells: np.ndarray) -> np.ndarray:
+    """Clusters x batches: how far the batch shares the cluster with the others, from 0 to 1.
+
+    Where it has far more cells or far fewer than they suggest, either its cells or theirs are
+    likely strays of another type.
+    """
+    in_batch = n_cells.sum(axis=0)
+    others = n_cells.sum(axis=1, keepdims=True) - n_cells
+    expected = others * in_batch / np.maximum(in_batch.sum() - in_batch, 1)
+    ratios = (n_cells + 1) / (expected + 1)
+    return np.minimum(SHARED_WITHIN * np.minimum(ratios, 1 / ratios), 1) ** SHARING_POWER

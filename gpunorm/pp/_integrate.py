@@ -1,0 +1,125 @@
+"""The embedding in which batches are joined."""
+
+from typing import Any
+
+from anndata import AnnData
+
+from gpunorm.base.errors import InputError
+from gpunorm.base.options import Labels, Seed, as_generator
+from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.embeddings import integration
+from gpunorm.embeddings.profiles import divided_by_gene
+from gpunorm.pp._embed import genes_to_embed, origin_of_genes
+from gpunorm.pp.options import batch_or_samples, cell_option, gene_option
+from gpunorm.pp.raw import accepts_raw
+from gpunorm.pp.reading import Layer, counts_of
+from gpunorm.pp.writing import check_embedding_key, record, store_model
+from gpunorm.stats.moments import as_batches
+
+
+@on_gpu_of_data
+@accepts_raw
+def integrate(
+    adata: AnnData,
+    batch: Any = None,
+    n_comps: int | None = None,
+    *,
+    genes: Any = None,
+    n_top_genes: int | None = None,
+    size_factors: Any = None,
+    key_added: str | None = None,
+    rng: Seed = 0,
+    layer: Layer = None,
+    use_raw: bool = False,
+    device: DeviceLike = "auto",
+) -> None:
+    """Embed the cells so that like cells of different batches lie together.
+
+    Each gene gets a factor for each batch, which is fitted to the counts within the clusters that
+    batches share. The cells are embedded as by `embed` with those factors, and Harmony (Korsunsky
+    et al. 2019) removes what is left. Real differences between batches go too, so do not integrate
+    over a condition that you study.
+
+    Writes `obsm["X_integrated"]`, for `sc.pp.neighbors(adata, use_rep="X_integrated")`, and
+    `varm["batch_factors"]`, whose columns are named in `uns["gpunorm"]["integrate"]["batches"]`.
+    The fit is stored, for `gpunorm.pp.project`. The counts and `obsm["X_pca"]` stay as they are.
+
+    Parameters
+    ----------
+    adata
+        Holds raw counts.
+    batch
+        A column of `obs`, a list of such columns, or one label a cell. By default the samples of a
+        study that `gpunorm.read` joined. Each combination of several columns has its own factors.
+    n_comps
+        The number of components. By default 30, or fewer if there are too few genes or cells.
+    genes, n_top_genes, size_factors
+        As for `gpunorm.pp.embed`. Genes are chosen within the batches.
+    key_added
+        Write to this key of `obsm` instead, and the factors to `varm[key_added + "_factors"]`.
+    rng
+        The seed of the sample to which the factors are fitted, and of the clusters.
+    layer
+        The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Examples
+    --------
+    >>> import gpunorm as gn
+    >>> adata = gn.simulate(n_cells=200, n_genes=500)
+    >>> adata.obs["donor"] = ["a", "b"] * 100
+    >>> gn.pp.integrate(adata, "donor")
+    >>> adata.obsm["X_integrated"].shape, adata.varm["batch_factors"].shape
+    ((200, 30), (500, 2))
+    """
+    check_embedding_key(key_added)
+    counts, batch = counts_of(adata, layer, device), batch_or_samples(adata, batch)
+    names = _column_names(adata, batch)
+    used = genes_to_embed(adata, genes, n_top_genes)
+    fit, batches, factors = integration.integrate(
+        counts,
+        batch_columns(adata, names or [batch]),
+        n_comps,
+        as_generator(rng),
+        genes=gene_option(adata, used),
+        n_top_genes=n_top_genes,
+        size_factors=cell_option(adata, size_factors, "size_factors"),
+    )
+
+    key, column = key_added or "X_integrated", names[0] if len(names) == 1 else None
+    adata.obsm[key] = fit.scores
+    adata.varm[f"{key_added or 'batch'}_factors"] = factors.T
+    store_model(adata, divided_by_gene(counts, factors, batches.codes), fit, key, column)
+    parameters = {"batch": ", ".join(names) or batch, "n_comps": fit.scores.shape[1], "genes": used}
+    parameters |= {"n_top_genes": n_top_genes, "size_factors": size_factors, "layer": layer}
+    record(
+        adata,
+        "integrate",
+        parameters | {"rng": rng, "key_added": key_added},
+        batches=batches.names.astype(str).astype(object),
+        genes_from=origin_of_genes(adata, fit, used, column or batch, asked=genes is not None),
+    )
+
+
+def batch_columns(adata: AnnData, columns: list[Any]) -> list[Labels]:
+    """The batches of each column of `obs`, or of each array of labels."""
+    options = (f"obs[{each!r}]" if isinstance(each, str) else "batch" for each in columns)
+    return [
+        as_batches(cell_option(adata, each, "batch"), adata.n_obs, option)
+        for each, option in zip(columns, options, strict=True)
+    ]
+
+
+def _column_names(adata: AnnData, batch: Any) -> list[str]:
+    """The columns that `batch` names. There are none if it has a label for each cell."""
+    if batch is None or (isinstance(batch, list | tuple) and not batch):
+        raise InputError("`batch` must name a column of obs, such as the sample or the protocol.")
+    if isinstance(batch, str):
+        return [batch]
+    if not (isinstance(batch, list | tuple) and all(isinstance(each, str) for each in batch)):
+        return []
+    are_labels = len(batch) == adata.n_obs and not all(each in adata.obs for each in batch)
+    return [] if are_labels else list(dict.fromkeys(batch))
