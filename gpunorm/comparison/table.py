@@ -234,6 +234,7 @@ def compare(
         Of more cells, a random sample of this many is compared.
     n_top_genes, n_comps
         Every method embeds the same genes, those of highest deviance, in this many components.
+        Only `"embed"` chooses as many in its own way.
     rng
         The seed of the sample and the splits.
     layer

@@ -123,7 +123,11 @@ class Candidate:
             factors = cell_option(adata, given, "size_factors")
             factors = as_cell_values(factors, adata.n_obs, "size_factors")
             options["size_factors"] = counted.shares * factors
-        options |= {"genes": counted.embedded, "layer": layer, "device": layer.counts.device}
+        if self.method == "embed":  # its choice of genes is part of the method
+            options.setdefault("n_top_genes", int(counted.embedded.sum()))
+        else:
+            options["genes"] = counted.embedded
+        options |= {"layer": layer, "device": layer.counts.device}
         getattr(pp, self.method)(adata, n_comps, **options)
         return adata.obsm[EMBEDDINGS[self.method]]
 

@@ -77,6 +77,8 @@ def _introduction(details: Details) -> str:
         f"{details.scope} Every method embeds the same {details.n_embedded:,} of the "
         f"{details.shape[1]:,} genes, those of highest deviance."
     )
+    if "embed" in details.components:
+        lead += " Only embed chooses as many in its own way."
     if "label" not in details.cells:
         return f"{lead} No labels were given, so the scores that need them are left out."
     if details.groups is not None:
