@@ -21,6 +21,7 @@ import scipy.io
 import gpunorm as gn
 from gpunorm.cli import main
 from gpunorm.methods import registry
+from gpunorm.stats.neighbours import LOW_MIXING, batch_mixing
 from tests.annotated import assert_exact_components, in_storage
 from tests.embeddings.measures import kappa
 from tests.matrices import SHARED
@@ -189,7 +190,8 @@ def test_the_study_tutorial_joins_the_samples_and_maps_one():
 
     cells = found.adata.obs
     shares = pd.crosstab(cells["leiden"], cells["sample"], normalize="index")
-    assert cells["leiden"].isin(shares.index[shares.max(axis=1) < 0.8]).mean() > 0.9
+    assert shares.to_numpy().max() < 0.8  # no cluster is of one sample
+    assert shares.to_numpy().min() > 0
     assert found.bulk.X.sum() == found.shared.layers["counts"].astype(float).sum()
     own = cells["leiden"][cells["sample"] == "three_prime_v3"]
     predicted = found.query.obs["predicted_leiden"]
@@ -228,6 +230,8 @@ def test_the_advice_for_each_kind_of_data_holds():
     assert min(map(types_told, [found.droplets, found.plate, found.panel])) > 0.7
     assert gn.read("results.h5ad").obsm["X_pca"].shape == (droplets.n_obs, 30)
     assert found.study.obs["sample"].nunique() == 3
+    samples = found.study.obs["sample"].cat.codes.to_numpy()
+    assert batch_mixing(found.study.obsm["X_integrated"], samples) > LOW_MIXING
     if PBMC.exists():
         values = np.ravel(found.plate.layers["normalized"].expm1().sum(axis=1))
         by_amount = pd.Series(values).groupby(found.plate.obs["rna_amount_pg"].to_numpy()).median()

@@ -288,8 +288,7 @@ def _on_mixing(
         yield "That is as it should be if they hold different kinds of cells."
     elif apart:
         flag = f"--integrate {shlex.quote(apart[0])}"
-        other = "" if arguments.embedding == "default" else ", and without --embedding"
-        yield f"If they hold the same kinds of cells, run again with {flag}{other}."
+        yield f"If they hold the same kinds of cells, run again with {flag}."
 
 
 def _check_report(arguments: argparse.Namespace) -> None:

@@ -13,9 +13,9 @@ import gpunorm as gn
 COMMAND = "preprocess", "in.h5ad", "-o", "out.h5ad", "--method", "library", "--n-comps", 8
 
 
-def write_study(n_batches, n_changed):
+def write_study(n_batches, n_changed, scenario="no_de"):
     """The first batches catch each gene with an efficiency of their own."""
-    adata, rng = gn.simulate("no_de", n_cells=600, n_genes=200), np.random.default_rng(0)
+    adata, rng = gn.simulate(scenario, n_cells=600, n_genes=200), np.random.default_rng(0)
     batches, shares = np.arange(600) % n_batches, np.full((n_batches, 200), 0.5)
     shares[:n_changed] = rng.uniform(0.1, 1, (n_changed, 200))
     counts = rng.binomial(adata.X.toarray().astype(int), shares[batches])
@@ -57,3 +57,15 @@ def test_one_batch_has_no_mixing(run, options):
     status, out, _ = run(*COMMAND, *options)
     assert status == 0
     assert "Mixing" not in out
+
+
+def test_after_integration_both_mixings_are_given_and_the_new_scores_are_used(run):
+    write_study(3, 3, "strong")
+    out = run(*COMMAND, "--integrate", "run id", "--report", "page.html")[1]
+    page = unescape(Path("page.html").read_text())
+    for text in out, page:
+        assert mixings(text)["X_pca"] < 0.1 < 0.8 < mixings(text)["X_integrated"]
+        assert "run again" not in text
+    assert 'sc.pp.neighbors(adata, use_rep="X_integrated")' in out
+    assert "After integration" in page
+    assert "<th>r2</th>" in page
