@@ -1,4 +1,4 @@
-"""The README's figure, of speed and depth mixing beside scanpy: `python -m bench.figure`."""
+"""The README's figure, of speed and quality beside scanpy: `python -m bench.figure`."""
 
 import argparse
 import warnings
@@ -12,21 +12,20 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import gpunorm as gn
+from bench import labelled
 from bench.grown import DATA, grow
 from bench.measure import threads
 from bench.papers import save_small
-from bench.suites.embedding import METHODS, N_SEEDS
+from bench.suites import scorecard
 from bench.suites.pipeline import ROUTES, seconds_by_step
-from tests.embeddings.measures import DATA_SETS, at_two_depths, labelled_counts, mixing
 
-COLOURS = {"gpunorm": "#0b6fb0", "scanpy": "#e69f00"}
+COLOURS = {"gpunorm": "#0b6fb0", "scanpy": "#e69f00", "scanpy, scaled": "#8c6d31"}
 TITLES = {
-    "pbmc3k": "3k PBMCs",
-    "zeisel_subset": "mouse brain",
-    "mixology_rnamix_celseq2": "RNA mixtures",
-    "osmfish_cortex": "osmFISH",
-    "pbmc_facs": "sorted PBMCs",
-    "worm_neurons": "worm neurons",
+    "recall": "cell types recalled",
+    "rare": "rare types recalled",
+    "depth": "depths mixed",
+    "mixing": "batches mixed",
+    "purity": "types kept apart\nacross batches",
 }
 
 
@@ -37,26 +36,24 @@ def seconds(n_cells: int) -> pd.DataFrame:
         on_cpu = [(name, options | {"device": "cpu"}) for name, options in steps]
         times = seconds_by_step(gn.pp, on_cpu, X, 2), seconds_by_step(sc.pp, steps, X, 2)
         rows[route] = [sum(by_step.values()) for by_step in times]
-    return pd.DataFrame(rows, list(COLOURS)).T
+    return pd.DataFrame(rows, ["gpunorm", "scanpy"]).T
 
 
-def mixings() -> pd.DataFrame:
-    """Data sets x libraries."""
-    rows = {}
-    for name in DATA_SETS:
-        X = labelled_counts(name)[0]
-        thinnings = [at_two_depths(X, seed) for seed in range(N_SEEDS)]
-        rows[TITLES[name]] = [
-            np.mean([mixing(METHODS[method](Y), shallow) for Y, shallow in thinnings])
-            for method in ("embed", "scanpy")
-        ]
-    return pd.DataFrame(rows, list(COLOURS)).T
+def qualities() -> pd.DataFrame:
+    """Measures x libraries: the means of the scorecard."""
+    studies = [*labelled.studies(), *labelled.uneven_studies()]
+    of_samples = scorecard.means(scorecard.table(scorecard.of_sample, labelled.samples()))
+    of_studies = scorecard.means(scorecard.table(scorecard.of_study, studies))
+    both = of_samples, of_studies.drop("embed, harmonypy")
+    table = pd.concat([each.set_axis(list(COLOURS)).T for each in both])
+    return table.loc[list(TITLES)].rename(TITLES)
 
 
 def draw_bars(panel: Axes, table: pd.DataFrame, number_format: str) -> None:
-    places = np.arange(len(table))
-    for shift, (library, colour) in zip((-0.2, 0.2), COLOURS.items(), strict=True):
-        bars = panel.barh(places + shift, table[library], 0.38, color=colour)
+    places, height = np.arange(len(table)), 0.8 / table.shape[1]
+    for number, library in enumerate(table):
+        centres = places - 0.4 + (number + 0.5) * height
+        bars = panel.barh(centres, table[library], 0.95 * height, color=COLOURS[library])
         panel.bar_label(bars, fmt=number_format, padding=3, fontsize=9)
     panel.set_yticks(places, table.index)
     panel.invert_yaxis()
@@ -65,17 +62,17 @@ def draw_bars(panel: Axes, table: pd.DataFrame, number_format: str) -> None:
     panel.spines[["top", "right"]].set_visible(False)
 
 
-def drawn(times: pd.DataFrame, mixed: pd.DataFrame, n_cells: int) -> Figure:
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+def drawn(times: pd.DataFrame, scores: pd.DataFrame, n_cells: int) -> Figure:
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
     left, right = figure.subplots(1, 2)
     draw_bars(left, times, "%.1f s")
     left.set_title("The same script, from QC to PCA")
     left.set_xlabel(f"seconds for {n_cells:,} cells, on one CPU thread")
-    draw_bars(right, mixed, "%.2f")
-    right.set_title("Depth in the default embedding")
-    right.set_xlabel("mixing: 1 if depth does not matter")
-    names = ["gpunorm", f"scanpy {version('scanpy')}"]
-    figure.legend(left.containers, names, loc="outside lower center", ncols=2, frameon=False)
+    draw_bars(right, scores, "%.2f")
+    right.set_title("The default embedding, and integration")
+    right.set_xlabel("mean over the data sets; 1 is best")
+    names = ["gpunorm", f"scanpy {version('scanpy')}", "scanpy with scale"]
+    figure.legend(right.containers, names, loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
@@ -89,6 +86,6 @@ if __name__ == "__main__":
         parser.error(f"it needs the data sets in {DATA}, or under GPUNORM_SHARED")
     warnings.simplefilter("ignore")
     with threads(1):
-        tables = seconds(arguments.cells), mixings()
+        tables = seconds(arguments.cells), qualities()
     print(*(table.round(2) for table in tables), sep="\n\n")
     save_small(drawn(*tables, arguments.cells), arguments.output)

@@ -1,72 +1,45 @@
-"""The default embedding beside scanpy and residual PCA: cell types, depth, growth and time."""
+"""The default embedding and integration as cells grow in number: their quality and their time."""
 
 import warnings
 from functools import partial
 
+import anndata as ad
 import numpy as np
 import pandas as pd
 import scanpy as sc
 
 import gpunorm as gn
-from bench.grown import grow
+from bench import labelled
+from bench.grown import DATA, grow
 from bench.measure import best_seconds, report, report_growth
-from gpunorm.stats.deviance import most_deviant
-from tests.embeddings.measures import (
-    DATA_SETS,
-    at_two_depths,
-    kappa,
-    labelled_counts,
-    mixing,
-    scanpy_scores,
-)
-from tests.matrices import SHARED
+from bench.suites import scorecard
+from bench.suites.harmony import grown_study
 
-N_SEEDS = 3
 # A cluster is of one depth if more than this share of its cells are from one half.
 ONE_SIDED = 0.85
 
-embed = partial(gn.embed, device="cpu")
 
-
-def top_genes(X):
-    return np.sort(most_deviant(gn.gene_deviance(X, device="cpu"), 2000))
-
-
-def residual_pca(X):
-    return gn.residual_pca(X, 30, genes=top_genes(X), device="cpu").scores
-
-
-METHODS = {"embed": lambda X: embed(X).scores, "scanpy": scanpy_scores, "residual": residual_pca}
+def residual_pca(adata):
+    gn.pp.highly_deviant_genes(adata := adata.copy(), device="cpu")
+    gn.pp.residual_pca(adata, scorecard.N_COMPS, device="cpu")
+    return adata.obsm["X_pca"]
 
 
 def run():
     warnings.simplefilter("ignore")
-    if SHARED.exists():
-        print(f"Kappa / mixing (mean of {N_SEEDS} thinnings) for {', '.join(METHODS)}.")
-        scores = [report_quality(name, *labelled_counts(name)) for name in DATA_SETS]
-        report("mean", in_a_row(np.mean(scores, axis=0)))
+    if DATA.is_dir():
         report_clusters()
         report_more_cells()
     report_times()
 
 
-def in_a_row(pairs):
-    return "   ".join(f"{of_types:.3f} / {of_depth:.2f}" for of_types, of_depth in pairs)
-
-
-def report_quality(what, X, labels, n_seeds=N_SEEDS):
-    thinnings = [at_two_depths(X, seed) for seed in range(n_seeds)]
-    mixings = np.array([[mixing(f(Y), half) for Y, half in thinnings] for f in METHODS.values()])
-    pairs = np.column_stack([[kappa(f(X), labels) for f in METHODS.values()], mixings.mean(axis=1)])
-    report(what, in_a_row(pairs), f"embed's least mixing {mixings[0].min():.2f}")
-    return pairs
-
-
 def report_clusters():
+    methods = scorecard.EMBEDDINGS | {"residual PCA": residual_pca}
+    print(f"Cells in clusters of one depth, for {'; '.join(methods)}.")
     for name in "pbmc3k", "pbmc_facs":
-        X, shallow = at_two_depths(labelled_counts(name)[0])
-        shares = [in_one_sided_clusters(method(X), shallow) for method in METHODS.values()]
-        report(f"{name}: cells in clusters of one depth", "  ".join(f"{s:.0%}" for s in shares))
+        mixed, shallow = scorecard.at_two_depths(labelled.tidy(labelled.read(name)))
+        shares = [in_one_sided_clusters(method(mixed), shallow) for method in methods.values()]
+        report(name, "  ".join(f"{share:.0%}" for share in shares))
 
 
 def in_one_sided_clusters(scores, shallow):
@@ -78,30 +51,28 @@ def in_one_sided_clusters(scores, shallow):
 
 
 def report_more_cells():
+    print(f"Recall / depth, for {'; '.join(scorecard.EMBEDDINGS)}.")
     for name in "pbmc_facs", "worm_neurons":
-        X, labels = labelled_counts(name)
-        order = np.random.default_rng(0).permutation(len(labels))
-        for n_cells in 500, 1500:
-            report_quality(f"{n_cells:,} of {name}", X[order[:n_cells]], labels[order[:n_cells]])
-        origin = X, np.unique(labels, return_inverse=True)[1]
-        for n_cells in 5000, 50_000:
-            report_quality(f"{n_cells:,} grown from {name}", *grow(n_cells, 0, origin), n_seeds=1)
+        whole = labelled.read(name)
+        sets = {f"{n:,} of": labelled.tidy(whole, n) for n in (500, 1500)}
+        X, labels = grow(20_000, 0, (whole.X, whole.obs["label"].cat.codes.to_numpy()))
+        sets["20,000 grown from"] = ad.AnnData(X, {"label": labels})
+        for what, adata in sets.items():
+            rows = scorecard.of_sample(adata, plant=False).values()
+            pairs = (f"{row['recall']:.3f} / {row['depth']:.2f}" for row in rows)
+            report(f"{what} {name}", "   ".join(pairs))
 
 
-def report_times():
+def report_times(n_cells=50_000, n_batches=20):
+    X, _, batches = grown_study(n_cells, n_batches)
+    adata = ad.AnnData(X, {"batch": pd.Categorical(batches)})
+    embed = partial(gn.pp.embed, adata, n_top_genes=scorecard.N_GENES, device="cpu")
+    integrate = partial(gn.pp.integrate, adata, "batch", device="cpu")
+    for n_threads in 1, 2:
+        plain, joined = (best_seconds(each, n_threads, 3) for each in (embed, integrate))
+        report(f"embed, {n_cells:,} cells, threads: {n_threads}", f"{plain:.2f} s")
+        report(
+            f"  integrate, {n_batches} batches", f"{joined:.2f} s", f"{joined / plain:.2f} times"
+        )
     large, _ = grow(200_000)
-    genes = top_genes(large)
-    for n_cells in 3000, 50_000:
-        for n_threads in 1, 2:
-            ours, *peers = (
-                best_seconds(partial(function, large[:n_cells], n_comps, genes=genes), n_threads)
-                for function, n_comps in [
-                    (embed, 30),
-                    (partial(gn.residual_pca, device="cpu"), 30),
-                    (partial(gn.residual_pca, device="cpu"), 50),
-                ]
-            )
-            note = "{:.2f} times residual PCA; {:.2f} with its 50 components"
-            note = note.format(*(ours / peer for peer in peers))
-            report(f"{n_cells:,} cells, threads: {n_threads}", f"{ours:.2f} s", note)
-    report_growth("one thread", partial(embed, genes=genes), large[:20_000], large)
+    report_growth("embed, one thread", partial(gn.embed, device="cpu"), large[:20_000], large)

@@ -4,15 +4,6 @@ import numpy as np
 
 from tests.matrices import real_adata, thinned
 
-#: The last two were held out while the method was tuned.
-DATA_SETS = (
-    "pbmc3k",
-    "zeisel_subset",
-    "mixology_rnamix_celseq2",
-    "osmfish_cortex",
-    "pbmc_facs",
-    "worm_neurons",
-)
 N_NEIGHBOURS = 15
 
 
@@ -52,14 +43,3 @@ def at_two_depths(X, seed=0):
 def mixing(scores, shallow):
     """Twice the share of neighbours that come from the other half."""
     return 2 * (shallow[neighbours(scores)] != shallow[:, None]).mean()
-
-
-def scanpy_scores(X):
-    import scanpy as sc
-
-    adata = sc.AnnData(X.astype(np.float32))
-    sc.pp.normalize_total(adata)
-    sc.pp.log1p(adata)
-    sc.pp.highly_variable_genes(adata, n_top_genes=min(2000, adata.n_vars))
-    sc.pp.pca(adata, 30)
-    return adata.obsm["X_pca"]

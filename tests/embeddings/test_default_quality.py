@@ -15,7 +15,7 @@ from tests.matrices import real_counts
 
 pytest.importorskip("sklearn")
 
-#: What `python -m bench.peers embedding` finds for plain scanpy.
+#: After scanpy's `normalize_total`, `log1p`, 2,000 highly variable genes and 30 components.
 KAPPA_OF_SCANPY = {
     "pbmc3k": 0.874,
     "zeisel_subset": 0.969,
