@@ -10,6 +10,7 @@ SUITES = [
     "startup",
     "pooling",
     "batches",
+    "integration",
     "refined",
     "automatic",
     "scorecard",

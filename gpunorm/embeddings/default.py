@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.options import CellOption, GeneOption, Labels, Seed, as_count, as_generator
+from gpunorm.base.slices import offsets_of
 from gpunorm.device import Array, DeviceLike, on_gpu_of_data
 from gpunorm.embeddings import _cpu, _cuda
 from gpunorm.embeddings.fit import PCAFit, Placeable, Projection, Sizes
@@ -35,6 +36,8 @@ N_COMPS = 30
 LARGEST_UNCENTRED_MEAN = 2
 # A cell that is below both this total and this share of the median one is mostly noise.
 LEAST_TOTAL, LEAST_SIZE = 100, 0.05
+# The shallow batches are those that hold this share of the cells.
+SHALLOW_SHARE = 0.1
 # A component that cannot be told from noise keeps this share of its variance.
 LEAST_SIGNAL = 0.1
 # A component's variance is divided by this power of itself, lest the gaps between lineages and
@@ -126,7 +129,7 @@ class Plan:
         require_any_counts(counts)
         refuse_empty_droplets(counts)
         has_counts, given = counts.totals > 0, cell_sizes(counts, size_factors)
-        median_size = float(np.median(given[has_counts]))
+        median_size = _typical(given[has_counts], batches.codes[has_counts])
         sizes = np.where(has_counts, given / median_size, 0).astype(np.float32)
 
         chosen, ranks = chosen_genes(counts, genes), None
@@ -137,7 +140,8 @@ class Plan:
         # The most abundant first, which makes the products cheap; and none without counts.
         means = variation.means[chosen]
         order = np.argsort(-means, kind="stable")[: np.count_nonzero(means)]
-        least_size = min(LEAST_TOTAL / float(np.median(counts.totals[has_counts])), LEAST_SIZE)
+        median_total = _typical(counts.totals[has_counts], batches.codes[has_counts])
+        least_size = min(LEAST_TOTAL / median_total, LEAST_SIZE)
         saturation = Saturation.of(chosen[order], variation, least_size)
         factors = None if size_factors is None else given
         return cls(counts, factors, median_size, sizes, chosen, ranks, order, saturation)
@@ -246,6 +250,19 @@ class Saturation(Placeable):
         ceilings, weights = (each.reshape(-1, self.width) for each in (self.ceilings, self.weights))
         terms = _cpu.GeneTerms(self.columns, ceilings, weights, self.offsets)
         rows.device.kernels(_cpu, _cuda).saturated_rows(rows, per_cell, terms, out)
+
+
+def _typical(sizes: np.ndarray, batches: np.ndarray) -> float:
+    """The median size, or that of the shallow batches if it is lower.
+
+    No ceiling can lie below one count. So ceilings that suit a far deeper batch, as of reads, would
+    not hold in the shallow ones.
+    """
+    median, n_cells = float(np.median(sizes)), np.bincount(batches)
+    if np.count_nonzero(n_cells) == 1:
+        return median
+    middles = np.lexsort((sizes, batches))[offsets_of(n_cells)[batches] + n_cells[batches] // 2]
+    return min(median, float(np.quantile(sizes[middles], SHALLOW_SHARE, method="lower")))
 
 
 def _signal_shares(axes: Axes, n_cells: int) -> np.ndarray:

@@ -23,12 +23,13 @@ from gpunorm.matrix import Counts, View
 from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.source import RowMatrix
 from gpunorm.matrix.subset import restricted
-from gpunorm.stats.moments import group_sums
+from gpunorm.stats.moments import as_batches, group_sums
 
 # The factors are fitted to a sample. Each batch has an equal part of it, but not too small a one.
 SAMPLE_SIZE, LEAST_PER_BATCH = 8000, 100
-# The sample is embedded, joined and clustered this often, each time with the latest factors.
-N_FITS = 2
+# Batches are built alike if the cosine of their covariances reaches this. Sorted lineages share a
+# few technical axes, and reach 0.65. It takes some cells to tell, and not all batches.
+LEAST_LIKENESS, FEWEST_FOR_AXES, MOST_COMPARED = 0.75, 20, 2000
 # Clusters are small, so that a type which only one batch has gets its own.
 CELLS_PER_CLUSTER = 60
 # A batch shares a cluster in full if its part of it is within this factor of the other batches'.
@@ -41,7 +42,7 @@ N_SWEEPS = 8
 LARGEST_FACTOR = 8
 # Harmony's rounds. Once there are factors, batches lie close, and further rounds would only draw
 # cells to like types that their batch lacks.
-ROUNDS_WITHOUT_FACTORS, ROUNDS_WITH_FACTORS = 10, 2
+FIRST_ROUNDS, LATER_ROUNDS = 10, 2
 
 
 @dataclass(frozen=True)
@@ -87,14 +88,15 @@ def integrate(
         warn("All cells are in one batch, so the integrated embedding is the plain one.")
         factors = np.ones((1, counts.n_genes), np.float32)
     else:
-        factors = _fitted_factors(plan, batches, codes, n_comps, rng)
+        factors = _fitted_factors(plan, batches, codes, rng)
     fields = _with_noise_of(factors, plan, batches).embedded(n_comps, rng, factors, batches.codes)
     with step("Joining the batches"):
         scores, clusters = harmony(
-            fields["scores"], codes, counts.device, rng, n_rounds=ROUNDS_WITH_FACTORS
+            fields["scores"], codes, counts.device, rng, n_rounds=LATER_ROUNDS
         )
     fields |= {f"cluster_{name}": part for name, part in clusters._asdict().items()}
-    return Integrated(Integration(**fields | {"scores": scores}), batches, factors)
+    fields["scores"] = scores
+    return Integrated(Integration(**fields), batches, factors)
 
 
 def _combined(columns: list[Labels]) -> Labels:
@@ -118,7 +120,7 @@ def _with_noise_of(factors: np.ndarray, plan: Plan, batches: Labels) -> Plan:
 
 @step("Fitting the batches' factors")
 def _fitted_factors(
-    plan: Plan, batches: Labels, codes: np.ndarray, n_comps: int, rng: np.random.Generator
+    plan: Plan, batches: Labels, codes: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     """Batches x genes. A gene that does not count, or a batch of empty cells, has factors of 1."""
     counts, n_batches = plan.counts, len(batches.names)
@@ -130,20 +132,48 @@ def _fitted_factors(
     sample = restricted(plain, counted, cells)
     sizes, own = plan.sizes[cells], Labels(batches.codes[cells], batches.names)
 
-    n_comps = min(n_comps, len(cells) - 1)
-    factors = np.ones((n_batches, counts.n_genes), np.float32)
-    for turn in range(N_FITS):
-        saturation = _with_noise_of(factors, plan, batches).saturation.with_factors(factors)
-        scores = saturation.components(sample, sizes, own.codes, n_comps, rng)[0]
-        n_rounds = ROUNDS_WITH_FACTORS if turn else ROUNDS_WITHOUT_FACTORS
-        scores = harmony(scores, codes[cells], counts.device, rng, n_rounds=n_rounds).scores
-        centres, nearest = small_clusters(
-            scores, height_of(scores, "euclidean"), CELLS_PER_CLUSTER, rng
-        )
-        genes = counted if turn == N_FITS - 1 else plan.genes[plan.order]
-        clusters = Labels(nearest, np.arange(len(centres)))
+    chosen, factors = plan.genes[plan.order], np.ones((n_batches, counts.n_genes), np.float32)
+
+    def fit(genes: np.ndarray, clusters: Labels) -> None:
         factors[:, genes] = factors_within(stored(sample).taking(genes), sizes, own, clusters)
+
+    def embedded() -> np.ndarray:
+        saturation = _with_noise_of(factors, plan, batches).saturation.with_factors(factors)
+        return saturation.components(sample, sizes, own.codes, plan.n_comps(None), rng)[0]
+
+    def clustered(scores: np.ndarray, n_rounds: int) -> Labels:
+        scores = harmony(scores, codes[cells], counts.device, rng, n_rounds=n_rounds).scores
+        height = height_of(scores, "euclidean")
+        centres, nearest = small_clusters(scores, height, CELLS_PER_CLUSTER, rng)
+        return Labels(nearest, np.arange(len(centres)))
+
+    # Harmony cannot join batches that lie as far apart as types do. Factors from whole batches
+    # can, but they would also join sorted lineages. So only batches that are built alike get them.
+    fit(chosen, as_batches(None, len(cells)))
+    scores = embedded()
+    if not (alike := _are_built_alike(scores, own)).all():
+        factors[~alike] = 1
+        scores = embedded()
+    fit(chosen, clustered(scores, FIRST_ROUNDS))
+    fit(counted, clustered(embedded(), LATER_ROUNDS))
     return factors
+
+
+def _are_built_alike(scores: np.ndarray, batches: Labels) -> np.ndarray:
+    """For each batch, whether its cells spread along the same axes as those of most others do."""
+    n_cells = np.bincount(batches.codes, minlength=len(batches.names))
+    alike, judged = np.zeros(len(n_cells), bool), np.flatnonzero(n_cells >= FEWEST_FOR_AXES)
+    if len(judged) < 2:
+        return alike
+    groups = np.split(scores[np.argsort(batches.codes, kind="stable")], np.cumsum(n_cells)[:-1])
+    with single_threaded_blas():
+        spreads = np.array([np.atleast_2d(np.cov(groups[each].T)) for each in judged])
+        noise = np.median(np.linalg.eigvalsh(spreads), axis=1)
+        signal = (spreads - noise[:, None, None] * np.eye(scores.shape[1])).reshape(len(judged), -1)
+        signal /= np.maximum(np.linalg.norm(signal, axis=1, keepdims=True), 1e-300)
+        cosines = signal @ signal[:MOST_COMPARED].T
+    alike[judged] = np.quantile(cosines, 0.25, axis=1, method="lower") >= LEAST_LIKENESS
+    return alike
 
 
 def factors_within(

@@ -94,6 +94,21 @@ def test_genes_that_are_left_out_do_not_count_in_size_factors(run, adata):
         assert message in run(*command, "--exclude-genes", pattern)[2]
 
 
+def test_it_integrates_over_several_columns(run, adata):
+    adata.obs["day"] = np.arange(600) // 300
+    adata.write_h5ad("in.h5ad")
+    command = "preprocess", "in.h5ad", "-o", "out.h5ad", "--n-comps", "3", "--integrate", "donor"
+    status, out, err = run(*command, "--integrate", "week")
+    assert (status, "no such column" in err, "Normalized" in out) == (1, True, False)
+    assert run(*command, "--integrate", "day")[::2] == (0, "")
+    gn.pp.embed(adata, 3)
+    gn.pp.integrate(adata, ["donor", "day"], 3)
+    written = anndata.read_h5ad("out.h5ad")
+    assert written.varm["batch_factors"].shape == (300, 4)
+    for key in "X_pca", "X_integrated":
+        np.testing.assert_allclose(written.obsm[key], adata.obsm[key], atol=1e-3)
+
+
 def test_the_counts_are_checked_once(run, adata, monkeypatch):
     checks = []
     monkeypatch.setattr(opening, "check_structure", checks.append)

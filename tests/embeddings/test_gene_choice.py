@@ -6,7 +6,7 @@ import gpunorm as gn
 from gpunorm.device import CpuDevice
 from tests.embeddings.measures import neighbours
 from tests.matrices import small_counts
-from tests.reference.embedding import embedding, gene_terms
+from tests.reference.embedding import embedding, gene_terms, typical
 
 X = small_counts(n_cells=300, n_genes=90, depth=2)[0]
 SIZES = X.sum(axis=1) / np.median(X.sum(axis=1))
@@ -24,7 +24,8 @@ def best_first(fit):
 @pytest.mark.parametrize("batch", BATCHES.values(), ids=BATCHES)
 def test_genes_and_weights_are_those_of_the_plain_formulas(device, batch):
     fit = gn.embed(X, 2, n_top_genes=25, batch=batch, device=device)
-    np.testing.assert_array_equal(best_first(fit), np.argsort(-gene_terms(X, SIZES, batch)[2])[:25])
+    evidence = gene_terms(X, SIZES / typical(SIZES, batch), batch)[2]
+    np.testing.assert_array_equal(best_first(fit), np.argsort(-evidence)[:25])
     expected = embedding(X, fit.genes, 2, batches=batch)[0]
     np.testing.assert_allclose(fit.scores, expected, atol=1e-4 * np.abs(expected).max())
 

@@ -38,6 +38,12 @@ def gene_terms(counts, sizes, batches=None):
     return found
 
 
+def typical(sizes, batches):
+    batches = np.zeros(len(sizes)) if batches is None else batches
+    medians = [np.quantile(sizes[batches == each], 0.5, method="higher") for each in batches]
+    return min(np.median(sizes), np.quantile(medians, 0.1, method="lower"))
+
+
 def embedding(counts, genes, n_comps, sizes=None, batches=None, factors=1):
     """Scores, loadings and variances, where every cell and chosen gene has counts.
 
@@ -45,7 +51,7 @@ def embedding(counts, genes, n_comps, sizes=None, batches=None, factors=1):
     """
     totals = counts.sum(axis=1)
     sizes = totals if sizes is None else sizes
-    sizes = sizes / np.median(sizes)
+    sizes = sizes / typical(sizes, batches)
     ceilings, gene_weights, _ = gene_terms(counts, sizes, batches)[:, genes]
     values = saturated(counts[:, genes], sizes[:, None] * factors, ceilings) * gene_weights
     weights = np.minimum(sizes, 4)
@@ -60,5 +66,5 @@ def embedding(counts, genes, n_comps, sizes=None, batches=None, factors=1):
     noise = of_a_gene * (1 + np.sqrt(n_genes / n_cells)) ** 2
     shrunk = loadings * np.sqrt(np.maximum(1 - noise / variances[:n_comps], 0.1))
     shrunk *= (variances[0] / variances[:n_comps]) ** 0.075
-    pull = np.minimum(sizes / min(100 / np.median(totals), 0.05), 1)
+    pull = np.minimum(sizes / min(100 / typical(totals, batches), 0.05), 1)
     return values @ shrunk * pull[:, None], loadings, variances[:n_comps]
