@@ -34,6 +34,7 @@ SHARED = (
     "embeddings.fit",
     "embeddings.gene_choice",
     "embeddings.harmony",
+    "embeddings.integration.Integration",
     "embeddings.profiles",
     "embeddings.protocol",
     "embeddings.store",

@@ -7,6 +7,7 @@ batch's factors before any model sees them, which serves all embeddings alike.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -15,10 +16,11 @@ from scipy.special import expit
 from gpunorm.base.errors import InputError
 from gpunorm.base.progress import step
 from gpunorm.base.slices import offsets_of, slices_of
-from gpunorm.device import Array, Device
+from gpunorm.device import Array
 from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.embeddings.default import embed
-from gpunorm.embeddings.fit import Model, NewCells
+from gpunorm.embeddings.fit import Model, NewCells, StoredFit
+from gpunorm.embeddings.integration import Integration
 from gpunorm.embeddings.profiles import (
     Profiles,
     directions,
@@ -49,6 +51,58 @@ PRIOR_LOG_ODDS = 2
 CELLS_PER_VOTE = 100_000
 
 
+class Mapped(NamedTuple):
+    scores: np.ndarray
+    #: From 0 to 1. Above a half, the reference has no such cells. It is NaN where it is not known.
+    novelty: np.ndarray
+    #: The winner of each cell's vote, or -1 without one; and its share of the votes.
+    labels: np.ndarray
+    confidence: np.ndarray
+
+
+def map_cells(
+    fit: StoredFit,
+    cells: NewCells,
+    fitted_genes: np.ndarray,
+    batches: np.ndarray,
+    labels: np.ndarray | None,
+    n_neighbours: int,
+    with_novelty: bool,
+) -> Mapped:
+    """New cells' scores, novelty and labels. Only an integration's scores allow for the protocol.
+
+    `fitted_genes` has each gene's column in the fit, and `batches` each cell's batch in the query.
+    `labels` has a code for each of the fit's scores, and -1 for a cell that has no label.
+    """
+    model, counts, is_joined = fit.model, cells.counts, isinstance(fit, Integration)
+    novelty, query = np.full(counts.n_cells, np.nan, np.float32), None
+    is_corrected = is_joined or labels is not None
+    if (is_corrected or with_novelty) and fit.profiles is not None and counts.totals.any():
+        query = Query.of(counts, fitted_genes, batches, fit.profiles, fit.scores, labels)
+        novelty = query.novelty
+
+    corrected = query.scores(model, cells) if query and is_corrected else model.scores(cells)
+    if isinstance(fit, Integration):
+        # A type that the reference lacks would be drawn onto one that it has.
+        scores = fit.joined(corrected, np.where(novelty > 0.5, -1, batches), counts.device)
+    else:
+        scores = model.scores(cells) if query and is_corrected else corrected
+
+    voted, confidence = np.full(counts.n_cells, -1), np.zeros(counts.n_cells)
+    if labels is not None:
+        # The vote is on the scores before Harmony's step, which draws a batch of one type toward
+        # the types beside it.
+        is_labelled, pools = labels >= 0, None if query is None else query.pools
+        known, new = _as_compared(fit.scores[is_labelled], corrected, pools, model.metric)
+        found = nearest(known, new, n_neighbours, metric="cosine", device=counts.device)
+        voted, confidence = _vote(labels[is_labelled][found.indices])
+        voted[counts.totals == 0], confidence[counts.totals == 0] = -1, 0
+    return Mapped(scores, novelty, voted, confidence)
+
+
+# The query beside the reference's profiles.
+
+
 @dataclass(frozen=True)
 class Query:
     """What a query's counts say when they are compared with a reference's profiles."""
@@ -58,7 +112,6 @@ class Query:
     factors: np.ndarray
     #: Each cell's pool of like cells, or -1 if it is empty.
     pools: np.ndarray
-    #: From 0 to 1. Above a half, the reference has no such cells. It is NaN for an empty cell.
     novelty: np.ndarray
 
     @classmethod
@@ -72,8 +125,7 @@ class Query:
         known: np.ndarray,
         labels: np.ndarray | None,
     ) -> "Query":
-        """`fitted_genes` has each gene's column in the fit. `known` are the scores of the cells
-        that the reference now has, and `labels` theirs, with -1 for none."""
+        """`known` are the scores of the cells that the reference now has."""
         rng, genes = np.random.default_rng(0), summed_genes(counts)
         clusters = profiles.clusters_of(known if labels is None else known[labels >= 0])
         labels = clusters if labels is None else labels[labels >= 0]
@@ -206,43 +258,36 @@ def _excess_of_cells(
     return excess
 
 
-def neighbour_vote(
-    known: np.ndarray,
-    labels: np.ndarray,
-    new: np.ndarray,
-    pools: np.ndarray | None,
-    n_neighbours: int,
-    metric: str,
-    device: Device,
+# The neighbours' vote.
+
+
+def _as_compared(
+    known: np.ndarray, new: np.ndarray, pools: np.ndarray | None, metric: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each new cell's label, and the share of the votes that it got. A label of -1 has no vote."""
-    known, labels = known[labels >= 0], labels[labels >= 0]
+    """The cells' directions. New ones go up to halfway to their pool's mean, which has less noise.
+
+    The pull fades fast with the angle between them, so a rare cell among others keeps its place.
+    """
     height = height_of(known, metric)
     known, new = directions(known, height), directions(new, height)
     if pools is not None:
-        _steady(new, pools)
-    voters = labels[nearest(known, new, n_neighbours, metric="cosine", device=device).indices]
-    winners, k = np.empty(len(new), np.intp), voters.shape[1]
-    for part in slices_of(len(new), CELLS_PER_VOTE):
-        # Of labels with equal votes, that with the nearer voters wins.
+        ones, rows = np.ones(len(pools), np.float32), pools + 1  # the first is of empty cells
+        members = scipy.sparse.csr_array((ones, rows, np.arange(len(pools) + 1)))
+        means = members.T @ new / np.maximum(members.sum(axis=0), 1)[:, None]
+        units = means / np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-30)
+        for part in slices_of(len(new), CELLS_PER_VOTE):
+            cosines = (new[part] * units[rows[part]]).sum(axis=1, keepdims=True)
+            new[part] += np.maximum(cosines, 0) ** 4 * means[rows[part]]
+    return known, new
+
+
+def _vote(voters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The commonest label of each row, and its share. On a tie, the nearer voters win."""
+    winners, k = np.empty(len(voters), np.intp), voters.shape[1]
+    for part in slices_of(len(voters), CELLS_PER_VOTE):
         weights = np.tile(1 + np.linspace(0.5, 0, k) / k, part.stop - part.start)
         offsets = np.arange(0, len(weights) + 1, k)
         votes = scipy.sparse.csr_array((weights, voters[part].flatten(), offsets))
         votes.sum_duplicates()
         winners[part] = votes.argmax(axis=1)
     return winners, (voters == winners[:, None]).mean(axis=1)
-
-
-def _steady(points: np.ndarray, pools: np.ndarray) -> None:
-    """Draws unit vectors up to halfway to their pool's mean, which has less noise.
-
-    The pull fades fast with the angle between them, so a rare cell among others keeps its place.
-    """
-    members = scipy.sparse.csr_array(
-        (np.ones(len(pools), np.float32), pools + 1, np.arange(len(pools) + 1))
-    )
-    means = members.T @ points / np.maximum(members.sum(axis=0), 1)[:, None]
-    units = means / np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-30)
-    for part in slices_of(len(points), CELLS_PER_VOTE):
-        cosines = (points[part] * units[pools[part] + 1]).sum(axis=1, keepdims=True)
-        points[part] += np.maximum(cosines, 0) ** 4 * means[pools[part] + 1]

@@ -10,12 +10,12 @@ from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import as_count, as_number
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.embeddings.fit import NewCells, StoredFit, label_text
-from gpunorm.embeddings.mapping import Query, neighbour_vote
+from gpunorm.embeddings.mapping import map_cells
 from gpunorm.embeddings.store import load_fit, score_checksums, stored_key
 from gpunorm.io.gene_names import places_among
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
-from gpunorm.pp.options import cell_option, covariates_named, gene_names, loaded
+from gpunorm.pp.options import batch_or_samples, cell_option, covariates_named, gene_names, loaded
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.writing import check_embedding_key, record
@@ -24,6 +24,7 @@ from gpunorm.stats.moments import as_batches
 
 LEAST_SHARED = 0.5
 UNKNOWN = "unknown"
+USUAL_KEYS = {"glm_pca": "X_glmpca", "integrate": "X_integrated"}
 
 
 @on_gpu_of_data
@@ -78,7 +79,8 @@ def project(
     batch
         A column of `obs` or one label a cell, for a query whose samples differ in protocol. By
         default the column that the fit used, if the query has it; or the samples of a study that
-        `gpunorm.read` joined. In plain scores, a new batch is taken to be the fitted ones' average.
+        `gpunorm.read` joined; `False` for none. In plain scores, a new batch is taken to be the
+        fitted ones' average.
     key_added
         Write to this key of `obsm` instead.
     layer
@@ -115,36 +117,24 @@ def project(
         sizes = cell_sizes(counts, cell_option(query, size_factors, "size_factors"))
     if batch is None and fit.batch_column is not None and fit.batch_column in query.obs:
         batch = fit.batch_column
-    batches = cell_option(query, batch, "batch")
-    codes = model.batch_codes(batches, query.n_obs)
+    named = None if batch is False else cell_option(query, batch, "batch")
     columns = np.where(fitted_genes >= 0, model.columns[fitted_genes], -1).astype(np.int32)
     covariates = covariates_named(query, names) if (names := model.covariates) else None
-    cells = NewCells(counts, sizes, columns, codes, covariates)
-    scores = corrected = model.scores(cells)
+    cells = NewCells(counts, sizes, columns, model.batch_codes(named, query.n_obs), covariates)
 
-    fitted, compared = fit.scores, None
-    novelty = np.full(query.n_obs, np.nan, np.float32)
-    is_needed = known is not None or max_novelty is not None
-    if is_needed and fit.profiles is not None and counts.totals.any():
-        own = as_batches(batches, query.n_obs).codes
-        voters = None if known is None else known.codes
-        compared = Query.of(counts, fitted_genes, own, fit.profiles, fitted, voters)
-        novelty = compared.novelty
-        if known is not None:
-            corrected = compared.scores(model, cells)
+    batch = batch_or_samples(query, batch)
+    batches = as_batches(cell_option(query, batch, "batch"), query.n_obs).codes
+    voters, with_novelty = None if known is None else known.codes, max_novelty is not None
+    mapped = map_cells(fit, cells, fitted_genes, batches, voters, n_neighbors, with_novelty)
 
-    query.obsm[key_added or key] = scores
+    query.obsm[key_added or key] = mapped.scores
     _outdate_model(query, key_added or key, stored)
-    if max_novelty is not None:
-        query.obs["novelty"] = novelty
+    if with_novelty:
+        query.obs["novelty"] = mapped.novelty
     if known is not None:
-        pools = None if compared is None else compared.pools
-        voted, confidence = neighbour_vote(
-            fitted, known.codes, corrected, pools, n_neighbors, model.metric, counts.device
-        )
-        voted[counts.totals == 0], confidence[counts.totals == 0] = -1, 0
-        query.obs[f"predicted_{labels}"] = _named(voted, known.dtype, novelty > limit)
-        query.obs[f"predicted_{labels}_confidence"] = np.where(novelty > limit, 0, confidence)
+        is_novel = mapped.novelty > limit
+        query.obs[f"predicted_{labels}"] = _named(mapped.labels, known.dtype, is_novel)
+        query.obs[f"predicted_{labels}_confidence"] = np.where(is_novel, 0, mapped.confidence)
     parameters = {"key": key, "labels": labels, "n_neighbors": n_neighbors, "batch": batch}
     parameters |= {"size_factors": size_factors, "key_added": key_added, "layer": layer}
     parameters |= {"max_novelty": max_novelty}
@@ -172,7 +162,7 @@ def _fit_of(reference: Any, key: str | None) -> tuple[StoredFit, str, dict[str, 
         raise InputError(
             "The fit was made from a matrix, so it has no gene names. Use `.transform`."
         )
-    return reference, key or ("X_glmpca" if reference.kind == "glm_pca" else "X_pca"), {}
+    return reference, key or USUAL_KEYS.get(reference.kind, "X_pca"), {}
 
 
 def _outdate_model(query: AnnData, key: str, used: dict[str, Any]) -> None:
