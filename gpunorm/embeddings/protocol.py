@@ -33,8 +33,9 @@ FEWEST_COUNTS = 5
 LARGEST_DEVIATION = 4
 # Pools are of unlike types from this share of the reference's variance on.
 LEAST_DIVERSITY = 0.15
-# A mixture is thought to miss a gene by this share of its variance between profiles.
-MISMATCH = 0.25
+# A batch of one type may be missed, in each gene, by this share of its variance between profiles.
+# Such errors cancel in a batch that has this share of the reference's variance.
+MISMATCH, FULL_BREADTH = 0.25, 0.5
 # Counts are corrected by at most this factor, up or down.
 LARGEST_CORRECTION = 8
 # A gene is in excess from this many times its expectation on, in the reference's own protocol.
@@ -229,7 +230,8 @@ class _Batch:
     def excess(self, factors: _Factors) -> tuple[np.ndarray, np.ndarray]:
         """Each pool's share of counts beyond the most that is explained, and the genes with any.
 
-        Genes weigh by the roots of their counts, so that many markers outweigh one abundant gene.
+        Genes weigh by the roots of their counts, so that many markers outweigh an abundant gene.
+        One gene makes no type, so it counts for at most three times the others.
         """
         reference, expected = self.reference, self.mixed * np.exp(factors.logs)
         # What one count of the reference amounts to in the pool, which sets the profiles' error.
@@ -237,7 +239,9 @@ class _Batch:
         fold = np.float32(LEAST_FOLD * np.exp(2 * min(factors.spread, USUAL_SPREAD)))
         most = fold * (expected + np.sqrt(expected * unit) + unit)
         beyond = 1 - most / np.maximum(self.least, most)
-        return (beyond * self.gene_weights).sum(axis=1), beyond > 0
+        shares = beyond * self.gene_weights
+        whole = shares.sum(axis=1)
+        return np.minimum(whole, 4 * (whole - shares.max(axis=1))), beyond > 0
 
     def patchwork(self) -> np.ndarray:
         """For each pool, the variance of the places of the profiles in its mixture."""
@@ -254,7 +258,9 @@ class _Batch:
         priors = variance + np.clip(self._diversity(trust) / LEAST_DIVERSITY - 1, 0, 1)
         bounds = LARGEST_DEVIATION * np.sqrt(priors)
         lenient = np.clip(logs * priors / (priors + noise / 4), -bounds, bounds)
-        cautious = logs * priors / (priors + noise + MISMATCH * self.variances)
+        breadth = _variances((trust * self.n_cells)[None], self._places())[0]
+        mismatch = MISMATCH * max(1 - breadth / FULL_BREADTH, 0) * self.variances
+        cautious = logs * priors / (priors + noise + mismatch)
         return _Factors(lenient.astype(np.float32), cautious, float(np.sqrt(variance)))
 
     def _ratios(self, start: np.ndarray, trust: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -274,9 +280,11 @@ class _Batch:
 
     def _diversity(self, trust: np.ndarray) -> np.ndarray:
         """For each gene, the variance of the places of those pools that have twice too much."""
-        places = self.mixtures @ self.reference.places / self.mixtures.sum(axis=1, keepdims=True)
         weights = (self.least > 2 * self.mixed) * (trust * self.n_cells)[:, None]
-        return _variances(weights.T, places)
+        return _variances(weights.T, self._places())
+
+    def _places(self) -> np.ndarray:
+        return self.mixtures @ self.reference.places / self.mixtures.sum(axis=1, keepdims=True)
 
 
 def _variances(weights: np.ndarray, points: np.ndarray) -> np.ndarray:

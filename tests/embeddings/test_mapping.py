@@ -79,21 +79,55 @@ def test_labels_allow_for_the_protocol_and_scores_do_not(name):
     assert (called(query, against)[:60] == "a").mean() < 0.5
 
 
+def test_an_integration_corrects_each_batch(fast_device):
+    others = np.random.default_rng(2).lognormal(0, 0.5, (3, N_GENES))
+    parts = [cells(seed, others[seed], a=60, b=60, c=60) for seed in (0, 1)]
+    against = anndata.concat(parts, label="run", index_unique="_")
+    gn.pp.integrate(against, "run", n_comps=4, device="cpu")
+    parts = {"x": cells(2, PROTOCOL, a=40, b=40, new=20), "y": cells(3, others[2], b=40, c=40)}
+    query = anndata.concat(parts, label="run", index_unique="_")
+    assert (called(query, against, fast_device) == expected(query)).all()
+
+    def offsets(scores):
+        """Of each batch's known types from the reference's, over the spread within those."""
+        for run, label in ("x", "a"), ("x", "b"), ("y", "b"), ("y", "c"):
+            known = against.obsm["X_integrated"][against.obs["label"] == label]
+            own = scores[(query.obs["run"] == run) & (query.obs["label"] == label)]
+            offset = np.linalg.norm(own.mean(axis=0) - known.mean(axis=0))
+            yield offset / np.sqrt(known.var(axis=0).sum())
+
+    scores, fit = query.obsm.pop("X_integrated"), gn.load_fit(against)
+    assert max(offsets(scores)) < 0.5
+    assert min(offsets(fit.transform(query.X, device="cpu"))) > 1
+    gn.pp.project(query, fit, max_novelty=None, device="cpu")
+    assert max(offsets(query.obsm["X_integrated"])) < 0.5
+
+
 @pytest.mark.parametrize(("label", "factors"), [("a", 1), ("near", 1), ("b", PROTOCOL), ("new", 1)])
 def test_a_query_of_one_type(label, factors):
     query = cells(2, factors, **{label: 80})
     assert (called(query) == expected(query)).mean() > 0.95
 
 
-def test_a_gene_that_all_types_gain_is_no_new_type():
+def test_reads_are_judged_as_the_molecules_that_they_stand_for():
+    against, rng = cells(0, 0.3, a=60, b=60, c=60), np.random.default_rng(0)
+    against.X.data = rng.gamma(against.X.data, 50).round().astype(np.int32)
+    gn.pp.embed(against, 4, device="cpu")
+    assert 50 < gn.load_fit(against).profiles.counts_per_molecule < 150
+    query = cells(1, 3, a=40, b=40, new=40)
+    assert (called(query, against) == expected(query)).all()
+
+
+def test_genes_that_all_types_gain_are_no_new_type():
     factors = np.where(np.arange(N_GENES) >= 390, 30, 1)
     query = cells(3, factors, a=50, b=50, c=50)
     assert (called(query) == expected(query)).mean() > 0.97
 
 
-def test_a_burst_in_one_cell_makes_none_unknown():
+@pytest.mark.parametrize("raised", [np.s_[0, 300:305], np.s_[:30, 300]], ids=["cell", "gene"])
+def test_one_cell_or_one_gene_makes_no_type(raised):
     X = (query := cells(3, a=50, b=50)).X.toarray()
-    X[0, 300:305] += 300
+    X[raised] += 300
     query.X = sp.csr_matrix(X)
     assert "unknown" not in called(query)
 
