@@ -32,7 +32,7 @@ MOST_SUMMED = 60
 # The most genes that are summed, and the most that are stored: 3 MB, with the most clusters.
 MOST_GENES_SUMMED, MOST_GENES_STORED = 40_000, 12_000
 # The height of the point from which cells are seen, over their median distance from the origin.
-HEIGHT = 0.25
+HEIGHT = 0.5
 CELLS_PER_TILE = 4096
 
 Result = TypeVar("Result")

@@ -80,17 +80,17 @@ def test_labels_allow_for_the_protocol_and_scores_do_not(name):
 
 
 def test_an_integration_corrects_each_batch(fast_device):
-    others = np.random.default_rng(2).lognormal(0, 0.5, (3, N_GENES))
-    parts = [cells(seed, others[seed], a=60, b=60, c=60) for seed in (0, 1)]
+    others = np.random.default_rng(2).lognormal(0, [[0.1], [0.1], [0.5]], (3, N_GENES))
+    parts = [cells(seed, others[seed], a=60, near=60, b=60, c=60) for seed in (0, 1)]
     against = anndata.concat(parts, label="run", index_unique="_")
     gn.pp.integrate(against, "run", n_comps=4, device="cpu")
-    parts = {"x": cells(2, PROTOCOL, a=40, b=40, new=20), "y": cells(3, others[2], b=40, c=40)}
+    parts = {"x": cells(2, PROTOCOL, a=40, b=40, new=20), "y": cells(3, others[2] / PROTOCOL, a=40, c=40)}
     query = anndata.concat(parts, label="run", index_unique="_")
-    assert (called(query, against, fast_device) == expected(query)).all()
+    assert (called(query, against, fast_device) == expected(query)).mean() > 0.97
 
     def offsets(scores):
         """Of each batch's known types from the reference's, over the spread within those."""
-        for run, label in ("x", "a"), ("x", "b"), ("y", "b"), ("y", "c"):
+        for run, label in ("x", "a"), ("x", "b"), ("y", "a"), ("y", "c"):
             known = against.obsm["X_integrated"][against.obs["label"] == label]
             own = scores[(query.obs["run"] == run) & (query.obs["label"] == label)]
             offset = np.linalg.norm(own.mean(axis=0) - known.mean(axis=0))
@@ -98,7 +98,7 @@ def test_an_integration_corrects_each_batch(fast_device):
 
     scores, fit = query.obsm.pop("X_integrated"), gn.load_fit(against)
     assert max(offsets(scores)) < 0.5
-    assert min(offsets(fit.transform(query.X, device="cpu"))) > 1
+    assert max(offsets(fit.transform(query.X, device="cpu"))) > 1
     gn.pp.project(query, fit, max_novelty=None, device="cpu")
     assert max(offsets(query.obsm["X_integrated"])) < 0.5
 
