@@ -42,8 +42,8 @@ LARGEST_CORRECTION = 8
 # In another, that widens by twice the spread of the log factors, up to the usual one.
 LEAST_FOLD, USUAL_SPREAD = 1.75, 0.4
 # The excess from which a pool is unknown, in the reference's own protocol. Another, from this
-# spread on, gets an allowance. That grows tenfold as the pool's patchwork falls to the least.
-OWN_LIMIT, FOREIGN_SPREAD, ALLOWANCE, LEAST_PATCHWORK = 0.0007, 0.25, 0.001, 0.3
+# spread on, gets an allowance. That grows as the pool's patchwork falls, down to the least.
+OWN_LIMIT, FOREIGN_SPREAD, ALLOWANCE, LEAST_PATCHWORK = 0.0007, 0.25, 0.0007, 0.25
 # A profile is filled up to this many cells, or to this share of its label if that is less.
 FILLED_CELLS, FILLED_SHARE = 60, 0.15
 

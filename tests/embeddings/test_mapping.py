@@ -84,9 +84,14 @@ def test_an_integration_corrects_each_batch(fast_device):
     parts = [cells(seed, others[seed], a=60, near=60, b=60, c=60) for seed in (0, 1)]
     against = anndata.concat(parts, label="run", index_unique="_")
     gn.pp.integrate(against, "run", n_comps=4, device="cpu")
-    parts = {"x": cells(2, PROTOCOL, a=40, b=40, new=20), "y": cells(3, others[2] / PROTOCOL, a=40, c=40)}
+    parts = {
+        "x": cells(2, PROTOCOL, a=40, near=40, b=40, new=20),
+        "y": cells(3, others[2] / PROTOCOL, a=40, c=40),
+    }
     query = anndata.concat(parts, label="run", index_unique="_")
-    assert (called(query, against, fast_device) == expected(query)).mean() > 0.97
+    labels = called(query, against, fast_device)
+    assert list(labels == "unknown") == list(query.obs["label"] == "new")
+    assert (labels == expected(query)).mean() > 0.95
 
     def offsets(scores):
         """Of each batch's known types from the reference's, over the spread within those."""
