@@ -86,7 +86,7 @@ def test_an_integration_corrects_each_batch(fast_device):
     gn.pp.integrate(against, "run", n_comps=4, device="cpu")
     parts = {
         "x": cells(2, PROTOCOL, a=40, near=40, b=40, new=20),
-        "y": cells(3, others[2] / PROTOCOL, a=40, c=40),
+        "y": cells(3, others[2] / PROTOCOL, b=40, c=40),
     }
     query = anndata.concat(parts, label="run", index_unique="_")
     labels = called(query, against, fast_device)
@@ -95,7 +95,7 @@ def test_an_integration_corrects_each_batch(fast_device):
 
     def offsets(scores):
         """Of each batch's known types from the reference's, over the spread within those."""
-        for run, label in ("x", "a"), ("x", "b"), ("y", "a"), ("y", "c"):
+        for run, label in ("x", "a"), ("x", "b"), ("y", "b"), ("y", "c"):
             known = against.obsm["X_integrated"][against.obs["label"] == label]
             own = scores[(query.obs["run"] == run) & (query.obs["label"] == label)]
             offset = np.linalg.norm(own.mean(axis=0) - known.mean(axis=0))
