@@ -90,6 +90,7 @@ def compare(pools: Pools, reference: "Reference") -> Comparison:
     # Another protocol, donor or handling leaves some excess in every type. But a known type's pool
     # is a mixture of like profiles, while a new type is patched together from unlike ones.
     allowance = ALLOWANCE / np.maximum(batch.patchwork(), LEAST_PATCHWORK) ** 2
+    allowance *= np.clip((factors.spread / USUAL_SPREAD) ** 2, 1, 2)  # as from reads to molecules
     limits = OWN_LIMIT + allowance * min(factors.spread / FOREIGN_SPREAD, 1) ** 2
     corrections, marked = np.ones(n_genes, np.float32), np.zeros(pools.sums.shape, bool)
     corrections[used] = np.exp(factors.cautious).clip(1 / LARGEST_CORRECTION, LARGEST_CORRECTION)
