@@ -19,7 +19,7 @@ from gpunorm.base.slices import offsets_of
 from gpunorm.device import Array, DeviceLike, on_gpu_of_data
 from gpunorm.embeddings import _cpu, _cuda
 from gpunorm.embeddings.fit import PCAFit, Placeable, Projection, Sizes
-from gpunorm.embeddings.gene_choice import Variation, cell_weights, gene_variation
+from gpunorm.embeddings.gene_choice import LARGEST_WEIGHT, Variation, cell_weights, gene_variation
 from gpunorm.matrix import Counts, Matrix, Rows, View, as_counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
 from gpunorm.matrix.rows import columns_of
@@ -42,7 +42,7 @@ SHALLOW_SHARE = 0.1
 LEAST_SIGNAL = 0.1
 # A component's variance is divided by this power of itself, lest the gaps between lineages and
 # between batches drown those between like types.
-EVENING = 0.15
+EVENING = 0.3
 
 
 @dataclass(frozen=True)
@@ -221,7 +221,7 @@ class Saturation(Placeable):
         """The cells' scores, the axes, and the factors by which the scores on each were shrunk."""
         per_cell = self._per_cell(sizes, batches)
         unpulled = View(matrix, self, (sizes, np.ones_like(sizes), per_cell[-1]))
-        axes = principal_axes(unpulled, n_comps, rng, cell_weights(sizes))
+        axes = principal_axes(unpulled, n_comps, rng, _say_in_axes(sizes))
         relative = np.maximum(axes.variance / max(axes.variance[0], 1e-300), 1e-12)
         shrinkage = np.sqrt(_signal_shares(axes, int((sizes > 0).sum())) / relative**EVENING)
         scores = project(View(matrix, self.centred(axes.mean), per_cell), axes.loadings)
@@ -250,6 +250,14 @@ class Saturation(Placeable):
         ceilings, weights = (each.reshape(-1, self.width) for each in (self.ceilings, self.weights))
         terms = _cpu.GeneTerms(self.columns, ceilings, weights, self.offsets)
         rows.device.kernels(_cpu, _cuda).saturated_rows(rows, per_cell, terms, out)
+
+
+def _say_in_axes(sizes: np.ndarray) -> np.ndarray:
+    """Each cell's weight in the PCA. Beyond the largest, it falls back to the median cell's.
+
+    Cells that are far deeper than that one hold reads, whose noise would choose the axes.
+    """
+    return np.minimum(cell_weights(sizes), np.maximum(LARGEST_WEIGHT**2 / np.maximum(sizes, 1), 1))
 
 
 def _typical(sizes: np.ndarray, batches: np.ndarray) -> float:

@@ -27,6 +27,8 @@ LARGEST_WEIGHT = 4
 CEILING_MEANS, CEILING_COUNTS, CEILING_DEVIATIONS = 2, 4, 10
 # This keeps a rare gene's single count from weighing too much.
 LEAST_VARIANCE = 0.05
+# A gene is divided by this power of its variance over the trend, lest a few genes decide all.
+EXCESS_POWER = 0.15
 # A gene is compared with this many on each side in the order of means, or a quarter of a panel.
 N_LIKE_GENES = 200
 
@@ -53,7 +55,8 @@ class Variation:
         The trend's root alone would give all genes like noise. Its other half holds back the
         abundant genes, which differ most between protocols.
         """
-        return 1 / (self.trend * np.sqrt(LEAST_VARIANCE + self.means))
+        excess = np.maximum(self.ratios / self.trend, 1) ** EXCESS_POWER
+        return 1 / (self.trend * excess * np.sqrt(LEAST_VARIANCE + self.means))
 
     def best(self, eligible: np.ndarray, most: int) -> np.ndarray:
         """At most so many of these column numbers, from the best down.

@@ -23,23 +23,32 @@ from gpunorm.matrix import Counts, View
 from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.source import RowMatrix
 from gpunorm.matrix.subset import restricted
+from gpunorm.stats.fit import require_any_counts
 from gpunorm.stats.moments import as_batches, group_sums
 
 # The factors are fitted to a sample. Each batch has an equal part of it, but not too small a one.
 SAMPLE_SIZE, LEAST_PER_BATCH = 8000, 100
 # Batches are built alike if the cosine of their covariances reaches this. Sorted lineages share a
-# few technical axes, and reach 0.65. It takes some cells to tell, and not all batches.
-LEAST_LIKENESS, FEWEST_FOR_AXES, MOST_COMPARED = 0.75, 20, 2000
+# few technical axes, and mostly stay below it. It takes some cells to tell, and not all batches.
+LEAST_LIKENESS, FEWEST_FOR_AXES, MOST_COMPARED = 0.8, 20, 2000
 # Clusters are small, so that a type which only one batch has gets its own.
 CELLS_PER_CLUSTER = 60
 # A batch shares a cluster in full if its part of it is within this factor of the other batches'.
 # Beyond that, its cells' weight falls with this power.
 SHARED_WITHIN, SHARING_POWER = 2.5, 4
+# A batch that shares less than this of its cells may share only strays. Its factors fade to 1.
+LEAST_SHARED = 0.3
 # These counts are added above and below each ratio, which draws a rare gene's factors to 1.
 PRIOR_COUNTS = 3
+# For whole batches it is this many for each cell, which spares the markers of a type that one has.
+START_PRIOR = 0.2
 N_SWEEPS = 8
 # A larger difference is more likely one between types.
 LARGEST_FACTOR = 8
+# In a cell's size, a gene at this quantile of abundance counts half, and higher ones ever less.
+ABUNDANT_QUANTILE = 0.9
+# A gene's noise is taken to grow by this many times the variance of its log factors.
+LEFT_OVER = 4
 # Harmony's rounds. Once there are factors, batches lie close, and further rounds would only draw
 # cells to like types that their batch lacks.
 FIRST_ROUNDS, LATER_ROUNDS = 10, 2
@@ -82,20 +91,22 @@ def integrate(
 ) -> Integrated:
     """The integrated embedding. Each of `columns` has a kind of batch, with no unused name."""
     batches, codes = _combined(columns), np.column_stack([each.codes for each in columns])
-    plan = Plan.of(counts, genes, n_top_genes, batches, size_factors)
+    sizes = _steady_totals(counts) if size_factors is None else size_factors
+    plan = Plan.of(counts, genes, n_top_genes, batches, sizes)
     n_comps = plan.n_comps(n_comps)
     if len(batches.names) == 1:
-        warn("All cells are in one batch, so the integrated embedding is the plain one.")
+        warn("All cells are in one batch, so there is nothing to integrate.")
         factors = np.ones((1, counts.n_genes), np.float32)
     else:
         factors = _fitted_factors(plan, batches, codes, rng)
-    fields = _with_noise_of(factors, plan, batches).embedded(n_comps, rng, factors, batches.codes)
+    fields = _reweighted(plan, factors, batches).embedded(n_comps, rng, factors, batches.codes)
     with step("Joining the batches"):
         scores, clusters = harmony(
             fields["scores"], codes, counts.device, rng, n_rounds=LATER_ROUNDS
         )
     fields |= {f"cluster_{name}": part for name, part in clusters._asdict().items()}
     fields["scores"] = scores
+    fields["_model"] = replace(fields["_model"], with_size_factors=size_factors is not None)
     return Integrated(Integration(**fields), batches, factors)
 
 
@@ -109,11 +120,30 @@ def _combined(columns: list[Labels]) -> Labels:
     return batches
 
 
-def _with_noise_of(factors: np.ndarray, plan: Plan, batches: Labels) -> Plan:
-    """A low factor enlarges a gene's counting noise, so the gene gets less weight."""
-    shares = np.bincount(batches.codes, plan.sizes > 0) / np.count_nonzero(plan.sizes)
+def _steady_totals(counts: Counts) -> np.ndarray:
+    """Totals in which no gene has much more say than another that is fairly abundant.
+
+    A few genes, such as hormones or those of ribosomes, take much of a plain total. Their share
+    differs by type and by protocol at once, which no factor for each batch can follow.
+    """
+    require_any_counts(counts)
+    of_genes = counts.gene_totals * counts.genes
+    abundant = np.quantile(of_genes[of_genes > 0], ABUNDANT_QUANTILE)
+    weights = counts.genes / (1 + of_genes / abundant)
+    return counts.weighted_totals(weights * of_genes.sum() / np.sum(weights * of_genes))
+
+
+def _reweighted(plan: Plan, factors: np.ndarray, batches: Labels) -> Plan:
+    """Gives less weight to genes whose factors differ.
+
+    A low factor enlarges a gene's counting noise. And the more a gene differs between batches, the
+    more of that depends on the cell's type, and is left.
+    """
+    shares = np.bincount(batches.codes, plan.sizes > 0)[:, None] / np.count_nonzero(plan.sizes)
     own = factors[:, plan.genes[plan.order]]
-    scales = ((shares[:, None] / own).sum(axis=0) ** -0.5).astype(np.float32)
+    logs = np.log(own) - (shares * np.log(own)).sum(axis=0)
+    noise = (shares / own).sum(axis=0) * (1 + LEFT_OVER * (shares * logs**2).sum(axis=0))
+    scales = (noise**-0.5).astype(np.float32)
     weights, offsets = plan.saturation.weights * scales, plan.saturation.offsets * scales
     return replace(plan, saturation=replace(plan.saturation, weights=weights, offsets=offsets))
 
@@ -134,12 +164,14 @@ def _fitted_factors(
 
     chosen, factors = plan.genes[plan.order], np.ones((n_batches, counts.n_genes), np.float32)
 
-    def fit(genes: np.ndarray, clusters: Labels) -> None:
-        factors[:, genes] = factors_within(stored(sample).taking(genes), sizes, own, clusters)
+    def fit(genes: np.ndarray, clusters: Labels, prior: float = PRIOR_COUNTS) -> None:
+        view = stored(sample).taking(genes)
+        factors[:, genes] = factors_within(view, sizes, own, clusters, prior)
 
-    def embedded() -> np.ndarray:
-        saturation = _with_noise_of(factors, plan, batches).saturation.with_factors(factors)
-        return saturation.components(sample, sizes, own.codes, plan.n_comps(None), rng)[0]
+    def embedded() -> tuple[np.ndarray, np.ndarray]:
+        saturation = plan.saturation.with_factors(factors)
+        found = saturation.components(sample, sizes, own.codes, plan.n_comps(None), rng)
+        return found[0], found[2]
 
     def clustered(scores: np.ndarray, n_rounds: int) -> Labels:
         scores = harmony(scores, codes[cells], counts.device, rng, n_rounds=n_rounds).scores
@@ -149,13 +181,13 @@ def _fitted_factors(
 
     # Harmony cannot join batches that lie as far apart as types do. Factors from whole batches
     # can, but they would also join sorted lineages. So only batches that are built alike get them.
-    fit(chosen, as_batches(None, len(cells)))
-    scores = embedded()
-    if not (alike := _are_built_alike(scores, own)).all():
+    fit(chosen, as_batches(None, len(cells)), START_PRIOR * len(cells) / n_batches)
+    scores, shrinkage = embedded()
+    if not (alike := _are_built_alike(scores / shrinkage, own)).all():
         factors[~alike] = 1
-        scores = embedded()
+        scores = embedded()[0]
     fit(chosen, clustered(scores, FIRST_ROUNDS))
-    fit(counted, clustered(embedded(), LATER_ROUNDS))
+    fit(counted, clustered(embedded()[0], LATER_ROUNDS))
     return factors
 
 
@@ -177,7 +209,7 @@ def _are_built_alike(scores: np.ndarray, batches: Labels) -> np.ndarray:
 
 
 def factors_within(
-    counts: View, sizes: np.ndarray, batches: Labels, clusters: Labels
+    counts: View, sizes: np.ndarray, batches: Labels, clusters: Labels, prior: float = PRIOR_COUNTS
 ) -> np.ndarray:
     """Batches x genes, from the model: count = size * cluster's level * batch's factor.
 
@@ -192,16 +224,18 @@ def factors_within(
     of_batches = group_sums(counts, batches, weights).astype(np.float32)
     shares = (n_cells.sum(axis=0) / n_cells.sum()).astype(np.float32)
 
-    factors, found = np.ones_like(of_batches), of_batches + PRIOR_COUNTS
+    factors, found = np.ones_like(of_batches), of_batches + prior
     with single_threaded_blas():  # so that the result is the same on any number of threads
         for _ in range(N_SWEEPS):
             levels = of_clusters / np.maximum(exposures @ factors, 1e-20)
-            factors = found / (exposures.T @ levels + PRIOR_COUNTS)
+            factors = found / (exposures.T @ levels + prior)
             factors /= np.exp(shares @ np.log(factors))
     # Counts over their factors keep their total, by which new cells are sized.
     if (total := of_batches.sum(dtype=np.float64)) > 0:
         factors *= np.float32((of_batches / factors).sum(dtype=np.float64) / total)
-    factors[shares == 0] = 1
+    shared = np.bincount(batches.codes, weights, shape[1]) / np.maximum(n_cells.sum(axis=0), 1)
+    if (doubtful := shared < LEAST_SHARED).any():
+        factors[doubtful] **= (shared[doubtful, None] / LEAST_SHARED) ** 2
     return factors.clip(1 / LARGEST_FACTOR, LARGEST_FACTOR, out=factors)
 
 

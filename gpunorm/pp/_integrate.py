@@ -53,8 +53,11 @@ def integrate(
         study that `gpunorm.read` joined. Each combination of several columns has its own factors.
     n_comps
         The number of components. By default 30, or fewer if there are too few genes or cells.
-    genes, n_top_genes, size_factors
+    genes, n_top_genes
         As for `gpunorm.pp.embed`. Genes are chosen within the batches.
+    size_factors
+        A column of `obs`, or one number a cell. By default totals in which the most abundant genes
+        count less.
     key_added
         Write to this key of `obsm` instead, and the factors to `varm[key_added + "_factors"]`.
     rng

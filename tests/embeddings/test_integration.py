@@ -29,9 +29,11 @@ def study(n_cells, depth=1.0):
     return rng.poisson(sizes[:, None] * levels[types] * factors[batches]), types, batches, factors
 
 
-def integrated(X, *columns, device="cpu"):
+def integrated(X, *columns, device="cpu", **options):
     labels = [as_batches(each, X.shape[0]) for each in columns]
-    return integration.integrate(as_counts(X, device), labels, 5, np.random.default_rng(0))
+    return integration.integrate(
+        as_counts(X, device), labels, 5, np.random.default_rng(0), **options
+    )
 
 
 def assert_joined(scores, types, batches):
@@ -123,6 +125,6 @@ def test_empty_cells_and_genes_and_tiny_batches():
 def test_one_batch_gives_the_plain_embedding():
     X = study(100)[0]
     with pytest.warns(gn.GpunormWarning, match="one batch"):
-        fit, _, factors = integrated(X, np.zeros(100))
+        fit, _, factors = integrated(X, np.zeros(100), size_factors=X.sum(axis=1))
     np.testing.assert_allclose(fit.scores, gn.embed(X, 5, device="cpu").scores, atol=1e-3)
     assert (factors == 1).all()

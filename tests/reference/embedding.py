@@ -34,7 +34,8 @@ def gene_terms(counts, sizes, batches=None):
     ratios = within / (noisy_cells * -ceilings * np.log(slopes) * slopes**2)
     trend = np.maximum(running_median(counts.sum(axis=0), ratios), 1)
     evidence = (ratios / np.sqrt(trend) - 1) / np.sqrt(2 / len(counts) + 1 / (weights @ values))
-    found[:, seen] = ceilings, 1 / (trend * np.sqrt(0.05 + means)), evidence
+    excess = np.maximum(ratios / trend, 1) ** 0.15
+    found[:, seen] = ceilings, 1 / (trend * excess * np.sqrt(0.05 + means)), evidence
     return found
 
 
@@ -54,7 +55,7 @@ def embedding(counts, genes, n_comps, sizes=None, batches=None, factors=1):
     sizes = sizes / typical(sizes, batches)
     ceilings, gene_weights, _ = gene_terms(counts, sizes, batches)[:, genes]
     values = saturated(counts[:, genes], sizes[:, None] * factors, ceilings) * gene_weights
-    weights = np.minimum(sizes, 4)
+    weights = np.where(sizes < 4, sizes, np.maximum(16 / sizes, 1))
     values -= np.average(values, axis=0, weights=weights)
     variances, axes = np.linalg.eigh(np.cov(values.T, aweights=weights, ddof=0))
     variances, loadings = variances[::-1], axes[:, ::-1][:, :n_comps]
@@ -65,6 +66,6 @@ def embedding(counts, genes, n_comps, sizes=None, batches=None, factors=1):
     of_a_gene = variances[n_comps:rank].mean() * rank / n_genes
     noise = of_a_gene * (1 + np.sqrt(n_genes / n_cells)) ** 2
     shrunk = loadings * np.sqrt(np.maximum(1 - noise / variances[:n_comps], 0.1))
-    shrunk *= (variances[0] / variances[:n_comps]) ** 0.075
+    shrunk *= (variances[0] / variances[:n_comps]) ** 0.15
     pull = np.minimum(sizes / min(100 / typical(totals, batches), 0.05), 1)
     return values @ shrunk * pull[:, None], loadings, variances[:n_comps]

@@ -12,7 +12,7 @@ def variances(xp, X, genes, n_comps):
     sizes = (totals / xp.median(totals)).astype(np.float32)
     ceilings, scales = (each[genes].astype(np.float32) for each in gene_terms(xp, X, sizes))
     values = saturated(xp, dense_columns(xp, X, genes), sizes[:, None], ceilings) * scales
-    weights = xp.minimum(sizes, 4)[:, None]
+    weights = xp.where(sizes < 4, sizes, xp.maximum(16 / sizes, 1))[:, None]
     weights /= weights.sum(dtype=np.float64).astype(np.float32)
     values -= (weights * values).sum(axis=0, dtype=np.float64).astype(np.float32)
     values *= xp.sqrt(weights * (len(values) - 1))
@@ -41,4 +41,4 @@ def gene_terms(xp, X, sizes):
     ratios = (by_gene(weighted * values) - total_weight * means**2) / xp.maximum(noise, 1e-300)
     on_host = (each if isinstance(each, np.ndarray) else each.get() for each in (totals, ratios))
     trend = xp.maximum(xp.asarray(running_median(*on_host)), 1)
-    return ceilings, 1 / (trend * xp.sqrt(0.05 + means))
+    return ceilings, 1 / (trend * xp.maximum(ratios / trend, 1) ** 0.15 * xp.sqrt(0.05 + means))
