@@ -28,7 +28,7 @@ FEWEST_CLUSTERS = 8
 # The centres are fitted to this many cells, in this many rounds.
 N_SAMPLED, N_ROUNDS = 2000, 5
 # A profile is the mean of at most this many cells.
-MOST_SUMMED = 60
+MOST_SUMMED = 50
 # The most genes that are summed, and the most that are stored: 3 MB, with the most clusters.
 MOST_GENES_SUMMED, MOST_GENES_STORED = 40_000, 12_000
 # The height of the point from which cells are seen, over their median distance from the origin.
@@ -45,8 +45,9 @@ class Profiles:
     height: float
     #: The column numbers of the genes that are most abundant in some cluster.
     genes: np.ndarray
-    #: Clusters x those genes. These are square roots, so that float16 holds any mean count.
-    root_means: np.ndarray
+    #: Clusters x those genes: the mean counts in uint16, as multiples of each gene's step.
+    levels: np.ndarray
+    steps: np.ndarray
     #: Every gene's mean count over all clusters, which stands for those that are not stored.
     overall_means: np.ndarray
     #: The number of cells in each cluster's mean.
@@ -80,14 +81,16 @@ class Profiles:
         # One count is taken off, or the genes that a small cluster has by chance would come first.
         highest = (means - 1 / n_summed[:, None].astype(np.float32)).max(axis=0)
         kept = np.sort(np.argsort(-highest, kind="stable")[:MOST_GENES_STORED])
-        roots = np.sqrt(means.take(kept, axis=1)).clip(max=np.finfo(np.float16).max)
-        stored = genes[kept].astype(np.int32), roots.astype(np.float16), overall_means
+        means = means.take(kept, axis=1)
+        steps = np.maximum(means.max(axis=0) / np.float32(65_000), np.finfo(np.float32).tiny)
+        levels = np.rint(means / steps).astype(np.uint16)
+        stored = genes[kept].astype(np.int32), levels, steps, overall_means
         return cls(centres, height, *stored, n_summed, per_molecule)
 
     def means(self, genes: np.ndarray) -> np.ndarray:
         """Clusters x these columns of the fitted matrix."""
         places = np.searchsorted(self.genes, genes).clip(max=len(self.genes) - 1)
-        stored = self.root_means.take(places, axis=1).astype(np.float32) ** 2
+        stored = self.levels.take(places, axis=1) * self.steps[places]
         return np.where(self.genes[places] == genes, stored, self.overall_means[genes])
 
     def clusters_of(self, scores: np.ndarray) -> np.ndarray:
