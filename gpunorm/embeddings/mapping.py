@@ -78,7 +78,7 @@ def map_cells(
     novelty, query = np.full(counts.n_cells, np.nan, np.float32), None
     is_corrected = is_joined or labels is not None
     if (is_corrected or with_novelty) and fit.profiles is not None and counts.totals.any():
-        query = Query.of(counts, fitted_genes, batches, fit.profiles, fit.scores, labels)
+        query = Query.of(counts, fitted_genes, batches, fit.profiles, fit.scores, labels, is_joined)
         novelty = query.novelty
 
     corrected = query.scores(model, cells) if query and is_corrected else model.scores(cells)
@@ -124,6 +124,7 @@ class Query:
         profiles: Profiles,
         known: np.ndarray,
         labels: np.ndarray | None,
+        in_full: bool,
     ) -> "Query":
         """`known` are the scores of the cells that the reference now has."""
         rng, genes = np.random.default_rng(0), summed_genes(counts)
@@ -139,7 +140,7 @@ class Query:
             reference = Reference.of(profiles, fitted_genes[genes], clusters, labels)
         for batch, own in enumerate(_summed(counts, genes, pools, pools_per_batch, rng)):
             with single_threaded_blas():
-                comparison = compare(own, reference)
+                comparison = compare(own, reference, in_full=in_full)
             factors[batch, genes] = comparison.factors
             found.append(replace(comparison, marked=scipy.sparse.csr_array(comparison.marked)))
         excess = _excess_of_cells(counts, genes, pools, found)

@@ -33,8 +33,8 @@ FEWEST_COUNTS = 5
 LARGEST_DEVIATION = 4
 # Pools are of unlike types from this share of the reference's variance on.
 LEAST_DIVERSITY = 0.15
-# A batch of one type may be missed, in each gene, by this share of its variance between profiles.
-# Such errors cancel in a batch that has this share of the reference's variance.
+# A mixture may miss a gene by this share of its variance between profiles.
+# Such errors mostly cancel in a batch that has this share of the reference's variance.
 MISMATCH, FULL_BREADTH = 0.25, 0.5
 # Counts are corrected by at most this factor, up or down.
 LARGEST_CORRECTION = 8
@@ -71,14 +71,18 @@ class Comparison:
     evidence: np.ndarray
 
 
-def compare(pools: Pools, reference: "Reference") -> Comparison:
-    """The factors of a batch, and what its pools have in excess of the reference."""
+def compare(pools: Pools, reference: "Reference", *, in_full: bool) -> Comparison:
+    """The factors of a batch, and what its pools have in excess of the reference.
+
+    With `in_full`, a batch of many types has its markers corrected too. It then mixes better with
+    the reference, but a model that does not level off high counts gives worse labels.
+    """
     unit = counts_per_molecule(pools.sums, pools.squares, pools.n_cells)
     pools = Pools(pools.sums / unit, pools.squares / unit**2, pools.n_cells)
     totals, n_genes = pools.sums.sum(axis=0), pools.sums.shape[1]
     is_used = np.maximum(totals, reference.overall * totals.sum()) >= FEWEST_COUNTS
     used = np.flatnonzero(is_used if is_used.any() else totals >= 0)
-    batch = _Batch(pools, reference, used)
+    batch = _Batch(pools, reference, used, in_full)
     factors = _Factors(np.zeros(len(used), np.float32), np.zeros(len(used)), 0)
     batch.mix(factors)  # the first mixtures start from nothing, and take twice as many steps
     for _ in range(N_ROUNDS):
@@ -192,7 +196,10 @@ class _Factors:
 class _Batch:
     """Some genes of a batch's pools, and the mixtures that have been fitted to them so far."""
 
-    def __init__(self, pools: Pools, reference: Reference, genes: np.ndarray) -> None:
+    def __init__(
+        self, pools: Pools, reference: Reference, genes: np.ndarray, in_full: bool
+    ) -> None:
+        self.in_full = in_full
         self.reference, self.n_cells = reference, pools.n_cells.astype(np.float32)
         self.sums, self.shares = (
             pools.sums.take(genes, axis=1),
@@ -259,7 +266,7 @@ class _Batch:
         priors = variance + np.clip(self._diversity(trust) / LEAST_DIVERSITY - 1, 0, 1)
         bounds = LARGEST_DEVIATION * np.sqrt(priors)
         lenient = np.clip(logs * priors / (priors + noise / 4), -bounds, bounds)
-        breadth = _variances((trust * self.n_cells)[None], self._places())[0]
+        breadth = _variances((trust * self.n_cells)[None], self._places())[0] * self.in_full
         mismatch = MISMATCH * max(1 - breadth / FULL_BREADTH, 0) * self.variances
         cautious = logs * priors / (priors + noise + mismatch)
         return _Factors(lenient.astype(np.float32), cautious, float(np.sqrt(variance)))
