@@ -58,10 +58,10 @@ def expected(query):
 
 
 def test_an_absent_type_is_unknown_in_each_batchs_protocol(fast_device):
-    parts = [cells(1, factors, a=30, near=30, b=30, new=20) for factors in (1, PROTOCOL)]
+    parts = [cells(1, factors, b=40, c=40, new=20) for factors in (1, PROTOCOL)]
     query = anndata.concat(parts, label="run", index_unique="_")[::-1].copy()
     labels, is_new = called(query, device=fast_device, batch="run"), query.obs["label"] == "new"
-    assert (labels == expected(query)).mean() > 0.97
+    assert (labels == expected(query)).all()
     assert query.obs["novelty"][is_new].min() > 0.5 > query.obs["novelty"][~is_new].max()
     assert (query.obs["predicted_label_confidence"][is_new] == 0).all()
     assert "unknown" not in called(query, batch="run", max_novelty=1)
