@@ -159,7 +159,9 @@ class Plan:
         """The fields of an `Embedding`. Its model places cells whose `batch_factors` are 1."""
         transform = self.saturation.with_factors(batch_factors)
         of_chosen = restricted(self.counts, self.genes)
-        scores, axes, shrinkage = transform.components(of_chosen, self.sizes, batches, n_comps, rng)
+        axes, shrinkage = transform.axes(of_chosen, self.sizes, batches, n_comps, rng)
+        scores = transform.projected(of_chosen, self.sizes, batches, axes)
+        scores *= shrinkage.astype(np.float32)
         loadings = np.zeros((len(self.genes), n_comps))
         loadings[self.order] = axes.loadings
         model = Projection.of(
@@ -210,23 +212,26 @@ class Saturation(Placeable):
     def centred(self, mean: np.ndarray) -> "Saturation":
         return replace(self, offsets=(self.offsets + mean).astype(np.float32))
 
-    def components(
+    def axes(
         self,
         matrix: RowMatrix,
         sizes: np.ndarray,
         batches: np.ndarray | None,
         n_comps: int,
         rng: np.random.Generator,
-    ) -> tuple[np.ndarray, Axes, np.ndarray]:
-        """The cells' scores, the axes, and the factors by which the scores on each were shrunk."""
-        per_cell = self._per_cell(sizes, batches)
-        unpulled = View(matrix, self, (sizes, np.ones_like(sizes), per_cell[-1]))
-        axes = principal_axes(unpulled, n_comps, rng, _say_in_axes(sizes))
+    ) -> tuple[Axes, np.ndarray]:
+        """The principal axes, and the factor by which the scores on each are shrunk."""
+        unpulled = sizes, np.ones_like(sizes), self._per_cell(sizes, batches)[-1]
+        axes = principal_axes(View(matrix, self, unpulled), n_comps, rng, _say_in_axes(sizes))
         relative = np.maximum(axes.variance / max(axes.variance[0], 1e-300), 1e-12)
-        shrinkage = np.sqrt(_signal_shares(axes, int((sizes > 0).sum())) / relative**EVENING)
-        scores = project(View(matrix, self.centred(axes.mean), per_cell), axes.loadings)
-        scores *= shrinkage.astype(np.float32)
-        return scores, axes, shrinkage
+        return axes, np.sqrt(_signal_shares(axes, int((sizes > 0).sum())) / relative**EVENING)
+
+    def projected(
+        self, matrix: RowMatrix, sizes: np.ndarray, batches: np.ndarray | None, axes: Axes
+    ) -> np.ndarray:
+        """The cells' scores, before they are shrunk."""
+        values = View(matrix, self.centred(axes.mean), self._per_cell(sizes, batches))
+        return project(values, axes.loadings)
 
     @property
     def width(self) -> int:

@@ -20,6 +20,7 @@ from gpunorm.embeddings.default import Embedding, Plan
 from gpunorm.embeddings.harmony import Clusters, harmony, place
 from gpunorm.embeddings.profiles import drawn_from_each, height_of, small_clusters
 from gpunorm.matrix import Counts, View
+from gpunorm.matrix.counts import evenly
 from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.source import RowMatrix
 from gpunorm.matrix.subset import restricted
@@ -161,8 +162,9 @@ def _fitted_factors(
     plain = RowMatrix(counts.source, resample=counts.resample, resample_keys=counts.resample_keys)
     sample = restricted(plain, counted, cells)
     sizes, own = plan.sizes[cells], Labels(batches.codes[cells], batches.names)
-
     chosen, factors = plan.genes[plan.order], np.ones((n_batches, counts.n_genes), np.float32)
+    few, n_comps = evenly(np.arange(len(cells)), SAMPLE_SIZE), plan.n_comps(None)
+    for_axes = sample if len(few) == len(cells) else restricted(sample, chosen, few)
 
     def fit(genes: np.ndarray, clusters: Labels, prior: float = PRIOR_COUNTS) -> None:
         view = stored(sample).taking(genes)
@@ -170,8 +172,9 @@ def _fitted_factors(
 
     def embedded() -> tuple[np.ndarray, np.ndarray]:
         saturation = plan.saturation.with_factors(factors)
-        found = saturation.components(sample, sizes, own.codes, plan.n_comps(None), rng)
-        return found[0], found[2]
+        axes, shrinkage = saturation.axes(for_axes, sizes[few], own.codes[few], n_comps, rng)
+        scores = saturation.projected(sample, sizes, own.codes, axes)
+        return scores * shrinkage.astype(np.float32), shrinkage
 
     def clustered(scores: np.ndarray, n_rounds: int) -> Labels:
         scores = harmony(scores, codes[cells], counts.device, rng, n_rounds=n_rounds).scores
@@ -224,12 +227,14 @@ def factors_within(
     of_batches = group_sums(counts, batches, weights).astype(np.float32)
     shares = (n_cells.sum(axis=0) / n_cells.sum()).astype(np.float32)
 
-    factors, found = np.ones_like(of_batches), of_batches + prior
+    factors, found, logs = np.ones_like(of_batches), of_batches + prior, np.empty_like(of_batches)
     with single_threaded_blas():  # so that the result is the same on any number of threads
         for _ in range(N_SWEEPS):
             levels = of_clusters / np.maximum(exposures @ factors, 1e-20)
-            factors = found / (exposures.T @ levels + prior)
-            factors /= np.exp(shares @ np.log(factors))
+            np.matmul(exposures.T, levels, out=factors)  # in place, for hundreds of batches
+            factors += prior
+            np.divide(found, factors, out=factors)
+            factors /= np.exp(shares @ np.log(factors, out=logs))
     # Counts over their factors keep their total, by which new cells are sized.
     if (total := of_batches.sum(dtype=np.float64)) > 0:
         factors *= np.float32((of_batches / factors).sum(dtype=np.float64) / total)

@@ -48,6 +48,7 @@ def assert_joined(scores, types, batches):
 @pytest.mark.parametrize("sample_size", [8000, 400], ids=["all cells", "a sample"])
 def test_batches_are_joined_and_their_factors_found(monkeypatch, sample_size):
     monkeypatch.setattr(integration, "SAMPLE_SIZE", sample_size)
+    monkeypatch.setattr(integration, "LEAST_PER_BATCH", 300)  # so that fewer still give the axes
     X, types, batches, factors = study(1000)
     fit, _, found = integrated(X, batches)
     assert_joined(fit.scores, types, batches)

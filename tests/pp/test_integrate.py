@@ -38,7 +38,8 @@ def test_columns_and_labels_mean_the_same(adata):
 
 
 @pytest.mark.parametrize("storage", ["disk", "dask", "raw"])
-def test_every_storage_gives_the_same(adata, tmp_path, storage):
+def test_every_storage_gives_the_same(adata, tmp_path, monkeypatch, storage):
+    monkeypatch.setattr("gpunorm.embeddings.integration.SAMPLE_SIZE", 150)
     other = adata.copy()
     if storage == "disk":
         adata.write_h5ad(tmp_path / "counts.h5ad")
@@ -69,3 +70,10 @@ def test_mistakes_are_named(adata, batch, message):
     with pytest.raises(gn.InputError, match=message):
         gn.pp.integrate(adata, batch)
     assert not adata.obsm
+
+
+@pytest.mark.parametrize(("n_cells", "n_genes"), [(6, 150), (400, 3), (40, 33)])
+def test_few_cells_and_tiny_panels(adata, n_cells, n_genes):
+    small = adata[:: 400 // n_cells, :n_genes].copy()
+    gn.pp.integrate(small, ["donor", "lane"])
+    assert small.obsm["X_integrated"].std() > 0
