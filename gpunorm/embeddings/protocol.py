@@ -44,6 +44,8 @@ LEAST_FOLD, USUAL_SPREAD = 1.75, 0.4
 # The excess from which a pool is unknown, in the reference's own protocol. Another, from this
 # spread on, gets an allowance. That grows as the pool's patchwork falls, down to the least.
 OWN_LIMIT, FOREIGN_SPREAD, ALLOWANCE, LEAST_PATCHWORK = 0.0007, 0.25, 0.0007, 0.25
+# With more counts a molecule than this on either side, they are reads, which get more allowance.
+MOST_PER_MOLECULE, ALLOWANCE_FOR_READS = 4, 2.5
 # A profile is filled up to this many cells, or to this share of its label if that is less.
 FILLED_CELLS, FILLED_SHARE = 60, 0.15
 
@@ -94,7 +96,8 @@ def compare(pools: Pools, reference: "Reference", *, in_full: bool) -> Compariso
     # Another protocol, donor or handling leaves some excess in every type. But a known type's pool
     # is a mixture of like profiles, while a new type is patched together from unlike ones.
     allowance = ALLOWANCE / np.maximum(batch.patchwork(), LEAST_PATCHWORK) ** 2
-    allowance *= np.clip((factors.spread / USUAL_SPREAD) ** 2, 1, 2)  # as from reads to molecules
+    if max(unit, reference.counts_per_molecule) > MOST_PER_MOLECULE:
+        allowance *= ALLOWANCE_FOR_READS
     limits = OWN_LIMIT + allowance * min(factors.spread / FOREIGN_SPREAD, 1) ** 2
     corrections, marked = np.ones(n_genes, np.float32), np.zeros(pools.sums.shape, bool)
     corrections[used] = np.exp(factors.cautious).clip(1 / LARGEST_CORRECTION, LARGEST_CORRECTION)
@@ -129,6 +132,7 @@ class Reference:
     variances: np.ndarray
     #: The genes in order of how much they differ between the profiles.
     ranks: np.ndarray
+    counts_per_molecule: float
 
     @classmethod
     def of(
@@ -165,7 +169,8 @@ class Reference:
         shares = (sums + prior) / (evidence + prior.sum())
         places = centres - weights @ centres
         places /= np.sqrt(weights @ (places**2).sum(axis=1)) + 1e-6
-        return cls(shares, overall, sources, depths, weights, places, variances, ranks)
+        of_genes = variances, ranks, profiles.counts_per_molecule
+        return cls(shares, overall, sources, depths, weights, places, *of_genes)
 
 
 def _filled(table: np.ndarray, centres: np.ndarray) -> np.ndarray:
