@@ -359,15 +359,20 @@ class Sizes:
 
     def estimated(self, counts: Counts, fitted_genes: np.ndarray) -> np.ndarray:
         """New cells' sizes. `fitted_genes` has each gene's column in the fitted matrix, or -1."""
-        measured = fitted_genes[fitted_genes >= 0]
-        coverage = self.gene_shares[measured].sum() / self.gene_shares.sum()
-        per_count = self.factor_per_count / coverage
-        by_total = counts.totals * per_count
+        by_total = counts.totals * self._per_count(fitted_genes)
         if self.moments is None:
             return by_total
-        weights = np.where(fitted_genes >= 0, self._weights(measured, per_count)[fitted_genes], 0)
-        sizes = counts.weighted_totals(weights)
+        sizes = counts.weighted_totals(self.gene_weights(fitted_genes))
         return np.clip(sizes, by_total / LARGEST_CORRECTION, by_total * LARGEST_CORRECTION)
+
+    def gene_weights(self, fitted_genes: np.ndarray) -> np.ndarray:
+        """What a count of each gene adds to a new cell's size, for a fit that had size factors."""
+        weights = self._weights(fitted_genes[fitted_genes >= 0], self._per_count(fitted_genes))
+        return np.where(fitted_genes >= 0, weights[fitted_genes], 0)
+
+    def _per_count(self, fitted_genes: np.ndarray) -> float:
+        coverage = self.gene_shares[fitted_genes[fitted_genes >= 0]].sum() / self.gene_shares.sum()
+        return self.factor_per_count / coverage
 
     def _weights(self, measured: np.ndarray, per_count: float) -> np.ndarray:
         """Each fitted gene's weight if only the `measured` count, shrunk toward `per_count`."""

@@ -81,7 +81,10 @@ def map_cells(
         query = Query.of(counts, fitted_genes, batches, fit.profiles, fit.scores, labels, is_joined)
         novelty = query.novelty
 
-    corrected = query.scores(model, cells) if query and is_corrected else model.scores(cells)
+    if query and is_corrected:
+        corrected = query.scores(model, cells, fitted_genes)
+    else:
+        corrected = model.scores(cells)
     if isinstance(fit, Integration):
         # A type that the reference lacks would be drawn onto one that it has.
         scores = fit.joined(corrected, np.where(novelty > 0.5, -1, batches), counts.device)
@@ -146,16 +149,24 @@ class Query:
         excess = _excess_of_cells(counts, genes, pools, found)
         return cls(batches, factors, pools, (excess / (1 + excess)).astype(np.float32))
 
-    def scores(self, model: Model, cells: NewCells) -> np.ndarray:
+    def scores(self, model: Model, cells: NewCells, fitted_genes: np.ndarray) -> np.ndarray:
         """The scores that the cells would have in the reference's protocol."""
         counts, factors, batches = cells.counts, self.factors, self.batches
         if model.batch_names is not None:  # a model allows for its own batches already
             factors = np.vstack([factors, np.ones_like(factors[0])])
             is_fitted = cells.batches < len(model.batch_names)
             batches = np.where(is_fitted, np.int32(len(factors) - 1), batches)
-        weights = counts.genes / factors
-        totals = counts.stack(lambda rows, own: _totals(rows, own, weights.__getitem__), batches)
-        sizes = cells.sizes * totals / np.where(counts.totals > 0, counts.totals, 1)
+
+        def divided_totals(gene_weights: np.ndarray) -> np.ndarray:
+            weights_of = (gene_weights.astype(np.float32) / factors).__getitem__
+            return counts.stack(lambda rows, own: _totals(rows, own, weights_of), batches)
+
+        # A size changes as the total does that it stands for, which may be a weighted one.
+        before, after = counts.totals, (totals := divided_totals(counts.genes))
+        if model.sizes is not None and model.sizes.moments is not None:
+            weights = np.maximum(model.sizes.gene_weights(fitted_genes), 0)
+            before, after = counts.weighted_totals(weights), divided_totals(weights)
+        sizes = cells.sizes * np.divide(after, before, out=np.ones(len(after)), where=before > 0)
         divided = divided_by_gene(counts, factors, batches, cells.columns >= 0)
         return model.scores(replace(cells, counts=replace(divided, totals=totals), sizes=sizes))
 
