@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpunorm.base.errors import warn
+from gpunorm.base.errors import InputError, warn
 from gpunorm.base.options import Labels
 from gpunorm.base.progress import step
 from gpunorm.device import Device
@@ -19,7 +19,7 @@ from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.embeddings.default import Embedding, Plan
 from gpunorm.embeddings.harmony import Clusters, harmony, place
 from gpunorm.embeddings.profiles import drawn_from_each, height_of, small_clusters
-from gpunorm.matrix import Counts, View
+from gpunorm.matrix import Counts, Matrix, View
 from gpunorm.matrix.counts import evenly
 from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.source import RowMatrix
@@ -28,7 +28,7 @@ from gpunorm.stats.fit import require_any_counts
 from gpunorm.stats.moments import as_batches, group_sums
 
 # The factors are fitted to a sample. Each batch has an equal part of it, but not too small a one.
-SAMPLE_SIZE, LEAST_PER_BATCH = 8000, 100
+SAMPLE_SIZE, LEAST_PER_BATCH = 8000, 60
 # Batches are built alike if the cosine of their covariances reaches this. Sorted lineages share a
 # few technical axes, and mostly stay below it. It takes some cells to tell, and not all batches.
 LEAST_LIKENESS, FEWEST_FOR_AXES, MOST_COMPARED = 0.8, 20, 2000
@@ -65,6 +65,12 @@ class Integration(Embedding):
     cluster_centres: np.ndarray = field(kw_only=True, repr=False)
     cluster_sizes: np.ndarray = field(kw_only=True, repr=False)
     cluster_sums: np.ndarray = field(kw_only=True, repr=False)
+
+    def transform(self, X: Matrix, **options: Any) -> np.ndarray:
+        raise InputError(
+            "A cell's integrated scores depend on the rest of its batch. Place new batches with "
+            'gpunorm.pp.project(query, reference, key="X_integrated").'
+        )
 
     def joined(self, scores: np.ndarray, batches: np.ndarray | None, device: Device) -> np.ndarray:
         """The model's scores of new batches, moved to where like fitted cells lie."""

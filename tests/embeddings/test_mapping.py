@@ -103,7 +103,7 @@ def test_an_integration_corrects_each_batch(fast_device):
 
     scores, fit = query.obsm.pop("X_integrated"), gn.load_fit(against)
     assert max(offsets(scores)) < 0.5
-    assert max(offsets(fit.transform(query.X, device="cpu"))) > 1
+    assert max(offsets(gn.Embedding.transform(fit, query.X, device="cpu"))) > 1
     gn.pp.project(query, fit, max_novelty=None, device="cpu")
     assert max(offsets(query.obsm["X_integrated"])) < 0.5
 

@@ -28,6 +28,8 @@ def test_it_writes_its_own_keys_and_a_fit_that_a_file_keeps(adata, tmp_path):
     assert list(stored.uns["gpunorm"]["integrate"]["batches"]) == ["a", "b"]
     fit = gn.load_fit(stored, key="X_integrated")
     assert (fit.kind, fit.batch_column) == ("integrate", "donor")
+    with pytest.raises(gn.InputError, match="project"):
+        fit.transform(X)
 
 
 def test_columns_and_labels_mean_the_same(adata):
@@ -39,7 +41,7 @@ def test_columns_and_labels_mean_the_same(adata):
 
 @pytest.mark.parametrize("storage", ["disk", "dask", "raw"])
 def test_every_storage_gives_the_same(adata, tmp_path, monkeypatch, storage):
-    monkeypatch.setattr("gpunorm.embeddings.integration.SAMPLE_SIZE", 150)
+    monkeypatch.setattr("gpunorm.embeddings.integration.SAMPLE_SIZE", 100)
     other = adata.copy()
     if storage == "disk":
         adata.write_h5ad(tmp_path / "counts.h5ad")
