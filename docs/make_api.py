@@ -83,7 +83,7 @@ def sections(thing: Any) -> dict[str, str]:
 def described(thing: Any) -> list[tuple[list[str], str]]:
     """Parameters or attributes, with their meanings. A dataclass has them in `#:` comments."""
     if dataclasses.is_dataclass(thing):
-        source = inspect.getsource(PCAFit if issubclass(thing, PCAFit) else thing)
+        source = inspect.getsource(PCAFit) * issubclass(thing, PCAFit) + inspect.getsource(thing)
         found = re.findall(r"((?:^    #:.*\n)+)    (\w+): (?!ClassVar)", source, re.MULTILINE)
         rows = [(name, comment.replace("#:", "")) for comment, name in found]
     else:

@@ -34,8 +34,8 @@ def test_every_parameter_and_field_is_described_once(name):
     thing = ENTRIES[name]
     if dataclasses.is_dataclass(thing):
         names = {field.name for field in dataclasses.fields(thing)}
-        if thing is not StoredFit:  # whose fields are described once, for all fits
-            names -= {field.name for field in dataclasses.fields(StoredFit)}
+        if thing is not StoredFit:  # whose fields, but for the scores, are described once for all
+            names -= {field.name for field in dataclasses.fields(StoredFit)} - {"scores"}
         assert not thing.__doc__.startswith(thing.__name__ + "("), "it has no docstring"
     elif inspect.isfunction(thing):
         names = inspect.signature(thing).parameters.keys() - {"self"}

@@ -57,14 +57,6 @@ class StoredFit(ABC):
     @abstractmethod
     def model(self) -> "Model": ...
 
-    def with_profiles(self, counts: Counts) -> Self:
-        """The fit with the profiles of the counts that it was made from."""
-        try:
-            metric = self.model.metric
-        except InputError:  # it places no new cells
-            return self
-        return replace(self, profiles=Profiles.of(counts, self.scores, metric))
-
     @on_gpu_of_data
     def transform(
         self,
@@ -124,6 +116,15 @@ class StoredFit(ABC):
         >>> fit = gn.load_fit("fit.npz")
         """
         write_arrays(as_arrays(self), path)
+
+
+def with_profiles(fit: StoredFit, counts: Counts) -> StoredFit:
+    """The fit with the profiles of the counts that it was made from."""
+    try:
+        metric = fit.model.metric
+    except InputError:  # it places no new cells
+        return fit
+    return replace(fit, profiles=Profiles.of(counts, fit.scores, metric))
 
 
 def _require_as_in_fit(value: Any, was_given: bool, option: str) -> None:

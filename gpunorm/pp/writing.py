@@ -16,7 +16,7 @@ from anndata import AnnData
 from gpunorm.base import __version__
 from gpunorm.base.anndata_internals import remove_entry
 from gpunorm.base.errors import InputError
-from gpunorm.embeddings.fit import PCAFit, StoredFit
+from gpunorm.embeddings.fit import PCAFit, StoredFit, with_profiles
 from gpunorm.embeddings.store import as_arrays, score_checksums
 from gpunorm.io.gene_names import other_names
 from gpunorm.matrix import Counts
@@ -157,7 +157,7 @@ def store_model(
     names: dict[str, Any] = {"gene_names": gene_names(adata).to_numpy(object)}
     names |= other_names(loaded(adata.var))
     column = batch if isinstance(batch, str) else None
-    stored = as_arrays(replace(result.with_profiles(counts), batch_column=column, **names))
+    stored = as_arrays(replace(with_profiles(result, counts), batch_column=column, **names))
     stored["score_checksums"] = score_checksums(stored.pop("scores"))
     notes = adata.uns.get("gpunorm", {})
     adata.uns["gpunorm"] = {**notes, "models": {**notes.get("models", {}), key: stored}}
