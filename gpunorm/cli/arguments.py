@@ -189,7 +189,10 @@ def _add_reference_options(parser: argparse.ArgumentParser) -> None:
     add("--n-neighbors N", meaning, at_least_one, default=15)
     meaning = "cells above it are labelled unknown (default: 0.5; 1 for none)"
     add("--max-novelty SHARE", meaning, float, default=0.5)
-    add("--batch COLUMN", "of the new cells' obs (default: as in the reference, or the samples)")
+    add(
+        "--batch COLUMN",
+        "of the new cells' obs, or none (default: as in the reference, or the samples)",
+    )
     add("--key-added NAME", "in obsm (default: the reference's)", as_key)
 
 

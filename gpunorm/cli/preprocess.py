@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         layer = without_excluded_genes(adata, job.layer, arguments.exclude_genes)
         for_factors = with_batch(for_factors, adata)
         arguments.batch = batch_column(arguments, adata)
-        batch_columns(adata, arguments.integrate or [])  # a mistake shows before the long work
+        batch_columns(adata, arguments.integrate or [], "--integrate")  # a mistake shows early
         add_normalized_layer(adata, layer, device, for_factors)
         job.write_ahead(arguments.key_added)
         if arguments.embedding == "sctransform":

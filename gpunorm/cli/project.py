@@ -26,6 +26,8 @@ def run(arguments: argparse.Namespace) -> int:
     names = "key", "labels", "n_neighbors", "max_novelty", "batch", "key_added"
     options = {name: getattr(arguments, name) for name in names}
     with rewriting(arguments, device) as job:
+        if arguments.batch == "none" and "none" not in job.adata.obs:
+            options["batch"] = False
         with stage(f"Placed the cells in {arguments.reference}"):
             pp.project(job.adata, reference, layer=job.layer, device=device, **options)
         _describe(job.adata, arguments.labels)
@@ -53,9 +55,7 @@ def _describe(adata: AnnData, labels: str | None) -> None:
     novelty = adata.obs["novelty"]
     is_novel = novelty > used["max_novelty"]
     if novelty.isna().all():
-        print(
-            "  The fit cannot tell novel cells or allow for a protocol. Embed the reference again."
-        )
+        print('  obs["novelty"]: missing, as the cells are empty or the fit is of version 0.3.0')
     else:
         print(f'  obs["novelty"]: above {used["max_novelty"]:g} in {is_novel.sum():,} cells')
     if labels is not None:

@@ -50,6 +50,8 @@ class StoredFit(ABC):
     gene_symbols: np.ndarray | None = field(default=None, kw_only=True, repr=False)
     #: The column of `obs` that held the batches.
     batch_column: str | None = field(default=None, kw_only=True, repr=False)
+    #: The other such columns, if it was integrated over several.
+    further_batch_columns: np.ndarray | None = field(default=None, kw_only=True, repr=False)
     #: The mean counts of small clusters, if it came from an AnnData. Version 0.3.0 kept none.
     profiles: Profiles | None = field(default=None, kw_only=True, repr=False)
 

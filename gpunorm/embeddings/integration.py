@@ -97,7 +97,7 @@ def integrate(
     size_factors: Any = None,
 ) -> Integrated:
     """The integrated embedding. Each of `columns` has a kind of batch, with no unused name."""
-    batches, codes = _combined(columns), np.column_stack([each.codes for each in columns])
+    batches, codes = combined(columns), np.column_stack([each.codes for each in columns])
     sizes = _steady_totals(counts) if size_factors is None else size_factors
     plan = Plan.of(counts, genes, n_top_genes, batches, sizes)
     n_comps = plan.n_comps(n_comps)
@@ -117,7 +117,8 @@ def integrate(
     return Integrated(Integration(**fields), batches, factors)
 
 
-def _combined(columns: list[Labels]) -> Labels:
+def combined(columns: list[Labels]) -> Labels:
+    """The combinations of the columns' labels that occur."""
     batches, *others = columns
     for other in others:
         width = len(other.names)

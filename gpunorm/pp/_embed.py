@@ -116,7 +116,7 @@ def embed(
     result = default.embed(counts, n_comps, rng=rng, **looked_up(adata, default.embed, given))
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, "rng": rng, **given}
-    write_embedding(adata, counts, result, parameters, key_added)
+    write_embedding(adata, counts, result, parameters, key_added, batch)
     origin = origin_of_genes(adata, result, given["genes"], batch, asked=genes is not None)
     record(adata, "embed", parameters | {"key_added": key_added}, genes_from=origin)
 

@@ -1,7 +1,9 @@
 """The embedding in which batches are joined."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError
@@ -79,8 +81,10 @@ def integrate(
     ((200, 30), (500, 2))
     """
     check_embedding_key(key_added)
+    if key_added == "X_pca":
+        raise InputError('obsm["X_pca"] is for uncorrected components. Choose another `key_added`.')
     counts, batch = counts_of(adata, layer, device), batch_or_samples(adata, batch)
-    names = _column_names(adata, batch)
+    names = column_names(adata, batch)
     used = genes_to_embed(adata, genes, n_top_genes)
     fit, batches, factors = integration.integrate(
         counts,
@@ -92,7 +96,8 @@ def integrate(
         size_factors=cell_option(adata, size_factors, "size_factors"),
     )
 
-    key, column = key_added or "X_integrated", names[0] if len(names) == 1 else None
+    key, column = key_added or "X_integrated", next(iter(names), None)
+    fit = replace(fit, further_batch_columns=np.array(names[1:]) if names[1:] else None)
     adata.obsm[key] = fit.scores
     adata.varm[f"{key_added or 'batch'}_factors"] = factors.T
     store_model(adata, divided_by_gene(counts, factors, batches.codes), fit, key, column)
@@ -103,20 +108,22 @@ def integrate(
         "integrate",
         parameters | {"rng": rng, "key_added": key_added},
         batches=batches.names.astype(str).astype(object),
-        genes_from=origin_of_genes(adata, fit, used, column or batch, asked=genes is not None),
+        genes_from=origin_of_genes(
+            adata, fit, used, ", ".join(names) or batch, asked=genes is not None
+        ),
     )
 
 
-def batch_columns(adata: AnnData, columns: list[Any]) -> list[Labels]:
+def batch_columns(adata: AnnData, columns: list[Any], option: str = "batch") -> list[Labels]:
     """The batches of each column of `obs`, or of each array of labels."""
-    options = (f"obs[{each!r}]" if isinstance(each, str) else "batch" for each in columns)
+    places = (f"obs[{each!r}]" if isinstance(each, str) else "batch" for each in columns)
     return [
-        as_batches(cell_option(adata, each, "batch"), adata.n_obs, option)
-        for each, option in zip(columns, options, strict=True)
+        as_batches(cell_option(adata, each, option), adata.n_obs, place)
+        for each, place in zip(columns, places, strict=True)
     ]
 
 
-def _column_names(adata: AnnData, batch: Any) -> list[str]:
+def column_names(adata: AnnData, batch: Any) -> list[str]:
     """The columns that `batch` names. There are none if it has a label for each cell."""
     if batch is None or (isinstance(batch, list | tuple) and not batch):
         raise InputError("`batch` must name a column of obs, such as the sample or the protocol.")

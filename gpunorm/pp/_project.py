@@ -6,19 +6,28 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.base.errors import InputError, listed
+from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.base.options import as_count, as_number
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.embeddings.fit import NewCells, StoredFit, label_text
+from gpunorm.embeddings.fit import NewCells, StoredFit
+from gpunorm.embeddings.integration import combined
 from gpunorm.embeddings.mapping import map_cells
 from gpunorm.embeddings.store import load_fit, score_checksums, stored_key
 from gpunorm.io.gene_names import places_among
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
-from gpunorm.pp.options import batch_or_samples, cell_option, covariates_named, gene_names, loaded
+from gpunorm.pp._integrate import batch_columns, column_names
+from gpunorm.pp.options import (
+    batch_or_samples,
+    cell_option,
+    covariates_named,
+    gene_names,
+    holds_batches,
+    loaded,
+)
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
-from gpunorm.pp.writing import check_embedding_key, record
+from gpunorm.pp.writing import check_embedding_key, record, remove_key
 from gpunorm.stats.fit import cell_sizes
 from gpunorm.stats.moments import as_batches
 
@@ -77,10 +86,10 @@ def project(
         For a fit that had size factors: a column of `obs` or one number a cell, on the reference's
         scale. By default they are estimated from each cell's counts, as learnt from the reference.
     batch
-        A column of `obs` or one label a cell, for a query whose samples differ in protocol. By
-        default the column that the fit used, if the query has it; or the samples of a study that
-        `gpunorm.read` joined; `False` for none. In plain scores, a new batch is taken to be the
-        fitted ones' average.
+        A column of `obs`, a list of them, or one label a cell, for a query whose samples differ in
+        protocol. By default the columns that the fit used, if the query has them; or the samples of
+        a study that `gpunorm.read` joined; `False` for none. In plain scores, a new batch is taken
+        to be the fitted ones' average.
     key_added
         Write to this key of `obsm` instead.
     layer
@@ -115,22 +124,20 @@ def project(
         sizes = model.sizes.estimated(counts, fitted_genes)
     else:
         sizes = cell_sizes(counts, cell_option(query, size_factors, "size_factors"))
-    if batch is None and fit.batch_column is not None and fit.batch_column in query.obs:
-        batch = fit.batch_column
-    named = None if batch is False else cell_option(query, batch, "batch")
+    is_named = batch is not None or fit.batch_column in query.obs
+    batch, named = _batches_of(query, fit, batch)
+    codes = model.batch_codes(named if is_named else None, query.n_obs)
     columns = np.where(fitted_genes >= 0, model.columns[fitted_genes], -1).astype(np.int32)
     covariates = covariates_named(query, names) if (names := model.covariates) else None
-    cells = NewCells(counts, sizes, columns, model.batch_codes(named, query.n_obs), covariates)
+    cells = NewCells(counts, sizes, columns, codes, covariates)
 
-    batch = batch_or_samples(query, batch)
-    batches = as_batches(cell_option(query, batch, "batch"), query.n_obs).codes
+    batches = as_batches(named, query.n_obs).codes
     voters, with_novelty = None if known is None else known.codes, max_novelty is not None
     mapped = map_cells(fit, cells, fitted_genes, batches, voters, n_neighbors, with_novelty)
 
     query.obsm[key_added or key] = mapped.scores
     _outdate_model(query, key_added or key, stored)
-    if with_novelty:
-        query.obs["novelty"] = mapped.novelty
+    _write_novelty(query, mapped.novelty if with_novelty else None)
     if known is not None:
         is_novel = mapped.novelty > limit
         query.obs[f"predicted_{labels}"] = _named(mapped.labels, known.dtype, is_novel)
@@ -140,6 +147,23 @@ def project(
     parameters |= {"max_novelty": max_novelty}
     shared = {"n_genes": int((model.columns >= 0).sum()), "n_shared": int((columns >= 0).sum())}
     record(query, "project", parameters | shared, kind=fit.kind)
+
+
+def _batches_of(query: AnnData, fit: StoredFit, batch: Any) -> tuple[Any, Any]:
+    """What to record of the query's batches, and a label for each cell or None."""
+    if batch is None and fit.model.batch_names is not None and fit.batch_column in query.obs:
+        batch = fit.batch_column
+    elif batch is None:
+        further = () if fit.further_batch_columns is None else fit.further_batch_columns.tolist()
+        batch = [
+            name for name in (fit.batch_column, *further) if holds_batches(query, name)
+        ] or None
+    batch = batch_or_samples(query, batch)
+    names = [] if batch is None else column_names(query, batch)
+    if len(names) > 1:
+        return ", ".join(names), combined(batch_columns(query, names)).codes
+    batch = names[0] if names else batch
+    return batch, cell_option(query, batch, "batch")
 
 
 def check_reference(reference: Any, key: str | None, labels: str | None) -> None:
@@ -174,6 +198,17 @@ def _outdate_model(query: AnnData, key: str, used: dict[str, Any]) -> None:
         query.uns["gpunorm"] = {**notes, "models": models}
 
 
+def _write_novelty(query: AnnData, novelty: np.ndarray | None) -> None:
+    """Without a new one, that of an earlier projection goes with its scores."""
+    earlier = query.uns.get("gpunorm", {}).get("project", {}).get("params", {})
+    if "max_novelty" in earlier:
+        remove_key(query, "obs/novelty")
+    elif novelty is not None and "novelty" in query.obs:
+        warn('obs["novelty"] is a result of `project`, so the column of that name is replaced.')
+    if novelty is not None:
+        query.obs["novelty"] = novelty
+
+
 def _labels_of(reference: Any, labels: Any) -> pd.Categorical:
     if not isinstance(reference, AnnData) or not isinstance(labels, str):
         raise InputError("`labels` must name a column of obs, in a reference that is an AnnData.")
@@ -184,9 +219,11 @@ def _labels_of(reference: Any, labels: Any) -> pd.Categorical:
 
 
 def _named(codes: np.ndarray, kind: pd.CategoricalDtype, is_novel: np.ndarray) -> pd.Categorical:
-    """Labels of the reference's own type, unless some are unknown. Then they are text."""
-    if is_novel.any():
-        names = [label_text(name) for name in kind.categories]
+    """Labels of the reference's own type. Where that is not text, a novel cell's is missing."""
+    names = list(kind.categories)
+    if not all(isinstance(name, str) for name in names):
+        codes = np.where(is_novel, -1, codes)
+    elif is_novel.any():
         names += [UNKNOWN] * (UNKNOWN not in names)
         codes = np.where(is_novel, names.index(UNKNOWN), codes)
         kind = pd.CategoricalDtype(names, kind.ordered)

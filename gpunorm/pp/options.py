@@ -57,8 +57,16 @@ def cell_option(adata: AnnData, value: Any, option: str) -> Any:
 def batch_or_samples(adata: AnnData, batch: Any) -> Any:
     """The samples of a study are its batches, unless others are given, or `False` for none."""
     if batch is None:
-        return SAMPLE if is_study(adata) else None
+        return SAMPLE if is_study(adata) and holds_batches(adata, SAMPLE) else None
     return None if batch is False else batch
+
+
+def holds_batches(adata: AnnData, name: Any) -> bool:
+    """Whether a column can serve as batches unasked: every cell has a label, and some share one."""
+    if name not in adata.obs:
+        return False
+    column = _series(adata.obs, name)
+    return not column.hasnans and not column.is_unique
 
 
 def is_study(adata: AnnData) -> bool:

@@ -173,7 +173,7 @@ def test_a_rare_type_of_a_large_reference_gets_a_profile():
     ("names", "categories"),
     [
         (["unknown", "x", "y", "z"], ["unknown", "x", "y", "z"]),
-        ([1, 2, 3, 4], [*"1234", "unknown"]),
+        ([1, 2, 3, 4], [1, 2, 3, 4]),
     ],
 )
 def test_labels_that_are_numbers_or_unknown_already(names, categories, tmp_path):
@@ -181,7 +181,10 @@ def test_labels_that_are_numbers_or_unknown_already(names, categories, tmp_path)
     against.obs["label"] = against.obs["label"].map(
         dict(zip(["a", "b", "c", "near"], names, strict=True))
     )
-    assert list(called(query, against)[30:]) == [str(names[1])] * 30 + ["unknown"] * 30
+    called(query, against)
+    found = query.obs["predicted_label"]
+    assert list(found[30:60]) == [names[1]] * 30
+    assert (found[60:] == "unknown").all() if "unknown" in categories else found[60:].isna().all()
     assert list(query.obs["predicted_label"].cat.categories) == categories
     assert list(query.obs["novelty"] > 0.5) == [False] * 60 + [True] * 30
     query.write_h5ad(tmp_path / "query.h5ad")

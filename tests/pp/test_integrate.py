@@ -79,3 +79,34 @@ def test_few_cells_and_tiny_panels(adata, n_cells, n_genes):
     small = adata[:: 400 // n_cells, :n_genes].copy()
     gn.pp.integrate(small, ["donor", "lane"])
     assert small.obsm["X_integrated"].std() > 0
+
+
+def test_a_query_is_corrected_by_the_columns_that_the_fit_used(adata):
+    query = adata.copy()
+    gn.pp.embed(adata, 5, batch="donor")
+    gn.pp.integrate(adata, ["donor", "lane"], 5)
+    for key, expected in ("X_pca", "donor"), ("X_integrated", "donor, lane"):
+        gn.pp.project(query, adata, key=key)
+        assert query.uns["gpunorm"]["project"]["params"]["batch"] == expected
+    scores = query.obsm["X_integrated"]
+    gn.pp.project(query, adata, key="X_integrated", batch=["donor", "lane"])
+    np.testing.assert_array_equal(query.obsm["X_integrated"], scores)
+    with pytest.raises(gn.InputError, match="uncorrected"):
+        gn.pp.integrate(adata, "donor", key_added="X_pca")
+
+
+@pytest.mark.parametrize("samples", [["a", None] * 200, [str(cell) for cell in range(400)]])
+def test_samples_that_make_no_batches_are_not_taken_unasked(adata, samples):
+    adata.obs["sample"], adata.uns["gpunorm"] = samples, {"study": {}}
+    gn.pp.embed(adata, 5)
+    gn.pp.project(query := adata.copy(), adata)
+    np.testing.assert_allclose(query.obsm["X_pca"], gn.embed(X, 5).scores, atol=1e-3)
+
+
+def test_novelty_is_neither_replaced_in_silence_nor_left_stale(adata):
+    gn.pp.embed(adata, 5)
+    (query := adata.copy()).obs["novelty"] = 7.0
+    with pytest.warns(gn.GpunormWarning, match="novelty.*is replaced"):
+        gn.pp.project(query, adata)
+    gn.pp.project(query, adata, max_novelty=None)
+    assert "novelty" not in query.obs
