@@ -28,11 +28,11 @@ from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.subset import restricted_view
 from gpunorm.matrix.view import Split, Transform
-from gpunorm.stats.chebyshev import LARGEST_SPLIT_MEAN, DepthNodes
 from gpunorm.stats.fit import cell_sizes, chosen_genes, require_any_counts
 from gpunorm.stats.moments import as_batches, group_sums
 from gpunorm.stats.pca.components import N_COMPS, Components, as_n_comps, components_of
 from gpunorm.stats.regression import with_average
+from gpunorm.stats.smoothers import LARGEST_SPLIT_MEAN, DepthNodes
 
 FAMILIES = ("binomial", "poisson", "negative_binomial")
 KINDS = ("deviance", "pearson")

@@ -1,19 +1,22 @@
 """The HTML pages: the report of a comparison, and that of a run of a command."""
 
-from collections.abc import Callable, Iterator, Sequence
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from html import escape
+from io import BytesIO
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from matplotlib.colors import LogNorm
+from matplotlib.colors import LogNorm, to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
+from gpunorm.base import __version__
 from gpunorm.comparison.table import SCORES, Details, could_not_run, verdict
-from gpunorm.pl import markup, methods
-from gpunorm.pl.markup import text
+from gpunorm.pl import methods
 from gpunorm.pl.methods import TSNE_CELLS, details_of, label_colours, sized
 
 #: A run's page draws this many cells, names so many genes, and starts with a table up to so long.
@@ -28,6 +31,26 @@ BEFORE_INTEGRATION = (
     "but should make no gradient within one."
 )
 INTEGRATED = "Samples should now overlap wherever they hold the same kinds of cells."
+DOTS_PER_INCH, PIXELS_PER_INCH = 130, 90
+STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1180px;
+       margin: 2em auto; padding: 0 1em; overflow-wrap: break-word }
+h1 { font-size: 1.6em } h2 { font-size: 1.2em; margin-top: 1.8em }
+img { max-width: 100% }
+.wide { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .3em .45em; border-bottom: 1px solid #ddd; text-align: right;
+         vertical-align: top }
+th:first-child { text-align: left }
+.verdict { background: #f2f7fb; border-left: 4px solid #0072b2; padding: .1em 1em }
+.verdict p:first-child { font-weight: 600 }
+.reason, footer { color: #666; font-size: .9em }
+dl { display: grid; grid-template-columns: fit-content(30%) 1fr; gap: .3em 1.2em }
+dt { font-weight: 600 } dd { margin: 0 }
+.legend span { display: inline-block; margin-right: 1.2em }
+.legend i { display: inline-block; width: .7em; height: .7em; margin-right: .35em;
+            border-radius: 50% }
+"""
 STYLE_OF_SAMPLES = """
 .samples td, .samples th { vertical-align: middle }
 .samples th:first-child { max-width: 18em }
@@ -61,15 +84,15 @@ def report(table: pd.DataFrame, *, title: str = "Normalization methods compared"
     notes = {name: note for name, note in table.get("notes", {}).items() if note}
     meanings = {SCORES[name].title: SCORES[name].meaning for name in shown}
     parts = [
-        markup.verdict(verdict(table, details)),
-        text("p", _introduction(details)),
+        _verdict_box(verdict(table, details)),
+        _text("p", _introduction(details)),
         _table(table, shown),
-        text("p", failures, ' class="reason"') if (failures := could_not_run(table)) else "",
+        _text("p", failures, ' class="reason"') if (failures := could_not_run(table)) else "",
         _definitions("Warnings", notes),
         *_plots(table, details, has_scores=bool(shown)),
         _definitions("What the scores mean", meanings),
     ]
-    return markup.page(title, parts)
+    return _page(title, parts)
 
 
 def _introduction(details: Details) -> str:
@@ -88,32 +111,32 @@ def _introduction(details: Details) -> str:
 
 def _table(table: pd.DataFrame, shown: list[str]) -> str:
     def cell(value: float, name: str) -> str:
-        return text("td", "" if pd.isna(value) else f"{value:,.{SCORES[name].decimals}f}")
+        return _text("td", "" if pd.isna(value) else f"{value:,.{SCORES[name].decimals}f}")
 
     rows = [
-        text("th", method) + "".join(cell(row[name], name) for name in shown)
+        _text("th", method) + "".join(cell(row[name], name) for name in shown)
         for method, row in table.iterrows()
         if not row.get("reason")
     ]
-    return markup.table(["Method", *(SCORES[name].title for name in shown)], rows)
+    return _html_table(["Method", *(SCORES[name].title for name in shown)], rows)
 
 
 def _definitions(heading: str, terms: dict[str, str]) -> str:
-    items = "\n".join(text("dt", term) + text("dd", meaning) for term, meaning in terms.items())
-    return f"{text('h2', heading)}<dl>\n{items}\n</dl>" if terms else ""
+    items = "\n".join(_text("dt", term) + _text("dd", meaning) for term, meaning in terms.items())
+    return f"{_text('h2', heading)}<dl>\n{items}\n</dl>" if terms else ""
 
 
 def _plots(table: pd.DataFrame, details: Details, has_scores: bool) -> Iterator[str]:
     def picture(heading: str, plot: Callable[..., Figure], lead: str = "", **options: Any) -> str:
-        return markup.picture(heading, plot(table, figure=Figure(), **options), lead)
+        return _picture(heading, plot(table, figure=Figure(), **options), lead)
 
     labels = details.cells.get("label")
-    legend = "" if labels is None else markup.legend(labels.cat.categories)
+    legend = "" if labels is None else _legend(labels.cat.categories)
     if has_scores:
         yield picture("Scores", methods.scores)
     if table.index.isin(list(details.components)).any():
         yield picture("First two components", methods.pca, legend, legend=False)
-        sampled = text("p", f"A random {TSNE_CELLS:,} cells, the same in every panel.")
+        sampled = _text("p", f"A random {TSNE_CELLS:,} cells, the same in every panel.")
         lead = sampled * (len(details.cells) > TSNE_CELLS) + legend
         yield picture("t-SNE", methods.tsne, lead, legend=False)
     if table.index.isin(details.size_factors.columns).any():
@@ -143,7 +166,7 @@ def run_report(run: Run, title: str) -> str:
     method = record["normalize"]["params"]["method"]
     if record.get("size_factors", {}).get("params", {}).get("method") == method:
         cells = cells.assign(factor=pd.Series(run.adata.obs["size_factors"].to_numpy()))
-    parts = [markup.verdict(_summary(run, method)), _table_of_samples(cells)]
+    parts = [_verdict_box(_summary(run, method)), _table_of_samples(cells)]
     if run.embeddings:
         scores, *integrated = (np.asarray(run.adata.obsm[key]) for key in run.embeddings)
         parts += [_genes(run.adata), _variance(run, scores)]
@@ -151,7 +174,7 @@ def run_report(run: Run, title: str) -> str:
         parts += [_embedding("After integration", cells, each, INTEGRATED) for each in integrated]
     if cells["sample"].nunique() > MOST_ROWS_ON_TOP:  # a long table would bury the pictures
         parts.append(parts.pop(1))
-    return markup.page(title, parts, STYLE_OF_SAMPLES)
+    return _page(title, parts, STYLE_OF_SAMPLES)
 
 
 def _summary(run: Run, method: str) -> Iterator[str]:
@@ -191,7 +214,7 @@ def _genes(adata: AnnData) -> str:
         "says how far its share of the counts differs between cells. Of the chosen ones, the "
         f"highest are {', '.join(map(str, names))}."
     )
-    return markup.picture("Chosen genes", figure, text("p", lead))
+    return _picture("Chosen genes", figure, _text("p", lead))
 
 
 def _variance(run: Run, scores: np.ndarray) -> str:
@@ -206,7 +229,7 @@ def _variance(run: Run, scores: np.ndarray) -> str:
     panel.set(xlabel="Component", ylabel=label)
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     lead = "Components beyond the point where the bars level off hold mostly noise."
-    return markup.picture("Variance of the components", figure, text("p", lead))
+    return _picture("Variance of the components", figure, _text("p", lead))
 
 
 def _drawn(n_cells: int) -> np.ndarray:
@@ -231,7 +254,7 @@ def _embedding(heading: str, cells: pd.DataFrame, scores: np.ndarray, advice: st
         for panel, title in (left, "By sample"), (right, "By depth"):
             panel.set(title=title, xlabel=f"Component {x + 1}", ylabel=f"Component {y + 1}")
     lead = f"A random {len(drawn):,} of the cells. " * (len(drawn) < len(scores)) + advice
-    return markup.picture(heading, figure, text("p", lead) + markup.legend(names))
+    return _picture(heading, figure, _text("p", lead) + _legend(names))
 
 
 @dataclass(frozen=True)
@@ -277,15 +300,15 @@ def _table_of_samples(cells: pd.DataFrame) -> str:
             numbers.append(_median(kept["factor"], ".2f"))
             some = kept.sample(min(len(kept), n_points), random_state=0)
             drawings.append(_factors(some, totals, factors, usual))
-        shown = [text("td", each) for each in numbers] + [f"<td>{each}</td>" for each in drawings]
-        rows.append(text("th", name) + "".join(shown))
+        shown = [_text("td", each) for each in numbers] + [f"<td>{each}</td>" for each in drawings]
+        rows.append(_text("th", name) + "".join(shown))
     lead = "Depth is a cell's total count. Cells that were filtered out are orange."
     lead += (
         " On the dashed line, a size factor follows the total alone. Cells leave it where a few "
         "genes take much of their counts."
     ) * bool(factors)
-    body = markup.table(headings, rows, ' class="samples"')
-    return text("h2", "Samples") + text("p", lead) + body
+    body = _html_table(headings, rows, ' class="samples"')
+    return _text("h2", "Samples") + _text("p", lead) + body
 
 
 def _median(values: pd.Series, form: str) -> str:
@@ -329,3 +352,47 @@ def _drawing(shapes: str, totals: Scale, label: str) -> str:
     width, height = WIDTH + LEFT + 18, HEIGHT + BELOW + 4
     box = f'width="{width}" height="{height}" viewBox="{-LEFT} -4 {width} {height}"'
     return f'<svg role="img" aria-label="{label}" {box}>{axis}{shapes}</svg>'
+
+
+def _page(title: str, parts: Iterable[str], style: str = "") -> str:
+    lines = [
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"{_text('title', title)}<style>{STYLE}{style}</style></head><body>",
+        _text("h1", title),
+        *parts,
+        f"<footer>{_text('p', f'Made by gpunorm {__version__}.')}</footer></body></html>\n",
+    ]
+    return "\n".join(lines)
+
+
+def _text(tag: str, content: object, attributes: str = "") -> str:
+    return f"<{tag}{attributes}>{escape(str(content))}</{tag}>"
+
+
+def _verdict_box(sentences: Iterable[str]) -> str:
+    paragraphs = "".join(_text("p", sentence) for sentence in sentences)
+    return f'<section class="verdict">{paragraphs}</section>' if paragraphs else ""
+
+
+def _html_table(headings: Iterable[str], rows: Iterable[str], attributes: str = "") -> str:
+    """A table with these headings, whose `rows` are HTML already."""
+    header = "".join(_text("th", heading) for heading in headings)
+    lines = "\n".join(f"<tr>{row}</tr>" for row in [header, *rows])
+    return f'<div class="wide"><table{attributes}>\n{lines}\n</table></div>'
+
+
+def _picture(heading: str, figure: Figure, lead: str = "") -> str:
+    figure.savefig(png := BytesIO(), format="png", dpi=DOTS_PER_INCH, metadata={"Software": None})
+    width, data = round(figure.get_figwidth() * PIXELS_PER_INCH), b64encode(png.getvalue())
+    image = f'<img alt="{heading}" width="{width}" src="data:image/png;base64,{data.decode()}">'
+    return f"{_text('h2', heading)}{lead}\n{image}"
+
+
+def _legend(names: Sequence[str]) -> str:
+    """The labels' colours as text, since the browser has fonts that matplotlib lacks."""
+    items = (
+        f'<span><i style="background: {to_hex(colour)}"></i>{escape(name)}</span>'
+        for name, colour in zip(names, label_colours(len(names)), strict=True)
+    )
+    return f'<p class="legend">{" ".join(items)}</p>'

@@ -1,12 +1,16 @@
-"""Smoothers that give R's results: robust local regression, and kernel estimates of a density."""
+"""Smooth curves: R's local regression and kernel densities, and polynomials in a cell's size."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
 from math import prod
 from operator import mul
+from typing import Any
 
 import numpy as np
 from numpy.polynomial.hermite_e import hermeval
+
+from gpunorm.device import Array
 
 #: The share of the points that a local line sees, the lines that limma aims for, and the refits.
 SPAN, N_ANCHORS, N_FITS = 0.3, 200, 4
@@ -15,6 +19,8 @@ NEGLIGIBLE = 1e-7
 N_POINTS, NODE_MARGIN = 512, 4
 #: These belong to `sheather_jones`.
 N_BINS, MOST_WIDENINGS = 1000, 100
+#: Above this mean count a gene has few zeros, and the two parts of a split would cancel in float32.
+LARGEST_SPLIT_MEAN = 2.0
 
 
 def lowess(x: np.ndarray, y: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
@@ -206,3 +212,43 @@ def _root(function: Callable[[float], float], low: float, high: float, tolerance
         values[best] = function(best)
         if (values[best] > 0) == (values[opposite] > 0):
             opposite = last
+
+
+@dataclass(frozen=True)
+class DepthNodes:
+    """Nodes for smooth functions of a cell's size, as Chebyshev polynomials in its logarithm.
+
+    The residuals of zero counts are such functions. So they have a low rank, as a `Split` needs,
+    and a sum of them over any number of cells is a weighted sum over a few tens of nodes.
+    """
+
+    centre: float
+    radius: float
+    n_nodes: int
+
+    @classmethod
+    def of(cls, sizes: np.ndarray, error: float = 1e-7) -> "DepthNodes":
+        low, high = np.log([sizes[sizes > 0].min(), sizes.max()])
+        radius = max((high - low) / 2, 0.1)
+        # The negative binomial's terms are analytic up to a distance of pi from the real axis.
+        needed = -np.log(error) / np.arcsinh(np.pi / radius)
+        return cls((low + high) / 2, radius, int(needed) + 2)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.exp(self.centre + self.radius * np.cos(self._angles))
+
+    @property
+    def to_coefficients(self) -> np.ndarray:
+        """Polynomials x nodes: turns a function's values at the nodes into its coefficients."""
+        degrees = np.arange(self.n_nodes)[:, None]
+        return np.cos(degrees * self._angles) * np.where(degrees > 0, 2, 1) / self.n_nodes
+
+    def polynomials(self, xp: Any, sizes: Array) -> Array:
+        """The polynomials' values at each cell's size, as cells x polynomials."""
+        position = (xp.log(xp.maximum(sizes, 1e-300)) - self.centre) / self.radius
+        return xp.cos(xp.arccos(xp.clip(position, -1, 1))[:, None] * xp.arange(self.n_nodes))
+
+    @property
+    def _angles(self) -> np.ndarray:
+        return np.pi * (np.arange(self.n_nodes) + 0.5) / self.n_nodes

@@ -29,10 +29,9 @@ from gpunorm.matrix.disk.budget import require_for_groups
 from gpunorm.matrix.row_ops import sums_by_group
 from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.view import Chunk
-from gpunorm.stats.chebyshev import DepthNodes
 from gpunorm.stats.fit import InUns, InVar, ValueFit, cells_with_counts
 from gpunorm.stats.moments import as_batches, sums_in_passes
-from gpunorm.stats.smoothers import sheather_jones
+from gpunorm.stats.smoothers import DepthNodes, sheather_jones
 
 N_CELLS, N_GENES = 5000, 2000
 #: Residuals are clipped to sqrt(cells / this).

@@ -30,8 +30,8 @@ from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.view import Chunk, Split, Transform
-from gpunorm.stats.chebyshev import LARGEST_SPLIT_MEAN, DepthNodes
 from gpunorm.stats.moments import sums_in_passes
+from gpunorm.stats.smoothers import LARGEST_SPLIT_MEAN, DepthNodes
 
 # Each band of each sample costs as much as some hundreds of cells, and a megabyte or two.
 CELLS_PER_BAND, MOST_BANDS, MOST_GROUPS = 3000, 24, 48
