@@ -1,4 +1,7 @@
-"""The HTML pages: the report of a comparison, and that of a run of a command."""
+"""The HTML pages: the report of a comparison, and that of a run of a command.
+
+Each holds its own pictures and style, and escapes users' text.
+"""
 
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Sequence
