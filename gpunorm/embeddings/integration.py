@@ -22,8 +22,7 @@ from gpunorm.embeddings.profiles import drawn_from_each, height_of, small_cluste
 from gpunorm.matrix import Counts, Matrix, View
 from gpunorm.matrix.counts import evenly
 from gpunorm.matrix.scaling import stored
-from gpunorm.matrix.source import RowMatrix
-from gpunorm.matrix.subset import restricted
+from gpunorm.matrix.subset import restricted_sample
 from gpunorm.stats.fit import require_any_counts
 from gpunorm.stats.moments import as_batches, group_sums
 
@@ -166,12 +165,11 @@ def _fitted_factors(
     present = np.unique(batches.codes[cells], return_inverse=True)[1]
     cells = np.sort(cells[drawn_from_each(present, most, rng)])
     counted = np.flatnonzero(counts.genes & (counts.gene_totals > 0))
-    plain = RowMatrix(counts.source, resample=counts.resample, resample_keys=counts.resample_keys)
-    sample = restricted(plain, counted, cells)
+    sample = restricted_sample(counts, counted, cells)
     sizes, own = plan.sizes[cells], Labels(batches.codes[cells], batches.names)
     chosen, factors = plan.genes[plan.order], np.ones((n_batches, counts.n_genes), np.float32)
     few, n_comps = evenly(np.arange(len(cells)), SAMPLE_SIZE), plan.n_comps(None)
-    for_axes = sample if len(few) == len(cells) else restricted(sample, chosen, few)
+    for_axes = sample if len(few) == len(cells) else restricted_sample(sample, chosen, few)
 
     def fit(genes: np.ndarray, clusters: Labels, prior: float = PRIOR_COUNTS) -> None:
         view = stored(sample).taking(genes)

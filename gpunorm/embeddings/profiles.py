@@ -17,7 +17,7 @@ from gpunorm.device import Array, CpuDevice
 from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.factors.clustering.kmeans import fit_centres, nearest_centre
 from gpunorm.matrix import Counts, Rows
-from gpunorm.matrix.counts import CELLS_PER_READ
+from gpunorm.matrix.counts import offsets_of_reads
 from gpunorm.matrix.row_ops import selected, weighted_gene_sums
 from gpunorm.matrix.rows import owners_of, tiles_of
 from gpunorm.stats.moments import powers_of_rows
@@ -187,7 +187,7 @@ def map_clusters(
     def of_part(rows: Rows, _: slice, own: Array) -> tuple[np.ndarray, Result]:
         return (own := rows.device.to_host(own)), function(rows, own)
 
-    offsets = np.append(np.arange(0, len(cells), CELLS_PER_READ), len(cells))
+    offsets = offsets_of_reads(len(cells))
     room = 48 * counts.n_genes * int(clusters[-1] + 1) // (len(offsets) - 1)
     return counts.map_groups(of_part, cells, offsets, clusters, bytes_per_group=room)
 

@@ -75,10 +75,15 @@ def map_sample(
         counts.map_groups(
             lambda rows, _, *values: function(rows, *values),
             cells,
-            np.append(np.arange(0, len(cells), CELLS_PER_READ), len(cells)),
+            offsets_of_reads(len(cells)),
             *(each[cells] for each in per_cell),
         )
     )
+
+
+def offsets_of_reads(n_cells: int) -> np.ndarray:
+    """Cuts cells into groups so small that `map_groups` can fit any number of them to a chunk."""
+    return np.append(np.arange(0, n_cells, CELLS_PER_READ), n_cells)
 
 
 def spread_cells(n_cells: int) -> np.ndarray:

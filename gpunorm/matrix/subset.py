@@ -18,7 +18,7 @@ from gpunorm.base.progress import current_step, progress
 from gpunorm.base.slices import slices_of, slices_within
 from gpunorm.device import Array, CpuDevice, Device, device_holding
 from gpunorm.device.transfers import ahead
-from gpunorm.matrix.counts import CELLS_PER_READ
+from gpunorm.matrix.counts import offsets_of_reads
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.disk.files import BlockMatrix, is_on_disk, reading
 from gpunorm.matrix.disk.source import DiskSource, as_stored, stored_rows
@@ -214,25 +214,33 @@ def _as_movable(X: Matrix, home: Device) -> Matrix:
     return sparse_type(X, home, "csr")((values, X.indices, X.indptr), shape=X.shape)
 
 
-def restricted(matrix: Opened, genes: np.ndarray, cells: np.ndarray | None = None) -> Opened:
+def restricted(matrix: Opened, genes: np.ndarray) -> Opened:
     """The matrix, for passes that read only these columns. The others may be missing.
 
-    Of a matrix that is too large for the GPU, only those columns are sent there. `cells` ascend,
-    and are for a plain `RowMatrix`. If they are not at hand, they are fetched into a packed copy.
+    Of a matrix that is too large for the GPU, only those columns are sent there.
     """
-    source, device = matrix.source, matrix.device
-    nearest = source.on_host() or source
-    if cells is None and (matrix.resample or nearest is source or len(genes) == matrix.n_genes):
+    on_host = None if matrix.resample else matrix.source.on_host()
+    if on_host is None or len(genes) == matrix.n_genes:
         return matrix
-    columns = np.full(matrix.n_genes, -1, np.int32)
+    columns = _own_numbers(genes, matrix.n_genes)
+    return replace(matrix, source=_Restricted(on_host, matrix.device, columns, None))
+
+
+def restricted_sample(matrix: RowMatrix, genes: np.ndarray, cells: np.ndarray) -> RowMatrix:
+    """The ascending `cells`, as `restricted`. If they are not at hand, they are packed once."""
+    nearest, columns = matrix.source.on_host() or matrix.source, _own_numbers(genes, matrix.n_genes)
+    if nearest.is_at_hand and matrix.resample is None:
+        return RowMatrix(_Restricted(nearest, matrix.device, columns, cells))
+    sample = _Sample(replace(matrix, source=nearest), cells, columns)
+    packed = DiskSource(sample, CpuDevice(), CpuDevice(), once=True)
+    return RowMatrix(_Restricted(packed, matrix.device, columns, None))
+
+
+def _own_numbers(genes: np.ndarray, n_genes: int) -> np.ndarray:
+    """For each gene, its own number if it is among these, and otherwise -1."""
+    columns = np.full(n_genes, -1, np.int32)
     columns[genes] = genes
-    if cells is not None and (matrix.resample or not nearest.is_at_hand):
-        sample = _Sample(replace(matrix, source=nearest), cells, columns)
-        nearest, cells = (
-            DiskSource(sample, CpuDevice(), CpuDevice(), once=True),
-            None,
-        )
-    return replace(matrix, source=_Restricted(nearest, device, columns, cells), resample=None)
+    return columns
 
 
 def restricted_view(view: View, genes: np.ndarray) -> View:
@@ -249,14 +257,13 @@ class _Sample(BlockMatrix):
         self.shape = len(cells), matrix.n_genes
 
     def blocks(self) -> Iterator[Any]:
-        columns, n_cells = self._columns, len(self._cells)
+        columns = self._columns
 
         def chosen(rows: Rows, _: slice) -> scipy.sparse.csr_matrix:
             arrays = _chosen_on_host(rows, rows.device.asarray(columns))
             return scipy.sparse.csr_matrix(arrays, (len(rows), rows.n_genes))
 
-        offsets = np.append(np.arange(0, n_cells, CELLS_PER_READ), n_cells)
-        return self._matrix.map_groups(chosen, self._cells, offsets)
+        return self._matrix.map_groups(chosen, self._cells, offsets_of_reads(len(self._cells)))
 
 
 class _Restricted(Source):

@@ -52,7 +52,7 @@ from gpunorm.embeddings.glmpca.result import GLMPCA, Fitted, as_result
 from gpunorm.matrix import Matrix, RowMatrix, Rows, as_counts
 from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.scaling import stored
-from gpunorm.matrix.subset import restricted
+from gpunorm.matrix.subset import restricted, restricted_sample
 from gpunorm.stats.fit import cell_sizes, chosen_genes, require_any_counts
 from gpunorm.stats.moments import as_batches, group_sums
 from gpunorm.stats.pca.components import as_n_comps, leading_by_passes
@@ -361,8 +361,7 @@ def _from_samples(
     Returns where those sweeps start. The samples are nested, and the largest comes first.
     """
     device, (sample, *smaller) = matrix.device, samples
-    plain = RowMatrix(matrix.source, resample=matrix.resample)
-    part = restricted(plain, np.flatnonzero(device.to_host(genes.columns) >= 0), sample)
+    part = restricted_sample(matrix, np.flatnonzero(device.to_host(genes.columns) >= 0), sample)
     some = Cells(cells.terms[device.asarray(sample)], cells.batches[sample])
     # The loss grows with the number of cells, but the balanced factors' squares with its root.
     penalty = max(task.penalty * (len(sample) / matrix.n_cells) ** 0.5, LEAST_PENALTY)

@@ -285,7 +285,7 @@ class DiskSource(Source):
         if self.sends_to_gpu:  # whose memory is shared out for one pass at a time
             return None
         source = copy.copy(self)
-        source._stored, source.shows_progress = self._stored.without_packing(), False
+        source._stored = self._stored.without_packing()
         source._budget = Budget(self._budget.total // 4)  # its chunks come on top of the caller's
         return source
 
