@@ -13,6 +13,7 @@ LAYERS = [
     "factors",
     "embeddings",
     "methods",
+    "quality",
     "simulation",
     "io",
     "pp",

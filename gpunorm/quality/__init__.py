@@ -1,0 +1,1 @@
+"""From barcodes to good cells: cell calling, outliers and doublets."""
