@@ -1,12 +1,12 @@
 """Matches genes by id, or else by name: of a study's samples, a query and its reference, or raw."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,26 +16,44 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from gpunorm.base.errors import InputError, listed
 from gpunorm.device import Array
 from gpunorm.device.jit import kernel
-from gpunorm.io.cellranger import GENE_EXPRESSION
+from gpunorm.io import headings
 
-ID_COLUMNS = r"gene[-_. ]?ids?|ensembl([-_. ]?gene)?([-_. ]?ids?)?|feature_id|accession"
-SYMBOL_COLUMNS = r"feature_name|(gene[-_. ]?)?symbols?"
-#: These may hold symbols, or spell out what those stand for.
-NAME_COLUMNS = r"(gene[-_. ]?)?names?"
+ID_COLUMNS = r"(gene|feature)[-_. ]?ids?|(ensembl|entrez).*|accession"
+SYMBOL_COLUMNS = r"feature_name|.*symbols?"
+#: With those that `headings.names_genes` knows, these may hold names of any kind.
+OTHER_COLUMNS = r"accession|ensg|ids?|names?|_?index|gene_short_name"
 #: The group tells the species. Cell Ranger can put a genome's name in front.
 STABLE_ID = re.compile(r"(?:.*_)?(ENS[A-Z]*G|FBgn|WBGene|AT(?=\dG))\d")
-VERSION = re.compile(r"(?<=G\d{11})\.\d+")
+VERSION = re.compile(r"(?:(?<=[GT]\d{11})|(?<=[NX][MR]_\d{6})|(?<=[NX][MR]_\d{9}))\.\d+")
 #: Samples that share less of the shorter list are of other species, or name their genes otherwise.
 LEAST_SHARE = 0.2
-MISSING = ("", "nan", "None", "<NA>", "NA")
+MISSING = {"", "nan", "None", "<NA>", "NA"}
+PLACEHOLDER = re.compile(r"(nan|None|NA)[-_.]\d+")
+#: No table of features is longer, whereas Entrez ids run to hundreds of millions.
+MOST_ROWS = 10**6
+DATE = re.compile(r"X?\d+[-./](Mar|Sep|\d+[-./]\d+.*)|(Mar|Sep)[-.]\d+")
+#: What a spreadsheet takes for a day of a month. The first two of March may be MARC1 and MARC2.
+MONTH_AND_DAY = re.compile(r"(?i)(sep(?:t|tin|\.)?|dec\.?|mar(?:\.|chf?(?![12]$)))0?(\d\d?)")
+
+
+class Kind(IntEnum):
+    """What a column of names holds, from the surest to match by to the least."""
+
+    STABLE_IDS, IDS, NAMES, NUMBERED_NAMES, NUMBERS = range(5)
+
+
+class Column(NamedTuple):
+    kind: Kind
+    names: list[str]
 
 
 @dataclass(frozen=True)
 class GeneList:
-    #: What the joined table calls each gene, and what other samples may call it.
+    #: What the joined table calls each gene, and all that other samples may call it, surest first.
     labels: list[str]
-    names: list[str]
-    ids: list[str] | None
+    columns: list[Column]
+    #: Each feature's type, which is empty for a gene.
+    types: list[str] | None
     species: str | None
 
 
@@ -50,46 +68,62 @@ class Matching:
 
 
 def gene_list(var: pd.DataFrame) -> GeneList:
-    labels = list(var.index)
+    labels = list(map(str, var.index))
     if "original_name" in var:  # the suffix of a repeated name tells only its position
         given = zip(labels, map(str, var["original_name"]), strict=True)
         labels = [name if label.startswith(f"{name}-") else label for label, name in given]
-    names, (ids, symbols) = labels, _ids_and_symbols(var)
-    if _species(labels):
-        names, ids = symbols or next(iter(_columns(var, NAME_COLUMNS)), labels), labels
-    elif ids is not None and (ids == labels or 2 * len(set(ids)) <= len(ids)):
-        ids = None  # a copy of the names, or a placeholder
-    if symbols and names is labels and not _overlap(labels, symbols):
-        names = symbols  # the labels are row numbers, or the ids of another database
-    if "feature_types" in var:  # an antibody may have its gene's name
-        kinds = (kind if kind != GENE_EXPRESSION else None for kind in var["feature_types"])
-        pairs = zip(names, kinds, strict=True)
-        names = [f"{name}\t{kind}" if isinstance(kind, str) else name for name, kind in pairs]
-    if ids is None:
-        return GeneList(labels, names, None, None)
-    return GeneList(labels, names, [VERSION.sub("", each) for each in ids], _species(ids))
+    index = Column(_kind_of(labels, ""), labels)
+    others = [column for column in _columns(var) if column.names != labels]
+    columns = sorted([index, *others], key=lambda column: column.kind)
+    if index.kind == Kind.NUMBERS:
+        best = next((each for each in columns if each.kind == Kind.NAMES), columns[0])
+        labels = [name or label for name, label in zip(best.names, labels, strict=True)]
+    types = None
+    if "feature_types" in var:
+        given_types = list(map(str, var["feature_types"]))
+        of_genes = set(filter(headings.is_type_of_genes, set(given_types)))
+        types = ["" if each in of_genes else each for each in given_types]
+    return GeneList(labels, columns, types, _species(columns[0].names))
 
 
 def other_names(var: pd.DataFrame) -> dict[str, np.ndarray]:
-    """The table's columns of ids and of symbols, if it has them, under their usual names."""
-    found = zip(("gene_ids", "gene_symbols"), _ids_and_symbols(var), strict=True)
-    return {name: np.array(column, object) for name, column in found if column}
+    """The table's surest columns of ids and of symbols, if it has them, under their usual names."""
+    columns = sorted(_columns(var), key=lambda column: column.kind)[::-1]
+    return {
+        "gene_symbols" if kind == Kind.NAMES else "gene_ids": np.array(names, object)
+        for kind, names in columns
+    }
 
 
-def _ids_and_symbols(var: pd.DataFrame) -> tuple[list[str] | None, list[str] | None]:
-    """Stable ids are preferred to others, and the numbers of the rows are no ids."""
-    row_numbers = [set(map(str, range(first, first + len(var)))) for first in (0, 1)]
-    ids = [each for each in _columns(var, ID_COLUMNS) if set(each) not in row_numbers]
-    ids.sort(key=lambda each: _species(each) is None)
-    return next(iter(ids), None), next(iter(_columns(var, SYMBOL_COLUMNS)), None)
+def _columns(var: pd.DataFrame) -> list[Column]:
+    """The columns that name genes. Symbols come first, since other names may spell them out."""
+    columns = []
+    for heading, values in sorted(var.items(), key=lambda item: not _is(SYMBOL_COLUMNS, item[0])):
+        if headings.names_genes(str(heading)) or _is(OTHER_COLUMNS, heading):
+            names = ["" if text in MISSING else text for text in map(str, values.tolist())]
+            if values.dtype.kind == "f":  # as Entrez ids are, where some are missing
+                names = [name.removesuffix(".0") for name in names]
+            if 2 * len(set(names) - {""}) > len(names) - names.count(""):
+                columns.append(Column(_kind_of(names, str(heading)), names))
+    return columns
 
 
-def _columns(var: pd.DataFrame, pattern: str) -> list[list[str]]:
-    return [
-        ["" if text in MISSING else text for text in map(str, column.tolist())]
-        for name, column in var.items()
-        if re.fullmatch(pattern, str(name), re.IGNORECASE)
-    ]
+def _is(pattern: str, heading: object) -> bool:
+    return re.fullmatch(pattern, str(heading), re.IGNORECASE) is not None
+
+
+def _kind_of(names: list[str], heading: str) -> Kind:
+    """Numbers may be those of rows, also after a filter, and after a word as in NA_0 or gene7."""
+    if _species(names):
+        return Kind.STABLE_IDS
+    some = [name for name in names[:: len(names) // 500 + 1] if name]
+    numbered = [found for name in some if (found := re.fullmatch(r"(\D*)(\d+)", name))]
+    for word, n in Counter(found[1] for found in numbered).most_common(1):
+        if n > 0.9 * len(some) and max(int(found[2]) for found in numbered) < MOST_ROWS:
+            return Kind.NUMBERS if word.strip("X-_.") in MISSING else Kind.NUMBERED_NAMES
+        if n > 0.9 * len(some):
+            return Kind.IDS
+    return Kind.IDS if _is(ID_COLUMNS, heading) else Kind.NAMES
 
 
 def _species(ids: list[str]) -> str | None:
@@ -105,9 +139,10 @@ def match(lists: Sequence[GeneList], paths: Sequence[Path]) -> Matching:
     """Matches the samples' genes. Equal lists may be one object, which is then looked at once."""
     _require_one_species(lists, paths)
     distinct = {id(genes): genes for genes in lists}
-    found, by_id = _keys(list(distinct.values()))
+    sources = {id(genes): str(path) for genes, path in zip(lists, paths, strict=True)}
+    found, ids = _keys(list(distinct.values()), list(sources.values()))
     keys = dict(zip(distinct, found, strict=True))
-    labels: dict[tuple[str, str], str] = {}
+    labels: dict[str, str] = {}
     for number, genes in reversed(distinct.items()):  # so that the first sample's labels hold
         labels.update(reversed(list(zip(keys[number], genes.labels, strict=True))))
     # Where only some samples name their genes by id, the others' symbols are easier to read.
@@ -120,79 +155,158 @@ def match(lists: Sequence[GeneList], paths: Sequence[Path]) -> Matching:
     columns = {n: np.array([places[key] for key in own], np.int32) for n, own in keys.items()}
     names, each = [labels[key] for key in order], [columns[id(genes)] for genes in lists]
     _require_overlap(each, names, lists, paths)
-    return Matching(names, [key[0] or None for key in order], each, by_id)
+    return Matching(names, [key if key in ids else None for key in order], each, bool(ids))
 
 
 def places_among(var: pd.DataFrame, others: pd.DataFrame) -> np.ndarray:
-    """For each gene of one table, its row in the other, or -1.
+    """For each gene of one table, its row in the other, or -1. They are matched as a study's are.
 
-    Genes are matched as a study's are, unless some list of names that each table has matches more
-    of them. Plain numbers may be those of rows, so they serve only where nothing else does.
+    But repeats cannot be added up. They are matched in order, and only to as many repeats.
     """
-    own, theirs = _spellings(var), _spellings(others)
-    if own[0] == theirs[0] and not (own[1:] and theirs[1:] and _are_numbers(own[0])):
+    if var.index.equals(others.index) and _kind_of(list(map(str, var.index)), "") <= Kind.NAMES:
         return np.arange(len(var))
-    lists = [gene_list(var), gene_list(others)]
-    by_key = [[gene_id or name for gene_id, name in keys] for keys in _keys(lists)[0]]
-    best, enough = np.full(len(var), -1), min(len(var), len(others))
-    pairs = [by_key, *product(own, theirs)]
-    for are_numbers in False, True:
-        for pair in pairs:
-            if (best >= 0).sum() < enough and any(map(_are_numbers, pair)) == are_numbers:
-                best = max(best, _places(*pair), key=lambda places: (places >= 0).sum())
-        if (best >= 0).sum() >= LEAST_SHARE * enough:
-            break
-    return best
+    keys = _keys([gene_list(var), gene_list(others)], ["One of the two tables of genes"] * 2)[0]
+    own, theirs = (_told_apart(each, each) for each in keys)
+    places = {key: place for place, key in enumerate(theirs) if key not in MISSING}
+    return np.array([places.get(key, -1) for key in own], np.intp)
 
 
-def _spellings(var: pd.DataFrame) -> list[list[str]]:
-    """The table's index, and then its columns of ids and symbols."""
-    return [list(map(str, var.index)), *_columns(var, f"{ID_COLUMNS}|{SYMBOL_COLUMNS}")]
+def _keys(lists: Sequence[GeneList], sources: Sequence[str]) -> tuple[list[list[str]], set[str]]:
+    """For each list, keys that are equal for the same gene; and those keys that are ids.
+
+    The surest column of any list gives the keys. Lists that lack such a column look them up by the
+    other names that the genes have in the lists with it.
+    """
+    given = _usable_columns(lists, sources)
+    spellings = _respellings([column.names for own in given for column in own])
+    tables = [[[spellings[name] for name in names] for _, names in own] for own in given]
+    surest = min(range(len(lists)), key=lambda number: given[number][0].kind)
+    is_keyed = [_overlap(set(table[0]), set(tables[surest][0])) for table in tables]
+    keyed = [number for number, has_keys in enumerate(is_keyed) if has_keys]
+    first_names = {key for number in keyed for key in tables[number][0]} - {""}
+    ids = first_names if given[surest][0].kind <= Kind.IDS else set()
+    known: dict[str, str] = {}
+    for number in keyed:
+        for names, column in zip(tables[number][1:], given[number][1:], strict=True):
+            for spelt in names, _told_apart(names, column.names):
+                for name, key in zip(spelt, tables[number][0], strict=True):
+                    if name and key and known.setdefault(name, key) != key:
+                        known[name] = ""  # a name that several genes have leads to none
+    in_use, keys = first_names | known.keys(), []
+    for genes, own, table, has_keys in zip(lists, given, tables, is_keyed, strict=True):
+        best = min(1, len(own) - 1) if has_keys else _most_shared(own, table, in_use)
+        found = table[0] if has_keys else [""] * len(genes.labels)
+        apart = _told_apart(table[best], own[best].names)
+        found = [
+            key or known.get(one) or known.get(name) or name
+            for key, one, name in zip(found, apart, table[best], strict=True)
+        ]
+        keys.append(_completed(found, genes, own[0 if has_keys else best].names, ids))
+    return keys, ids
 
 
-def _are_numbers(names: list[str]) -> bool:
-    return 2 * sum(map(str.isdigit, names)) > len(names)
+def _usable_columns(lists: Sequence[GeneList], sources: Sequence[str]) -> list[list[Column]]:
+    """Each list's columns. Numbers serve only where a list has nothing else, and may be right."""
+    needs_numbers = any(genes.columns[0].kind == Kind.NUMBERS for genes in lists)
+    columns = [column for genes in lists for column in genes.columns] if needs_numbers else []
+    ends = {_last_row(column) for column in columns} - {None}
+    all_typed, usable = all(genes.types for genes in lists), []
+    for genes, source in zip(lists, sources, strict=True):
+        own = [
+            _with_types(column, genes.types, all_typed)
+            for column in genes.columns
+            if column.kind != Kind.NUMBERS
+            or (needs_numbers and (len(ends) < 2 or _last_row(column) is None))
+        ]
+        if not own:
+            raise InputError(
+                f"{source} only numbers its genes ({listed(genes.labels, 3)}), and the lists "
+                "differ, so a number does not tell the gene. Name the genes by id or by symbol."
+            )
+        usable.append(own)
+    return usable
 
 
-def _places(names: Any, among: Any) -> np.ndarray:
-    own = _numbered(names)
-    return np.where(own.get_level_values(0).isin(MISSING), -1, _numbered(among).get_indexer(own))
+def _last_row(column: Column) -> int | None:
+    """The last number, if the column counts its rows from 0 or 1 without a gap."""
+    if column.kind != Kind.NUMBERS:
+        return None
+    numbers = {int(re.sub(r"\D", "", name) or 0) for name in column.names}
+    return max(numbers) if max(numbers) <= len(numbers) else None
 
 
-def _numbered(names: Any) -> pd.MultiIndex:
-    """A repeated name is matched in order, and only to as many repeats: else any could be meant."""
-    names = pd.Series(np.asarray(names, object).astype(str))
-    alike = names.groupby(names)
-    return pd.MultiIndex.from_arrays([names, alike.cumcount(), alike.transform("size")])
+def _with_types(column: Column, types: list[str] | None, always: bool) -> Column:
+    """An antibody may have its gene's name. Beside a list without types, only then is it marked."""
+    if not (types and any(types)) or column.kind <= Kind.IDS:
+        return column
+    pairs = list(zip(column.names, types, strict=True))
+    genes = {name for name, kind in pairs if not kind}
+    names = [f"{n}\t{kind}" if n and kind and (always or n in genes) else n for n, kind in pairs]
+    return column._replace(names=names)
 
 
-def _keys(lists: Sequence[GeneList]) -> tuple[list[list[tuple[str, str]]], bool]:
-    """Each gene's id or, without one, its name, as a pair; and whether ids are used at all."""
-    with_ids = [genes for genes in lists if genes.ids is not None]
-    # Ids from different databases match nothing.
-    by_id = bool(with_ids) and all(_overlap(with_ids[0].ids, each.ids) for each in with_ids)
-    known, keys = _ids_by_name(with_ids if by_id else []), []
-    for genes in lists:
-        ids = genes.ids if by_id and genes.ids else [""] * len(genes.names)
-        ids = [own or known.get(name, "") for own, name in zip(ids, genes.names, strict=True)]
-        keys.append([(i, "" if i else name) for i, name in zip(ids, genes.names, strict=True)])
-    return keys, by_id
+def _respellings(columns: list[list[str]]) -> dict[str, str]:
+    """One spelling for each name. Those that a list has side by side are of different genes."""
+    names = set().union(*columns)
+    spelt = {name: "" if PLACEHOLDER.fullmatch(name) else VERSION.sub("", name) for name in names}
+    alike = defaultdict(set)
+    for name in set(spelt.values()):
+        alike[_as_r_spells(name)].add(name)
+    doubtful = {name: form for form, group in alike.items() if len(group) > 1 for name in group}
+    distinct, suffixed = set(), dict[str, str]()
+    for counts in map(Counter, columns):
+        forms = Counter(doubtful[name] for name in counts.keys() & doubtful.keys())
+        distinct |= {form for form, n in forms.items() if n > 1}
+        for name, n in ((name, n) for name, n in counts.items() if n > 1 and name):
+            # What R's make.unique and anndata make of the repeats.
+            repeats = {f"{name}{mark}{number}" for mark in ".-_" for number in range(1, n)}
+            suffixed |= dict.fromkeys(repeats - counts.keys(), name)
+    chosen = {name: min(alike[form]) for name, form in doubtful.items() if form not in distinct}
+    plain = {name: spelt[suffixed.get(name, name)] for name in names}
+    return {name: chosen.get(each, each) for name, each in plain.items()}
 
 
-def _overlap(first: list[str] | None, second: list[str] | None) -> bool:
+def _as_r_spells(name: str) -> str:
+    """A name with dots for all marks, without R's X before a digit, and as a date if it may be."""
+    name = re.sub(r"^X(?=[\d.])|^X?0(?=\d\.[A-Z])", "", re.sub(r"[\W_]", ".", name))
+    date = MONTH_AND_DAY.fullmatch(name)
+    return f"{date[2]}.{date[1][:3].title()}" if date else name
+
+
+def _most_shared(columns: list[Column], spelt: list[list[str]], others: set[str]) -> int:
+    """The place of the column that finds the most genes. Numbered ones are the last resort."""
+    names = list(map(set, spelt))
+    are_sure = [column.kind <= Kind.NAMES for column in columns]
+    ranks = [
+        (is_sure and _overlap(own, others), len(own & others))
+        for is_sure, own in zip(are_sure, names, strict=True)
+    ]
+    return ranks.index(max(ranks))
+
+
+def _overlap(one: set[str], other: set[str]) -> bool:
     """Whether a fair part of the shorter list is in the other."""
-    one, other = set(first or ()), set(second or ())
     return len(one & other) >= LEAST_SHARE * min(len(one), len(other))
 
 
-def _ids_by_name(lists: Sequence[GeneList]) -> dict[str, str]:
-    """The id of each name, and of each id. A name that several ids have leads to none."""
-    ids: dict[str, str] = {}
-    for genes in lists:
-        for name, own in zip(genes.names, genes.ids or (), strict=True):
-            if own and ids.setdefault(name, own) != own:
-                ids[name] = ""
-    return {own: own for genes in lists for own in genes.ids or ()} | ids
+def _told_apart(names: list[str], given: list[str]) -> list[str]:
+    """The names with their repeats numbered, in the order of the suffixes that were `given`."""
+    counts, seen, result = Counter(names), Counter[str](), list(names)
+    repeats = [place for place, name in enumerate(names) if counts[name] > 1 and name]
+    for place in sorted(repeats, key=given.__getitem__):
+        seen[name := names[place]] += 1
+        result[place] = f"{name}\t{seen[name]} of {counts[name]}"
+    return result
+
+
+def _completed(keys: list[str], genes: GeneList, given: list[str], ids: set[str]) -> list[str]:
+    """Keys that stay apart where another column or a date shows several genes, or none is named."""
+    apart, has_others = _told_apart(keys, given), len(genes.columns) > 1
+    return [
+        (one if one != key and key not in ids and (has_others or DATE.fullmatch(key)) else key)
+        or f"\t{label} of {len(keys)}"
+        for key, one, label in zip(keys, apart, genes.labels, strict=True)
+    ]
 
 
 def _require_one_species(lists: Sequence[GeneList], paths: Sequence[Path]) -> None:

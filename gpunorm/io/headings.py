@@ -47,6 +47,8 @@ is_count = _matcher(
     r"(umi |mid |read )?counts?|(n )?umis?|n|freq|values?|(rsec adjusted )?molecules"
 )
 is_total = _matcher(r"(grand |row |col )?(totals?|sums?|mean|average)")
+#: The type of a feature that is a gene, as one without a type is.
+is_type_of_genes = _matcher(r"gene\W?( expression)?|gex|rna|<?n/?a>?|nan|none|unknown|")
 
 #: Names that show by themselves that they are those of cells, or of genes.
 BARCODE = re.compile(r"[ACGT]{12}")
