@@ -11,6 +11,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from gpunorm.base.errors import InputError, listed
+from gpunorm.io.headings import is_type_of_genes
 from gpunorm.io.inputs import Reading, assemble, compact, hdf5_values
 from gpunorm.matrix.checks.structure import check_indices, check_lengths, check_offsets
 
@@ -104,6 +105,8 @@ def assemble_chosen(
 ) -> Reading:
     """Join the parts, and keep the features of the chosen genome and types."""
     X, obs, var = _joined(parts)
+    of_genes = var["feature_types"].isin(filter(is_type_of_genes, var["feature_types"].unique()))
+    var["feature_types"] = var["feature_types"].mask(of_genes, GENE_EXPRESSION)
     kept = _of_types(var["feature_types"], feature_types)
     left_out = var["feature_types"][~kept].value_counts()
     notes = [*notes, *(f"left out {n:,} {kind} features" for kind, n in left_out.items())]
