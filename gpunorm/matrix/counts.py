@@ -33,6 +33,8 @@ class Counts(RowMatrix):
     totals: np.ndarray
     #: Whether other features than those genes have negative values, as scaled antibodies do.
     has_negatives: bool = False
+    #: What the "genes" are: "genes", "peaks" or "antibodies".
+    feature_type: str = "genes"
     #: What has been found out about these counts, by name, so that several steps find it once.
     findings: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 

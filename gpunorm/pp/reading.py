@@ -1,8 +1,7 @@
 """Finds the matrix that a function works on: in `X`, a layer or `obsm`."""
 
-import re
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -18,31 +17,8 @@ from gpunorm.io.study import MEASURED
 from gpunorm.matrix import Counts, Matrix, as_counts
 from gpunorm.matrix.checks.counts import Check, check_counts
 from gpunorm.matrix.disk.files import is_on_disk
-from gpunorm.pp.options import (
-    gene_column,
-    gene_option,
-    known_spike_ins,
-    named_like,
-    require_anndata,
-)
-
-#: CELLxGENE keeps biotypes, such as "lncRNA" and "spike-in", under the last two names. Joining
-#: samples puts each one's key after the name.
-TYPE_COLUMNS = r"(feature_types|feature_type|feature_biotype)(-.+)?"
-GENE_TYPES = r"gene[ _]expression|gex"
-#: These also occur among biotypes, beside other kinds of genes.
-RNA_TYPES = r"m?rna"
-MISSING_TYPES = ("", "nan", "na", "<na>", "none")
-OTHER_TYPES = (
-    r".*(antibod|antigen|capture|codeword|control|crispr|guide|hashtag|multiplex|peak|spike).*"
-    r"|ab|abseq|adt|atac|blank|cmo|hto|s?grna|prot|protein([ _]expression)?"
-)
-#: How Xenium, MERSCOPE, CosMx, Cell Ranger ARC, BioLegend and BD name features that are no genes.
-OTHER_NAMES = (
-    r"(NegControlProbe|NegControlCodeword|UnassignedCodeword|DeprecatedCodeword)[-_]"
-    r"|(BLANK|Blank)[-_]\d+$|(NegPrb|Negative|SystemControl|FalseCode)\d+$"
-    r"|chr\w+[:_-]\d+[_-]\d+$|.+[-_]TotalSeq[ABC]$|.+\|pAbO$"
-)
+from gpunorm.pp.feature_types import feature_types_of
+from gpunorm.pp.options import gene_option, known_spike_ins, require_anndata
 
 
 @dataclass(frozen=True)
@@ -63,15 +39,21 @@ def counts_of(
     layer: Layer,
     device: DeviceLike,
     check: Check | None = None,
+    feature_type: str = "genes",
 ) -> Counts:
-    """The counts, in which only the cell's own genes count: not spike-ins or antibodies."""
+    """The counts, in which only the cell's own genes count, or the features of another type."""
     if not isinstance(adata, AnnData):
         raise InputError(
             f"The functions of gpunorm.pp take an AnnData, not {type(adata).__name__}. Those at "
             "the top of gpunorm take matrices."
         )
-    if isinstance(layer, OpenedLayer):
+    if isinstance(layer, OpenedLayer) and feature_type == "genes":
         return layer.counts
+    genes = own_genes(adata, feature_type)
+    if isinstance(layer, OpenedLayer):
+        if (layer.counts.genes & genes).any():
+            return replace(layer.counts.restricted_to(genes), feature_type=feature_type)
+        layer = layer.name  # the other features have not been checked
     refuse_backed_view(adata)
     if layer is not None and layer not in _layers(adata):
         raise InputError(f"There is no layer {layer!r}. The layers are: {listed(_layers(adata))}.")
@@ -81,7 +63,7 @@ def counts_of(
     logged = layer is None and "log1p" in adata.uns
     check = check or partial(check_counts, marked_as_logs=logged)
     try:
-        return as_counts(matrix, device, check, own_genes(adata))
+        return replace(as_counts(matrix, device, check, genes), feature_type=feature_type)
     except NotCountsError as error:
         if layer == RAW_LAYER:
             raise NotCountsError(f"{RAW_LAYER} does not hold counts. {error}") from None
@@ -130,9 +112,10 @@ def _is_counts(matrix: Matrix, device: DeviceLike, genes: Any = None) -> bool:
     return True
 
 
-def own_genes(adata: AnnData) -> np.ndarray:
-    """The mask of the features that count as the cells' own genes."""
-    return ~(known_spike_ins(adata) | other_features(adata) | unshared_genes(adata))
+def own_genes(adata: AnnData, kind: str = "genes") -> np.ndarray:
+    """The mask of the features that count as the cells' own genes, or as those of another type."""
+    others = other_features(adata) if kind == "genes" else feature_types_of(adata) != kind
+    return ~(known_spike_ins(adata) | others | unshared_genes(adata))
 
 
 def unshared_genes(adata: AnnData) -> np.ndarray:
@@ -147,29 +130,8 @@ def other_features(adata: AnnData) -> np.ndarray:
 
     A matrix without any gene, such as one of antibodies alone, is taken as it is.
     """
-    typed, others = np.zeros((2, adata.n_vars), bool)
-    for name in adata.var.columns:
-        if re.fullmatch(TYPE_COLUMNS, str(name)):
-            has_type, is_other = _types(gene_column(adata, name, name))
-            typed |= has_type
-            others |= is_other
-    if not typed.all():
-        others |= ~typed & named_like(adata, OTHER_NAMES)
+    others = feature_types_of(adata) != "genes"
     return others & ~others.all()
-
-
-def _types(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-    """Which features have a type, and which have one that is not a gene's."""
-    codes, kinds = pd.factorize(column)
-    kinds = pd.Index(kinds).astype(str).str.strip().str.lower()
-    given = ~kinds.isin(MISSING_TYPES)
-    # Where genes are marked as such, every other type is something else.
-    if kinds.str.fullmatch(GENE_TYPES).any():
-        is_other = ~kinds.str.fullmatch(f"{GENE_TYPES}|{RNA_TYPES}")
-    else:
-        is_other = kinds.str.fullmatch(OTHER_TYPES)
-    # A missing type has the code -1.
-    return np.append(given, False)[codes], np.append(given & is_other, False)[codes]
 
 
 @dataclass(frozen=True)

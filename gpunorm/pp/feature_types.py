@@ -1,0 +1,90 @@
+"""Tells genes from antibodies, peaks and other features, by a column of `var` or by their names."""
+
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from gpunorm.base.errors import InputError, listed
+from gpunorm.pp.options import gene_column, gene_names
+
+#: CELLxGENE keeps biotypes, such as "lncRNA" and "spike-in", under the last two names. Joining
+#: samples puts each one's key after the name.
+TYPE_COLUMNS = r"(feature_types|feature_type|feature_biotype)(-.+)?"
+MARKED_AS_GENES = r"gene[ _]expression|gex"
+MISSING = ("", "nan", "na", "<na>", "none")
+#: How such a column spells each type, in lower case. The first that fits counts.
+SPELLINGS = {
+    "genes": rf"genes|{MARKED_AS_GENES}|m?rna",
+    "peaks": r".*peak.*|atac",
+    "hashtags": r".*(hashtag|multiplex).*|cmo|hto",
+    "antibodies": r".*antibod.*|ab|abseq|adt|prot|protein([ _]expression)?",
+    "guides": r".*(crispr|guide).*|s?grna",
+    "others": r".*(antigen|capture|codeword|control|spike).*|blank",
+}
+#: How Cell Ranger ARC, BioLegend, BD, Xenium, MERSCOPE and CosMx name features that are no genes.
+NAMES = {
+    "peaks": r"chr[\w.]+[:_-]\d+[_-]\d+$|[\w.]+:\d+-\d+$",
+    "antibodies": r".+[-_]TotalSeq[ABC]$|.+\|pAbO$",
+    "others": r"(NegControlProbe|NegControlCodeword|UnassignedCodeword|DeprecatedCodeword)[-_]"
+    r"|(BLANK|Blank)[-_]\d+$|(NegPrb|Negative|SystemControl|FalseCode)\d+$",
+}
+#: A gene may be named like this too, so most features must be.
+ANY_INTERVAL = r"[\w.]+[_-]\d+[_-]\d{3,}$"
+#: Cell Ranger lists these among the antibodies.
+HASHTAG_NAMES = r"(?i)(.*[^a-z])?(hashtag|hash|hto)([^a-z]|$)"
+#: A matrix without genes is taken to be of the next of these that it has.
+EMBEDDED = ("genes", "peaks", "antibodies")
+
+
+def feature_types_of(adata: AnnData) -> np.ndarray:
+    """Each feature's type, as a key of `SPELLINGS`. Without any sign of another, it is "genes"."""
+    types = np.full(adata.n_vars, "", "U10")
+    for name in adata.var.columns:
+        if re.fullmatch(TYPE_COLUMNS, str(name)):
+            marked = _marked(gene_column(adata, name, name))
+            types = np.where(np.isin(types, ["", "genes"]) & (marked != ""), marked, types)
+    names = gene_names(adata).astype(str)
+
+    def named_like(pattern: str, present: str) -> np.ndarray:
+        places = np.flatnonzero(types == present)
+        return places[np.asarray(names[places].str.match(pattern, na=False), bool)]
+
+    for kind, pattern in NAMES.items():
+        types[named_like(pattern, "")] = kind
+    intervals = named_like(ANY_INTERVAL, "")
+    if len(intervals) + np.count_nonzero(types == "peaks") > len(types) / 2:
+        types[intervals] = "peaks"
+    types[named_like(HASHTAG_NAMES, "antibodies")] = "hashtags"
+    return np.where(types == "", "genes", types)
+
+
+def _marked(column: pd.Series) -> np.ndarray:
+    """The types that a column gives, and "" where it gives none."""
+    codes, labels = pd.factorize(column)
+    labels = pd.Index(labels).astype(str).str.strip().str.lower()
+    # Where genes are marked as such, an unknown type is something else. Otherwise it is a biotype.
+    unknown = "others" if labels.str.fullmatch(MARKED_AS_GENES).any() else "genes"
+    types = ["" if label in MISSING else _spelt(label) or unknown for label in labels]
+    return np.array([*types, ""])[codes]  # a missing type has the code -1
+
+
+def _spelt(label: str) -> str | None:
+    return next((kind for kind, each in SPELLINGS.items() if re.fullmatch(each, label)), None)
+
+
+def type_to_embed(adata: AnnData, given: Any = None) -> str:
+    """The type that the option `feature_types` names, in any spelling; or else the matrix's own."""
+    types = feature_types_of(adata)
+    present = [kind for kind in EMBEDDED if kind in types] or ["genes"]
+    if given is None:
+        return present[0]
+    if (kind := isinstance(given, str) and _spelt(given.strip().lower())) not in present:
+        raise InputError(
+            f"`feature_types` is {given!r}, but must be one type that the matrix has: "
+            f'{listed(present)}. Types are known from var["feature_types"], and peaks also from '
+            'names such as "chr1:100-600".'
+        )
+    return str(kind)
