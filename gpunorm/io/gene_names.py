@@ -18,10 +18,10 @@ from gpunorm.device import Array
 from gpunorm.device.jit import kernel
 from gpunorm.io import headings
 
-ID_COLUMNS = r"(gene|feature)[-_. ]?ids?|(ensembl|entrez).*|accession"
-SYMBOL_COLUMNS = r"feature_name|.*symbols?"
+ID_COLUMNS = re.compile(r"(?i)(gene|feature)[-_. ]?ids?|(ensembl|entrez).*|accession")
+SYMBOL_COLUMNS = re.compile(r"(?i)feature_name|.*symbols?")
 #: With those that `headings.names_genes` knows, these may hold names of any kind.
-OTHER_COLUMNS = r"accession|ensg|ids?|names?|_?index|gene_short_name"
+OTHER_COLUMNS = re.compile(r"(?i)accession|ensg|ids?|names?|_?index|gene_short_name")
 #: The group tells the species. Cell Ranger can put a genome's name in front.
 STABLE_ID = re.compile(r"(?:.*_)?(ENS[A-Z]*G|FBgn|WBGene|AT(?=\dG))\d")
 VERSION = re.compile(r"(?:(?<=[GT]\d{11})|(?<=[NX][MR]_\d{6})|(?<=[NX][MR]_\d{9}))\.\d+")
@@ -52,8 +52,8 @@ class GeneList:
     #: What the joined table calls each gene, and all that other samples may call it, surest first.
     labels: list[str]
     columns: list[Column]
-    #: Each feature's type, which is empty for a gene.
-    types: list[str] | None
+    #: Each feature's type, which is empty for a gene; if the table has types.
+    types: list[str]
     species: str | None
 
 
@@ -78,38 +78,28 @@ def gene_list(var: pd.DataFrame) -> GeneList:
     if index.kind == Kind.NUMBERS:
         best = next((each for each in columns if each.kind == Kind.NAMES), columns[0])
         labels = [name or label for name, label in zip(best.names, labels, strict=True)]
-    types = None
-    if "feature_types" in var:
-        given_types = list(map(str, var["feature_types"]))
-        of_genes = set(filter(headings.is_type_of_genes, set(given_types)))
-        types = ["" if each in of_genes else each for each in given_types]
+    given_types = map(str, var.get("feature_types", ()))
+    types = ["" if headings.is_type_of_genes(each) else each for each in given_types]
     return GeneList(labels, columns, types, _species(columns[0].names))
 
 
 def other_names(var: pd.DataFrame) -> dict[str, np.ndarray]:
     """The table's surest columns of ids and of symbols, if it has them, under their usual names."""
-    columns = sorted(_columns(var), key=lambda column: column.kind)[::-1]
-    return {
-        "gene_symbols" if kind == Kind.NAMES else "gene_ids": np.array(names, object)
-        for kind, names in columns
-    }
+    usual, columns = {Kind.NAMES: "gene_symbols"}, _columns(var)[::-1]
+    return {usual.get(kind, "gene_ids"): np.array(names, object) for kind, names in columns}
 
 
 def _columns(var: pd.DataFrame) -> list[Column]:
-    """The columns that name genes. Symbols come first, since other names may spell them out."""
-    columns = []
-    for heading, values in sorted(var.items(), key=lambda item: not _is(SYMBOL_COLUMNS, item[0])):
-        if headings.names_genes(str(heading)) or _is(OTHER_COLUMNS, heading):
+    """The columns that name genes, surest first. Symbols precede names that may spell them out."""
+    columns, given = [], var.rename(columns=str).items()
+    for heading, values in sorted(given, key=lambda item: not SYMBOL_COLUMNS.fullmatch(item[0])):
+        if headings.names_genes(heading) or OTHER_COLUMNS.fullmatch(heading):
             names = ["" if text in MISSING else text for text in map(str, values.tolist())]
             if values.dtype.kind == "f":  # as Entrez ids are, where some are missing
                 names = [name.removesuffix(".0") for name in names]
             if 2 * len(set(names) - {""}) > len(names) - names.count(""):
-                columns.append(Column(_kind_of(names, str(heading)), names))
-    return columns
-
-
-def _is(pattern: str, heading: object) -> bool:
-    return re.fullmatch(pattern, str(heading), re.IGNORECASE) is not None
+                columns.append(Column(_kind_of(names, heading), names))
+    return sorted(columns, key=lambda column: column.kind)
 
 
 def _kind_of(names: list[str], heading: str) -> Kind:
@@ -123,7 +113,7 @@ def _kind_of(names: list[str], heading: str) -> Kind:
             return Kind.NUMBERS if word.strip("X-_.") in MISSING else Kind.NUMBERED_NAMES
         if n > 0.9 * len(some):
             return Kind.IDS
-    return Kind.IDS if _is(ID_COLUMNS, heading) else Kind.NAMES
+    return Kind.IDS if ID_COLUMNS.fullmatch(heading) else Kind.NAMES
 
 
 def _species(ids: list[str]) -> str | None:
@@ -143,13 +133,9 @@ def match(lists: Sequence[GeneList], paths: Sequence[Path]) -> Matching:
     found, ids = _keys(list(distinct.values()), list(sources.values()))
     keys = dict(zip(distinct, found, strict=True))
     labels: dict[str, str] = {}
-    for number, genes in reversed(distinct.items()):  # so that the first sample's labels hold
-        labels.update(reversed(list(zip(keys[number], genes.labels, strict=True))))
-    # Where only some samples name their genes by id, the others' symbols are easier to read.
-    if not all(_species(genes.labels) for genes in distinct.values()):
-        for number, genes in reversed(distinct.items()):
-            if not _species(genes.labels):
-                labels.update(zip(keys[number], genes.labels, strict=True))
+    # The first sample's labels hold; but symbols before ids, since they are easier to read.
+    for number in sorted(distinct, key=lambda n: bool(_species(distinct[n].labels)))[::-1]:
+        labels.update(zip(keys[number][::-1], distinct[number].labels[::-1], strict=True))
     order = sorted(labels, key=lambda key: (labels[key], key))
     places = {key: place for place, key in enumerate(order)}
     columns = {n: np.array([places[key] for key in own], np.int32) for n, own in keys.items()}
@@ -235,9 +221,9 @@ def _last_row(column: Column) -> int | None:
     return max(numbers) if max(numbers) <= len(numbers) else None
 
 
-def _with_types(column: Column, types: list[str] | None, always: bool) -> Column:
+def _with_types(column: Column, types: list[str], always: bool) -> Column:
     """An antibody may have its gene's name. Beside a list without types, only then is it marked."""
-    if not (types and any(types)) or column.kind <= Kind.IDS:
+    if not any(types) or column.kind <= Kind.IDS:
         return column
     pairs = list(zip(column.names, types, strict=True))
     genes = {name for name, kind in pairs if not kind}
@@ -275,12 +261,8 @@ def _as_r_spells(name: str) -> str:
 
 def _most_shared(columns: list[Column], spelt: list[list[str]], others: set[str]) -> int:
     """The place of the column that finds the most genes. Numbered ones are the last resort."""
-    names = list(map(set, spelt))
-    are_sure = [column.kind <= Kind.NAMES for column in columns]
-    ranks = [
-        (is_sure and _overlap(own, others), len(own & others))
-        for is_sure, own in zip(are_sure, names, strict=True)
-    ]
+    pairs = zip((column.kind for column in columns), map(set, spelt), strict=True)
+    ranks = [(k <= Kind.NAMES and _overlap(own, others), len(own & others)) for k, own in pairs]
     return ranks.index(max(ranks))
 
 

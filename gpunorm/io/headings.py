@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from gpunorm.base.errors import InputError
+from gpunorm.base.errors import InputError, listed
 
 #: Beyond this, a table with the headings of genes and of cells has a column a gene after all.
 MOST_COLUMNS_WHEN_LONG = 10
@@ -54,6 +54,13 @@ is_type_of_genes = _matcher(r"gene\W?( expression)?|gex|rna|<?n/?a>?|nan|none|un
 BARCODE = re.compile(r"[ACGT]{12}")
 GENE_ID = re.compile(r"ENS[A-Z]*[GT]\d{6}|FBgn\d|WBGene\d|^ERCC[-._]\d{5}")
 COMMON_GENE = re.compile(r"actb|gapdh|malat1|b2m|mt-\w+|rp[ls]\d+|blank-\d+", re.IGNORECASE)
+#: Names that only hint at it. A symbol's group is its stem.
+SYMBOL = re.compile(r"([A-Za-z]{2,})[-.A-Za-z\d]{0,8}")
+_hints_at_gene = _matcher(r"(g|genes?|features?|peaks?|markers?|probes?|chr[a-z]?) \d.*")
+_hints_at_cell = _matcher(r"(c|s|v|srr|err|gsm) \d.*|.*(cell|spot|well|sample|plate|\.bam).*")
+#: A table whose orientation is in doubt may be a panel's, if it has so many rows and fewer columns.
+ROWS_OF_A_PANEL = range(10, 5000)
+CHOICE_OF_ROWS = "Choose with cells_in_rows=True or False (--cells-in-rows or --genes-in-rows)."
 
 
 def names_an_axis(heading: str) -> bool:
@@ -85,7 +92,7 @@ def has_cells_in_rows(heading: str, rows: Sequence[str], columns: Sequence[str])
     if len(evidence) > 1:
         raise InputError(
             f"By {evidence['cells']} its rows are cells, but by {evidence['genes']} they are "
-            "genes. Choose with cells_in_rows=True or False (--cells-in-rows or --genes-in-rows)."
+            f"genes. {CHOICE_OF_ROWS}"
         )
     return "cells" in evidence if evidence else None
 
@@ -95,3 +102,22 @@ def _axis_of_names(names: Sequence[str]) -> str | None:
         if 2 * sum(bool(pattern.search(name)) for name in names) > len(names):
             return axis
     return "genes" if any(map(COMMON_GENE.fullmatch, names)) else None
+
+
+def require_genes_in_rows(rows: Sequence[str], columns: Sequence[str]) -> None:
+    """Without sure signs, the rows are genes as usual only if their names or their number fit."""
+    lead = _likeness_to_genes(rows) - _likeness_to_genes(columns)
+    if lead < 0 or (lead == 0 and len(rows) in ROWS_OF_A_PANEL and len(rows) > len(columns) > 1):
+        raise InputError(
+            f"Nothing shows for sure whether its rows ({listed(rows, 3)}) or its columns "
+            f"({listed(columns, 3)}) are the cells. {CHOICE_OF_ROWS}"
+        )
+
+
+def _likeness_to_genes(names: Sequence[str]) -> int:
+    """From -1 to 1. Symbols differ in stem and length, whereas cells are named by a pattern."""
+    for likeness, hints in (1, _hints_at_gene), (-1, _hints_at_cell):
+        if 2 * sum(bool(hints(name)) for name in names) > len(names):
+            return likeness
+    stems = [found[1] for name in names if (found := SYMBOL.fullmatch(name))]
+    return int(2 * len(stems) > len(names) and len(set(stems)) > 2 and len({*map(len, names)}) > 1)

@@ -4,6 +4,7 @@ import codecs
 import io
 import re
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import IO, Any
 
@@ -98,6 +99,9 @@ def _read_files(matrix: Path, cells_in_rows: bool | None, names_only: bool) -> P
     convention, cell_file, gene_file = companions(matrix)
     obs, var = _read_cells(cell_file), _gene_table(gene_file)
     X = _read_matrix(matrix, names_only)
+    if sorted(X.shape) != sorted([len(obs), len(var)]):  # a first name may look like a header
+        tables = product([obs, _read_cells(cell_file, False)], [var, _gene_table(gene_file, False)])
+        obs, var = next((t for t in tables if sorted(map(len, t)) == sorted(X.shape)), (obs, var))
     notes = [f"{convention.name}, {matrix}"]
     if convention.name == "alevin-fry" and _splits_by_splicing(var.index):
         n_genes = len(var) // 3
@@ -233,18 +237,18 @@ def _rests(name: str, role: str) -> list[str]:
     return [re.sub(r"[-_.]*/[-_.]*", "", cut) for cut in cuts]
 
 
-def _read_cells(path: Path) -> pd.DataFrame:
-    table = _read_names(path, r'\s*("|\d+\s+\S+$)')
+def _read_cells(path: Path, may_have_header: bool = True) -> pd.DataFrame:
+    table = _read_names(path, may_have_header, r'\s*("|\d+\s+\S+$)')
     names = _best_names(table)
     return annotations(table.drop(columns=names.name), names)
 
 
-def _gene_table(path: Path) -> pd.DataFrame:
+def _gene_table(path: Path, may_have_header: bool = True) -> pd.DataFrame:
     """The table of genes, with the symbols of a separate file, and the genomes that ids show."""
-    var = _read_genes(path)
+    var = _read_genes(path, may_have_header)
     symbols = files_in(path.parent).get(re.sub(r"\.txt(\.\w+)?$", ".names.txt", path.name.lower()))
     if symbols not in (None, path):  # as kb-python writes them
-        var.index = pd.Index(_read_names(symbols).iloc[:, 0].to_numpy())
+        var.index = pd.Index(_read_names(symbols, False).iloc[:, 0].to_numpy())
     is_gene = (var["feature_types"] == GENE_EXPRESSION).to_numpy()
     if "genome" not in var and (genomes := _genome_prefixes(var["gene_ids"][is_gene])) is not None:
         var["genome"] = ""
@@ -252,15 +256,15 @@ def _gene_table(path: Path) -> pd.DataFrame:
     return var
 
 
-def _read_genes(path: Path) -> pd.DataFrame:
-    table = _read_names(path, r'\s*("|\d+\s|\w*\d[\w.]*\s)')
+def _read_genes(path: Path, may_have_header: bool = True) -> pd.DataFrame:
+    table = _read_names(path, may_have_header, r'\s*("|\d+\s|\w*\d[\w.]*\s)')
     table = _by_place(table) if table.columns[0] == "column_1" else _by_heading(table)
     best = _best_names(table)
     ids = table.get("gene_ids", best)
     names = table.pop("name") if "name" in table else best
     is_missing = (names == "") | ((names == "NA") & names.duplicated(keep=False))
     types = table.get("feature_types", pd.Series("", table.index))
-    types = types.mask((types == "") | types.str.fullmatch(TYPE_OF_GENES), GENE_EXPRESSION)
+    types = types.mask(types.map(headings.is_type_of_genes).notna(), GENE_EXPRESSION)
     table = table.drop(columns="", errors="ignore") if best.name == "" else table
     return annotations(table.assign(gene_ids=ids, feature_types=types), names.mask(is_missing, ids))
 
@@ -305,7 +309,7 @@ def _by_heading(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def _read_names(path: Path, split_at_spaces: str = '"') -> pd.DataFrame:
+def _read_names(path: Path, may_have_header: bool, split_at_spaces: str = '"') -> pd.DataFrame:
     """A file of names as a table of text, without its header line or row numbers.
 
     Names may hold spaces, so those separate columns only if all lines match `split_at_spaces`.
@@ -329,7 +333,7 @@ def _read_names(path: Path, split_at_spaces: str = '"') -> pd.DataFrame:
         fields[0] = ["", *fields[0, :-1]]
     table = pd.DataFrame(fields[:, (fields != "").any(axis=0)])
     header = list(table.iloc[0])
-    if has_header := is_short or _is_header(header, table.iloc[1:, 0]):
+    if has_header := is_short or (may_have_header and _is_header(header, table.iloc[1:, 0])):
         table = table.iloc[1:]
     is_filler = table.shape[1] > 1 and (not has_header or headings.names_either(header[0]))
     later = (column for _, column in table.iloc[:, 1:].items())

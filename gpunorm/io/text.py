@@ -1,7 +1,7 @@
 """Delimited text, as R, pandas, Excel and the pipelines write it.
 
 A wide table has a row for each gene and a column for each cell, or the other way round. A long one
-has a line for each gene of each cell, as UMI-tools and BD Rhapsody write.
+has a line for each gene of each cell, as UMI-tools, BD Rhapsody and Stereo-seq write.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import scipy.sparse as sp
 
 from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.io import headings
-from gpunorm.io.inputs import Parts, Reading, annotations, assemble
+from gpunorm.io.inputs import Parts, Reading, annotations, assemble, plain_name
 from gpunorm.io.text_layout import SEPARATORS, are_names, are_numbers, is_numbering, parse_table
 
 #: The rows in which HTSeq and STAR count the reads that belong to no gene.
@@ -21,6 +21,7 @@ UNASSIGNED = (
     r"(__|N_)?(no_feature|too_low_aQual|not_aligned|alignment_not_unique|ambiguous)"
     r"|N_(unmapped|multimapping|noFeature)"
 )
+STRANDS = "both strands", "the forward strand", "the reverse strand"
 CHOICE = "Name the columns without counts in annotation= (--annotation), or give it empty."
 
 
@@ -29,19 +30,45 @@ def read_text(
 ) -> Reading:
     try:
         counts, layout, labels = parse_table(path, annotation)
-        columns = [layout.columns[place] for place in layout.counts]
+        columns, stem = [layout.columns[p] for p in layout.counts], Path(plain_name(path)).stem
+        if not layout.has_header:
+            columns, cells_in_rows = _named_after_file(stem, labels, len(columns)), False
+        if (strand := _strand_of_star(counts, labels.iloc[:, 0])) and annotation is None:
+            counts, columns = counts[:, STRANDS.index(strand)], [stem]
         if _is_long(labels, columns):
             X, obs, var, notes = _from_long(counts, labels, columns[0], cells_in_rows)
         else:
             X, obs, var, notes = _from_wide(counts, labels, columns, cells_in_rows, annotation)
     except InputError as error:
         raise InputError(f"Could not read {path} as a table. {error}") from None
-    form = f"text separated by {SEPARATORS[layout.separator]}"
-    notes[0] = f"{form}, {notes[0]}, with the header in line {layout.header_line}"
+    header = f"the header in line {layout.header_line}" if layout.has_header else "no header"
+    notes[0] = f"text separated by {SEPARATORS[layout.separator]}, {notes[0]}, with {header}"
+    notes += [f"took STAR's counts of {strand}"] * bool(strand and annotation is None)
     if (unassigned := var.index.str.fullmatch(UNASSIGNED)).any():
         notes.append(f"left out the reads of no gene: {', '.join(var.index[unassigned])}")
         X, var = X[:, ~unassigned], var[~unassigned].copy()
     return assemble(X, obs, var, notes)
+
+
+def _named_after_file(stem: str, labels: pd.DataFrame, n_cells: int) -> list[str]:
+    """The cells of a table without a header, if its rows show that the first line is a gene's."""
+    names = labels.iloc[:, 0]
+    are_ids = headings.GENE_ID.match(names.iloc[0]) and names.is_unique
+    if not (are_ids or names.str.fullmatch(UNASSIGNED).any()):
+        raise InputError(
+            f"There is no header: line {labels.index[0]} holds numbers. Add a line that names the "
+            "columns; if this is it, leave its first field empty."
+        )
+    return [stem] if n_cells == 1 else [f"{stem}_{number + 1}" for number in range(n_cells)]
+
+
+def _strand_of_star(counts: sp.csr_matrix, rows: pd.Series) -> str | None:
+    """If three columns are STAR's three counts of one cell: that which fits the library."""
+    if counts.shape[1] != 3 or rows.iloc[0] != "N_unmapped" or np.ptp(counts[0].toarray()):
+        return None
+    both, forward, reverse = counts[~rows.str.fullmatch(UNASSIGNED).to_numpy(bool)].sum(axis=0).A1
+    fitting = STRANDS[1 if forward > 4 * reverse else 2 if reverse > 4 * forward else 0]
+    return fitting if both >= 0.7 * (forward + reverse) else None  # else they are three cells
 
 
 def _from_wide(
@@ -60,10 +87,12 @@ def _from_wide(
         notes += ["left out the molecules of no cell"] * (not in_cells.all())
     heading, rows = _row_table(labels)
     if cells_in_rows is None:
-        cells_in_rows = bool(headings.has_cells_in_rows(heading, rows.index, columns))
+        cells_in_rows = headings.has_cells_in_rows(heading, rows.index, columns)
     if annotation is None:
         _refuse_long(rows.index, heading, columns)
-        _refuse_other_numbers(X, rows.index, columns, cells_in_rows)
+        _refuse_other_numbers(X, rows.index, columns, bool(cells_in_rows))
+    if cells_in_rows is None:
+        headings.require_genes_in_rows(rows.index, columns)
     notes.insert(0, "cells x genes" if cells_in_rows else "genes x cells")
     if len(rows.columns):
         notes.append(f"columns kept as annotation: {', '.join(rows.columns)}")
@@ -152,13 +181,20 @@ def _is_long(labels: pd.DataFrame, columns: list[str]) -> bool:
     """Whether a single column of counts belongs to a long table, and is not a single cell."""
     if len(columns) > 1 or labels.shape[1] < 2:
         return False
-    return all(_named(labels)) or all(column.duplicated().any() for column in _first_two(labels))
+    is_named = all(_named(labels)) or _has_spots(labels)
+    return is_named or all(column.duplicated().any() for column in _first_two(labels))
+
+
+def _has_spots(labels: pd.DataFrame) -> bool:
+    return {"x", "y"} <= set(labels) and bool(_named(labels)[1]) and are_numbers(labels["x"].head())
 
 
 def _from_long(
     counts: sp.csr_matrix, labels: pd.DataFrame, heading: str, cells_in_rows: bool | None
 ) -> Parts:
     """Pivot a long table. Where no heading tells, `cells_in_rows` puts the cells in column one."""
+    if has_spots := _has_spots(labels):
+        counts, labels = _in_cells(counts, labels)
     if all(places := _named(labels)):
         cells, genes = (labels.iloc[:, each[0]] for each in places)
     else:
@@ -173,7 +209,8 @@ def _from_long(
             )
         cells, genes = (first, second) if cells_in_rows else (second, first)
     (rows, cell_names), (columns, gene_names) = pd.factorize(cells), pd.factorize(genes)
-    repeated = pd.Series(rows * len(gene_names) + columns).duplicated().to_numpy()
+    spots = labels[["x", "y"] if has_spots else []]  # a cell's several spots are added up
+    repeated = spots.assign(pair=rows * len(gene_names) + columns).duplicated().to_numpy()
     unnamed = np.asarray((cells == "") | (genes == ""))
     for wrong, fault in (unnamed, "lacks a gene or cell"), (repeated, "repeats a gene of its cell"):
         if wrong.any():
@@ -188,7 +225,22 @@ def _from_long(
     X = sp.csr_matrix((counts.toarray().ravel(), (rows, columns)))
     X.eliminate_zeros()
     note = f"a line for each {genes.name!r} of each {cells.name!r}, counted in {heading!r}"
-    return X, pd.DataFrame(index=cell_names), pd.DataFrame(index=gene_names), [note]
+    obs = spots.astype(float).groupby(rows).mean().set_axis(cell_names)
+    var = labels.iloc[np.unique(columns, return_index=True)[1], places[1][1:]]
+    return X, obs, annotations(var, gene_names.to_series()), [note]
+
+
+def _in_cells(counts: sp.csr_matrix, labels: pd.DataFrame) -> tuple[sp.csr_matrix, pd.DataFrame]:
+    """The lines of a table of spots that belong to cells. Without cells, each spot is one."""
+    labels = labels.rename(columns={"label": "cell label"})
+    if not (places := _named(labels)[0]):
+        return counts, labels.assign(spot=labels["x"] + "_" + labels["y"])
+    # Some tools number the cells from 0, and others give that to all the spots between cells.
+    cells = labels.iloc[:, places[0]]
+    widths = labels["x"].astype(float).groupby(cells).agg(["min", "max"]).eval("max - min + 1")
+    is_background = widths.get("0", 0) > 3 * widths.drop("0", errors="ignore").max()
+    kept = ~(is_background & (cells == "0").to_numpy(bool))
+    return counts[kept], labels[kept]
 
 
 def _named(labels: pd.DataFrame) -> list[list[int]]:

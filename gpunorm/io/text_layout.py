@@ -38,7 +38,9 @@ class Line(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     separator: str
+    #: Without a header, this is the line above the counts.
     header_line: int
+    has_header: bool
     #: The headings of all columns.
     columns: list[str]
     #: The places of the columns that name or describe a row.
@@ -70,6 +72,8 @@ def parse_table(
 
 def _find_layout(head: list[Line], annotation: Collection[str] | None) -> Layout:
     """Work out a table's layout from its first lines that are not blank."""
+    if len(head) == 1 + sum(line.text.startswith("#") for line in head[:-1]):
+        raise InputError(f"It is no table of counts, only a header: {head[-1].text[:60]!r}.")
     separator = _separator(head[len(head) // 2 :][-5:])
     rows = _fields_of(head, separator)
     # Of equally common widths, the last wins: R's header is one field short.
@@ -80,10 +84,12 @@ def _find_layout(head: list[Line], annotation: Collection[str] | None) -> Layout
     if not body:
         raise InputError("There are no rows of counts below a header.")
     columns = _headings(rows[first], head[first].number, body)
-    layout = Layout(separator, head[first].number, columns, _labels(columns, body, annotation))
+    start = head[first].number - (columns is None)
+    named = columns or ["", *(f"column_{place + 1}" for place in range(1, width))]
+    layout = Layout(separator, start, bool(columns), named, _labels(named, body, annotation))
     if not layout.counts:
         raise InputError("No column holds counts: all hold text, or describe the rows.")
-    if unnamed := [place + 1 for place in layout.counts if not columns[place]]:
+    if unnamed := [place + 1 for place in layout.counts if not named[place]]:
         raise InputError(
             f"Column {unnamed[0]} has no name in the header, line {layout.header_line}. Name it or "
             "remove it."
@@ -118,8 +124,8 @@ def _is_title(rows: list[list[str]], width: int) -> bool:
     return n_filled < width - 1 and (n_filled <= width / 2 or not _is_number(below[-1]))
 
 
-def _headings(header: list[str], line: int, body: list[tuple[str, ...]]) -> list[str]:
-    """A heading for each column of the body, or an error if the header or the names are missing."""
+def _headings(header: list[str], line: int, body: list[tuple[str, ...]]) -> list[str] | None:
+    """A heading for each column of the body; or None if the first line holds counts itself."""
     has_corner = _is_corner(header[0])
     # R leaves out the corner, and calls columns without names V1, V2 and so on.
     is_whole = header[0] != "V1" and headings.heads_names(header[0])
@@ -134,10 +140,7 @@ def _headings(header: list[str], line: int, body: list[tuple[str, ...]]) -> list
     names = [name for name, below in pairs if _is_number(below[0]) and not MISSING.fullmatch(name)]
     n_numbers = sum(map(_is_number, names))
     if n_numbers > len(names) / 2 and not (has_corner and len(set(names)) == len(names)):
-        raise InputError(
-            f"There is no header: line {line} holds numbers. Add a line that names the columns; "
-            "if this is it, leave its first field empty."
-        )
+        return None
     if all(map(_is_number, body[0])) and not (has_corner or headings.is_count(header[0])):
         raise InputError(
             f"The rows have no names: the first column, {header[0]!r}, holds numbers. Add a "
@@ -156,7 +159,8 @@ def _labels(
         )
     places = range(len(columns))
     given = {place for place in places if columns[place] in (annotation or ())}
-    names_both = any(map(headings.names_genes, columns)) and any(map(headings.names_cells, columns))
+    has_cells = any(map(headings.names_cells, columns)) or {"x", "y"} <= set(columns)
+    names_both = has_cells and any(map(headings.names_genes, columns))
     if names_both and len(columns) <= headings.MOST_COLUMNS_WHEN_LONG:
         counts = [p for p in places if headings.is_count(columns[p]) and p not in given]
         if len(counts) == 1:

@@ -79,3 +79,10 @@ def test_no_annotation_names_the_cells(tmp_path, text, names):
 )
 def test_no_filler_names_the_genes(tmp_path, text, names):
     assert list(read(tmp_path, "features.tsv", text).var_names) == names
+
+
+@pytest.mark.parametrize("first", ["X", "id", "gene", "cell"])
+def test_a_first_name_like_a_header(tmp_path, first):
+    names = [first, "Y", "Z"]
+    assert list(read(tmp_path / "a", "features.tsv", lines(names)).var_names) == names
+    assert list(read(tmp_path / "b", "barcodes.tsv", lines(names)).obs_names) == names
