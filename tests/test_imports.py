@@ -38,6 +38,7 @@ SHARED = (
     "embeddings.integration.Integration",
     "embeddings.profiles",
     "embeddings.protocol",
+    "embeddings.soundness",
     "embeddings.store",
     "factors.clustering.kmeans.fit_centres",
     "factors.clustering.kmeans.nearest_centre",

@@ -106,13 +106,13 @@ def add_normalized_layer(
         **method_options(arguments),
     )
     notes = adata.uns["gpunorm"]
-    method = notes["normalize"]["params"]["method"]
+    method = (made := notes["normalize"])["params"]["method"]
     announce(f"Normalized by {method}{' size factors' * divides} on {device.describe()}", started)
     if arguments.method == "auto":
-        print(f"  auto chose {method}{SOURCES.get(method, '')}: {notes['size_factors']['reason']}")
-    if "size_factors" in notes and notes["size_factors"]["params"]["method"] == method:
-        _describe_factors(adata)
-    for path in notes["fits"][method].get("keys", ()):
+        print(f"  auto chose {method}{SOURCES.get(method, '')}: {made['reason']}")
+    if "factors" in made:
+        _describe_factors(adata, made["factors"])
+    for path in notes["fits"][made["fit"]].get("keys", ()):
         print('  {}["{}"]'.format(*path.split("/")))
     values = "count / factor" if divides else "normalized value"
     values = values if arguments.no_log else f"log(1 + {values})"
@@ -122,14 +122,14 @@ def add_normalized_layer(
         print(f"  {place}: {values}{target}")
 
 
-def _describe_factors(adata: AnnData) -> None:
-    factors = adata.obs["size_factors"]
-    print(f'  obs["size_factors"]: {factors.min():.3g} to {factors.max():.3g}')
-    if "size_factor_status" in adata.obs:
-        statuses = adata.obs["size_factor_status"].value_counts().items()
-        print('  obs["size_factor_status"]: ' + ", ".join(f"{n:,} {name}" for name, n in statuses))
-    if "size_factor_se" in adata.obs:
-        print(f'  obs["size_factor_se"]: median {adata.obs["size_factor_se"].median():.3g}')
+def _describe_factors(adata: AnnData, column: str) -> None:
+    factors, stem = adata.obs[column], column.removesuffix("s")
+    print(f'  obs["{column}"]: {factors.min():.3g} to {factors.max():.3g}')
+    if f"{stem}_status" in adata.obs:
+        statuses = adata.obs[f"{stem}_status"].value_counts().items()
+        print(f'  obs["{stem}_status"]: ' + ", ".join(f"{n:,} {name}" for name, n in statuses))
+    if f"{stem}_se" in adata.obs:
+        print(f'  obs["{stem}_se"]: median {adata.obs[f"{stem}_se"].median():.3g}')
 
 
 def method_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -152,7 +152,8 @@ def method_options(arguments: argparse.Namespace) -> dict[str, Any]:
         if name in options:
             raise InputError(f"The option `{name}` is given twice.")
         options[name] = value
-    return options
+    # The command has settled on its batches, so a study's samples are not taken in their place.
+    return {"batch": False} | options if takes(arguments, "batch") else options
 
 
 def concentrations(arguments: argparse.Namespace) -> dict[str, float] | None:

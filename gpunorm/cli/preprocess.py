@@ -22,7 +22,7 @@ from gpunorm.cli.stages import stage
 from gpunorm.device import Device, resolve_device
 from gpunorm.methods.registry import EMBEDDINGS, method_named
 from gpunorm.pp._integrate import batch_columns
-from gpunorm.pp.reading import Layer
+from gpunorm.pp.reading import Layer, OpenedLayer
 from gpunorm.pp.writing import write_top_genes
 from gpunorm.stats.deviance import N_TOP_GENES
 
@@ -71,18 +71,20 @@ def _rank_by_deviance(
         pp.highly_deviant_genes(
             adata,
             n_top_genes=arguments.n_top_genes or N_TOP_GENES,
-            batch=arguments.batch,
+            batch=arguments.batch or False,
             layer=layer,
             device=device,
         )
 
 
-def _embed(adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace) -> None:
+def _embed(
+    adata: AnnData, layer: OpenedLayer, device: Device, arguments: argparse.Namespace
+) -> None:
     """Runs the default embedding, and marks the genes that it has chosen."""
     with stage("Chose the genes and embedded the cells by depth-free PCA"):
         pp.embed(adata, layer=layer, device=device, **_options_of_default(arguments))
     fit = adata.uns["gpunorm"]["models"]["X_pca"]
-    write_top_genes(adata, fit["genes"][np.argsort(fit["gene_ranks"])])
+    write_top_genes(adata, layer.counts, fit["genes"][np.argsort(fit["gene_ranks"])])
     adata.uns["pca"]["params"] |= {"use_highly_variable": True, "mask_var": "highly_variable"}
     _announce_genes(adata, adata.uns["gpunorm"]["embed"]["genes_from"])
     _announce_components(adata, "X_pca")
@@ -121,10 +123,11 @@ def _sctransform(
     _announce_components(adata, "X_pca")
 
 
-def _of_the_layer(arguments: argparse.Namespace) -> dict[str, Any]:
+def _of_the_layer(adata: AnnData, arguments: argparse.Namespace) -> dict[str, Any]:
     """The options by which `log_pca` takes the log values of the method that ran."""
     if method_named(arguments.method).divides:
-        return {"size_factors": "size_factors", "target_sum": arguments.target_sum}
+        column = adata.uns["gpunorm"]["normalize"]["factors"]
+        return {"size_factors": column, "target_sum": arguments.target_sum}
     return {"method": arguments.method, **method_options(arguments)}
 
 
@@ -141,7 +144,9 @@ def _embed_deviant_genes(
             "An embedding needs at least two cells, and two marked genes that vary between them. "
             "`gpunorm normalize` has no such need."
         )
-    options = _of_the_layer(for_factors) if function == "log_pca" else {"batch": arguments.batch}
+    options = (
+        _of_the_layer(adata, for_factors) if function == "log_pca" else {"batch": arguments.batch}
+    )
     options = {"rng": arguments.seed or 0} | options
     with stage(f"Embedded the cells by {name}"):
         getattr(pp, function)(adata, arguments.n_comps, layer=layer, device=device, **options)

@@ -17,7 +17,7 @@ from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import as_labels, on_host
 from gpunorm.device import Array, DeviceLike, on_gpu_of_data
 from gpunorm.embeddings.profiles import Profiles
-from gpunorm.embeddings.store import as_arrays, write_arrays
+from gpunorm.embeddings.store import as_arrays, sealed, write_arrays
 from gpunorm.matrix import Counts, Matrix, View, as_counts
 from gpunorm.matrix.counts import evenly
 from gpunorm.matrix.scaling import stored
@@ -117,7 +117,7 @@ class StoredFit(ABC):
         >>> gn.embed(counts).save("fit.npz")
         >>> fit = gn.load_fit("fit.npz")
         """
-        write_arrays(as_arrays(self), path)
+        write_arrays(sealed(as_arrays(self)), path)
 
 
 def with_profiles(fit: StoredFit, counts: Counts) -> StoredFit:

@@ -1,12 +1,15 @@
 """Stores fits as nested dictionaries of plain arrays, and opens those of every earlier release.
 
-A fit is written field by field, as it is. Format 1 is migrated, and release 0.2.0 wrote pickles.
+A fit is written field by field, as it is. Format 1 is migrated, format 2 had no checksum, and
+release 0.2.0 wrote pickles.
 """
 
 import os
 import pickle
 import secrets
+import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from os import PathLike
 from pathlib import Path
@@ -17,11 +20,12 @@ import numpy as np
 
 from gpunorm.base import __version__
 from gpunorm.base.errors import InputError, listed
+from gpunorm.embeddings.soundness import check_fit
 from gpunorm.matrix.view import Transform
 
 #: Raise it, and add a migration, when the fields of a fit change so that a reader would go wrong.
-FORMAT_VERSION = 2
-#: Of the cells in `obsm`, this share must have a fitted cell's scores. Others may be projected.
+FORMAT_VERSION = 3
+#: Before format 3, projected cells were not noted. This share must have a fitted cell's scores.
 LEAST_FITTED = 0.02
 #: The class of each `StoredFit.kind`.
 FITS = {
@@ -78,9 +82,7 @@ def load_fit(source: Any, *, key: str | None = None) -> Any:
     (5, 10)
     """
     if hasattr(source, "obsm"):
-        key = stored_key(source, key)
-        stored = source.uns["gpunorm"]["models"][key]
-        return _from_stored({**stored, "scores": np.asarray(source.obsm[key])}, "The AnnData")
+        return _from_anndata(source, stored_key(source, key))
     if not isinstance(source, str | PathLike):
         raise InputError(f"`load_fit` takes a path or an AnnData, not {type(source).__name__}.")
     if Path(source).suffix.lower() in (".h5ad", ".zarr"):
@@ -88,14 +90,18 @@ def load_fit(source: Any, *, key: str | None = None) -> Any:
     try:
         with Path(source).open("rb") as file:
             if file.peek(1).startswith(b"PK"):
-                return _from_stored(read_arrays(source), str(source))
+                with _as_damage(str(source)):
+                    _verified_format(stored := read_arrays(source), str(source))
+                return _fit_from(stored, str(source))
             fit = _Unpickler(file).load()
+        if type(fit).__name__ not in ("PooledFactors", "ResidualPCA", "GLMPCA"):
+            raise InputError(f"{source} does not hold a stored fit.")
+        if type(fit).__name__ != "PooledFactors":  # whose standard errors may be NaN
+            check_fit(fit)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # a damaged file can raise anything
         raise InputError(f"Could not read {source} as a stored fit: {error}.") from error
-    if type(fit).__name__ not in ("PooledFactors", "ResidualPCA", "GLMPCA"):
-        raise InputError(f"{source} does not hold a stored fit.")
     return fit
 
 
@@ -104,42 +110,72 @@ def stored_key(adata: Any, key: str | None) -> str:
     keys = [name for name in adata.uns.get("gpunorm", {}).get("models", ()) if name in adata.obsm]
     if not keys:
         raise InputError(
-            "The AnnData holds no stored fit. Embed it with gpunorm.pp.embed, log_pca, "
-            "residual_pca, glm_pca or sctransform, or `gpunorm preprocess`. Version 0.2.0 stored "
-            "none."
+            "The AnnData holds no stored fit, or its embedding has been replaced. Embed it with "
+            "gpunorm.pp.embed, log_pca, residual_pca, glm_pca or sctransform, or `gpunorm "
+            "preprocess`. Version 0.2.0 stored none."
         )
     key = (keys[0] if len(keys) == 1 else "X_pca") if key is None else key
     if key not in keys:
         raise InputError(f"There is no stored fit for {key!r}. Choose a `key` from {listed(keys)}.")
-    fitted = adata.uns["gpunorm"]["models"][key].get("score_checksums")
-    if fitted is not None:
-        is_fitted = np.isin(score_checksums(adata.obsm[key]), np.asarray(fitted))
-        if is_fitted.sum() < LEAST_FITTED * len(is_fitted):
-            raise InputError(
-                f"obsm[{key!r}] has been replaced since gpunorm fitted it. Embed it again, and "
-                "keep corrected or shortened scores under another key."
-            )
     return key
 
 
-def _from_stored(stored: Mapping[str, Any], place: str) -> Any:
+def _from_anndata(adata: Any, key: str) -> Any:
+    """The fit, if every cell of `obsm[key]` was fitted or projected by it."""
+    notes, scores = adata.uns["gpunorm"], np.asarray(adata.obsm[key])
+    stored = notes["models"][key]
+    with _as_damage("The AnnData"):
+        is_current = _verified_format(stored, "The AnnData") >= 3
+        known = [stored["score_checksums"]] if "score_checksums" in stored else []
+        known += notes.get("projected", {}).get(name_of_fit(stored["loadings"]), {}).values()
+        found = [score_checksums(scores)]
+        found += [] if is_current else [score_checksums(scores[:, [0, -1]])]  # all that were summed
+        is_known = np.isin(found, np.concatenate(known)).any(axis=0) if known else np.ones(1, bool)
+    if is_known.sum() < (1 if is_current else LEAST_FITTED) * is_known.size:
+        raise InputError(
+            f"obsm[{key!r}] has been replaced or damaged since gpunorm fitted it, in "
+            f"{np.count_nonzero(~is_known):,} cells; as by joining samples that were embedded "
+            "apart. Embed it again, and keep corrected or shortened scores under another key."
+        )
+    return _fit_from({**stored, "scores": scores}, "The AnnData")
+
+
+def _verified_format(stored: Mapping[str, Any], place: str) -> int:
+    """The number of the format, once the checksum is found right."""
     if "format_version" not in stored:
-        raise InputError(f"{place} does not hold a stored fit.")
-    if int(stored["format_version"]) > FORMAT_VERSION or str(stored["kind"]) not in FITS:
+        raise InputError(f"{place} does not hold a stored fit, or only part of one.")
+    if (number := int(np.asarray(stored["format_version"]))) <= FORMAT_VERSION:
+        has_checksum = "checksum" in stored or number not in (1, 2)
+        if has_checksum and str(np.asarray(stored["checksum"])) != sealed(stored)["checksum"]:
+            raise ValueError("it does not match its checksum")
+    if number > FORMAT_VERSION or str(stored["kind"]) not in FITS:
         raise InputError(
             f"{place} holds a fit in a newer format, from gpunorm {stored.get('version')}. Upgrade "
             "gpunorm to open it."
         )
-    try:
+    return number
+
+
+def _fit_from(stored: Mapping[str, Any], place: str) -> Any:
+    with _as_damage(place):
         if int(stored["format_version"]) == 1 and "model" in stored:
             stored = {**stored, "model": _from_format_1(str(stored["kind"]), stored["model"])}
-        fit = from_arrays(resolve_name(FITS[str(stored["kind"])]), stored)
-        _check_gene_arrays(fit)
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{place} holds a damaged fit ({error}). Embed the cells again."
-        ) from error
+        check_fit(fit := from_arrays(resolve_name(FITS[str(stored["kind"])]), stored))
     return fit
+
+
+@contextmanager
+def _as_damage(place: str) -> Iterator[None]:
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except InputError:
+        raise
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        cause = f"it lacks its {error}" if isinstance(error, KeyError) else error
+        raise InputError(
+            f"{place} holds a damaged fit ({cause}). Embed the cells again."
+        ) from error
 
 
 def _from_format_1(kind: str, model: Mapping[str, Any]) -> dict[str, Any]:
@@ -172,18 +208,6 @@ def _from_format_1(kind: str, model: Mapping[str, Any]) -> dict[str, Any]:
     return old | {"transform": transform}
 
 
-def _check_gene_arrays(fit: Any) -> None:
-    """An array that was cut, as to match a subset of the genes, would pair genes wrongly."""
-    try:
-        model = fit.model
-    except InputError:  # it places no new cells
-        return
-    arrays = [fit.gene_names, fit.gene_ids, fit.gene_symbols, model.columns, model.genes_in_totals]
-    arrays.append(model.sizes and model.sizes.gene_shares)
-    if len({len(each) for each in arrays if each is not None}) > 1:
-        raise ValueError("its arrays differ in their numbers of genes")
-
-
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in CLASSES:
@@ -194,6 +218,23 @@ class _Unpickler(pickle.Unpickler):
 def as_arrays(fit: Any) -> dict[str, Any]:
     header = {"kind": fit.kind, "format_version": FORMAT_VERSION, "version": __version__}
     return header | _plain(fit)
+
+
+def sealed(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays with a checksum of their names, shapes and values, but not of their dtypes."""
+    checksum = 0
+    for name, value in sorted(dict(_flat(arrays), checksum=0).items()):
+        if (array := np.asarray(value)).dtype.kind in "biuf":
+            content = array.astype("<f8").tobytes()
+        else:
+            content = "\0".join(map(str, array.ravel().tolist())).encode(errors="replace")
+        checksum = zlib.crc32(content, zlib.crc32(f"{name}{array.shape}".encode(), checksum))
+    return {**arrays, "checksum": f"crc32:{checksum:08x}"}
+
+
+def name_of_fit(loadings: Any) -> str:
+    """A name under which the cells that a fit has projected are noted."""
+    return f"{zlib.crc32(np.asarray(loadings, '<f8').tobytes()):08x}"
 
 
 def _plain(value: Any) -> Any:
@@ -232,8 +273,9 @@ def from_arrays(kind: Any, arrays: Any) -> Any:
 
 def score_checksums(scores: Any) -> np.ndarray:
     """A number for each cell, by which fitted scores are known after cells are dropped or moved."""
-    bits = np.asarray(scores)[:, [0, -1]].astype(np.float32, order="C").view(np.uint32)
-    return bits[:, 0] * np.uint32(0x9E3779B1) + bits[:, 1]
+    bits = np.asarray(scores, np.float32).view(np.uint32)
+    multipliers = np.uint32(0x9E3779B1) ** np.arange(bits.shape[1], dtype=np.uint32)
+    return np.einsum("ij,j->i", bits, multipliers[::-1].copy())
 
 
 def write_arrays(arrays: Mapping[str, Any], path: str | os.PathLike[str]) -> None:

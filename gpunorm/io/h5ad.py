@@ -68,10 +68,10 @@ def read_embeddings(path: Path, kind: str) -> anndata.AnnData:
         root = _open_root(path, kind, files)
         if "uns/gpunorm/models" not in root:
             return anndata.AnnData()
-        models = read_elem(root["uns/gpunorm/models"])
+        models = (notes := read_elem(root["uns/gpunorm"]))["models"]
         scores = {key: read_elem(root["obsm"][key]) for key in models if f"obsm/{key}" in root}
         obs = read_elem(root["obs"]).reset_index(drop=True).rename(index=str)  # names may repeat
-        return anndata.AnnData(obs=obs, obsm=scores, uns={"gpunorm": {"models": models}})
+        return anndata.AnnData(obs=obs, obsm=scores, uns={"gpunorm": notes})
 
 
 def _open_root(path: Path, kind: str, files: ExitStack) -> Any:

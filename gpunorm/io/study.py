@@ -26,6 +26,7 @@ from gpunorm.io.h5ad import opened_anndata
 from gpunorm.io.inputs import BLOCK_ENTRIES, compact, sparse_rows
 from gpunorm.io.read import READERS, explaining_failure, read_with_notes, reader_for
 from gpunorm.io.samples import SAMPLE, Found, Sample
+from gpunorm.io.stamps import stamp_samples
 from gpunorm.io.write import mark_as_anndata, write_element, writing
 from gpunorm.matrix.checks.structure import check_indices
 from gpunorm.matrix.disk.files import checked_offsets, is_sparse_on_disk
@@ -134,6 +135,7 @@ class Study:
             if len({getattr(each.obsm.get(name), "shape", ())[1:] for each in outlines}) == 1
         }
         self._lengths = [len(outline.obs) for outline in outlines]
+        stamp_samples(self.obs, self._lengths)
         others = Counter(name for outline in outlines for name in outline.others)
         #: The samples' other elements, and whether all have each.
         self.others = {

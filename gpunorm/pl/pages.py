@@ -167,8 +167,8 @@ class Run:
 def run_report(run: Run, title: str) -> str:
     cells, record = run.cells, run.adata.uns["gpunorm"]
     method = record["normalize"]["params"]["method"]
-    if record.get("size_factors", {}).get("params", {}).get("method") == method:
-        cells = cells.assign(factor=pd.Series(run.adata.obs["size_factors"].to_numpy()))
+    if column := record["normalize"].get("factors"):
+        cells = cells.assign(factor=pd.Series(run.adata.obs[column].to_numpy()))
     parts = [_verdict_box(_summary(run, method)), _table_of_samples(cells)]
     if run.embeddings:
         scores, *integrated = (np.asarray(run.adata.obsm[key]) for key in run.embeddings)
@@ -183,9 +183,8 @@ def run_report(run: Run, title: str) -> str:
 def _summary(run: Run, method: str) -> Iterator[str]:
     adata, record = run.adata, run.adata.uns["gpunorm"]
     yield f"{adata.n_obs:,} cells and {adata.n_vars:,} genes, normalized by the method “{method}”."
-    factors = record.get("size_factors", {})
-    if "reason" in factors and factors["params"]["method"] == method:
-        yield f"Why this method: {factors['reason']}."
+    if reason := record["normalize"].get("reason"):
+        yield f"Why this method: {reason}."
     if not run.cells["kept"].all() or run.n_dropped_genes:
         limits = record["filter"]["params"].items()
         flags = ", ".join(f"--{name.replace('_', '-')} {value}" for name, value in limits)

@@ -17,8 +17,9 @@ from gpunorm.embeddings.log_pca import fit_log_pca
 from gpunorm.embeddings.sctransform import fit as sct
 from gpunorm.embeddings.sctransform.pca import fit_pca
 from gpunorm.embeddings.sctransform.residuals import as_sparse, median_of_samples, variable_genes
+from gpunorm.io.stamps import own_factors, own_genes_column
 from gpunorm.matrix import Counts, View
-from gpunorm.pp._normalize import check_target_sum, method_or_factors, normalized
+from gpunorm.pp._normalize import check_target_sum, method_or_factors, normalized, with_samples
 from gpunorm.pp.options import (
     aligned,
     batch_or_samples,
@@ -39,6 +40,7 @@ from gpunorm.pp.writing import (
     storable,
     store_model,
     write_embedding,
+    write_scores,
     write_top_genes,
 )
 from gpunorm.stats.fit import cell_sizes, chosen_genes
@@ -262,7 +264,7 @@ def glm_pca(
     if isinstance(table, pd.DataFrame):
         summary["covariates"] = [str(name) for name in table]
     loadings = for_all_genes(result.loadings, result.genes, counts.n_genes)
-    adata.obsm[key_added or "X_glmpca"] = result.scores
+    write_scores(adata, key_added or "X_glmpca", result.scores)
     adata.varm[key_added or "glmpca_loadings"] = loadings
     adata.uns[key_added or "glmpca"] = summary
     store_model(adata, counts, result, key_added or "X_glmpca", batch)
@@ -342,8 +344,8 @@ def log_pca(
     if max_value is not None and not scale:
         raise InputError("`max_value` clips scaled values. Add `scale=True`, or leave it out.")
     counts, generator = counts_of(adata, layer, device), as_generator(rng)
-    if method is None and size_factors is None and "size_factors" in adata.obs:
-        size_factors = "size_factors"
+    if method is None and size_factors is None:
+        size_factors = own_factors(adata)
     chosen = chosen_genes(counts, gene_option(adata, genes := _default_genes(adata, genes)))
     design = None if regress_out is None else regressors(adata, regress_out, "regress_out")
 
@@ -371,6 +373,7 @@ def log_values(
     name = method or ("library" if size_factors is None else "auto")
     chosen, all_options = method_or_factors(name, size_factors, options)
     check_target_sum(target_sum, chosen)
+    all_options = with_samples(adata, all_options)
     fit, values = normalized(adata, counts, chosen, all_options, target_sum=target_sum)
     if size_factors is not None:
         return cell_sizes(counts, cell_option(adata, size_factors, "size_factors")), values
@@ -469,7 +472,7 @@ def sctransform(
             adata.varm[key] = table.T.copy()
         elif key in adata.varm:
             del adata.varm[key]
-    write_top_genes(adata, top)
+    write_top_genes(adata, counts, top)
 
     parameters = {"n_comps": len(result.variance), "n_top_genes": n_top_genes, "batch": batch}
     parameters |= {"regress_out": regress_out, "n_cells": n_cells, "n_genes": n_genes}
@@ -485,7 +488,7 @@ def sctransform(
 
 
 def _default_genes(adata: AnnData, genes: Any) -> Any:
-    return "highly_variable" if genes is None and "highly_variable" in adata.var else genes
+    return own_genes_column(adata) if genes is None else genes
 
 
 def genes_to_embed(adata: AnnData, genes: Any, n_top_genes: int | None) -> Any:

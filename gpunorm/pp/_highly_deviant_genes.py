@@ -7,7 +7,7 @@ from anndata import AnnData
 
 from gpunorm.base.options import as_count
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.pp.options import cell_option, gene_option
+from gpunorm.pp.options import batch_or_samples, cell_option, gene_option
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.writing import record, write_top_genes
@@ -47,7 +47,8 @@ def highly_deviant_genes(
     family
         `"binomial"` or `"poisson"`.
     batch
-        A column of `obs`, or one label a cell. Differences between batches do not count.
+        A column of `obs`, or one label a cell. Differences between batches do not count. By
+        default the samples of a study that `gpunorm.read` joined; `False` for none.
     layer
         The layer with the counts. By default they are in `X`.
     use_raw
@@ -64,7 +65,7 @@ def highly_deviant_genes(
     50
     """
     n_top_genes = as_count(n_top_genes, "n_top_genes")
-    counts = counts_of(adata, layer, device)
+    counts, batch = counts_of(adata, layer, device), batch_or_samples(adata, batch)
     eligible = np.zeros(counts.n_genes, bool)
     eligible[chosen_genes(counts, gene_option(adata, genes))] = True
     deviance = gene_deviance(counts, family=family, batch=cell_option(adata, batch, "batch"))
@@ -72,6 +73,6 @@ def highly_deviant_genes(
 
     adata.var[f"{family}_deviance"] = deviance
     adata.var["highly_deviant"] = np.isin(np.arange(counts.n_genes), top)
-    write_top_genes(adata, top)
+    write_top_genes(adata, counts, top)
     parameters = {"n_top_genes": n_top_genes, "family": family, "batch": batch, "layer": layer}
     record(adata, "highly_deviant_genes", parameters | {"genes": genes})

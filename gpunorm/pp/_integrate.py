@@ -15,7 +15,7 @@ from gpunorm.pp._embed import genes_to_embed, origin_of_genes
 from gpunorm.pp.options import batch_or_samples, cell_option, gene_option
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
-from gpunorm.pp.writing import check_embedding_key, record, store_model
+from gpunorm.pp.writing import check_embedding_key, record, store_model, write_scores
 from gpunorm.stats.moments import as_batches
 
 
@@ -98,7 +98,7 @@ def integrate(
 
     key, column = key_added or "X_integrated", next(iter(names), None)
     fit = replace(fit, further_batch_columns=np.array(names[1:]) if names[1:] else None)
-    adata.obsm[key] = fit.scores
+    write_scores(adata, key, fit.scores)
     adata.varm[f"{key_added or 'batch'}_factors"] = factors.T
     store_model(adata, divided_by_gene(counts, factors, batches.codes), fit, key, column)
     parameters = {"batch": ", ".join(names) or batch, "n_comps": fit.scores.shape[1], "genes": used}

@@ -7,6 +7,7 @@ from anndata import AnnData
 
 from gpunorm.base.options import as_count
 from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.io.stamps import own_factors
 from gpunorm.pp.options import cell_option, gene_option
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
@@ -70,8 +71,8 @@ def model_gene_variance(
     """
     n_top_genes = as_count(n_top_genes, "n_top_genes")
     counts = counts_of(adata, layer, device)
-    if size_factors is None and "size_factors" in adata.obs:
-        size_factors = "size_factors"
+    if size_factors is None:
+        size_factors = own_factors(adata)
     eligible = chosen_genes(counts, gene_option(adata, genes))
     factors = cell_option(adata, size_factors, "size_factors")
     found = gene_variance(counts, size_factors=factors, batch=cell_option(adata, batch, "batch"))
@@ -80,6 +81,6 @@ def model_gene_variance(
     for name in "mean", "total", "tech", "bio", "p", "fdr":
         adata.var[f"variance_{name}"] = getattr(found, name)
     adata.var["distance_to_median"] = found.distance_to_median
-    write_top_genes(adata, ranked[np.isin(ranked, eligible)][:n_top_genes])
+    write_top_genes(adata, counts, ranked[np.isin(ranked, eligible)][:n_top_genes])
     parameters = {"size_factors": size_factors, "batch": batch, "n_top_genes": n_top_genes}
     record(adata, "model_gene_variance", parameters | {"layer": layer, "genes": genes})

@@ -12,7 +12,7 @@ from gpunorm.factors.simple import given_size_factors
 from gpunorm.matrix import Counts, View
 from gpunorm.matrix.scaling import divided, sparing
 from gpunorm.methods.registry import Method, dividing_methods, method_named, size_factor_method
-from gpunorm.pp.options import looked_up
+from gpunorm.pp.options import batch_or_samples, looked_up
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, OpenedLayer, counts_of
 from gpunorm.pp.writing import check_key, record, store_fit
@@ -57,6 +57,7 @@ def size_factors(
         and `genes` may name a boolean column of `var` or be a list of gene names. So may
         `spike_ins`, or be a prefix of names; by default `var["spike_in"]`, or else `"ERCC-"`.
         For methods that pool, `standard_errors=True` writes `obs["size_factor_se"]`.
+        By default `batch` is the samples of a study that `gpunorm.read` joined; `False` for none.
 
     Examples
     --------
@@ -67,8 +68,9 @@ def size_factors(
     chosen = size_factor_method(method)
     options = chosen.with_defaults(options)
     counts = counts_of(adata, layer, device)
+    options = with_samples(adata, options)
     fit = chosen.function(counts, **looked_up(adata, chosen.function, options))
-    store_fit(adata, fit, {"method": method, "layer": layer, **options})
+    store_fit(adata, counts, fit, {"method": method, "layer": layer, **options})
 
 
 @on_gpu_of_data
@@ -90,6 +92,8 @@ def normalize(
 
     Writes `layers[key_added]`, the parameters to `uns["gpunorm"]["normalize"]`, and the method's
     fit as `gpunorm.pp.size_factors` does. A fit whose layer and size factors are gone is removed.
+    If the size factors are those of a layer under another key they stay, and the new ones go to
+    `obs["<key_added>_size_factors"]`.
 
     Parameters
     ----------
@@ -137,15 +141,18 @@ def normalize(
     chosen, options = method_or_factors(method, size_factors, options)
     check_target_sum(target_sum, chosen)
     counts = counts_of(adata, layer, device)
+    options = with_samples(adata, options)
     fit, values = normalized(adata, counts, chosen, options, log=log, target_sum=target_sum)
     if counts.has_negatives:
         values = sparing(values, ~counts.genes)
     is_deferred = isinstance(layer, OpenedLayer) and layer.defers_results
     adata.layers[key_added] = values if is_deferred else values.compute()
     parameters = {"method": chosen.name, "layer": layer, **options}
-    parameters = store_fit(adata, fit, parameters, key_added)
+    parameters, places = store_fit(adata, counts, fit, parameters, key_added)
     output = {"log": log, "target_sum": target_sum, "key_added": key_added}
-    record(adata, "normalize", parameters | output)
+    record(adata, "normalize", parameters | output, **places)
+    notes = adata.uns["gpunorm"]
+    notes["layers"] = {**notes.get("layers", {}), key_added: notes["normalize"]}
 
 
 def method_or_factors(
@@ -158,6 +165,11 @@ def method_or_factors(
         other = next(iter(options), "method")
         raise InputError(f"With your own `size_factors`, no method runs. Leave out `{other}`.")
     return Method("given", given_size_factors), {"size_factors": size_factors}
+
+
+def with_samples(adata: AnnData, options: dict[str, Any]) -> dict[str, Any]:
+    """For a method that takes `batch`, a study's samples are the default."""
+    return {n: batch_or_samples(adata, v) if n == "batch" else v for n, v in options.items()}
 
 
 def normalized(

@@ -12,7 +12,7 @@ from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.embeddings.fit import NewCells, StoredFit
 from gpunorm.embeddings.integration import combined
 from gpunorm.embeddings.mapping import map_cells
-from gpunorm.embeddings.store import load_fit, score_checksums, stored_key
+from gpunorm.embeddings.store import load_fit, name_of_fit, score_checksums, stored_key
 from gpunorm.io.gene_names import places_among
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
@@ -27,7 +27,7 @@ from gpunorm.pp.options import (
 )
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
-from gpunorm.pp.writing import check_embedding_key, record, remove_key
+from gpunorm.pp.writing import check_embedding_key, record, remove_key, write_scores
 from gpunorm.stats.fit import cell_sizes
 from gpunorm.stats.moments import as_batches
 
@@ -108,7 +108,7 @@ def project(
     >>> gn.pp.project(query, reference, labels="label")  # obs["predicted_label"], obs["novelty"]
     """
     check_embedding_key(key_added)
-    fit, key, stored = _fit_of(reference, key)
+    fit, key = _fit_of(reference, key)
     model, n_neighbors = fit.model, as_count(n_neighbors, "n_neighbors")
     limit = np.inf if max_novelty is None else as_number(max_novelty, "max_novelty")
     known = None if labels is None else _labels_of(reference, labels)
@@ -135,8 +135,7 @@ def project(
     voters, with_novelty = None if known is None else known.codes, max_novelty is not None
     mapped = map_cells(fit, cells, fitted_genes, batches, voters, n_neighbors, with_novelty)
 
-    query.obsm[key_added or key] = mapped.scores
-    _outdate_model(query, key_added or key, stored)
+    _write_projected(query, key_added or key, mapped.scores, fit)
     _write_novelty(query, mapped.novelty if with_novelty else None)
     if known is not None:
         is_novel = mapped.novelty > limit
@@ -173,11 +172,11 @@ def check_reference(reference: Any, key: str | None, labels: str | None) -> None
         _labels_of(reference, labels)
 
 
-def _fit_of(reference: Any, key: str | None) -> tuple[StoredFit, str, dict[str, Any]]:
-    """The fit, its key in `obsm`, and all that the AnnData has stored of it."""
+def _fit_of(reference: Any, key: str | None) -> tuple[StoredFit, str]:
+    """The fit, and its key in `obsm`."""
     if isinstance(reference, AnnData):
         key = stored_key(reference, key)
-        return load_fit(reference, key=key), key, reference.uns["gpunorm"]["models"][key]
+        return load_fit(reference, key=key), key
     if not isinstance(reference, StoredFit):
         raise InputError(
             f"`reference` must be an AnnData or a fit, not {type(reference).__name__}."
@@ -186,16 +185,25 @@ def _fit_of(reference: Any, key: str | None) -> tuple[StoredFit, str, dict[str, 
         raise InputError(
             "The fit was made from a matrix, so it has no gene names. Use `.transform`."
         )
-    return reference, key or USUAL_KEYS.get(reference.kind, "X_pca"), {}
+    return reference, key or USUAL_KEYS.get(reference.kind, "X_pca")
 
 
-def _outdate_model(query: AnnData, key: str, used: dict[str, Any]) -> None:
-    """The query's own fit goes with its scores, unless it is the one that gave the new ones."""
+def _write_projected(query: AnnData, key: str, scores: np.ndarray, fit: Any) -> None:
+    """The query's own fit goes with its scores, unless it is the one that gave the new ones.
+
+    The scores are noted as this fit's, so that the cells can be joined to the reference.
+    """
+    name, checksums = name_of_fit(fit.loadings), score_checksums(scores)
+    own = query.uns.get("gpunorm", {}).get("models", {}).get(key, {})
+    if name_of_fit(own.get("loadings", ())) == name:
+        query.obsm[key] = scores
+    else:
+        write_scores(query, key, scores)
     notes = query.uns.get("gpunorm", {})
-    if key in (models := dict(notes.get("models", {}))):
-        if models.pop(key) is used:
-            models[key] = {**used, "score_checksums": score_checksums(query.obsm[key])}
-        query.uns["gpunorm"] = {**notes, "models": models}
+    # Each query has an entry of its own, since `anndata.concat` merges no arrays.
+    projected = dict(notes.get("projected", {}))
+    projected[name] = {**projected.get(name, {}), f"{checksums.sum():x}": checksums}
+    query.uns["gpunorm"] = {**notes, "projected": projected}
 
 
 def _write_novelty(query: AnnData, novelty: np.ndarray | None) -> None:

@@ -247,7 +247,12 @@ def covariates_named(adata: AnnData, names: list[str]) -> pd.DataFrame:
     """The columns of `covariate_table` with these names, for other cells."""
     columns = {}
     for name in names:
-        source, _, label = (name, "", None) if name in adata.obs else name.partition("=")
+        # A column's name may itself hold a "=", and so may a label.
+        sources = [
+            each for each in map(str, adata.obs.columns) if f"{name}=".startswith(f"{each}=")
+        ]
+        source = max(sources, key=len, default=name.rpartition("=")[0] or name)
+        label = None if source == name else name[len(source) + 1 :]
         if source not in adata.obs:
             raise InputError(
                 f"The reference was fitted with obs[{source!r}], so the query needs it too."

@@ -17,8 +17,10 @@ from gpunorm.base import __version__
 from gpunorm.base.anndata_internals import remove_entry
 from gpunorm.base.errors import InputError
 from gpunorm.embeddings.fit import PCAFit, StoredFit, with_profiles
-from gpunorm.embeddings.store import as_arrays, score_checksums
+from gpunorm.embeddings.store import as_arrays, score_checksums, sealed
 from gpunorm.io.gene_names import other_names
+from gpunorm.io.slots import RAW_LAYER
+from gpunorm.io.stamps import stamp_factors, stamp_genes
 from gpunorm.matrix import Counts
 from gpunorm.pp.options import gene_names, loaded
 from gpunorm.pp.reading import OpenedLayer
@@ -27,37 +29,62 @@ from gpunorm.stats.pca.components import Components
 
 #: The columns of `Fit.factor_columns`, which replace one another as a whole.
 FACTOR_COLUMNS = ("size_factors", "size_factor_status", "size_factor_se")
+#: What describes the scores under each usual key of `obsm`. Under another, it has the same key.
+COMPANIONS = {
+    "X_pca": ("varm/PCs", "uns/pca"),
+    "X_glmpca": ("varm/glmpca_loadings", "uns/glmpca"),
+    "X_integrated": ("varm/batch_factors",),
+}
 
 
 def store_fit(
-    adata: AnnData, fit: Fit, parameters: dict[str, Any], key_added: str | None = None
-) -> dict[str, Any]:
-    """Stores a method's fit. Returns the parameters, with what the method chose for itself."""
+    adata: AnnData,
+    counts: Counts,
+    fit: Fit,
+    parameters: dict[str, Any],
+    key_added: str | None = None,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Stores a method's fit. Returns the parameters, with what the method chose for itself; and
+    notes on where the results lie.
+
+    What belongs to a layer under another key stays, and the new names then start with this key.
+    """
     parameters, factors = parameters | fit.chosen_options(), fit.factor_columns()
-    method = parameters["method"]
     notes = dict(adata.uns.get("gpunorm", {}))
-    fits = dict(notes.get("fits", {}))
-    # Size factors describe the counts, so only other size factors replace them.
-    has_factors = notes.get("size_factors", {}).get("params", {}).get("method")
+    fits, method = dict(notes.get("fits", {})), parameters["method"]
+    has_factors = notes.get("size_factors", {})
+
+    def prefix_beside(owner: Any) -> str:
+        is_there = owner in adata.layers or RAW_LAYER in adata.layers  # which hides the others
+        is_another = owner and key_added and owner != key_added
+        return f"{key_added}_" if is_there and is_another else ""
+
+    of_factors = has_factors.get("fit", has_factors.get("params", {}).get("method"))
+    prefix = prefix_beside(fits.get(of_factors, {}).get("key_added"))
+    own = prefix_beside(fits.get(method, {}).get("key_added")) + method
     for name, old in list(fits.items()):
         if old.get("key_added") == key_added:
             fits[name] = {field: value for field, value in old.items() if field != "key_added"}
-        in_use = "key_added" in fits[name] or (name == has_factors and not factors)
-        if name == method or not in_use:
+        # Size factors describe the counts, so only other size factors replace them.
+        in_use = "key_added" in fits[name] or (name == of_factors and (prefix or not factors))
+        if name == own or not in_use:
             for path in fits.pop(name).get("keys", ()):
                 remove_key(adata, path)
 
-    summary = fit.stored_in("uns") | {"keys": _write_arrays(adata, method, fit)}
-    fits[method] = _storable_result(summary | {"key_added": key_added})
-    adata.uns["gpunorm"] = notes | {"fits": fits}
-    if factors:
-        for name in FACTOR_COLUMNS:
-            if factors.get(name) is None:
-                remove_key(adata, f"obs/{name}")
-            else:
-                adata.obs[name] = _as_column(factors[name])
-        record(adata, "size_factors", parameters, **fit.notes())
-    return parameters
+    paths = _write_arrays(adata, own, fit)
+    for name in FACTOR_COLUMNS if factors else ():
+        if factors.get(name) is None:
+            remove_key(adata, f"obs/{prefix}{name}")
+        else:
+            adata.obs[prefix + name] = _as_column(factors[name])
+            paths += [f"obs/{prefix}{name}"] * bool(prefix)
+    summary = fit.stored_in("uns") | {"keys": paths or None, "key_added": key_added}
+    adata.uns["gpunorm"] = notes | {"fits": fits | {own: _storable_result(summary)}}
+    places = {"fit": own, **fit.notes()}
+    if factors and not prefix:
+        stamp_factors(adata, counts.totals)
+        record(adata, "size_factors", parameters, **places)
+    return parameters, places | ({"factors": f"{prefix}size_factors"} if factors else {})
 
 
 def fit_keys(adata: AnnData) -> set[str]:
@@ -66,14 +93,14 @@ def fit_keys(adata: AnnData) -> set[str]:
     return {str(path) for fit in fits.values() for path in fit.get("keys", ())}
 
 
-def _write_arrays(adata: AnnData, method: str, fit: Fit) -> list[str] | None:
+def _write_arrays(adata: AnnData, method: str, fit: Fit) -> list[str]:
     paths = []
     for table in ("obs", "var"):
         for name, values in fit.stored_in(table).items():
             place, key = table if values.ndim == 1 else f"{table}m", f"{method}_{name}"
             getattr(adata, place)[key] = _as_column(values)
             paths.append(f"{place}/{key}")
-    return paths or None
+    return paths
 
 
 def _as_column(values: np.ndarray) -> Any:
@@ -104,11 +131,12 @@ def check_embedding_key(key_added: Any) -> None:
         raise InputError('uns["gpunorm"] holds the record of all steps. Change `key_added`.')
 
 
-def write_top_genes(adata: AnnData, top: np.ndarray) -> None:
+def write_top_genes(adata: AnnData, counts: Counts, top: np.ndarray) -> None:
     """Marks the genes with these column numbers as highly variable, and ranks them in order."""
     ranks = np.full(adata.n_vars, np.nan, np.float32)
     ranks[top] = np.arange(len(top))
     adata.var["highly_variable"], adata.var["highly_variable_rank"] = ~np.isnan(ranks), ranks
+    stamp_genes(adata, counts.totals)
 
 
 def write_embedding(
@@ -138,12 +166,28 @@ def write_pca(
     by_column = isinstance(mask_var, str) and mask_var == "highly_variable"
     usual = {"zero_center": True, "use_highly_variable": by_column, "mask_var": mask_var}
     summary = {"variance": found.variance, "variance_ratio": found.variance_ratio}
-    adata.obsm[key or "X_pca"] = found.scores
+    write_scores(adata, key or "X_pca", found.scores)
     if genes is None:
         summary["components"] = found.loadings
     else:
         adata.varm[key or "PCs"] = for_all_genes(found.loadings, genes, adata.n_vars)
     adata.uns[key or "pca"] = {"params": usual | parameters, **summary}
+
+
+def write_scores(adata: AnnData, key: str, scores: np.ndarray) -> None:
+    """Writes `obsm[key]`, and removes the loadings, summary and fit of the scores that it held."""
+    adata.obsm[key] = scores
+    outdated = [*COMPANIONS.get(key, ()), *[f"varm/{key}", f"uns/{key}"] * (key in adata.varm)]
+    notes = dict(adata.uns.get("gpunorm", {}))
+    if key in (models := dict(notes.get("models", {}))):
+        step = str(models.pop(key).get("kind"))
+        outdated += [f"varm/{key}_factors"] * (step == "integrate")
+        added = notes.get(step, {}).get("params", {}).get("key_added")
+        if added == key or (added is None and key in COMPANIONS):
+            notes.pop(step, None)
+        adata.uns["gpunorm"] = notes | {"models": models}
+    for path in outdated:
+        remove_key(adata, path)
 
 
 def store_model(
@@ -160,7 +204,7 @@ def store_model(
     stored = as_arrays(replace(with_profiles(result, counts), batch_column=column, **names))
     stored["score_checksums"] = score_checksums(stored.pop("scores"))
     notes = adata.uns.get("gpunorm", {})
-    adata.uns["gpunorm"] = {**notes, "models": {**notes.get("models", {}), key: stored}}
+    adata.uns["gpunorm"] = {**notes, "models": {**notes.get("models", {}), key: sealed(stored)}}
 
 
 def for_all_genes(values: np.ndarray, genes: np.ndarray, n_genes: int) -> np.ndarray:

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 
 import gpunorm as gn
 from gpunorm.embeddings import profiles
+from gpunorm.embeddings.store import sealed
 from gpunorm.matrix import as_counts
 from gpunorm.matrix.scaling import stored
 from tests.matrices import real_adata
@@ -75,7 +76,9 @@ def test_labels_allow_for_the_protocol_and_scores_do_not(name):
     plain = gn.load_fit(against).transform(query.X, device="cpu")
     np.testing.assert_allclose(scores, plain, atol=1e-4 * np.abs(plain).max())
     # The plain scores' neighbours take most cells of "a" for "near".
-    del next(iter(against.uns["gpunorm"]["models"].values()))["profiles"]
+    (stored,) = against.uns["gpunorm"]["models"].values()
+    del stored["profiles"]
+    stored |= sealed(stored)
     assert (called(query, against)[:60] == "a").mean() < 0.5
 
 

@@ -97,7 +97,7 @@ def test_fits_are_saved_as_plain_arrays(name, tmp_path):
     np.testing.assert_array_equal(placed(simulated(), fit, key="X_fit"), expected)
 
     with np.load(tmp_path / "fit", allow_pickle=False) as arrays:
-        np.savez(tmp_path / "newer.npz", **{**arrays, "format_version": 3, "version": "9.0"})
+        np.savez(tmp_path / "newer.npz", **{**arrays, "format_version": 99, "version": "9.0"})
     with pytest.raises(gn.InputError, match=r"newer format, from gpunorm 9\.0"):
         gn.load_fit(tmp_path / "newer.npz")
 

@@ -59,12 +59,12 @@ def test_a_fit_lasts_as_long_as_its_layer(adata):
     gn.pp.normalize(adata, method="half", conditions="label", key_added="other")
     assert {"size_factors", "size_factor_status", "half_condition"} <= set(adata.obs)
 
-    gn.pp.normalize(adata, method="half")
+    gn.pp.normalize(adata, method="half", key_added="other")
     assert "half_condition" not in adata.obs
 
     gn.pp.size_factors(adata, method="library")
     assert "half_used" in adata.var
-    gn.pp.normalize(adata, method="library")
+    gn.pp.normalize(adata, method="library", key_added="other")
     assert "half_used" not in adata.var
     assert "half_interval" not in adata.obsm
     assert list(adata.uns["gpunorm"]["fits"]) == ["library"]

@@ -11,6 +11,7 @@ from anndata import AnnData
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import Seed, as_gene_mask, as_generator, require_choice
 from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.io.stamps import own_genes_column
 from gpunorm.matrix import Matrix
 from gpunorm.matrix.opening import as_matrix
 from gpunorm.matrix.scaling import stored
@@ -131,5 +132,5 @@ def chosen_mask(adata: AnnData, mask_var: Any, use_highly_variable: bool | None)
         warnings.warn(message, FutureWarning, stacklevel=4)
         return "highly_variable" if use_highly_variable else None
     if mask_var is ...:
-        return "highly_variable" if "highly_variable" in adata.var else None
+        return own_genes_column(adata)
     return mask_var
