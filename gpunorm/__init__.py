@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from gpunorm.factors.pooling.pooled import PooledFactors, pooled_size_factors
     from gpunorm.factors.pooling.refined import refined_size_factors
     from gpunorm.factors.pooling.rescaling import rescale_batches
-    from gpunorm.io.read import read
     from gpunorm.io.spike_table import read_spike_table
     from gpunorm.matrix.scaling import log_normalize
     from gpunorm.methods.size_factors import size_factors
+    from gpunorm.pp._read import read
     from gpunorm.simulation import simulate
     from gpunorm.stats.deviance import gene_deviance
 
@@ -45,7 +45,7 @@ _MODULE_OF = {
     "load_fit": "embeddings.store",
     "log_normalize": "matrix.scaling",
     "pooled_size_factors": "factors.pooling.pooled",
-    "read": "io.read",
+    "read": "pp._read",
     "read_spike_table": "io.spike_table",
     "refined_size_factors": "factors.pooling.refined",
     "release_gpu_memory": "device.selection",

@@ -89,6 +89,8 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
     counts = parser.add_mutually_exclusive_group()
     _add(counts, "--layer LAYER", "the layer that holds the counts (default: X)")
     _add(counts, "--raw", "the counts are in raw.X")
+    meaning = "of several samples, also keep the genes that some lack, with zeros there"
+    _add(parser, "--all-genes", meaning)
     assume = partial(_add, parser, default=None)  # which leaves it to the settings
     assume("--assume-counts", "even if the matrix looks normalized or log-transformed")
     assume("--assume-cells", "even if most barcodes look like empty droplets")

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import shlex
 import signal
 import sys
 import threading
@@ -18,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = build_parser().parse_args(argv)
+    arguments.line = shlex.join(["gpunorm", *(sys.argv[1:] if argv is None else argv)])
     try:
         with warnings.catch_warnings(), _termination_as_exit():
             warnings.showwarning = lambda message, *_, **__: _report("warning", message)

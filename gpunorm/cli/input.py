@@ -2,11 +2,9 @@
 
 import argparse
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,18 +15,27 @@ import numpy as np
 import scipy.sparse
 from anndata import AnnData
 
-from gpunorm.base.errors import DeviceError, InputError, NotCountsError, warn
+from gpunorm.base.errors import DeviceError, InputError, listed, warn
 from gpunorm.base.settings import NAMES, settings
 from gpunorm.device import CpuDevice, Device
-from gpunorm.io.h5ad import Dropped, Input, opened_anndata, with_all_that_follows_axes
+from gpunorm.io.h5ad import (
+    Dropped,
+    Input,
+    is_zarr_store,
+    opened_anndata,
+    with_all_that_follows_axes,
+)
+from gpunorm.io.inputs import watched
+from gpunorm.io.output import remove
 from gpunorm.io.read import format_of, read_with_notes
 from gpunorm.io.samples import SAMPLE, Found, study_of
 from gpunorm.io.slots import MAPPINGS, TABLES, elements_of, subset_of
-from gpunorm.io.study import RAW, Study, matrix_of, write_study
+from gpunorm.io.study import RAW, Study, element_named, joined, write_study
 from gpunorm.matrix.checks.droplets import describe_empty_droplets
-from gpunorm.matrix.disk.budget import Budget, scratch_folder, writing_scratch
+from gpunorm.matrix.disk.budget import Budget, temporary_folder, writing_scratch
 from gpunorm.matrix.disk.files import check_all_stored, is_on_disk, is_sparse_on_disk
 from gpunorm.matrix.subset import Subset
+from gpunorm.pp._read import counts_of_sample
 from gpunorm.pp.options import is_study, known_spike_ins
 from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import counts_of, other_features, own_genes
@@ -79,7 +86,7 @@ def opened(arguments: argparse.Namespace, device: Device) -> Iterator[Input]:
 @contextmanager
 def _opened_whole(arguments: argparse.Namespace) -> Iterator[Input]:
     options = {name: getattr(arguments, name) for name in READING_OPTIONS}
-    if (study := study_of(arguments.inputs, arguments.output)) is not None:
+    if (study := study_of(arguments.inputs)) is not None:
         with opened_study(study, arguments, options) as found:
             yield found
         return
@@ -91,18 +98,15 @@ def _opened_whole(arguments: argparse.Namespace) -> Iterator[Input]:
         reading = read_with_notes(path, **options)
         yield Input(reading.adata, notes=reading.notes)
         return
+    require_unchanged = watched(path)
     with opened_anndata(path, kind) as found:
-        check_all_stored(found.root, read_later=[_named_element(arguments)])
-        yield found
+        check_all_stored(found.root, read_later=[element_named(arguments.layer, arguments.raw)])
+        yield replace(found, require_unchanged=require_unchanged)
 
 
 def counts_path(source: Input, arguments: argparse.Namespace) -> str:
     """Where the counts are in the input's file. Joining has put those of a study in X."""
-    return "X" if source.n_samples else _named_element(arguments)
-
-
-def _named_element(arguments: argparse.Namespace) -> str:
-    return RAW if arguments.raw else f"layers/{arguments.layer}" if arguments.layer else "X"
+    return "X" if source.n_samples else element_named(arguments.layer, arguments.raw)
 
 
 def counted(source: Input, arguments: argparse.Namespace) -> tuple[AnnData, str | None]:
@@ -118,6 +122,7 @@ def _filtered(source: Input, arguments: argparse.Namespace, device: Device) -> I
     cells, genes, totals = _good_cells_and_genes(work, layer, arguments, device)
     kept = [f"{mask.sum():,} of {len(mask):,}" for mask in (cells, genes)]
     print(f"  kept {kept[0]} cells, and {kept[1]} genes")
+    _name_emptied_samples(work.obs, cells, getattr(arguments, "batch", None))
     dropped = Dropped(work.obs[~cells], totals[~cells], int((~genes).sum()))
     record(source.adata, "filter", {name: getattr(arguments, name) for name in LIMITS})
     if cells.all() and genes.all():
@@ -133,6 +138,12 @@ def _filtered(source: Input, arguments: argparse.Namespace, device: Device) -> I
         if path not in ("raw", "raw/varm", *MAPPINGS, "uns/gpunorm", "uns/log1p")
     }
     return replace(source, adata=adata, dropped=dropped, filtered=filtered)
+
+
+def _name_emptied_samples(obs: Any, kept: np.ndarray, batch: str | None) -> None:
+    for column in (name for name in dict.fromkeys([SAMPLE, batch]) if name in obs):
+        if emptied := sorted(map(str, set(obs[column].dropna()) - set(obs[column][kept]))):
+            warn(f'The filters leave no cell of {listed(emptied)}, in obs["{column}"].')
 
 
 def _good_cells_and_genes(
@@ -173,43 +184,46 @@ def opened_study(
     for sample in found.samples:
         own = sample.path.resolve()
         for output in filter(None, [arguments.output, getattr(arguments, "tsv", None)]):
-            if output.resolve() in (own, *own.parents):
+            is_inside = own in output.resolve().parents and is_zarr_store(own)
+            if is_inside or output.resolve() in (own, *own.parents):
                 raise InputError(
                     f"{output} would replace the sample {sample.path}. Choose another name."
                 )
     kind = "zarr" if arguments.output.suffix.lower() == ".zarr" else "h5ad"
-    with tempfile.TemporaryDirectory(prefix=".gpunorm-", dir=scratch_folder()) as folder:
-        notes = _join(found, arguments, options, path := Path(folder, f"joined.{kind}"))
+    with temporary_folder() as folder:
+        n_samples, notes = _join(found, arguments, options, path := folder / f"joined.{kind}")
         with opened_anndata(path, kind) as source:
-            yield replace(source, notes=notes, n_samples=len(found.samples), is_temporary=True)
+            yield replace(source, notes=notes, n_samples=n_samples, is_temporary=True)
 
 
 def _join(
     found: Found, arguments: argparse.Namespace, options: Mapping[str, Any], path: Path
-) -> list[str]:
-    study = Study(found, options, _named_element(arguments))
-    with writing_scratch():
-        is_filtered = bool(arguments.min_counts or arguments.min_genes)
-        write_study(study, path, partial(_check, is_filtered))
-    notes = [f"genes matched by {study.uns['gpunorm']['study']['matched_by']}", study.difference]
+) -> tuple[int, list[str]]:
+    """Returns the number of samples, and notes on how they were joined."""
+    is_filtered = bool(arguments.min_counts or arguments.min_genes)
+
+    def write(study: Study) -> list[str]:
+        doubts = []
+
+        def check(file: Path, *sample: Any) -> None:
+            counts = counts_of_sample(*sample)
+            if not is_filtered and (description := describe_empty_droplets(counts)):
+                doubts.append(f"In {file}: {description}")
+
+        remove(path)  # which an attempt with further forms of the samples has written
+        with writing_scratch():
+            write_study(study, path, check)
+        return doubts
+
+    element = element_named(arguments.layer, arguments.raw)
+    study, doubts = joined(found, options, element, arguments.all_genes, write)
+    notes = [f"genes matched by {study.uns['gpunorm']['study']['matched_by']}"]
+    (doubts if study.loses_many else notes).append(study.difference)
+    for doubt in doubts:
+        warn(doubt)
     if study.others:
         notes.append(f"left in the samples' own files: {', '.join(study.others)}")
-    return list(filter(None, [*notes, *study.notes]))
-
-
-def _check(is_filtered: bool, path: Path, adata: AnnData, element: str, matrix: Any) -> None:
-    """Checks one sample. Among the joined cells, a normalized or unfiltered one could pass."""
-    logged: dict[str, Any] = {"log1p": {}} if element == "X" and "log1p" in adata.uns else {}
-    try:
-        counts = counts_of(
-            AnnData(matrix, var=matrix_of(adata, element)[1], uns=logged), None, "cpu"
-        )
-    except NotCountsError:
-        if element != RAW:  # the whole file can say where the counts are
-            counts_of(adata, None if element == "X" else element.removeprefix("layers/"), "cpu")
-        raise
-    if not is_filtered and (description := describe_empty_droplets(counts)):
-        warn(f"In {path}: {description}")
+    return len(study.samples), list(filter(None, [*notes, *study.losses, *study.notes]))
 
 
 def study_budget(source: Input) -> AbstractContextManager[Any]:

@@ -1,10 +1,12 @@
 """The output of a command: the input with its results, a report, and the closing lines."""
 
 import argparse
+import platform
 import shlex
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -34,12 +36,14 @@ from gpunorm.io.write import Arrangement, save, save_results
 from gpunorm.pp.options import is_study, known_spike_ins
 from gpunorm.pp.raw import carry_back, in_genes_of_x, places_in_raw
 from gpunorm.pp.reading import OpenedLayer, counts_of, other_features
+from gpunorm.pp.writing import record
 from gpunorm.stats.neighbours import LOW_MIXING, mixing_by_batch
 
 #: With --log-in-x, the layer in which the log values wait to be written.
 LOG_LAYER = "X"
 COUNTS = "layers/counts"
 INTEGRATED = "X_integrated"
+LIBRARIES = ("anndata", "h5py", "numba", "numpy", "pandas", "scipy", "zarr")
 
 
 @contextmanager
@@ -66,11 +70,8 @@ class Job:
     duplicate: Duplicate | None = None
 
     def __init__(self, arguments: argparse.Namespace, source: Input, device: Device) -> None:
-        self._arguments, self.source, self._counts_path = (
-            arguments,
-            source,
-            counts_path(source, arguments),
-        )
+        self._arguments, self.source = arguments, source
+        self._counts_path = counts_path(source, arguments)
         self.adata, layer = counted(source, arguments)
         if arguments.log_in_x and LOG_LAYER in source.adata.layers:
             raise InputError(
@@ -98,8 +99,9 @@ class Job:
     def finish(self) -> None:
         """Writes the output and the report, and says where the results are."""
         arguments, adata = self._arguments, self.adata
-        results = list(self._before.changed(adata))
         counts = self.layer.counts
+        _record_command(adata, arguments.line, counts.device)
+        results = list(self._before.changed(adata))
         mixing = list(_on_mixing(arguments, adata, results, counts.device))
         with _reporting(arguments, self.source, adata, counts.totals, results, mixing):
             if arguments.results_only:
@@ -148,6 +150,15 @@ class Job:
         output = self._arguments.output
         with stage(f"Wrote {output}"), replacing(output, self._arguments.force) as partial:
             yield partial
+            self.source.require_unchanged()
+
+
+def _record_command(adata: AnnData, line: str, device: Device) -> None:
+    versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
+    if device.kind == "cuda":  # its packages have several names
+        versions["cupy"] = getattr(device.xp, "__version__", "")
+    line = line.encode(errors="backslashreplace").decode()  # a file's name may not be UTF-8
+    record(adata, "command", {}, line=line, device=device.describe(), libraries=versions)
 
 
 def _announce_other_features(adata: AnnData) -> None:

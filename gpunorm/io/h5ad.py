@@ -48,6 +48,8 @@ class Input:
     n_samples: int = 0
     #: Whether `root` is the command's own file, which may become the output.
     is_temporary: bool = False
+    #: Raises an error if `root`, which is read several times, has changed since it was opened.
+    require_unchanged: Callable[[], None] = lambda: None
     dropped: Dropped | None = None
     #: What stands in for elements of `root` after filtering, by their paths.
     filtered: Mapping[str, Any] = field(default_factory=dict)
@@ -72,6 +74,12 @@ def read_embeddings(path: Path, kind: str) -> anndata.AnnData:
         scores = {key: read_elem(root["obsm"][key]) for key in models if f"obsm/{key}" in root}
         obs = read_elem(root["obs"]).reset_index(drop=True).rename(index=str)  # names may repeat
         return anndata.AnnData(obs=obs, obsm=scores, uns={"gpunorm": notes})
+
+
+@contextmanager
+def opened_root(path: Path) -> Iterator[Any]:
+    with ExitStack() as files:
+        yield _open_root(path, "zarr" if path.is_dir() else "h5ad", files)
 
 
 def _open_root(path: Path, kind: str, files: ExitStack) -> Any:

@@ -32,7 +32,9 @@ OTHER_MATRICES = re.compile(r".*((bc|cell_feature)_matri(x|ces_h5)\.h5|rsec_mols
 #: What STARsolo, velocyto and kb-python put beside the main matrix.
 VARIANT = re.compile(r"uniqueandmult|umidedup|spliced|ambiguous|cells_x_genes(?!\.total)")
 #: The parts of a path that mark a pipeline's matrix of cells, and its matrix of all barcodes.
-FILTERED = re.compile(r"(per_sample_outs/.*)?filtered_(feature|gene)_bc_|(dge|counts)_filtered")
+FILTERED = re.compile(
+    r"(per_sample_outs/.*)?(filtered|sample)_(feature|gene)_bc_|(dge|counts)_filtered"
+)
 UNFILTERED = re.compile(
     r"(multi/count/|per_sample_outs/.*)?raw_(feature|gene|probe)_bc_|(dge|counts)_unfiltered"
 )
@@ -177,3 +179,19 @@ def _matrices_in(folder: Path) -> list[Path]:
 
 def visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def watched(path: Path) -> Callable[[], None]:
+    """Returns a check that a file, or a folder's matrices, have not changed since this call."""
+
+    def state() -> list[tuple[int, int, int]]:
+        pattern = "*" if path.suffix.lower() == ".zarr" else "*.mtx*"
+        found = map(os.stat, filter(Path.is_file, [path, *sorted(path.rglob(pattern))]))
+        return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in found]
+
+    def check() -> None:
+        if state() != before:
+            raise InputError(f"{path} was changed while it was being read. Run this again.")
+
+    before = state()
+    return check

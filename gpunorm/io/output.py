@@ -63,10 +63,14 @@ def temporary_beside(path: Path) -> Iterator[Path]:
         yield partial
     finally:
         done.set()
-        if partial.is_dir():
-            shutil.rmtree(partial, ignore_errors=True)
-        else:
-            partial.unlink(missing_ok=True)
+        remove(partial)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _write_through(path: Path, done: threading.Event) -> None:

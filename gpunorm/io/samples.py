@@ -2,25 +2,29 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import h5py
 import pandas as pd
+from anndata.io import read_elem
 
 from gpunorm.base.errors import InputError, listed
-from gpunorm.io.h5ad import is_zarr_store
-from gpunorm.io.headings import names_an_axis
+from gpunorm.io.cellranger import is_cellranger
+from gpunorm.io.h5ad import is_zarr_store, opened_root
+from gpunorm.io.headings import GENE_ID, names_an_axis
 from gpunorm.io.inputs import as_path, find_matrices, only_matrix, open_text, plain_name, visible
 from gpunorm.io.mtx import companions, genome_folders
 from gpunorm.io.read import explaining_failure, format_of, is_mtx
 from gpunorm.io.text_layout import Line, filled_lines, is_numbering, table_of
 
-BINARY, TEXT = (".h5ad", ".h5", ".hdf5", ".loom"), (".csv", ".tsv", ".txt")
+BINARY = (".h5ad", ".h5", ".hdf5", ".loom")
+TEXT = (".csv", ".tsv", ".txt", ".tab", ".counts", ".gem")
 #: The column of `obs` with each cell's sample.
 SAMPLE = "sample"
 #: The names of files and folders that a pipeline gives alike to every sample.
@@ -30,24 +34,30 @@ STOCK_FOLDERS = re.compile(
     re.IGNORECASE,
 )
 STOCK_ENDING = re.compile(
-    r"(^|[-_.])((sample_)?(filtered|raw)_(feature|gene)_bc_matri(x|ces(_h5)?)|cell_feature_matrix"
-    r"|(count_)?matrix|quants_mat|cells_x_genes(\.\w+)?|rsec_molspercell|dge|counts)$",
+    r"(^|[-_.])((sample_|filtered_|raw_)+(feature|gene)_(bc|cell)_matri(x|ces(_h5)?)|quants_mat"
+    r"|(count_|cell_feature_)?matrix|cells_x_genes(\.\w+)?|rsec_molspercell|dge|counts)$",
     re.IGNORECASE,
 )
-SUFFIXES = r"\.(h5ad|zarr|h5|hdf5|loom|mtx|csv|tsv|txt)"
+SUFFIXES = r"\.(h5ad|zarr|h5|hdf5|loom|mtx|csv|tsv|txt|tab|gem)"
 
 #: A sample sheet's heading for its column of paths.
-PATH = re.compile(r"(?i)(\w+[-_. ])?(file[-_. ]?(name|path)?|path|folder|dir(ectory)?)s?")
+PLAIN_PATH = re.compile(r"(file[-_. ]?(name|path)?|path|folder|dir(ectory)?)s?", re.IGNORECASE)
+PATH = re.compile(rf"(\w+[-_. ])?{PLAIN_PATH.pattern}", re.IGNORECASE)
 #: The headings of the samples' names, best first.
 NAMES = [r"samples?", r"sample[-_. ]?(name|id)", r"name", r"library([-_. ]?id)?", r"id"]
 FILE_NAME = re.compile(rf"(?i).+{SUFFIXES}(\.gz|\.bz2|\.xz)?/?")
 NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,14})(\.\d+)?|\.\d+)([eE][-+]\d+)?", re.ASCII)
+ANY_NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-MISSING = ("", "na", "n/a", "#n/a", "nan")
+MISSING = ("", "na", "n/a", "nan")
+#: What a spreadsheet writes for a formula that failed, such as #N/A, #DIV/0! or #WERT!.
+FAILED = re.compile(r"#(N/?[ABDV]|[^\sa-z,;]+[!?])")
 #: A sheet must show itself within this many characters and lines.
 HEAD, HEAD_LINES = 100_000, 40
 #: With more numbers in a line, a table holds counts. The key is whether the files it names exist.
 MOST_NUMBERS = {True: 50, False: 10}
+#: A table of more columns is taken for counts, whatever it names.
+MOST_SIDE_COLUMNS = 30
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,8 @@ class Sample:
     path: Path
     #: The other columns of its row in the sample sheet.
     facts: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether it was found in a folder. One that the user has named is never passed over.
+    is_from_folder: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,14 +92,14 @@ def study_in(given: Any) -> Found | None:
     return Found(_in_order([Sample(str(name), as_path(given[name])) for name in each]))
 
 
-def study_of(paths: Sequence[Path], output: Path | None = None) -> Found | None:
-    """The samples at a command's inputs, without its `output`; or None for a single input."""
-    return _samples_of(paths, output) if len(paths) > 1 else _expanded(paths[0], output)
+def study_of(paths: Sequence[Path]) -> Found | None:
+    """The samples at a command's inputs, or None for a single input."""
+    return _samples_of(paths) if len(paths) > 1 else _expanded(paths[0])
 
 
-def _samples_of(paths: Sequence[Path], output: Path | None = None) -> Found:
+def _samples_of(paths: Sequence[Path]) -> Found:
     """The samples at paths of which each is a sample, a folder of them or a sheet."""
-    studies = [_expanded(path, output) for path in paths]
+    studies = [_expanded(path) for path in paths]
     plain = [path for path, study in zip(paths, studies, strict=True) if study is None]
     samples = list(map(Sample, _names_for(plain), plain)) if plain else []
     samples += [sample for study in filter(None, studies) for sample in study.samples]
@@ -95,41 +107,44 @@ def _samples_of(paths: Sequence[Path], output: Path | None = None) -> Found:
     return Found(_in_order(samples), notes)
 
 
-def _expanded(path: Path, output: Path | None) -> Found | None:
+def _expanded(path: Path) -> Found | None:
     """The samples of a folder or a sheet, or None if the path is itself one sample."""
     kind = format_of(path)
     if kind == "text" and _is_sheet(path):
         return Found(_in_order(_read_sheet(path)))
-    return _in_folder(path, output) if path.is_dir() and kind != "zarr" else None
+    return _in_folder(path) if path.is_dir() and kind != "zarr" else None
 
 
-def _in_folder(folder: Path, output: Path | None) -> Found | None:
+def _in_folder(folder: Path) -> Found | None:
     matrices: list[Path] = []
     with suppress(InputError):
         matrices = find_matrices(folder)
-    owners = {matrix: tuple(_own_parts(matrix.relative_to(folder))) for matrix in matrices}
+    owners: dict[tuple[str, ...], list[Path]] = {}
+    for matrix in matrices:
+        owners.setdefault(tuple(_own_parts(matrix.relative_to(folder))), []).append(matrix)
     # A matrix without a name of its own makes this one sample's folder.
-    if not all(owners.values()) or (len(matrices) > 1 and genome_folders(matrices)):
+    if () in owners or (len(matrices) > 1 and genome_folders(matrices)):
         return None
     paths = []
-    for owner in dict.fromkeys(owners.values()):
+    for forms in owners.values():
         # Several are forms of one sample, such as STARsolo's raw and filtered, or its genomes.
-        forms = [matrix for matrix in matrices if owners[matrix] == owner]
         is_split = len(forms) > 1 and genome_folders(forms)
         paths.append(forms[0].parents[1] if is_split else only_matrix(forms))
-    passed_over: list[Path] = []
     taken = {path.resolve() for path in (*matrices, *_companions(matrices))}
-    for path in _other_entries(folder, matrices):
-        # Any other file at the output's place is a sample, which --force must not replace.
-        is_output = output is not None and path.resolve() == output.resolve()
-        if path.resolve() not in taken and not (is_output and _has(path, "uns/gpunorm")):
-            (paths if _is_sample(path) else passed_over).append(path)
+    entries = [path for path in _other_entries(folder, matrices) if path.resolve() not in taken]
+    paths += filter(_may_hold_counts, entries)
+    # An earlier output for these samples would bring every cell a second time.
+    joined = {path: own for path in paths if (own := _joined_from(path))}
+    present = {name for path in paths if path not in joined for name in _own_parts(path)[-1:]}
+    paths = [path for path in paths if not (path in joined and joined[path] <= present)]
+    passed_over = sorted(set(entries) - set(paths))
     if not paths or len(paths) == len(matrices) == 1:
         return None
     names = listed(str(path.relative_to(folder)) for path in passed_over)
     notes = [f"passed over in {folder}, as no sample's counts: {names}"] * bool(passed_over)
     context = f"The folder {folder} holds several matrices, which were taken as samples. "
-    return Found(_in_order(list(map(Sample, _names_for(paths), paths))), notes, context)
+    samples = [Sample(*each, {}, True) for each in zip(_names_for(paths), paths, strict=True)]
+    return Found(_in_order(samples), notes, context)
 
 
 def _companions(matrices: list[Path]) -> Iterator[Path]:
@@ -139,38 +154,75 @@ def _companions(matrices: list[Path]) -> Iterator[Path]:
 
 
 def _other_entries(folder: Path, matrices: list[Path]) -> Iterator[Path]:
-    """A folder's entries, and those of its subfolders that no pipeline has written."""
-    pipelines = {parent for matrix in matrices for parent in matrix.parents}
+    """A folder's entries, and those of its subfolders that are not one pipeline's output."""
+    above = {parent for matrix in matrices for parent in matrix.parents}
+    outputs = {
+        up for each in matrices for up in each.parents if not _own_parts(each.relative_to(up))
+    }
     for entry in visible(folder):
         if not entry.is_dir() or is_zarr_store(entry):
             yield entry
-        elif entry not in pipelines:
-            yield from visible(entry)
+        elif entry not in outputs:
+            yield from (path for path in visible(entry) if path not in above)
 
 
-def _is_sample(path: Path) -> bool:
+def _may_hold_counts(path: Path) -> bool:
+    """False for a file that surely holds none. A damaged one is reported as a sample."""
     suffix = Path(plain_name(path)).suffix.lower()
     if is_zarr_store(path) or suffix in BINARY:
-        # An earlier output for these samples would bring every cell a second time.
-        return not _has(path, "uns/gpunorm/study")
-    return suffix in TEXT and path.is_file() and not _is_sheet(path) and _is_mostly_numbers(path)
+        with suppress(Exception), opened_root(path) as root:
+            if "obs" in root:  # without a matrix, it has only a run's results
+                return "X" in root or "raw/X" in root or len(root.get("layers", ())) > 0
+            return suffix not in (".h5", ".hdf5") or "matrix" in root or is_cellranger(root)
+        return True
+    if not (suffix in TEXT and path.is_file()) or _is_sheet(path):
+        return False
+    # Unlike counts, labels and notes are mostly words, and coordinates are often negative.
+    fields = [field for line in _head(path)[1:][-3:] for field in line]
+    numbers = list(filter(ANY_NUMBER.fullmatch, fields))
+    n_negative = sum(number.startswith("-") for number in numbers)
+    return 2 * len(numbers) >= len(fields) and 10 * n_negative < len(numbers)
 
 
-def _has(path: Path, element: str) -> bool:
-    if path.is_dir():
-        return (path / element).exists()
-    with suppress(OSError), h5py.File(path) as file:  # a damaged one is reported as a sample
-        return element in file
-    return False
+def _joined_from(path: Path) -> set[str]:
+    """The names of the files from which an earlier run has joined this one."""
+    with suppress(Exception), opened_root(path) as root:
+        paths = read_elem(root["uns/gpunorm/study/paths"])
+        return {name for each in paths for name in _own_parts(Path(each))[-1:]}
+    return set()
 
 
-def _is_mostly_numbers(path: Path) -> bool:
-    """Whether a table can hold counts, unlike one of the cells' labels, or a page of notes."""
+def _head(path: Path) -> list[list[str]]:
+    """The fields of a table's first lines, whatever separates them."""
     with explaining_failure(path, "text"), open_text(path) as file:
-        lines = [line for line in islice(file, 20) if line.strip()][-1:]
-    fields = re.findall(r'[^\s,;|"]+', "".join(lines))
-    n_numbers = sum(bool(re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", field)) for field in fields)
-    return n_numbers > 0 and 3 * n_numbers >= 2 * len(fields)
+        lines = list(islice(file, 3)) + file.readlines(HEAD)
+    return [fields for line in lines if (fields := re.findall(r'[^\s,;|"]+', line))]
+
+
+def without_side_tables(found: Found, genes_of: Callable[[Path], Iterable[str]]) -> Found:
+    """Passes over a folder's tables of a few numbers a line, such as positions, that name no gene.
+
+    The genes are those of another kind of sample, or else the names that most such tables share.
+    """
+    narrow = {}
+    for sample in found.samples:
+        is_table = sample.is_from_folder and format_of(sample.path) == "text"
+        if is_table and len((lines := _head(sample.path))[-1]) <= MOST_SIDE_COLUMNS:
+            words = {field.lower() for line in lines for field in line}
+            narrow[sample.path] = {
+                sys.intern(each) for each in words if not ANY_NUMBER.fullmatch(each)
+            }
+    if not narrow:
+        return found
+    shared = Counter(word for words in narrow.values() for word in words)
+    genes = {word for word, n in shared.items() if 2 * n > len(narrow)}
+    if other := next((each.path for each in found.samples if each.path not in narrow), None):
+        genes = {name.lower() for name in genes_of(other)}
+    genes |= {word for word in shared if GENE_ID.search(word.upper())} if genes else set()
+    side = [path for path, words in narrow.items() if genes and genes.isdisjoint(words)]
+    notes = [f"passed over, as tables of no genes: {listed(map(str, side))}"] * bool(side)
+    kept = [sample for sample in found.samples if sample.path not in side]
+    return replace(found, samples=kept, notes=[*found.notes, *notes])
 
 
 def _own_parts(path: Path) -> list[str]:
@@ -249,7 +301,9 @@ def _layout(lines: list[Line], folder: Path) -> tuple[str, int, int] | None:
             of_counts = header >= 0 and names_an_axis(table[header, 0])
             is_likely = n_there or (not of_counts and (n_alike or is_headed))
             if is_likely and max(numbers) <= MOST_NUMBERS[n_there > 0]:
-                rank = n_there > 0, is_headed, n_there, n_alike, widths[-1]
+                is_path = is_headed and table[header, place].lower() == "path"
+                is_plain = is_headed and bool(PLAIN_PATH.fullmatch(table[header, place]))
+                rank = is_path, n_there > 0, is_plain, is_headed, n_there, n_alike, widths[-1]
                 found.append((rank, separator, header, place))
     return max(found, key=lambda each: each[0])[1:] if found else None
 
@@ -278,8 +332,8 @@ def _exists(field: str, folder: Path) -> bool:
 
 def _samples(lines: list[Line], folder: Path) -> list[Sample]:
     separator, header, place = _layout(lines[:HEAD_LINES], folder) or (",", -1, 0)
-    is_remark = [line.text.startswith("#") and n != header for n, line in enumerate(lines)]
-    lines = [line for n, line in enumerate(lines) if n >= header and not is_remark[n]]
+    rows = _without_remarks(lines[header + 1 :], separator, place, folder)
+    lines = [lines[header], *rows] if header >= 0 else rows
     fields, widths = table_of(lines, separator)
     table = pd.DataFrame(fields, [line.number for line in lines], dtype=object)
     if header >= 0:
@@ -296,12 +350,44 @@ def _samples(lines: list[Line], folder: Path) -> list[Sample]:
             raise InputError(f"Line {number} {fault}. Paths start from the sheet's folder.")
     paths = [folder / as_path(text) for text in table[place]]
     facts = _facts(table.drop(columns=place), headings)
+    if header >= 0 and headings[place].lower() != "path":
+        _refuse_rivals(headings[place], facts, folder)
     names = _names(facts) or _names_for(paths)
     typed = {name: _typed(column, separator) for name, column in facts.items() if name != SAMPLE}
     return [
         Sample(name, path, {heading: values[row] for heading, values in typed.items()})
         for row, (name, path) in enumerate(zip(names, paths, strict=True))
     ]
+
+
+def _without_remarks(lines: list[Line], separator: str, place: int, folder: Path) -> list[Line]:
+    """A line that starts with # is a remark, unless the # may be part of its first value."""
+    rows = []
+    for line in lines:
+        if line.text.startswith("#") and not FAILED.fullmatch(line.text.split(separator)[0]):
+            path = "".join(line.text.split(separator)[place : place + 1]).strip(' "')
+            if line.text.lstrip("#")[:1].isspace() or not _exists(path, folder):
+                continue
+            if not all(each.text.startswith("#") for each in lines):
+                raise InputError(
+                    f"Line {line.number} starts with # and names a sample. To skip it, put a space "
+                    "after the #. To read it, put its first value in quotes."
+                )
+        rows.append(line)
+    return rows
+
+
+def _refuse_rivals(heading: str, facts: dict[str, pd.Series], folder: Path) -> None:
+    """Refuses a sheet in which another column holds paths too, under as good a heading."""
+    for name, column in facts.items():
+        text = column.iloc[0]
+        # A plain word may be a folder's name by chance, as a sample's often is.
+        is_path = PATH.fullmatch(name) or FILE_NAME.fullmatch(text) or "/" in text
+        is_rival = PLAIN_PATH.fullmatch(name) or not PLAIN_PATH.fullmatch(heading)
+        if is_path and is_rival and _exists(text, folder):
+            raise InputError(
+                f"Both {heading!r} and {name!r} hold paths. Head the column to be read 'path'."
+            )
 
 
 def _facts(table: pd.DataFrame, headings: list[str]) -> dict[str, pd.Series]:
@@ -332,6 +418,7 @@ def _names(facts: dict[str, pd.Series]) -> list[str] | None:
 
 def _typed(column: pd.Series, separator: str) -> list[object]:
     """A column as numbers if all clearly are, so that 007 stays text. Missing values are None."""
+    column = column.map(lambda text: "" if FAILED.fullmatch(text) else text)
     given = {text: text for text in column if text.lower() not in MISSING}
     if separator == ";":  # which goes with decimal commas, and with points for thousands
         given = {text: "" if GROUPED.fullmatch(text) else text.replace(",", ".") for text in given}

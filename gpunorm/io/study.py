@@ -1,14 +1,14 @@
 """Joins the samples of a study: in memory, or in a file without holding more than a sample."""
 
-import hashlib
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from inspect import signature
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -18,14 +18,15 @@ from anndata.io import read_elem
 from anndata.utils import make_index_unique
 
 from gpunorm.base import __version__
-from gpunorm.base.errors import InputError, listed, warn
+from gpunorm.base.errors import InputError, listed
 from gpunorm.base.progress import progress
 from gpunorm.base.slices import slices_of
+from gpunorm.io.forms import Sketch, without_other_forms
 from gpunorm.io.gene_names import GeneList, Matching, gene_list, match, renumbered
 from gpunorm.io.h5ad import opened_anndata
-from gpunorm.io.inputs import BLOCK_ENTRIES, compact, sparse_rows
+from gpunorm.io.inputs import BLOCK_ENTRIES, compact, sparse_rows, watched
 from gpunorm.io.read import READERS, explaining_failure, read_with_notes, reader_for
-from gpunorm.io.samples import SAMPLE, Found, Sample
+from gpunorm.io.samples import SAMPLE, Found, Sample, without_side_tables
 from gpunorm.io.stamps import stamp_samples
 from gpunorm.io.write import mark_as_anndata, write_element, writing
 from gpunorm.matrix.checks.structure import check_indices
@@ -38,32 +39,42 @@ RAW = "raw/X"
 Check: TypeAlias = Callable[[Path, AnnData, str, sp.csr_matrix], None]
 #: The column of `var` that is True for the genes that every sample measured.
 MEASURED = "measured_in_all"
+TYPES = "feature_types"
+Result = TypeVar("Result")
 
 
-def read_study(found: Found, options: Mapping[str, Any]) -> AnnData:
-    """Join the samples in memory, with the layers and the `raw` that all of them have."""
-    study = Study(found, options)
-    adata = AnnData(study.stacked(), study.obs, study.var, study.uns, obsm=study.obsm)
-    adata.varm.update(study.varm)
-    left_out = []
-    for name, in_all in study.others.items():
-        if in_all and name.startswith("layers/"):
-            adata.layers[name.removeprefix("layers/")] = study.stacked(name)
-        elif in_all and name == RAW:
-            raw = Study(found, options, RAW)
-            adata.raw = AnnData(raw.stacked(), study.obs[[]], raw.var)
-        else:
-            left_out.append(name)
-    lost = [note for note in study.notes if "added up" in note or note in found.notes]
-    lost += [f"left out of the joined samples: {', '.join(left_out)}"] * bool(left_out)
-    for note in filter(None, [study.difference, *lost]):
-        warn(note)
-    return adata
+def joined(
+    found: Found,
+    options: Mapping[str, Any],
+    element: str,
+    all_genes: bool,
+    join: Callable[["Study"], Result],
+) -> tuple["Study", Result]:
+    """Calls `join`, which reads the counts; and again if some samples prove forms of others."""
+
+    def genes_of(path: Path) -> list[str]:
+        var = SampleFile.at(path, options).outline(element).var
+        return [*var.index, *var.select_dtypes(exclude=["number", "bool"]).astype(str).values.flat]
+
+    with _in_context(found):
+        found = without_side_tables(found, genes_of)
+    while True:
+        result = join(study := Study(found, options, element, all_genes))
+        if (found := without_other_forms(found, study.sketches)) is study.found:
+            return study, result
+        del result
+
+
+def element_named(layer: str | None, use_raw: bool) -> str:
+    """The path in a file of the counts that these options name."""
+    if layer and use_raw:
+        raise InputError("Give `layer` or `use_raw`, not both.")
+    return RAW if use_raw else f"layers/{layer}" if layer else "X"
 
 
 def write_study(study: "Study", path: Path, check: Check) -> None:
     """Join the samples in a file, one at a time. Their counts become its X, as float32."""
-    blocks = (block.astype(np.float32, copy=False) for block in study.blocks(check=check))
+    blocks = (block.astype(np.float32, copy=False) for block in study.blocks(study.element, check))
     with writing(path) as writer:
         for name in "obs", "var", "obsm", "varm", "uns":
             write_element(writer, name, getattr(study, name), {})
@@ -81,6 +92,8 @@ class Outline:
     #: The paths of its other elements, such as "layers/spliced".
     others: list[str]
     notes: list[str]
+    #: The paths of what was computed from its cells alone, and means nothing beside other cells.
+    results: set[str]
 
 
 class Study:
@@ -89,12 +102,19 @@ class Study:
     Making one checks every file's names and layout, and reads no large matrix.
     """
 
-    def __init__(self, found: Found, options: Mapping[str, Any], element: str = "X") -> None:
-        self.samples, self.element, self._context = found.samples, element, found.context
-        self.notes = list(found.notes)
+    def __init__(
+        self, found: Found, options: Mapping[str, Any], element: str, all_genes: bool
+    ) -> None:
+        self.found, self.samples, self.element = found, found.samples, element
+        #: How the samples were joined, and what the user must know to be left out or merged.
+        self.notes: list[str] = []
+        self.losses = list(found.notes)
         #: This says how the gene lists differ, if they do.
         self.difference = ""
-        with self._in_context():
+        self.all_genes = all_genes
+        #: These are made as the first matrix is joined.
+        self.sketches: list[Sketch] = []
+        with _in_context(found):
             self._files = [SampleFile.at(sample.path, options) for sample in self.samples]
             taken = {name for file in self._files for name in file.options}
             for name, value in options.items():
@@ -125,46 +145,66 @@ class Study:
     def _join_tables(self, outlines: list[Outline]) -> None:
         tables = [outline.var for outline in outlines]
         measured = measured_genes(tables, self._matching)
-        self._describe_genes(measured)
-        self.obs = joined_obs(self.samples, [outline.obs for outline in outlines], self.notes)
-        self.var = joined_var(tables, self._matching, np.asarray(measured.all(axis=1)), self.notes)
-        self.varm = {} if measured.all() else {"measured": measured}
-        self.obsm = {
-            name: np.concatenate([outline.obsm[name] for outline in outlines])
-            for name in outlines[0].obsm
-            if len({getattr(each.obsm.get(name), "shape", ())[1:] for each in outlines}) == 1
-        }
-        self._lengths = [len(outline.obs) for outline in outlines]
-        stamp_samples(self.obs, self._lengths)
+        self._in_all = in_all = np.asarray(measured.all(axis=1))
+        self.var = joined_var(tables, self._matching, in_all, self.all_genes, self.notes)
+        self._describe_genes(measured, tables)
+        self.varm = {"measured": measured} if self.all_genes and not in_all.all() else {}
+        results = {path for outline in outlines for path in outline.results if len(outlines) > 1}
+        self.obs = joined_obs(self.samples, [each.obs for each in outlines], results, self.notes)
+        self._cells = [outline.obs.index.astype(str) for outline in outlines]
+        stamp_samples(self.obs, list(map(len, self._cells)))
         others = Counter(name for outline in outlines for name in outline.others)
-        #: The samples' other elements, and whether all have each.
+        self.has_x = others["X"] == len(outlines)
+        self.obsm = {}
+        for name in outlines[0].obsm:
+            if len({getattr(each.obsm.get(name), "shape", ())[1:] for each in outlines}) == 1:
+                key = f"{name}_in_file" if f"obsm/{name}" in results else name
+                self.obsm[key] = np.concatenate([outline.obsm[name] for outline in outlines])
+                self.losses += [f"the files' own obsm[{name!r}] is kept as {key!r}"] * (key != name)
+                del others[f"obsm/{name}"]
+        #: The samples' other elements, and whether each can be joined.
         self.others = {
-            name: n == len(outlines)
+            name: n == len(outlines) and name not in results
             for name, n in others.items()
-            if name.removeprefix("obsm/") not in self.obsm or not name.startswith("obsm/")
+            if name != self.element
         }
         notes = Counter(note for outline in outlines for note in outline.notes)
         self.notes += [f"{note}, in {n:,} of the samples" for note, n in notes.items()]
 
-    def _describe_genes(self, measured: np.ndarray) -> None:
+    def _describe_genes(self, measured: np.ndarray, tables: list[pd.DataFrame]) -> None:
         n_genes, n_shared = measured.sum(axis=0), measured.all(axis=1).sum()
         # The genes that a sample alone lacks are those that leaving it out would bring back.
         costs = (~measured[measured.sum(axis=1) == len(self.samples) - 1]).sum(axis=0)
-        worst = self.samples[np.lexsort((n_genes, -costs))[0]]
+        worst = np.lexsort((n_genes, -costs))[:5]
         if n_shared == 0:
-            raise InputError(f"No gene is in all samples. Leave some out, first {worst.path}.")
+            path = self.samples[worst[0]].path
+            raise InputError(f"No gene is in all samples. Leave some out, first {path}.")
+        #: Whether the samples have over a quarter of their genes to lose.
+        self.loses_many = 4 * n_shared < 3 * n_genes.mean()
         if n_shared < len(measured):
             lengths = " to ".join(f"{n:,}" for n in sorted({n_genes.min(), n_genes.max()}))
-            self.difference = (
-                f"The gene lists differ: the samples have {lengths} genes, "
-                f"{len(measured):,} are in any, and {n_shared:,} are in all"
-                + f" ({costs.max():,} more without {worst.name})" * bool(costs.max())
-                + f'. Only those, marked in var["{MEASURED}"], enter estimates.'
+            blamed = (
+                f"{self.samples[n].name} lacks {len(measured) - n_genes[n]:,} ({costs[n]:,} alone)"
+                for n in worst
+                if n_genes[n] < len(measured)
             )
+            self.difference = (
+                f"The gene lists differ: the samples have {lengths} genes, {len(measured):,} are "
+                f"in any, and {n_shared:,} are in all. Of the rest, {', '.join(blamed)}. "
+            ) + (
+                f'Only the shared genes, marked in var["{MEASURED}"], enter estimates.'
+                if self.all_genes
+                else "Only the shared genes are kept, unless you give all_genes=True (--all-genes)."
+            )
+        kinds = {kind for each in tables if TYPES in each for kind in each[TYPES].unique()}
+        if lost := sorted(map(str, kinds - set(self.var.get(TYPES, kinds)))):
+            self.losses.append(f"left out, as some samples lack them: all of {listed(lost)}")
         pairs = zip(self.samples, self._matching.columns, strict=True)
-        if names := [sample.name for sample, at in pairs if np.bincount(at).max() > 1]:
-            some = listed(names, 5)
-            self.notes.append(f"added up the counts of genes that no id tells apart, in {some}")
+        merged = {each.name: np.flatnonzero(np.bincount(at) > 1) for each, at in pairs}
+        if names := [name for name, genes in merged.items() if genes.size]:
+            genes = listed((self._matching.names[gene] for gene in merged[names[0]]), 10)
+            where = f"{listed(names, 5)}: {genes}"
+            self.losses.append(f"added up the counts of genes that no id tells apart, in {where}")
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -180,45 +220,38 @@ class Study:
         }
         return {"gpunorm": {"study": record}}
 
-    def blocks(self, element: str | None = None, check: Check | None = None) -> Iterator[Any]:
-        """Yield each sample's matrix over all genes. `element` may name a further layer."""
-        seen: dict[bytes, Path] = {}
-        with self._in_context(), progress("Joining", len(self._files), "samples") as advance:
-            for number, file in enumerate(self._files):
-                block = self._block(number, element or self.element, check)
-                first = seen.setdefault(_fingerprint(block), file.path)
-                if first is not file.path and element is None and block.nnz:
-                    raise InputError(
-                        f"{first} and {file.path} hold the same counts. Give each sample once."
-                    )
+    def blocks(self, element: str, check: Check | None = None) -> Iterator[sp.csr_matrix]:
+        """Yield each sample's matrix at this place, over the study's genes."""
+        is_first = not self.sketches
+        with _in_context(self.found), progress("Joining", len(self._files), "samples") as advance:
+            for number, cells in enumerate(self._cells):
+                block = self._block(number, element, check)
+                if is_first:
+                    shared = block[:, self._in_all] if self.varm else block
+                    self.sketches.append(Sketch.of(shared, cells))
                 yield block
                 advance(1)
-
-    def stacked(self, element: str | None = None) -> sp.csr_matrix:
-        return sp.vstack(list(self.blocks(element)), format="csr")
 
     def _block(self, number: int, element: str, check: Check | None) -> sp.csr_matrix:
         file, columns = self._files[number], self._matching.columns[number]
         with file.opened(element) as (adata, _, _):
             matrix = in_memory(matrix_of(adata, place := file.place_of(element))[0])
-            if matrix.shape != (self._lengths[number], len(columns)):
+            file.require_unchanged()
+            if matrix.shape != (len(self._cells[number]), len(columns)):
                 raise InputError("The matrix does not have a row for each cell and gene it names.")
             if check is not None:
                 check(file.path, adata, place, matrix)
+        if not self.all_genes:
+            columns = np.where(self._in_all, np.cumsum(self._in_all) - 1, -1)[columns]
         return renumbered(matrix, columns, self.shape[1])
 
-    @contextmanager
-    def _in_context(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise type(error)(f"{self._context}{error}") from error.__cause__
 
-
-def _fingerprint(block: sp.csr_matrix) -> bytes:
-    """A hash that is the same for a copy in another format, or with cells renamed or reordered."""
-    weights = np.random.default_rng(0).random(block.shape[1]).astype(block.dtype)
-    return hashlib.sha256(np.sort(block @ weights).tobytes()).digest()
+@contextmanager
+def _in_context(found: Found) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{found.context}{error}") from error.__cause__
 
 
 # One sample, of which first the names alone are read, and later the matrix.
@@ -230,17 +263,21 @@ class SampleFile:
     kind: str
     #: The options of `gn.read` that apply to its format.
     options: Mapping[str, Any]
+    require_unchanged: Callable[[], None]
 
     @classmethod
     def at(cls, path: Path, options: Mapping[str, Any]) -> "SampleFile":
         with naming(path):
-            kind = reader_for(path)[1]
+            file, kind = reader_for(path)
         taken = signature(READERS[kind]).parameters
-        return cls(path, kind, {name: value for name, value in options.items() if name in taken})
+        own = {name: value for name, value in options.items() if name in taken}
+        return cls(path, kind, own, watched(file))
 
     def outline(self, element: str) -> Outline:
         with self.opened(element, names_only=True) as (adata, root, notes):
-            matrix, var = matrix_of(adata, self.place_of(element))
+            place = self.place_of(element)
+            # Without X, the layers can still be joined.
+            matrix, var = (adata.X, adata.var) if place == "X" else matrix_of(adata, place)
             if is_sparse_on_disk(matrix):
                 checked_offsets(matrix.group, indices=False)
             holder = {name: getattr(adata, name) for name in ("obsm", "varm", "obsp", "varp")}
@@ -249,9 +286,9 @@ class SampleFile:
             others = ["X"] * (adata.X is not None) + [RAW] * (adata.raw is not None)
             others += [f"layers/{name}" for name in adata.layers if name is not None]
             others += [f"{place}/{name}" for place, names in holder.items() for name in names]
-            others.remove(self.place_of(element))
+            others = [element if name == place else name for name in others]
             arrays = {name: array for name, array in obsm.items() if array is not None}
-            return Outline(adata.obs, var, arrays, others, notes)
+            return Outline(adata.obs, var, arrays, others, notes, _results(adata, root, obsm))
 
     def place_of(self, element: str) -> str:
         """Where an element lies in this file. A format without layers or `raw` has only X."""
@@ -273,15 +310,28 @@ class SampleFile:
             yield reading.adata, None, reading.notes[1:]
 
 
+def _results(adata: AnnData, root: Any, obsm: Iterable[str]) -> set[str]:
+    """The paths of a sample's embeddings, clusters and normalized layers."""
+    notes, uns = adata.uns.get("gpunorm", {}), root.get("uns", {}) if root else adata.uns
+    # scanpy names embeddings X_..., and records a clustering under its column's name.
+    embeddings = [name for name in obsm if name.startswith("X_") and "spatial" not in name]
+    paths = {f"obsm/{name}" for name in (*embeddings, *notes.get("models", ()))}
+    records = (name for name in uns if name in adata.obs and hasattr(uns[name], "keys"))
+    paths |= {f"obs/{name}" for name in records if "params" in uns[name]}
+    for fit in notes.get("fits", {}).values():
+        paths |= {f"layers/{fit.get('key_added')}", *map(str, fit.get("keys", ()))}
+    return paths
+
+
 def matrix_of(adata: AnnData, element: str) -> tuple[Any, pd.DataFrame]:
     """The matrix at a path such as "layers/counts", and the table of its genes."""
     if element == RAW:
         if adata.raw is None:
-            raise InputError("--raw was given, but the file has no raw.X.")
+            raise InputError("`use_raw` (--raw) was given, but the file has no raw.X.")
         return adata.raw.X, adata.raw.var
     if element == "X":
         if adata.X is None:
-            raise InputError("X is empty.")
+            raise InputError("X is empty. Say where the counts are, with --layer or --raw.")
         return adata.X, adata.var
     if (name := element.removeprefix("layers/")) not in adata.layers:
         layers = listed(filter(None, adata.layers))
@@ -339,15 +389,17 @@ def sharing_text(var: pd.DataFrame) -> pd.DataFrame:
 
 
 def joined_obs(
-    samples: Sequence[Sample], tables: Sequence[pd.DataFrame], notes: list[str]
+    samples: Sequence[Sample], tables: Sequence[pd.DataFrame], results: set[str], notes: list[str]
 ) -> pd.DataFrame:
     """All cells' annotation, with their samples and the columns of the sample sheet."""
     codes = np.repeat(np.arange(len(samples)), [len(table) for table in tables])
     names = [sample.name for sample in samples]
-    own = {
-        heading: _joined([table.get(heading) for table in tables], list(map(len, tables)))
-        for heading in dict.fromkeys(heading for table in tables for heading in table)
-    }
+    parts: dict[str, dict[int, pd.Series]] = {}
+    for number, table in enumerate(tables):
+        for heading, column in table.items():
+            parts.setdefault(heading, {})[number] = column
+    starts = np.cumsum([0, *map(len, tables)])
+    own = {heading: _joined(columns, starts) for heading, columns in parts.items()}
     ours = {SAMPLE: pd.Series(pd.Categorical.from_codes(codes, names))}
     for heading in dict.fromkeys(heading for sample in samples for heading in sample.facts):
         facts = storable(pd.Series([sample.facts.get(heading) for sample in samples], dtype=object))
@@ -358,27 +410,36 @@ def joined_obs(
         renamed = [f"{cell}_{names[code]}" for cell, code in zip(cells, codes, strict=True)]
         cells = make_index_unique(pd.Index(renamed, object))
         notes.append("some cells have the same name, so every cell's name got its sample's")
-    for heading in [heading for heading in own if heading in ours]:
+    for heading in [heading for heading in own if heading in ours or f"obs/{heading}" in results]:
         column = own.pop(heading)
-        if not column.astype(object).equals(ours[heading].astype(object)):
+        if heading not in ours or not column.astype(object).equals(ours[heading].astype(object)):
             new = f"{heading}_in_file"
             while new in own or new in ours:
                 new += "_"
             own[new] = column
             notes.append(f"the files' own column {heading!r} is kept as {new!r}")
-    return pd.DataFrame(ours | own).set_axis(cells)
+    # A file keeps the cells' names under _index.
+    return pd.DataFrame(ours | own).rename(columns={"_index": "_index_in_file"}).set_axis(cells)
 
 
-def _joined(parts: list[pd.Series | None], lengths: list[int]) -> pd.Series:
-    """Join one column of all samples, with missing values for a sample that lacks it."""
-    if all(part is not None and part.dtype == getattr(parts[0], "dtype", None) for part in parts):
-        column = pd.concat(parts, ignore_index=True)
-        return storable(column) if column.dtype == object else column
-    values = [
-        np.full(length, None) if part is None else part.to_numpy(object)
-        for part, length in zip(parts, lengths, strict=True)
-    ]
-    return storable(pd.Series(np.concatenate(values), dtype=object))
+def _joined(parts: dict[int, pd.Series], starts: np.ndarray) -> pd.Series:
+    """Join one column of the numbered samples, with missing values for the cells of the others."""
+    dtypes = [part.dtype for part in parts.values()]
+    if all(isinstance(dtype, pd.CategoricalDtype) for dtype in dtypes):
+        lists = [dtype.categories for dtype in dtypes]
+        # The longest list sets the order, since a subset loses the categories that it has not.
+        order = pd.Index(dict.fromkeys(chain(max(lists, key=len), *lists)))
+        if order.inferred_type != "mixed-integer":
+            is_ordered = all(dtype.ordered for dtype in dtypes) and any(map(order.equals, lists))
+            dtypes = [pd.CategoricalDtype(order, is_ordered)]
+    dtype = dtypes[0] if len(set(dtypes)) == 1 else object
+    column = pd.concat([part.astype(dtype) for part in parts.values()], ignore_index=True)
+    column = storable(column) if column.dtype == object else column
+    if len(column) == starts[-1]:
+        return column
+    rows = np.concatenate([np.arange(starts[number], starts[number + 1]) for number in parts])
+    column = column.convert_dtypes() if column.dtype.kind in "biu" else column
+    return column.set_axis(rows).reindex(range(starts[-1]))
 
 
 def storable(column: pd.Series) -> pd.Series:
@@ -386,8 +447,10 @@ def storable(column: pd.Series) -> pd.Series:
     kind, is_whole = pd.api.types.infer_dtype(column.dropna()), column.notna().all()
     if kind == "boolean":
         return column.astype(bool if is_whole else "boolean")
-    if kind == "integer":
-        return column.astype("int64" if is_whole else "Int64")
+    for dtype in ("Int64", "UInt64") if kind == "integer" else ():
+        limits, given = np.iinfo(dtype.lower()), column.dropna()
+        if limits.min <= given.min() and given.max() <= limits.max:
+            return column.astype(dtype.lower() if is_whole else dtype)
     if kind in ("floating", "mixed-integer-float"):
         return pd.to_numeric(column.where(column.notna(), np.nan))
     return column.map(str, na_action="ignore").astype(object).astype("category")
@@ -402,7 +465,11 @@ def measured_genes(tables: Sequence[pd.DataFrame], matching: Matching) -> np.nda
 
 
 def joined_var(
-    tables: Sequence[pd.DataFrame], matching: Matching, in_all: np.ndarray, notes: list[str]
+    tables: Sequence[pd.DataFrame],
+    matching: Matching,
+    in_all: np.ndarray,
+    all_genes: bool,
+    notes: list[str],
 ) -> pd.DataFrame:
     """All genes' annotation: the columns on which the samples agree, unlike their statistics."""
     names = pd.Index(matching.names, object)
@@ -412,6 +479,9 @@ def joined_var(
     differing = []
     for heading in (each for each in headings if each not in ("original_name", MEASURED)):
         values, agree = _merged(heading, list(distinct.values()), len(names))
+        # Numbers and flags that only some samples have are those samples' statistics.
+        is_text = pd.api.types.infer_dtype(values) == "string" or heading.startswith("spike_")
+        agree = agree and (is_text or all(heading in table for table in tables))
         if heading == "spike_in":
             var[heading] = values == True  # noqa: E712
         elif agree or heading.startswith(("feature_", "gene_ids", "genome")):
@@ -426,9 +496,10 @@ def joined_var(
     spike_ins = np.asarray(var.get("spike_in", names.str.match(r"(.+_)?ERCC[-._]\d{5}")), bool)
     if (spike_ins & ~in_all).any():
         var["spike_in"] = spike_ins & in_all
+    var, names = var.assign(**{MEASURED: in_all})[in_all | all_genes], names[in_all | all_genes]
     if not names.is_unique:
-        var["original_name"], names = names, make_index_unique(names)
-    return var.assign(**{MEASURED: in_all}).set_axis(names)
+        var, names = var.assign(original_name=names), make_index_unique(names)
+    return var.set_axis(names)
 
 
 def _merged(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpunorm as gn
+from gpunorm.matrix.disk.budget import temporary_folder
 from tests.studies import joined, samples, shuffled, write_all
 
 
@@ -29,7 +30,7 @@ def test_many_files_equal_one(run, output, options):
     paths = write_all({n: shuffled(a, int(n[1])) for n, a in study.items()}, Path("in"))
     options = "--n-top-genes", 30, "--n-comps", 4, *options.split()
     assert run("preprocess", "one.h5ad", "-o", "ref.h5ad", "--batch", "sample", *options)[0] == 0
-    status, out, err = run("preprocess", *paths[::-1], "-o", output, *options)
+    status, out, err = run("preprocess", *paths[::-1], "-o", output, "--all-genes", *options)
     assert (status, err, files()) == (0, "", ["in", "one.h5ad", output, "ref.h5ad"])
     assert "80 are in any, and 64 are in all" in out
     found, expected = gn.read(output), gn.read("ref.h5ad")
@@ -54,7 +55,7 @@ def test_a_folder_with_the_output_in_it_and_no_batch(run):
         assert ("batch" in adata.uns["gpunorm"]["normalize"]["params"]) == (not batch)
     assert "would replace the sample" in run("normalize", ".", "-o", "s0.h5ad", "-f")[2]
     out = run("compare", ".", "-o", "out.html", "--methods", "library", "--labels", "sample")[1]
-    assert "120 cells x 80 genes from 3 samples" in out
+    assert "120 cells x 68 genes from 3 samples" in out
 
 
 def test_counts_in_a_layer_of_some(run):
@@ -65,7 +66,7 @@ def test_counts_in_a_layer_of_some(run):
     assert "In s0.h5ad: X does not hold counts" in error
     assert "--layer" in error
     assert run("normalize", *paths, "-o", "out.h5ad", "--layer", "counts")[0] == 0
-    assert (gn.read("out.h5ad").X != joined(samples(2), "outer").X).nnz == 0
+    assert (gn.read("out.h5ad").X != joined(samples(2)).X).nnz == 0
 
 
 def test_a_failure_at_the_last_file_leaves_nothing(run):
@@ -89,3 +90,43 @@ def test_the_report(run):
     assert f"left out {80 - gn.read('out.h5ad').n_obs} cells" in page
     assert run("normalize", "s1.h5", "-o", "one.h5ad", "--report", "one.html")[0] == 0
     assert Path("one.html").read_text(encoding="utf-8").count("<svg") == 2
+
+
+def test_a_sample_with_results_is_not_replaced(run):
+    write_all(samples(), Path("in"), ["h5ad"])
+    assert run("normalize", "in/s0.h5ad", "-o", "in/s0.h5ad", "-f")[0] == 0
+    assert "would replace the sample" in run("normalize", "in", "-o", "in/s0.h5ad", "-f")[2]
+
+
+@pytest.mark.parametrize("output", ["out.h5ad", "out.zarr"])
+def test_forms_emptied_samples_and_the_record(run, output):
+    study = samples()
+    study["s1"].X = study["s1"].X.sign()
+    write_all(study | {"s0_filtered": study["s0"][:30].copy()}, Path("my data"), ["h5ad"])
+    options = "--method", "library", "--min-counts", 100, "--device", "cpu"
+    status, out, err = run("normalize", "my data", "-o", output, *options)
+    assert (status, "from 3 samples" in out, "no cell of 's1'" in err) == (0, True, True)
+    adata = gn.read(output)
+    assert set(adata.obs["sample"]) == {"s0_filtered", "s2"}
+    record = adata.uns["gpunorm"]["command"]
+    assert record["line"].startswith(f"gpunorm normalize 'my data' -o {output} --method")
+    assert ("CPU" in record["device"], record["libraries"]["numpy"]) == (True, np.__version__)
+
+
+def test_an_input_that_is_replaced_gives_no_output(run, monkeypatch):
+    first, second = write_all(samples(2), Path(), ["h5ad"])
+    monkeypatch.setattr(
+        "gpunorm.cli.output._announce_other_features", lambda _: second.replace(first)
+    )
+    assert "s0.h5ad was changed" in run("normalize", first, "-o", "out.h5ad")[2]
+    assert files() == ["s0.h5ad"]
+
+
+def test_the_folder_of_a_killed_run_is_removed_by_the_next(run):
+    paths = write_all(samples(2), Path())
+    with gn.settings.override(scratch=Path.cwd()), temporary_folder() as in_use:
+        for folder in in_use, in_use.with_name(f"{in_use.name}_killed"):
+            folder.mkdir(exist_ok=True)
+            (folder / "joined.h5ad").touch()
+        assert run("normalize", *paths, "-o", "out.h5ad", "--method", "library")[0] == 0
+        assert files() == [in_use.name, "out.h5ad", "s0.h5ad", "s1.h5"]

@@ -84,6 +84,7 @@ def test_everything_is_kept(run, adata, source, output):
     pd.testing.assert_frame_equal(written.obs, expected.obs)
     pd.testing.assert_frame_equal(written.var, expected.var)
     pd.testing.assert_frame_equal(written.obsm["table"], expected.obsm["table"])
+    del written.uns["gpunorm"]["command"]
     np.testing.assert_equal(written.uns, dict(expected.uns))
     for get in (
         lambda a: a.X,

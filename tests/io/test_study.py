@@ -20,7 +20,7 @@ def test_any_mix_of_formats_and_any_order(tmp_path):
     paths = write_all({n: shuffled(a, int(n[1])) for n, a in study.items()}, tmp_path)
     for given in paths[::-1], tmp_path, dict(zip(study, paths, strict=True)):
         with pytest.warns(UserWarning, match="have 76 genes, 80 are in any, and 60 are in all"):
-            adata = gn.read(given)
+            adata = gn.read(given, all_genes=True)
         assert (adata.X != expected.X).nnz == 0
         assert [*adata.obs_names, *adata.var_names] == [*expected.obs_names, *expected.var_names]
         assert list(adata.obs["sample"]) == list(expected.obs["sample"])
@@ -28,7 +28,7 @@ def test_any_mix_of_formats_and_any_order(tmp_path):
         assert list(np.flatnonzero(~adata.varm["measured"][:, 1])) == [4, 5, 6, 7]
     adata.write_h5ad(tmp_path / "joined.h5ad")
     with pytest.warns(UserWarning, match="passed over.*joined.h5ad"):
-        assert gn.read(tmp_path).shape == adata.shape
+        assert (gn.read(tmp_path).X != joined(study).X).nnz == 0
     gn.pp.size_factors(adata, method="library")
     factors = gn.size_factors(joined(study).X, method="library")
     np.testing.assert_allclose(adata.obs["size_factors"], factors)
@@ -41,7 +41,7 @@ def test_ids_come_before_names(tmp_path):
     study["s1"].var["gene_ids"] += ".7"
     by_id = study["s2"].var
     study["s2"].var = pd.DataFrame({"feature_name": by_id.index}, list(by_id["gene_ids"]))
-    adata = gn.read(write_all(study, tmp_path, ["h5ad"]))
+    adata = gn.read(write_all(study, tmp_path, ["h5ad"]), all_genes=True)
     np.testing.assert_array_equal(adata.X.toarray(), expected)
     assert list(adata.var_names[3:5]) == ["G03_new", "G04"]
 
@@ -76,7 +76,7 @@ def test_a_spike_in_that_a_sample_lacks_scales_nothing(tmp_path):
     study = samples(2)
     for adata in study.values():
         adata.var_names = [f"ERCC-000{n[1:]}" if n < "G12" else n for n in adata.var_names]
-    adata = gn.read(write_all(study, tmp_path))
+    adata = gn.read(write_all(study, tmp_path), all_genes=True)
     gn.pp.size_factors(adata, method="spike_in")
     totals = joined(study).X[:, :4].sum(axis=1).A1
     np.testing.assert_allclose(adata.obs["size_factors"], totals / totals.mean())
@@ -189,7 +189,7 @@ def test_renumbering():
 
 
 def test_dense_and_csc_samples(tmp_path):
-    expected = joined(study := samples(2), "outer")
+    expected = joined(study := samples(2))
     for adata, X in zip(study.values(), (sp.csr_matrix.toarray, sp.csc_matrix), strict=True):
         adata.X = X(adata.X)
     assert (gn.read(write_all(study, tmp_path, ["h5ad"])).X != expected.X).nnz == 0

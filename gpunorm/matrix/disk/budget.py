@@ -1,12 +1,13 @@
 """How the memory budget is shared out, and the scratch folder for what exceeds it."""
 
 import os
+import platform
 import shutil
 import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,6 +81,31 @@ def scratch_folder() -> Path:
     # /tmp is often held in memory.
     on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
     return Path("/var/tmp" if on_disk else tempfile.gettempdir())
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """A folder in the scratch folder. First removes those that killed runs have left there."""
+    # A lock ends with its process, but other machines may not see it.
+    prefix = f".gpunorm-{platform.node()}-scratch-"
+    for old in scratch_folder().glob(f"{prefix}*"):
+        with suppress(OSError), ExitStack() as stack:
+            if any(old.iterdir()):  # an empty one may be about to be locked
+                _lock(old, stack)
+                shutil.rmtree(old)
+    with ExitStack() as stack:
+        folder = tempfile.TemporaryDirectory(prefix=prefix, dir=scratch_folder())
+        path = Path(stack.enter_context(folder))
+        with suppress(OSError):  # on a disk without locks, nothing is removed either
+            _lock(path, stack)
+        yield path
+
+
+def _lock(folder: Path, stack: ExitStack) -> None:
+    stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))  # fails on Windows
+    import fcntl
+
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def free_scratch_bytes() -> int:

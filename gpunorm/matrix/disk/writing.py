@@ -2,7 +2,6 @@
 
 import io
 import math
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ import scipy.sparse
 
 from gpunorm.base.settings import ThreadPool
 from gpunorm.base.slices import offsets_of, slices_within
-from gpunorm.matrix.disk.budget import scratch_folder, writing_scratch
+from gpunorm.matrix.disk.budget import temporary_folder, writing_scratch
 from gpunorm.matrix.disk.files import settling_zarr
 
 STORED_CHUNK_BYTES = 1 << 20
@@ -156,11 +155,8 @@ def to_scratch(blocks: Iterable[Any], shape: Shape) -> Any:
     import h5py
     from anndata.io import sparse_dataset
 
-    with (
-        writing_scratch(),
-        tempfile.TemporaryDirectory(prefix=".gpunorm-", dir=scratch_folder()) as folder,
-    ):
-        with hdf5_writer(path := Path(folder, "result.h5")) as writer:
+    with writing_scratch(), temporary_folder() as folder:
+        with hdf5_writer(path := folder / "result.h5") as writer:
             write_blocks(writer, "X", blocks, shape, {})
         stored = h5py.File(path)["X"]
     return sparse_dataset(stored) if isinstance(stored, h5py.Group) else stored

@@ -1,0 +1,143 @@
+"""Notices samples that hold the same cells: copies, subsets, corrected counts and other bin sizes.
+
+Barcodes alone prove nothing, since plates, slides and whitelists repeat them, so each rule rests on
+the counts. A sample is compared with a few others at most, so the time grows with their number.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+from gpunorm.base.errors import InputError, listed
+from gpunorm.io.samples import Found
+
+#: Cells with fewer genes can be equal by chance, and so can a smaller share of a sample's cells.
+LEAST_GENES, LEAST_SHARE = 20, 0.02
+#: So many of the deepest cells, by so many genes, are compared with so many neighbouring samples.
+N_DEEPEST, N_COMPARED, N_NEIGHBOURS = 10, 200, 4
+#: Separate libraries' totals of a gene differ by 0.67 standard deviations or more, in the median.
+MOST_DEVIATION, LEAST_TOTALS, N_TOTALS = 0.15, 50, 2000
+#: Cells are at least so many times deeper than empty droplets.
+LEAST_GAP = 10
+FILTERED = re.compile(r"(?i)(?<![a-z])filtered")
+Pairs: TypeAlias = Iterator[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """The little that is kept of a sample's counts, to compare them with the others'."""
+
+    n_cells: int
+    #: The median total of its barcodes.
+    depth: float
+    #: A hash of the counts of each cell that has enough genes, and one of the whole matrix.
+    hashes: np.ndarray
+    #: The first genes and counts of the deepest cells, by barcode.
+    deepest: dict[str, tuple[np.ndarray, np.ndarray]]
+    gene_totals: np.ndarray
+
+    @classmethod
+    def of(cls, X: sp.csr_matrix, cells: pd.Index) -> "Sketch":
+        """`X` has the genes that all samples share, so a filter of genes makes no difference."""
+        hashes = X @ np.random.default_rng(0).random(X.shape[1])
+        totals, is_telling = X @ np.ones(X.shape[1], X.dtype), np.diff(X.indptr) >= LEAST_GENES
+        whole = [np.sort(hashes).sum()] * bool(hashes.any() and not is_telling.any())
+        deepest = {}
+        for row in np.argsort(-totals * is_telling)[: min(N_DEEPEST, is_telling.sum())]:
+            first = slice(start := X.indptr[row], min(start + N_COMPARED, X.indptr[row + 1]))
+            barcode = re.search(r"[ACGT]{12,}", cells[row])  # tools add prefixes and suffixes
+            name = barcode[0] if barcode else cells[row]
+            deepest[name] = X.indices[first].copy(), X.data[first].copy()
+        gene_totals = (np.ones(X.shape[0], X.dtype) @ X)[:: X.shape[1] // N_TOTALS + 1].copy()
+        hashes = np.unique(np.append(hashes[is_telling], whole))
+        return cls(len(cells), float(np.median(totals)), hashes, deepest, gene_totals)
+
+
+def without_other_forms(found: Found, sketches: Sequence[Sketch]) -> Found:
+    """Passes over a folder's unfiltered forms of its samples. Other shared cells are an error."""
+    samples = found.samples
+    rules = _with_equal_cells, _with_corrected_cells, _with_equal_molecules
+    pairs = sorted({(min(pair), max(pair)) for rule in rules for pair in rule(sketches)})
+    raw = set()
+    for pair in pairs:
+        small, large = sorted(pair, key=lambda number: sketches[number].n_cells)
+        paths = samples[small].path, samples[large].path
+        if samples[large].is_from_folder and _is_filtered(sketches[small], sketches[large], *paths):
+            raw.add(large)
+    if doubtful := [pair for pair in pairs if raw.isdisjoint(pair)]:
+        forms = sorted({each for pair in doubtful if {*pair} & {*doubtful[0]} for each in pair})
+        files = [samples[number].path.absolute() for number in forms]
+        *others, last = (os.path.relpath(file, os.path.commonpath(files)) for file in files)
+        raise InputError(
+            f"{', '.join(others)} and {last} hold the same counts, in whole or in part, so cells "
+            "would count twice. Give each sample once, in one of its forms."
+        )
+    if not raw:
+        return found
+    names = listed(str(samples[number].path) for number in sorted(raw))
+    kept = [sample for number, sample in enumerate(samples) if number not in raw]
+    note = f"passed over, as unfiltered forms of other samples: {names}"
+    return replace(found, samples=kept, notes=[*found.notes, note])
+
+
+def _is_filtered(small: Sketch, large: Sketch, path: Path, of_large: Path) -> bool:
+    """Whether the barcodes that only the larger has are no loss, unlike a subset's other cells."""
+    says_so = len(FILTERED.findall(str(path))) > len(FILTERED.findall(str(of_large)))
+    return small.n_cells < large.n_cells and (says_so or LEAST_GAP * large.depth < small.depth)
+
+
+def _with_equal_cells(sketches: Sequence[Sketch]) -> Pairs:
+    """Copies, subsets and merged files, whatever their cells are called."""
+    lengths = [len(sketch.hashes) for sketch in sketches]
+    hashes = np.concatenate([sketch.hashes for sketch in sketches])
+    order = np.argsort(hashes, kind="stable")
+    owners = np.repeat(np.arange(len(sketches)), lengths)[order]
+    at = np.flatnonzero(np.diff(hashes[order]) == 0)
+    pairs, n_shared = np.unique(np.c_[owners[at], owners[at + 1]], axis=0, return_counts=True)
+    for (one, other), n in zip(pairs.tolist(), n_shared, strict=True):
+        if n >= LEAST_SHARE * min(lengths[one], lengths[other]):
+            yield one, other
+
+
+def _with_corrected_cells(sketches: Sequence[Sketch]) -> Pairs:
+    """The same barcodes, with some counts taken away, as by the removal of ambient RNA."""
+    owners: dict[str, list[int]] = defaultdict(list)
+    for number, sketch in enumerate(sketches):
+        alike = []
+        for barcode, cell in sketch.deepest.items():
+            earlier = owners[barcode][-N_NEIGHBOURS:]
+            alike += [each for each in earlier if _is_within(cell, sketches[each].deepest[barcode])]
+            owners[barcode].append(number)
+        yield from ((each, number) for each in alike if alike.count(each) >= N_DEEPEST // 2)
+
+
+def _is_within(*cells: tuple[np.ndarray, np.ndarray]) -> bool:
+    """Whether most genes have equal counts, and the rest all have fewer in the same cell."""
+    last = min(genes[-1] for genes, _ in cells)
+    one, other = (np.bincount(genes, counts)[: last + 1] for genes, counts in cells)
+    changes = np.rint(one - other)[one + other > 0]
+    is_one_way = (changes <= 0).all() or (changes >= 0).all()
+    return bool(is_one_way and 2 * (changes == 0).sum() > max(len(changes), LEAST_GENES))
+
+
+def _with_equal_molecules(sketches: Sequence[Sketch]) -> Pairs:
+    """The same molecules in other bins, whose genes' totals agree far better than chance allows."""
+    sums = [sketch.gene_totals.sum() for sketch in sketches]
+    for order in list(range(len(sums))), np.argsort(sums).tolist():
+        for place, one in enumerate(order):
+            for other in order[max(place - N_NEIGHBOURS, 0) : place]:
+                a, b = sketches[one].gene_totals, sketches[other].gene_totals
+                # Only whole counts have a known noise.
+                large = (np.minimum(a, b) >= 10) & (a == np.rint(a)) & (b == np.rint(b))
+                if large.sum() >= LEAST_TOTALS and 0.8 < sums[one] / sums[other] < 1.25:
+                    deviations = (a - b * (sums[one] / sums[other]))[large] / (a + b)[large] ** 0.5
+                    if np.median(abs(deviations)) < MOST_DEVIATION:
+                        yield one, other
