@@ -13,6 +13,7 @@ SUITES = [
     "integration",
     "refined",
     "automatic",
+    "cells",
     "scorecard",
     "embedding",
     "mapping",

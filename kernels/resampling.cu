@@ -1,17 +1,9 @@
 // The random split of counts. gpunorm/matrix/_cpu.py makes the same draws.
 #include "common.cuh"
+#include "random.cuh"
 
 // Larger counts are split by the normal approximation.
 constexpr int MOST_TOSSES = 64;
-constexpr unsigned long long STEP = 0x9E3779B97F4A7C15ull;
-
-// A step of SplitMix64.
-__device__ inline unsigned long long mixed(unsigned long long bits) {
-  bits += STEP;
-  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ull;
-  bits = (bits ^ bits >> 27) * 0x94D049BB133111EBull;
-  return bits ^ bits >> 31;
-}
 
 __device__ inline double uniform(unsigned long long key, int number) {
   return (unsigned)(mixed(key + number * STEP) >> 32) / 4294967296.0;

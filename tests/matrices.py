@@ -56,6 +56,19 @@ def with_empty_droplets(cells, n_droplets):
     return sp.vstack([cells, sp.csr_matrix(entries, (n_droplets, len(ambient)))], "csr")
 
 
+def totals(*groups):
+    """Each group is its number of barcodes, their median total, and the spread of its log."""
+    rng = np.random.default_rng(0)
+    return np.concatenate([rng.poisson(rng.lognormal(np.log(m), s, n)) for n, m, s in groups])
+
+
+def drawn_from(cells, sizes, seed=0):
+    """Barcodes with these totals, all of the cells' average profile."""
+    rows, ambient = np.repeat(np.arange(len(sizes)), sizes), cells.sum(axis=0).A1
+    genes = np.random.default_rng(seed).choice(len(ambient), len(rows), p=ambient / ambient.sum())
+    return sp.csr_matrix((np.ones(len(rows), np.int32), (rows, genes)), (len(sizes), len(ambient)))
+
+
 def dense(matrix):
     matrix = matrix.get() if hasattr(matrix, "get") and not sp.issparse(matrix) else matrix
     return matrix.toarray() if sp.issparse(matrix) else np.asarray(matrix)

@@ -13,6 +13,7 @@ from gpunorm.device import CpuDevice, Device, resolve_device
 from gpunorm.device.selection import INSTALL_HINT, find_gpu
 from gpunorm.embeddings.sctransform.fit import sctransform
 from gpunorm.matrix import as_counts, scaling
+from gpunorm.matrix.ambient.model import Ambient
 from gpunorm.matrix.counts import split_counts
 from gpunorm.matrix.opening import as_matrix
 from gpunorm.matrix.row_ops import columns_of_mask, selected
@@ -78,6 +79,7 @@ def routines() -> Iterator[Routine]:
     yield from _embeddings(X := counts[:, :300])
     by_ranks = _call(gn.pooled_size_factors, X, clusters="ranks", part="clusters")
     yield Routine("clustering by ranks", by_ranks)
+    yield Routine("simulating empty droplets", _call(_ambient_p_values, X[:100, :100]))
     yield from _other_methods(draw("moderate", n_cells=200, n_genes=1000, depth=20).counts)
     yield from _pooling(counts.astype(np.float32))
     for dtype in "int32", "float64":
@@ -213,6 +215,10 @@ def _normalized(method: str, X: Any, options: Any, device: Device) -> np.ndarray
 def _sctransform(X: Any, device: Device) -> np.ndarray:
     fit = sctransform(as_counts(X, device), batch=np.arange(X.shape[0]) % 2)
     return np.vstack([fit.normalized.compute(), np.nan_to_num(fit.residual_variance)])
+
+
+def _ambient_p_values(X: Any, device: Device) -> np.ndarray:
+    return Ambient.of(X, np.ones(X.shape[1], bool)).p_values(X, device, 200, seed=0)
 
 
 def _basics_likelihood(counts: np.ndarray, device: Device) -> np.ndarray:

@@ -31,7 +31,6 @@ from gpunorm.io.read import format_of, read_with_notes
 from gpunorm.io.samples import SAMPLE, Found, study_of
 from gpunorm.io.slots import MAPPINGS, TABLES, elements_of, subset_of
 from gpunorm.io.study import RAW, Study, element_named, joined, write_study
-from gpunorm.matrix.checks.droplets import describe_empty_droplets
 from gpunorm.matrix.disk.budget import Budget, temporary_folder, writing_scratch
 from gpunorm.matrix.disk.files import check_all_stored, is_on_disk, is_sparse_on_disk
 from gpunorm.matrix.subset import Subset
@@ -200,27 +199,16 @@ def _join(
     found: Found, arguments: argparse.Namespace, options: Mapping[str, Any], path: Path
 ) -> tuple[int, list[str]]:
     """Returns the number of samples, and notes on how they were joined."""
-    is_filtered = bool(arguments.min_counts or arguments.min_genes)
 
-    def write(study: Study) -> list[str]:
-        doubts = []
-
-        def check(file: Path, *sample: Any) -> None:
-            counts = counts_of_sample(*sample)
-            if not is_filtered and (description := describe_empty_droplets(counts)):
-                doubts.append(f"In {file}: {description}")
-
+    def write(study: Study) -> None:
         remove(path)  # which an attempt with further forms of the samples has written
         with writing_scratch():
-            write_study(study, path, check)
-        return doubts
+            write_study(study, path, lambda _, *sample: counts_of_sample(*sample))
 
     element = element_named(arguments.layer, arguments.raw)
-    study, doubts = joined(found, options, element, arguments.all_genes, write)
+    study, _ = joined(found, options, element, arguments.all_genes, write)
     notes = [f"genes matched by {study.uns['gpunorm']['study']['matched_by']}"]
-    (doubts if study.loses_many else notes).append(study.difference)
-    for doubt in doubts:
-        warn(doubt)
+    (warn if study.loses_many else notes.append)(study.difference)
     if study.others:
         notes.append(f"left in the samples' own files: {', '.join(study.others)}")
     return len(study.samples), list(filter(None, [*notes, *study.losses, *study.notes]))

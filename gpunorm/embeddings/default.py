@@ -127,7 +127,7 @@ class Plan:
     ) -> "Plan":
         most = N_TOP_GENES if n_top_genes is None else as_count(n_top_genes, "n_top_genes")
         require_any_counts(counts)
-        refuse_empty_droplets(counts)
+        refuse_empty_droplets(counts, batches if len(batches.names) > 1 else None)
         has_counts, given = counts.totals > 0, cell_sizes(counts, size_factors)
         median_size = _typical(given[has_counts], batches.codes[has_counts])
         sizes = np.where(has_counts, given / median_size, 0).astype(np.float32)

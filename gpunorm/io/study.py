@@ -36,7 +36,7 @@ from gpunorm.matrix.disk.writing import write_blocks
 NATIVE = ("h5ad", "zarr")
 RAW = "raw/X"
 #: A check takes a sample's file, its AnnData, the place of its counts, and those in memory.
-Check: TypeAlias = Callable[[Path, AnnData, str, sp.csr_matrix], None]
+Check: TypeAlias = Callable[[Path, AnnData, str, sp.csr_matrix], object]
 #: The column of `var` that is True for the genes that every sample measured.
 MEASURED = "measured_in_all"
 TYPES = "feature_types"

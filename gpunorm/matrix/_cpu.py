@@ -226,10 +226,10 @@ def _split_rows(
 ) -> None:
     seed, tilts, second = np.uint64(split.seed), split.tilts, split.second
     for row in range(len(rows.starts)):
-        cell_key, place = _mixed(seed + np.uint64(cells[row]) * STEP), half_starts[row]
+        cell_key, place = mixed(seed + np.uint64(cells[row]) * STEP), half_starts[row]
         for entry in range(rows.starts[row], rows.ends[row]):
             gene, count = rows.genes[entry], np.float64(rows.values[entry])
-            first = _first_half(count, tilts[gene], _mixed(cell_key + np.uint64(gene) * STEP))
+            first = _first_half(count, tilts[gene], mixed(cell_key + np.uint64(gene) * STEP))
             half.values[place] = count - first if second else first
             half.genes[place] = gene
             place += 1
@@ -254,11 +254,11 @@ def _first_half(count: float, tilt: float, key: np.uint64) -> float:
 
 @kernel
 def _uniform(key: np.uint64, number: int) -> float:
-    return np.int64(_mixed(key + np.uint64(number) * STEP) >> np.uint64(32)) * 2.0**-32
+    return np.int64(mixed(key + np.uint64(number) * STEP) >> np.uint64(32)) * 2.0**-32
 
 
 @kernel
-def _mixed(bits: np.uint64) -> np.uint64:
+def mixed(bits: np.uint64) -> np.uint64:
     """Scrambles the bits by a step of SplitMix64."""
     bits += STEP
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)

@@ -1,8 +1,9 @@
 """Validated counts, samples of their cells, and their random halves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,10 @@ class Counts(RowMatrix):
     has_negatives: bool = False
     #: What the "genes" are: "genes", "peaks" or "antibodies".
     feature_type: str = "genes"
+    #: Each cell's sample, if the matrix is a study.
+    samples: Any = field(default=None, repr=False, compare=False)
+    #: What checks have found out about the cells, which also holds for a choice of the genes.
+    verdicts: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     #: What has been found out about these counts, by name, so that several steps find it once.
     findings: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -100,20 +105,39 @@ def spread_sample(matrix: RowMatrix) -> scipy.sparse.csr_matrix:
 
 def rows_on_host(counts: RowMatrix, cells: np.ndarray) -> scipy.sparse.csr_matrix:
     """The given cells as a float64 CSR matrix without explicit zeros."""
+    return scipy.sparse.vstack(list(_tiles_on_host(counts, cells)), format="csr")
 
-    def in_tiles(rows: Rows) -> list[scipy.sparse.csr_matrix]:
+
+def groups_on_host(counts: Counts, groups: list[np.ndarray]) -> Iterator[scipy.sparse.csr_matrix]:
+    """Each group's rounded counts of the genes that count, in turn, from a single pass."""
+    tiles = _tiles_on_host(counts, np.concatenate(groups))
+    rest = scipy.sparse.csr_matrix((0, counts.n_genes))
+    for group in groups:
+        parts, n_rows = [rest], rest.shape[0]
+        while n_rows < len(group):
+            parts.append(next(tiles))
+            n_rows += parts[-1].shape[0]
+        last = parts.pop()
+        cut = last.shape[0] - (n_rows - len(group))
+        own, rest = scipy.sparse.vstack([*parts, last[:cut]], format="csr"), last[cut:]
+        own.data = np.rint(own.data)
+        own.eliminate_zeros()
+        yield own if counts.genes.all() else own[:, counts.genes]
+
+
+def _tiles_on_host(counts: RowMatrix, cells: np.ndarray) -> Iterator[scipy.sparse.csr_matrix]:
+    def in_tiles(rows: Rows, _: slice) -> list[scipy.sparse.csr_matrix]:
         return [_on_host(rows[tile]) for tile in tiles_of(rows, n_arrays=N_TEMPORARIES)]
 
-    parts = map_sample(counts, cells, in_tiles)
-    X = scipy.sparse.vstack([tile for part in parts for tile in part], format="csr")
-    X.eliminate_zeros()
-    return X
+    return chain.from_iterable(counts.map_groups(in_tiles, cells, offsets_of_reads(len(cells))))
 
 
 def _on_host(rows: Rows) -> scipy.sparse.csr_matrix:
     entries = entries_of(rows)
     values, *places = map(rows.device.to_host, (entries.values, entries.rows, entries.genes))
-    return scipy.sparse.csr_matrix((values, places), (len(rows), rows.n_genes))
+    X = scipy.sparse.csr_matrix((values, places), (len(rows), rows.n_genes))
+    X.eliminate_zeros()
+    return X
 
 
 def evenly(cells: np.ndarray, most: int) -> np.ndarray:

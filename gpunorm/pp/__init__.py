@@ -1,5 +1,6 @@
 """Functions on AnnData: each reads the counts from `X` or a layer, and writes its results."""
 
+from gpunorm.pp._call_cells import call_cells
 from gpunorm.pp._embed import embed, glm_pca, log_pca, residual_pca, sctransform
 from gpunorm.pp._highly_deviant_genes import highly_deviant_genes
 from gpunorm.pp._integrate import integrate
@@ -22,6 +23,7 @@ from gpunorm.pp.dropins.scale import regress_out, scale
 
 __all__ = [
     "calculate_qc_metrics",
+    "call_cells",
     "embed",
     "filter_cells",
     "filter_genes",

@@ -18,7 +18,13 @@ from gpunorm.matrix import Counts, Matrix, as_counts
 from gpunorm.matrix.checks.counts import Check, check_counts
 from gpunorm.matrix.disk.files import is_on_disk
 from gpunorm.pp.feature_types import feature_types_of
-from gpunorm.pp.options import gene_option, known_spike_ins, require_anndata
+from gpunorm.pp.options import (
+    batch_or_samples,
+    cell_option,
+    gene_option,
+    known_spike_ins,
+    require_anndata,
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ def counts_of(
     logged = layer is None and "log1p" in adata.uns
     check = check or partial(check_counts, marked_as_logs=logged)
     try:
-        return replace(as_counts(matrix, device, check, genes), feature_type=feature_type)
+        counts = as_counts(matrix, device, check, genes)
     except NotCountsError as error:
         if layer == RAW_LAYER:
             raise NotCountsError(f"{RAW_LAYER} does not hold counts. {error}") from None
@@ -71,6 +77,8 @@ def counts_of(
         raise NotCountsError(
             f"{where} does not hold counts. {error} {_other_counts(adata, layer, device)}"
         ) from None
+    samples = cell_option(adata, batch_or_samples(adata, None), "batch")
+    return replace(counts, feature_type=feature_type, samples=samples)
 
 
 def refuse_backed_view(adata: AnnData) -> None:

@@ -149,10 +149,10 @@ def test_no_copy_is_made_and_each_check_runs_once(run, monkeypatch, more):
         monkeypatch.setattr(module, name, noting)
 
     counted(counts, "check_signs")
-    counted(droplets, "suspect_crowds")
+    counted(droplets, "unfiltered_samples")
     options = *LIMITS, "--scratch", scratch, "--n-comps", 3, *more
     assert run("preprocess", "in.h5ad", "-o", "out.h5ad", *options)[0] == 0
-    assert calls == {"check_signs": 1, "suspect_crowds": 1}
+    assert calls == {"check_signs": 1, "unfiltered_samples": 1}
 
 
 @pytest.mark.parametrize("form", [sp.csr_matrix, np.asarray])

@@ -46,7 +46,7 @@ class ChosenFactors(PooledFactors):
 def automatic_size_factors(counts: Counts, **options: Any) -> ChosenFactors:
     """Pooled, refined or library-size factors. All start from one pooling, so choosing is cheap."""
     given = Options(**options)
-    refuse_empty_droplets(counts)
+    refuse_empty_droplets(counts, given.batch)
     design = resolve_design(counts, given)
     n_batches = 1 if design.batches is None else design.batches.max() + 1
     are_small = n_batches > 1 and len(design.cells) < SMALL_BATCH * n_batches

@@ -1,195 +1,230 @@
-"""Checks that the empty droplets have been removed from a droplet matrix.
+"""Tells whether a sample still holds its empty droplets, for the check and for cell calling.
 
-The totals raise a suspicion. Only then is a sample read, to tell empty droplets, which all hold the
-same ambient RNA, from shallow cells, which differ as deep ones do.
+The curve of log total against log rank raises a suspicion, if it falls off a cliff from the cells
+to a plateau. Only then are barcodes read, to tell empty droplets, which all hold the same ambient
+RNA, from shallow cells, which are like the deep ones.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import scipy.sparse
+from scipy.sparse import csr_matrix
 
-from gpunorm.base.errors import InputError
+from gpunorm.base.errors import InputError, listed
+from gpunorm.base.options import Labels, as_labels
 from gpunorm.base.settings import settings
-from gpunorm.matrix.counts import Counts, sample_of_genes
+from gpunorm.device import Device
+from gpunorm.matrix.ambient.model import Ambient
+from gpunorm.matrix.counts import Counts, evenly, groups_on_host
 
-# Barcodes are counted in twofold ranges of totals, at this many places for each doubling.
-STEPS = 8
-# A valley has under this share of the barcodes of a peak beyond it, and by more than chance.
-VALLEY_SHARE, VALLEY_STANDARD_ERRORS = 0.75, 3
-# A crowd is suspect if it has at most this total, and the cells have so many times more.
-MOST_COUNTS_WHEN_EMPTY, LEAST_GAP = 1000, 4
-# A few outliers among very shallow cells do not make the rest empty.
-FEWEST_CELLS, LEAST_COUNTS_OF_CELLS = 10, 100
-# Without a valley, a peak ends this many half widths above its top. The tail of a single peak has
-# less than this share of the molecules beyond.
-HALF_WIDTHS, SHARE_OF_SHOULDER = 2.5, 0.2
-# The deepest barcodes, with this share of all molecules, are surely cells, and so are all that
-# reach this fraction of their depth. They need no peak where they are outnumbered by this much.
-SURE_SHARE, CELL_FRACTION, OVERWHELMING_MAJORITY = 0.1, 0.1, 50
-
-# The sample has up to this many barcodes of a suspect crowd, and of the cells. Too few say nothing.
-N_SHALLOW, N_CELLS, FEWEST_BARCODES = 1000, 200, 5
-# Barcodes are compared with this many neighbours, since joined samples differ in their ambient RNA.
-NEIGHBOURS = 50
-# A few small cells among empty droplets must not decide, so this share of the highest variations
-# is capped, though not below what so many pairs of like molecules give.
-TRIMMED, FEW_PAIRS = 0.05, 3
-# Empty droplets have less than this share of the cells' variation, by so many standard errors.
-SHARE_OF_VARIATION, STANDARD_ERRORS = 0.15, 2
-# A crowd below this total, and this many times below the cells, is empty unless its profiles show
-# otherwise. At a few counts they show nothing.
-SURELY_SHALLOW, SURE_GAP = 200, 15
-# Any other crowd must be shown to be empty. Droplets are loaded so that most get no cell; and their
-# genes' shares vary by under a seventh, which is this variance.
-EMPTY_PER_CELL, MOST_VARIATION = 3, 0.02
-
-
-def refuse_empty_droplets(counts: Counts) -> None:
-    if description := describe_empty_droplets(counts):
-        raise InputError(description)
-
-
-def describe_empty_droplets(counts: Counts) -> str | None:
-    """A message on the empty droplets, or None. Barcodes without any counts do no harm."""
-    # The test rests on the noise of counts, which values that are only assumed to be so may lack.
-    if settings.assume_cells or settings.assume_counts:
-        return None
-    if "empty droplets" not in counts.findings:
-        counts.findings["empty droplets"] = _description(counts)
-    return counts.findings["empty droplets"]
-
-
-def _description(counts: Counts) -> str | None:
-    totals = counts.totals
-    crowd = next((each for each in suspect_crowds(totals) if _is_empty(counts, each)), None)
-    if crowd is None:
-        return None
-    least = int(np.ceil(float(f"{crowd.high:.2g}")))
-    empty, cells = totals[(totals > 0) & (totals < least)], totals[totals >= least]
-    return (
-        f"The matrix looks unfiltered: {len(empty):,} barcodes have under {least:,} counts, and "
-        f"only {len(cells):,} look like cells, with a median of {crowd.depth_of_cells:,.0f}. Empty "
-        "droplets would set the scale for the cells. Use the filtered matrix, or filter this one, "
-        f"as with sc.pp.filter_cells(adata, min_counts={least}) (--min-counts {least} on the "
-        "command line). If all are cells, set gn.settings.assume_cells = True (--assume-cells)."
-    )
+#: EmptyDrops takes barcodes of at most this total as ambient. Twice as much is still likely to be
+#: so, and is the least that cells must have if that test is not to lose many.
+AMBIENT_TOTAL = 100
+# A plateau above that total must be as long as the loading of droplets makes it, and no higher.
+EMPTY_PER_CELL, HIGHEST_PLATEAU = 5, 1000
+# Cells lie this many times above the plateau, and are more than a few outliers.
+LEAST_GAP, FEWEST_CELLS, LEAST_SHARE_OF_MOLECULES = 6, 10, 0.05
+# Empty droplets have less than this share of the cells' variation, or are this overwhelming.
+SHARE_OF_VARIATION, SURELY_EMPTY_PER_CELL = 0.25, 10
+# Thinned to the ambient total, this share of cells differs from real empty droplets at this level.
+SHARE_CALLED, LEVEL = 0.75, 0.01
+# The places on the curve for each doubling of the total, and the barcodes read of a plateau.
+STEPS, N_READ = 8, 1000
 
 
 @dataclass(frozen=True)
-class Crowd:
-    #: The crowd's shallow barcodes have totals from `low` up to `high`. Beyond lie the cells.
-    low: float
-    high: float
-    #: The median totals of the crowd, and of the cells.
-    depth: float
-    depth_of_cells: float
-    #: Whether the cells stand apart, and are no mere shoulder of the crowd.
-    apart: bool
+class Cliff:
+    """The totals at which a barcode-rank curve falls from the cells to a plateau."""
+
+    #: Half of the molecules below the cliff are in barcodes of at most this total.
+    plateau: float
+    steepest: float
+    knee: float
+    #: The barcodes below the cliff for each one above it.
+    n_per_cell: float
 
 
-def suspect_crowds(totals: np.ndarray) -> Iterator[Crowd]:
-    """Yield the crowds of shallow barcodes that, by their totals, might be empty droplets.
+def refuse_empty_droplets(counts: Counts, batch: Any = None) -> None:
+    if description := describe_empty_droplets(counts, batch):
+        raise InputError(description)
 
-    The deepest comes first, since a raw matrix has stray barcodes far below its empty droplets.
+
+def describe_empty_droplets(counts: Counts, batch: Any = None) -> str | None:
+    """A message on the empty droplets, or None. Barcodes without any counts do no harm.
+
+    Each sample of a study is judged by itself. Another matrix is judged whole, and by `batch`.
     """
-    totals = totals[totals > 0]
-    if (totals >= LEAST_COUNTS_OF_CELLS).sum() < FEWEST_CELLS:
-        return
-    ascending = np.sort(totals)
-    for low, high, apart in (*reversed(list(_peaks(ascending))), *_outnumbering(ascending)):
-        first, end = np.searchsorted(ascending, [low, high])
-        crowd, cells = ascending[first:end], ascending[end:]
-        if not (crowd.size and FEWEST_CELLS <= len(cells) <= end):
-            continue
-        depth, of_cells = float(np.median(crowd)), float(np.median(cells))
-        deep_enough = of_cells >= max(LEAST_GAP * depth, LEAST_COUNTS_OF_CELLS)
-        if deep_enough and depth <= MOST_COUNTS_WHEN_EMPTY:
-            yield Crowd(low, high, depth, of_cells, apart)
+    # The test rests on the noise of counts, which values that are only assumed to be so may lack.
+    if settings.assume_cells or settings.assume_counts:
+        return None
+    if "empty droplets" not in counts.verdicts:
+        counts.verdicts["empty droplets"] = _description(counts, counts.samples)
+    if counts.verdicts["empty droplets"] or batch is None or counts.samples is not None:
+        return counts.verdicts["empty droplets"]
+    return _description(counts, batch)
 
 
-def _peaks(ascending: np.ndarray) -> Iterator[tuple[float, float, bool]]:
-    """The bounds of each peak that has something above it, and whether that is another peak."""
-    centres = 2 ** np.arange(np.log2(max(ascending[0], 1)), np.log2(ascending[-1]) + 1, 1 / STEPS)
-    heights = np.diff(np.searchsorted(ascending, np.outer(centres, [0.5**0.5, 2**0.5]))).ravel()
-    low, top, bottom = 0.0, 0, 0
-    for place, height in enumerate(heights):
-        few, many = heights[bottom], min(height, heights[top])
-        if few < VALLEY_SHARE * many and many - few > VALLEY_STANDARD_ERRORS * np.sqrt(many + few):
-            floor = bottom + np.flatnonzero(heights[bottom:place] == heights[bottom])
-            valley = float(centres[floor[len(floor) // 2]])
-            yield low, valley, True
-            low, top, bottom = valley, place, place
-        elif height > heights[top]:
-            top = bottom = place
-        elif height < heights[bottom]:
-            bottom = place
-    half_width = np.argmax(heights[top:] <= heights[top] / 2) / STEPS
-    end = float(centres[top] * 2 ** (HALF_WIDTHS * half_width))
-    if ascending[ascending >= end].sum() >= SHARE_OF_SHOULDER * ascending.sum():
-        yield low, end, False
+def _description(counts: Counts, batch: Any) -> str | None:
+    samples = as_samples(batch, counts.n_cells)
+    if not (cliffs := unfiltered_samples(counts, samples)):
+        return None
+    first, names = min(cliffs), samples.names[sorted(cliffs)].tolist()
+    least = int(np.ceil(float(f"{cliffs[first].steepest:.2g}")))
+    totals = counts.totals[(samples.codes == first) & (counts.totals > 0)]
+    cells = totals[totals >= least]
+    subject = f"The sample {listed(names[:1])}" if len(samples.names) > 1 else "The matrix"
+    others = f" So it is with {listed(names[1:], 5)}." * (len(names) > 1)
+    return (
+        f"{subject} looks unfiltered: {len(totals) - len(cells):,} barcodes have under {least:,} "
+        f"counts, and only {len(cells):,} look like cells, with a median of "
+        f"{np.median(cells):,.0f}.{others} Empty droplets would set the scale for the cells. Call "
+        'the cells with gn.pp.qc(adata) and keep those of obs["qc_pass"] (--qc on the command '
+        "line), or use the filtered matrix, or a threshold such as "
+        f"gn.pp.filter_cells(adata, min_counts={least}) (--min-counts {least} on the command "
+        "line). If all are cells, set gn.settings.assume_cells = True (--assume-cells)."
+    )
 
 
-def _outnumbering(ascending: np.ndarray) -> Iterator[tuple[float, float, bool]]:
-    """The bounds of the shallow barcodes, if they outnumber the sure cells overwhelmingly."""
-    molecules = np.cumsum(ascending)
-    sure = min(np.searchsorted(molecules, (1 - SURE_SHARE) * molecules[-1]), len(ascending) - 1)
-    threshold = float(CELL_FRACTION * ascending[sure])
-    n_below = np.searchsorted(ascending, threshold)
-    if n_below >= OVERWHELMING_MAJORITY * (len(ascending) - n_below):
-        yield 0.0, threshold, True
+def as_samples(batch: Any, n_cells: int) -> Labels:
+    if batch is None:
+        return Labels(np.zeros(n_cells, np.intp), np.array(["all"]))
+    return batch if isinstance(batch, Labels) else as_labels(batch, n_cells, "batch")
 
 
-def _is_empty(counts: Counts, crowd: Crowd) -> bool:
+def barcodes_of(samples: Labels, chosen: np.ndarray) -> list[np.ndarray]:
+    """For each sample, the numbers of its barcodes that are in the mask."""
+    numbers = np.flatnonzero(chosen)
+    codes = samples.codes[numbers]
+    ends = np.cumsum(np.bincount(codes, minlength=len(samples.names)))
+    return np.split(numbers[np.argsort(codes, kind="stable")], ends[:-1])
+
+
+def unfiltered_samples(counts: Counts, samples: Labels) -> dict[int, Cliff]:
+    """The samples that are mostly empty droplets, by number, with the cliff above those."""
     totals = counts.totals
-    # The deeper half of the crowd says the most.
-    shallow = np.flatnonzero((totals >= crowd.depth) & (totals < crowd.high))
-    cells, depth = np.flatnonzero(totals >= crowd.high), crowd.depth
-    of_crowd, error = profile_variation(sample_of_genes(counts, shallow, N_SHALLOW), depth)
-    of_cells, error_of_cells = profile_variation(sample_of_genes(counts, cells, N_CELLS), depth)
-    excess = of_crowd - SHARE_OF_VARIATION * of_cells
-    doubt = STANDARD_ERRORS * np.hypot(error, SHARE_OF_VARIATION * error_of_cells)
-    if crowd.apart and depth < SURELY_SHALLOW and crowd.depth_of_cells >= SURE_GAP * depth:
-        return bool(excess <= doubt)
-    # Cells of one kind also vary little beside a mixture of kinds, so more must agree.
-    outnumbered = np.count_nonzero(totals) - len(cells) >= EMPTY_PER_CELL * len(cells)
-    uniform = of_crowd <= MOST_VARIATION + STANDARD_ERRORS * error
-    return bool(outnumbered and uniform and excess < -doubt)
+    n_low, n_high = (
+        np.bincount(samples.codes[mask], minlength=len(samples.names))
+        for mask in ((totals > 0) & (totals <= HIGHEST_PLATEAU), totals > HIGHEST_PLATEAU)
+    )
+    if not (may_be := n_low > n_high).any():
+        return {}
+    found, suspects, groups = {}, [], []
+    for sample, own in enumerate(barcodes_of(samples, may_be[samples.codes] & (totals > 0))):
+        depths = totals[own]
+        for cliff in suspect_cliffs(np.sort(depths)):
+            if cliff.plateau <= AMBIENT_TOTAL and cliff.n_per_cell >= SURELY_EMPTY_PER_CELL:
+                found[sample] = cliff
+                break
+            near = (depths >= cliff.plateau / 2) & (depths < cliff.steepest)
+            cells = own[depths >= cliff.steepest]
+            groups += [evenly(own[near], N_READ), evenly(cells, N_READ // 4)]
+            suspects.append((sample, cliff))
+    # The highest cliff of a sample comes last, and so decides.
+    read = groups_on_host(counts, groups[::-1])
+    for sample, cliff in reversed(suspects):
+        if _is_ambient(next(read), next(read), cliff, counts.device):
+            found[sample] = cliff
+    return found
 
 
-def profile_variation(sample: scipy.sparse.csr_matrix, depth: float) -> tuple[float, float]:
-    """The squared relative spread of the genes' shares between barcodes, and its standard error.
+def suspect_cliffs(ascending: np.ndarray) -> Iterator[Cliff]:
+    """The cliffs below which the totals are those of empty droplets, from the highest down."""
+    molecules, knee = np.cumsum(ascending), 0.0
+    n_ambient = np.searchsorted(ascending, AMBIENT_TOTAL, "right")
+    for steepest, own_knee in reversed(list(cliffs_of(ascending))):
+        n_below = np.searchsorted(ascending, steepest)
+        cells, below = ascending[n_below:], molecules[n_below - 1]
+        if below > (1 - LEAST_SHARE_OF_MOLECULES) * molecules[-1]:
+            continue
+        # A lower knee could be that of the empty droplets, above the stray barcodes.
+        knee = max(knee, own_knee)
+        plateau = ascending[np.searchsorted(molecules, below / 2)]
+        n_on_plateau = n_below - np.searchsorted(ascending, plateau / 2)
+        if n_on_plateau < EMPTY_PER_CELL * len(cells) or plateau > HIGHEST_PLATEAU:
+            plateau = min(plateau, AMBIENT_TOTAL)
+            if min(n_ambient, n_below) <= len(cells):
+                continue
+        if np.median(cells) >= max(LEAST_GAP * plateau, 2 * AMBIENT_TOTAL):
+            yield Cliff(float(plateau), steepest, knee, float(n_below / len(cells)))
 
-    Two molecules of one barcode are more often of the same gene than two of different barcodes.
-    That excess is the same at any depth, and is 0 where all barcodes draw from one profile. Genes
-    that a barcode of this `depth` rarely holds count less.
+
+def cliffs_of(ascending: np.ndarray) -> Iterator[tuple[float, float]]:
+    """The totals at the steepest point and at the knee of each cliff, from the lowest up.
+
+    The curve of one population only steepens as the totals fall. Below a cliff it flattens again,
+    to half of the slope, by more than chance.
     """
-    sample = sample.rint()
-    sample = sample[sample.sum(axis=1).A1 >= 2]
-    totals = sample.sum(axis=1).A1
-    if (n := len(totals)) < FEWEST_BARCODES:
-        return 0.0, np.inf
-    blocks = np.array_split(np.arange(n), max(n // NEIGHBOURS, 1))
-    excess, expected = zip(*(_excess(sample[block], depth) for block in blocks), strict=True)
-    if (scale := np.mean(expected)) <= 0:
-        return 0.0, np.inf
-    values = np.concatenate(excess) / scale
-    # At a few counts, a single gene that is drawn twice makes a barcode stand out, by this much.
-    one_pair = 2 * depth / (scale * (totals * (totals - 1)))
-    values = np.minimum(values, np.maximum(np.quantile(values, 1 - TRIMMED), FEW_PAIRS * one_pair))
-    # If no barcode happens to hold such a pair, the values agree, and yet nothing is known.
-    error = max(values.std() / np.sqrt(n), 1 / np.sqrt((1 / one_pair).sum()) / 2)
-    return float(values.mean()), float(error)
+    if len(ascending) < 2 * FEWEST_CELLS:
+        return
+    places = 2 ** np.arange(0.5, np.log2(ascending[-FEWEST_CELLS]), 1 / STEPS)
+    lower, upper = len(ascending) - np.searchsorted(ascending, np.outer([0.5**0.5, 2**0.5], places))
+    # How far the log rank moves while the total halves, and how far it may by chance.
+    runs = np.log(lower / np.maximum(upper, 1))
+    longest = np.log((lower + 2 * np.sqrt(lower - upper + 1)) / np.maximum(upper, 1))
+    flattest = steepest = 0
+    for place, run in enumerate([*runs, np.inf]):
+        is_cliff = 2 * longest[steepest : steepest + 1].sum() < runs[flattest : flattest + 1].sum()
+        # At the knee the slope has halved, and is at most 2.
+        if is_cliff and run >= max(2 * runs[steepest], np.log(2) / 2):
+            floor = steepest + np.flatnonzero(runs[steepest:place] == runs[steepest])
+            # All that lies above a gap is on top of the cliff.
+            knee = floor[-1] if runs[steepest] == 0 else min(place, len(runs) - 1)
+            yield float(places[floor[len(floor) // 2]]), float(places[knee])
+            flattest = steepest = place
+        elif place == len(runs):
+            return
+        elif run > runs[flattest] and not is_cliff:
+            flattest = steepest = place
+        elif run < runs[steepest]:
+            steepest = place
 
 
-def _excess(block: scipy.sparse.csr_matrix, depth: float) -> tuple[np.ndarray, float]:
-    """Each barcode's squared distance from the others' profile, and that profile's square."""
-    n, totals = block.shape[0], block.sum(axis=1).A1
-    owners = np.repeat(np.arange(n), np.diff(block.indptr))
-    shares = block.data / totals[owners]
-    sums = np.bincount(block.indices, shares)[block.indices]
-    weighted = shares / (sums / n + 1 / depth)
-    within = np.bincount(owners, weighted * (block.data - 1) / (totals[owners] - 1), n)
-    between = np.bincount(owners, weighted * (sums - shares) / (n - 1), n)
-    return within - 2 * between + between.mean(), float(between.mean())
+def _is_ambient(cells: csr_matrix, plateau: csr_matrix, cliff: Cliff, device: Device) -> bool:
+    """Shallow cells vary as the deep ones do, and EmptyDrops cannot tell the two apart."""
+    excess, error = _excess_variation(cells, plateau)
+    if cliff.plateau > 2 * AMBIENT_TOTAL:  # which needs proof, unless it is overwhelming
+        return excess <= (2 if cliff.n_per_cell >= SURELY_EMPTY_PER_CELL else -2) * error
+    if excess <= 2 * error:
+        return True
+    # Real empty droplets can vary as much, with the debris that they hold.
+    kept = np.repeat(np.minimum(AMBIENT_TOTAL / cells.sum(axis=1).A1, 1), np.diff(cells.indptr))
+    cells.data = np.random.default_rng(0).binomial(cells.data.astype(int), kept).astype(float)
+    cells.eliminate_zeros()
+    model = Ambient.of(plateau, plateau.getnnz(axis=0) + cells.getnnz(axis=0) > 0)
+    return bool(np.mean(model.p_values(cells, device, N_READ, 0) <= LEVEL) >= SHARE_CALLED)
+
+
+def _excess_variation(cells: csr_matrix, plateau: csr_matrix) -> tuple[float, float]:
+    """How much more the plateau's profiles vary than empty droplets' may, and the error of that.
+
+    A fourth of the cells give the directions in which cells differ.
+    """
+    # A mitochondrion, or a piece of a red blood cell, changes the most abundant genes.
+    sums = plateau.sum(axis=0).A1
+    genes = np.flatnonzero((sums > 0) & (sums <= np.quantile(sums[sums > 0], 0.99)))
+    cells, plateau = cells[:, genes], plateau[:, genes]
+    is_model = np.arange(cells.shape[0]) % 4 == 0
+    models = cells[is_model].toarray()
+    expected = np.outer(models.sum(axis=1), models.sum(axis=0) / max(models.sum(), 1))
+    directions = np.log((models + 1) / (expected + 1)).T
+    own, error = _variation(plateau, directions)
+    most, its_error = SHARE_OF_VARIATION * np.array(_variation(cells[~is_model], directions))
+    return own - most, float(np.hypot(error, its_error))
+
+
+def _variation(barcodes: csr_matrix, directions: np.ndarray) -> tuple[float, float]:
+    """The covariance of two halves of the genes along the directions, and its standard error.
+
+    It is the same at any depth. Unlike a variance it is 0 for real empty droplets, which hold a
+    gene twice far more often than chance has it.
+    """
+    steps = []
+    for half in slice(0, None, 2), slice(1, None, 2):
+        own = barcodes[:, half]
+        scores = own @ directions[half] / np.maximum(own.sum(axis=1).A, 1)
+        # Barcodes are compared with nearby ones, since joined samples differ in their ambient RNA.
+        steps.append(scores - np.roll(scores, 1 + len(scores) // 50, axis=0))
+    products = (steps[0] * steps[1]).sum(axis=1)
+    return float(products.mean()), float(products.std() * np.sqrt(2 / len(products)))

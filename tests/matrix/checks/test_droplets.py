@@ -5,23 +5,18 @@ import scipy.sparse as sp
 import gpunorm as gn
 from gpunorm.matrix import as_counts
 from gpunorm.matrix.checks import droplets
-from tests.matrices import real_counts, small_counts, thinned, with_empty_droplets
+from tests.matrices import (
+    drawn_from,
+    real_adata,
+    real_counts,
+    small_counts,
+    thinned,
+    totals,
+    with_empty_droplets,
+)
 
 CELLS = sp.csr_matrix(small_counts(n_cells=150, n_genes=600, depth=3)[0])
 UNFILTERED = with_empty_droplets(CELLS, 3000)
-
-
-def totals(*groups):
-    """Each group is its number of barcodes, their median total, and the spread of its log."""
-    rng = np.random.default_rng(0)
-    return np.concatenate([rng.poisson(rng.lognormal(np.log(m), s, n)) for n, m, s in groups])
-
-
-def drawn_from(cells, sizes):
-    """Barcodes with these totals, all of the cells' average profile."""
-    rows, ambient = np.repeat(np.arange(len(sizes)), sizes), cells.sum(axis=0).A1
-    genes = np.random.default_rng(0).choice(len(ambient), len(rows), p=ambient / ambient.sum())
-    return sp.csr_matrix((np.ones(len(rows), np.int32), (rows, genes)), (len(sizes), len(ambient)))
 
 
 def alike(*groups):
@@ -39,7 +34,7 @@ def suggested(description):
 
 @pytest.mark.parametrize("function", [gn.size_factors, gn.embed])
 def test_defaults_refuse_and_the_remedy_works(function):
-    with pytest.raises(gn.InputError, match=r"unfiltered.*--min-counts (\d+)") as refusal:
+    with pytest.raises(gn.InputError, match=r"unfiltered.*gn\.pp\.qc.*--qc") as refusal:
         function(UNFILTERED, device="cpu")
     least = suggested(refusal.value.args[0])
     kept = least <= UNFILTERED.sum(axis=1).A1
@@ -98,7 +93,7 @@ def test_what_is_not(groups):
     "name", ["pbmc3k", "pbmc_facs", "worm_neurons", "osmfish_cortex", "islam2011"]
 )
 def test_real_cells_pass_by_their_totals_alone(name, monkeypatch):
-    monkeypatch.delattr(droplets, "sample_of_genes")
+    monkeypatch.delattr(droplets, "_is_ambient")
     assert described(real_counts(name)[0]) is None
 
 
@@ -139,6 +134,27 @@ def test_the_profiles_decide_on_every_device(fast_device):
     empty = drawn_from(CELLS, shallow.sum(axis=1).A1)
     assert described(CELLS, shallow, device=fast_device) is None
     assert "unfiltered" in described(CELLS, empty, device=fast_device)
+
+
+@pytest.mark.parametrize("least", [0, 10, 30, 50])
+def test_real_empty_droplets_are_found_under_a_filter_that_leaves_them(least):
+    X = real_adata("raw_mouse_brain").X
+    assert 300 < suggested(described(X[least <= X.sum(axis=1).A1])) < 1500
+
+
+def test_shallow_t_cells_pass_beside_deep_cells():
+    adata = real_adata("pbmc4k_with_soup")
+    t_cells = adata[adata.obs["label"] == adata.obs["label"].mode()[0]].X
+    t_cells = sp.vstack([t_cells] * 9, "csr")[:2650]
+    assert described(adata.X, thinned(t_cells, 120 / np.median(t_cells.sum(axis=1).A1))) is None
+
+
+@pytest.mark.parametrize("function", [gn.size_factors, gn.embed])
+def test_one_unfiltered_batch_is_named(function):
+    X = sp.vstack([*[CELLS] * 4, with_empty_droplets(CELLS[:40], 500)], "csr")
+    assert described(X) is None
+    with pytest.raises(gn.InputError, match="The sample 'b' looks unfiltered: 500 barcodes"):
+        function(X, batch=np.repeat(["a", "b"], [600, 540]), device="cpu")
 
 
 def test_assuming_cells_lets_empty_droplets_in_but_not_log_values():
