@@ -3,6 +3,7 @@
 tests/base/test_anndata_internals.py fails when a release of anndata changes one of these.
 """
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,12 @@ def admit_as_matrix(*classes: type) -> None:
 
     for each in classes:
         anndata.abc.CSRDataset.register(each)
+
+
+def share_with_copies(matrix: Any) -> None:
+    """Gives a matrix on disk the `copy` that anndata 0.12 calls in `raw`. It is only ever read."""
+    with suppress(AttributeError):  # a zarr array takes no attributes
+        matrix.copy = getattr(matrix, "copy", lambda: matrix)
 
 
 def is_lazy_table(table: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from gpunorm.base.anndata_internals import admit_as_matrix
+from gpunorm.base.anndata_internals import admit_as_matrix, share_with_copies
 from gpunorm.base.errors import warn
 from gpunorm.device import Device, device_holding
 from gpunorm.matrix import View
@@ -52,6 +52,8 @@ def slots_of(adata: AnnData) -> dict[str, Any]:
 def from_slots(slots: Mapping[str, Any]) -> AnnData:
     raw = {slot[4:]: value for slot, value in slots.items() if slot.startswith("raw/")}
     own = {slot: value for slot, value in slots.items() if not slot.startswith("raw/")}
+    if raw and is_on_disk(raw["X"]):
+        share_with_copies(raw["X"])
     return AnnData(**own, raw=raw or None)
 
 

@@ -55,3 +55,15 @@ def test_a_lazy_table_and_the_file_behind_a_lazy_matrix(adata, path):
     arguments = [argument for layer in layers for argument, _ in getattr(layer, "indices", ())]
     ((file, name),) = filter(None, map(internals.lazily_read_from, arguments))
     assert (str(file), name.strip("/")) == (str(path), "X")
+
+
+@pytest.mark.parametrize("is_sparse", [True, False])
+def test_a_copy_shares_raw_on_disk(adata, tmp_path, is_sparse):
+    import gpunorm as gn
+
+    adata.X = adata.X if is_sparse else adata.X.toarray()
+    adata.raw = adata
+    adata.write_h5ad(tmp_path / "raw.h5ad")
+    gn.pp.log1p(backed := anndata.read_h5ad(tmp_path / "raw.h5ad", "r"))
+    for copy in backed.copy(), backed.copy().copy(), backed[:4].copy():
+        assert (copy.raw.X[:].sum(), copy.X.max()) == (4, np.log1p(np.float32(1)))
