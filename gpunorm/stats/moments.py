@@ -1,7 +1,7 @@
 """Each gene's sums over groups of cells, such as batches, and the moments that follow from them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -49,6 +49,16 @@ class Moments:
 def group_sums(view: View, groups: Labels | None = None, weights: Any = None) -> np.ndarray:
     """Each gene's sum over each group of cells, as groups x genes. Cells may have weights."""
     return _sums(view, groups, weights, weighted_gene_sums, lambda tile, weights: weights @ tile)
+
+
+def group_detections(view: View, groups: Labels | None = None) -> np.ndarray:
+    """Groups x genes: the number of cells with a value above 0."""
+    return _sums(view, groups, None, detections_of_rows, lambda tile, ones: ones @ (tile > 0))
+
+
+def detections_of_rows(rows: Rows, weights: Array, offsets: np.ndarray) -> Array:
+    detected = replace(rows, values=(rows.values > 0).astype(rows.values.dtype))
+    return weighted_gene_sums(detected, weights, offsets)
 
 
 @step("Summing each gene")

@@ -3,6 +3,7 @@
 Its flavors have three measures: `by_dispersion`, `by_standardized_variance` and `by_residuals`.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -30,7 +31,7 @@ from gpunorm.pp.dropins.filter import keep
 from gpunorm.pp.dropins.normalize import fit_pearson, pearson_counts
 from gpunorm.pp.options import cell_option
 from gpunorm.pp.reading import Slot, counts_of, to_change
-from gpunorm.stats.moments import as_batches, gene_moments
+from gpunorm.stats.moments import as_batches, gene_moments, group_detections
 from gpunorm.stats.regression import capped
 
 PEARSON, OF_LOGS = "pearson_residuals", ("seurat", "cell_ranger")
@@ -228,10 +229,11 @@ def by_dispersion(
             "The matrix has values that are NaN, or too large for log values. This flavor takes "
             'those of normalize_total and log1p. For raw counts, use flavor="seurat_v3".'
         ) from None
-    tables = [
-        _of_batch(means, variances, (means > 0) | (not seen_only), choice, n_bins)
-        for means, variances in zip(moments.means, moments.sample_variances, strict=True)
-    ]
+    used = (moments.means > 0) | (not seen_only)
+    if (~used & (moments.variances > 0)).any():  # scaled values above 0 may have a mean below it
+        used = group_detections(values, batches) > 0
+    by_batch = zip(moments.means, moments.sample_variances, used, strict=True)
+    tables = [_of_batch(*each, choice, n_bins) for each in by_batch]
     if batches is None:
         return tables[0]
     by_gene = pd.concat(tables).drop(columns="mean_bin").groupby(level=0)
@@ -272,7 +274,7 @@ def _of_batch(
         table["highly_variable"] = choice.admit(means, scores)
     else:
         table["highly_variable"] = _highest(scores, min(choice, len(scores)))
-    numbers = table.drop(columns="mean_bin").reindex(range(len(used)), fill_value=0)
+    numbers = table.drop(columns="mean_bin").astype(float).reindex(range(len(used)), fill_value=0)
     return numbers.astype({"highly_variable": bool}).join(table["mean_bin"])[table.columns]
 
 
@@ -354,22 +356,34 @@ def by_standardized_variance(
 
 def _trend(means: np.ndarray, variances: np.ndarray, batch: object, span: float) -> np.ndarray:
     """The variance that is usual at each gene's mean; 1 for a constant gene."""
-    from skmisc.loess import loess
-
     expected, varies = np.ones(len(means)), (variances > 0) & (means > 0)
     place = "" if batch is None else f" in the batch {batch!r}"
     remedy = "Raise `span`, or drop the genes with hardly any counts or the smallest batches."
     if (n_genes := int(varies.sum())) * span < FEWEST_GENES_IN_SPAN:
         raise InputError(f"Only {n_genes} genes vary{place}, too few for a trend. {remedy}")
-    model = loess(np.log10(means[varies]), np.log10(variances[varies]), span=span, degree=2)
     try:
-        model.fit()
+        expected[varies] = 10 ** _loess(np.log10(means[varies]), np.log10(variances[varies]), span)
     except ValueError as error:
         raise InputError(
             f"No trend of the variance could be fitted{place} ({error}). {remedy}"
         ) from None
-    expected[varies] = 10**model.outputs.fitted_values
     return expected
+
+
+def _loess(x: np.ndarray, y: np.ndarray, span: float) -> np.ndarray:
+    """The fitted values. Among few cells, so many genes tie that a local parabola is undetermined.
+
+    They are then moved a little apart, along Poisson's slope of 1, which gives nearly R's trend.
+    """
+    from skmisc.loess import loess
+
+    with suppress(ValueError):
+        (model := loess(x, y, span=span, degree=2)).fit()
+        return np.array(model.outputs.fitted_values)
+    shifts, ties = np.empty(len(x)), np.unique(x, return_inverse=True)[1]
+    shifts[np.lexsort((y, x))] = np.random.default_rng(0).uniform(-1e-3, 1e-3, len(x))
+    (model := loess(x + shifts, y + shifts, span=span, degree=2)).fit()
+    return (np.bincount(ties, model.outputs.fitted_values - shifts) / np.bincount(ties))[ties]
 
 
 def by_residuals(

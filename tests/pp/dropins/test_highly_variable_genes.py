@@ -130,3 +130,28 @@ def test_a_methods_values_need_not_be_stored(flavor, fast_device):
 def test_too_few_genes_for_a_trend():
     with pytest.raises(gn.InputError, match="too few for a trend"):
         gn.pp.highly_variable_genes(annotated()[:, :5].copy(), flavor="seurat_v3")
+
+
+@pytest.mark.parametrize("flavor", OF_LOGS)
+def test_batches_of_scaled_values(flavor, fast_device, recwarn):
+    adata = for_flavor(flavor)
+    sc.pp.scale(adata, max_value=10)
+    adata.X[:, 0], adata.X[:, 1] = -np.abs(adata.X[:, 0]), 0  # which no cell then has
+    options = {"flavor": flavor, "batch_key": "batch", "n_top_genes": 50, "inplace": False}
+    theirs = sc.pp.highly_variable_genes(adata, **options).loc[adata.var_names]
+    recwarn.clear()
+    ours = gn.pp.highly_variable_genes(adata, **options, device=fast_device)
+    assert not recwarn
+    assert list(ours["highly_variable"]) == list(theirs["highly_variable"])
+
+
+@pytest.mark.parametrize("n_cells", [20, 100, 200])
+def test_a_trend_among_many_tied_genes(n_cells):
+    rng = np.random.default_rng(0)
+    X = rng.poisson(np.exp(rng.normal(-6, 2.2, 6000)), (n_cells, 6000)).astype(np.float32)
+    X[:, :5] = 6 * (rng.permuted(np.tile(np.arange(n_cells), (5, 1)), axis=1).T % 10 == 0)
+    adata = sc.AnnData(sp.csr_matrix(X))
+    gn.pp.highly_variable_genes(adata, flavor="seurat_v3", n_top_genes=10)
+    assert adata.var["highly_variable"][:5].all()
+    # All genes with one count have the variance that is usual for them.
+    np.testing.assert_allclose(adata.var["variances_norm"][X.sum(axis=0) == 1], 1, atol=0.03)
