@@ -197,12 +197,8 @@ def concentration_option(adata: AnnData, concentration: Any, spike_ins: Any) -> 
 
 def regressors(adata: AnnData, keys: Any, option: str) -> Regressors:
     """Columns of `obs` as covariates. Of those with labels, that with the most makes the groups."""
-    names = [keys] if isinstance(keys, str) else keys
-    if not (hasattr(names, "__len__") and len(names) and all(isinstance(n, str) for n in names)):
-        raise InputError(f"`{option}` must name one or more columns of obs, not {keys!r}.")
-    columns = {name: cell_option(adata, name, option) for name in names}
-    labels = [name for name, each in columns.items() if not pd.api.types.is_numeric_dtype(each)]
-    grouping = max(labels, key=lambda name: columns[name].nunique(), default=None)
+    columns, labels = regressed_columns(adata, keys, option)
+    grouping = labels[0] if labels else None
     groups = as_batches(columns.pop(grouping, None), adata.n_obs, f"obs[{grouping!r}]")
     table = covariate_table(adata, list(columns))
     if table is None:
@@ -216,6 +212,16 @@ def regressors(adata: AnnData, keys: Any, option: str) -> Regressors:
             "drop those cells."
         )
     return Regressors(values, list(table.columns), groups, grouping)
+
+
+def regressed_columns(adata: AnnData, keys: Any, option: str) -> tuple[dict[Any, Any], list[str]]:
+    """The named columns of `obs`; and the names of those with labels, the most labels first."""
+    names = [keys] if isinstance(keys, str) else keys
+    if not (hasattr(names, "__len__") and len(names) and all(isinstance(n, str) for n in names)):
+        raise InputError(f"`{option}` must name one or more columns of obs, not {keys!r}.")
+    columns = {name: cell_option(adata, name, option) for name in names}
+    labels = [name for name, each in columns.items() if not pd.api.types.is_numeric_dtype(each)]
+    return columns, sorted(labels, key=lambda name: -columns[name].nunique())
 
 
 def covariate_table(adata: AnnData, covariates: Any) -> Any:

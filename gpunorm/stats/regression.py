@@ -1,15 +1,19 @@
 """Regresses covariates out of the genes of a view, and scales them to unit variance."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
+from scipy.linalg import pinvh
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import Labels
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array
 from gpunorm.matrix import Rows, View
+from gpunorm.matrix.disk.budget import require_for_groups
 from gpunorm.matrix.scaling import fill_as_stored
 from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.view import SparseTransform, Transform
@@ -150,14 +154,17 @@ def standardized(
     return Standardized(_scaled(centred, scales[:n_groups], limits[:n_groups]), means, deviations)
 
 
-def regressed(view: View, covariates: np.ndarray, groups: Labels) -> View:
+def regressed(
+    view: View, covariates: np.ndarray, groups: Labels, further: Sequence[Labels] = ()
+) -> View:
     """Each gene's residuals by least squares, with an intercept for each group.
 
-    `covariates` is cells x any number of columns.
+    `covariates` is cells x any number of columns. The `further` labels get intercepts too.
     """
     (n_cells, width), n_groups = view.shape, len(groups.names)
     basis = _orthonormal_within(covariates, groups.codes)
     terms = np.column_stack([basis, np.ones(n_cells)])
+    require_for_groups(n_groups, 16 * n_groups * terms.shape[1] * width)
     coefficients = np.zeros((n_groups, terms.shape[1], width))
     if n_groups == 1 or basis.size:
         narrow = terms.astype(view.dtype)
@@ -167,7 +174,36 @@ def regressed(view: View, covariates: np.ndarray, groups: Labels) -> View:
         coefficients[:, -1] = group_sums(view, groups) / np.bincount(groups.codes)[:, None]
     if not np.isfinite(coefficients).all():
         raise InputError(NOT_FINITE)
+    if further:
+        view = _without_labels(view, further, basis, groups.codes, coefficients)
     return shifted(view, -coefficients, terms, groups.codes)
+
+
+def _without_labels(
+    view: View, labels: Sequence[Labels], basis: np.ndarray, codes: np.ndarray, fit: np.ndarray
+) -> View:
+    """The view less the labels' effects. Corrects `fit`, the coefficients of the other terms.
+
+    Only sums by label enter, since a table of cells by labels would be as large as the result.
+    """
+    cells, sizes = np.arange(len(codes)), np.bincount(codes)[:, None]
+    of_groups, *each = (
+        sp.csr_array((np.ones(len(cells)), (own, cells)))
+        for own in (codes, *(column.codes for column in labels))
+    )
+    of_labels = sp.vstack(each, format="csr")
+    in_groups, on_basis = of_labels @ of_groups.T, of_labels @ basis
+    left = np.concatenate([group_sums(view, column) for column in labels])
+    left -= in_groups @ fit[:, -1] + on_basis @ fit[0, :-1]
+    products = (of_labels @ of_labels.T - in_groups @ (in_groups.T / sizes)).toarray()
+    products -= on_basis @ on_basis.T / len(cells)
+    effects = pinvh(products, atol=1e-11 * len(cells)) @ left
+    fit[:, -1] -= in_groups.T @ effects / sizes
+    fit[:, :-1] -= on_basis.T @ effects / len(cells)
+    for column in labels:
+        own, effects = np.split(effects, [len(column.names)])
+        view = shifted(view, -own[:, None], groups=column.codes)
+    return view
 
 
 def regressed_apart(view: View, covariates: np.ndarray, groups: Labels) -> View:

@@ -12,8 +12,9 @@ from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Matrix, View
 from gpunorm.matrix.opening import as_matrix
 from gpunorm.matrix.scaling import is_writable, stored
-from gpunorm.pp.options import cell_option, regressors
+from gpunorm.pp.options import cell_option, regressed_columns, regressors
 from gpunorm.pp.reading import Slot, to_change
+from gpunorm.stats.moments import as_batches
 from gpunorm.stats.regression import regressed, standardized
 
 
@@ -117,10 +118,12 @@ def regress_out(
     >>> gn.pp.regress_out(adata, "label")
     """
     slot, adata = Slot(layer), to_change(adata, copy=copy)
-    X, design = slot.get(adata), regressors(adata, keys, "keys")
+    X, (columns, labels) = slot.get(adata), regressed_columns(adata, keys, "keys")
+    further = [as_batches(columns.pop(name), adata.n_obs, f"obs[{name!r}]") for name in labels[1:]]
+    design = regressors(adata, list(columns), "keys")
     integers_as = np.float32 if X.dtype.itemsize <= 4 else np.float64
     view = _opened(X, device, integers_as, overwrite=not slot.is_shared(adata))
-    slot.set(adata, regressed(view, design.values, design.groups).compute())
+    slot.set(adata, regressed(view, design.values, design.groups, further).compute())
     return adata if copy else None
 
 

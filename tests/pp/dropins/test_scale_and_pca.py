@@ -3,6 +3,7 @@
 import inspect
 
 import numpy as np
+import pandas as pd
 import pytest
 import scanpy as sc
 import scipy.sparse as sp
@@ -91,6 +92,21 @@ def test_labels_and_numbers_and_their_copies_are_regressed_out_together():
     expected = adata.X - design @ np.linalg.lstsq(design, adata.X)[0]
     gn.pp.regress_out(adata, ["total", "batch", "twice", "constant", "side"])
     np.testing.assert_allclose(adata.X, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_several_columns_of_many_labels(is_nested, fast_device, monkeypatch):
+    adata, rng = logged(dtype=np.float64), np.random.default_rng(0)
+    labels = {"a": rng.integers(0, 40, 200), "b": rng.integers(0, 40, 200)}
+    labels["c"] = labels["a"] // 4 if is_nested else rng.integers(0, 5, 200)
+    adata.obs = adata.obs.assign(**{name: pd.Categorical(each) for name, each in labels.items()})
+    adata.obs["age"] = labels["b"] ** 0.5
+    design = pd.get_dummies(adata.obs[[*labels, "age", "total"]]).to_numpy(float)
+    expected = dense(adata.X) - design @ np.linalg.lstsq(design, dense(adata.X), 1e-10)[0]
+    # No room for a table of labels by labels by genes.
+    monkeypatch.setattr(gn.settings, "memory", 40 * 40 * adata.n_vars * 8)
+    gn.pp.regress_out(adata, [*labels, "age", "total"], device=fast_device)
+    np.testing.assert_allclose(adata.X, expected, atol=1e-8)
 
 
 @pytest.mark.parametrize("storage", ["csr", *STORAGES])
