@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -7,6 +9,7 @@ from tests.matrices import small_counts
 
 anndata, pd = pytest.importorskip("anndata"), pytest.importorskip("pandas")
 X = small_counts(60, 30)[0].astype(np.float32)
+FOR_DECOUPLER = {"psbulk_cells", "psbulk_counts"}
 
 
 def samples(form=sp.csr_matrix):
@@ -33,7 +36,7 @@ def test_sums_and_annotation(place, fast_device, tmp_path):
     bulk = gn.pp.pseudobulk(adata, ["sample", "cluster"], device=fast_device)
     np.testing.assert_array_equal(bulk.X, expected.sum().to_numpy(np.int64), strict=True)
     assert list(bulk.obs_names) == ["z_0", "a_0", "a_7", "m_0", "m_7"]
-    assert set(bulk.obs) == {"sample", "cluster", "n_cells", "condition", "age"}
+    assert set(bulk.obs) == {"sample", "cluster", "n_cells", "condition", "age"} | FOR_DECOUPLER
     assert list(bulk.obs["n_cells"]) == list(expected.size())
     assert list(bulk.obs["condition"]) == ["sick"] + ["well"] * 4
     assert list(bulk.obs["sample"].cat.categories) == ["z", "a", "m"]
@@ -73,3 +76,30 @@ def test_names_that_collide():
 def test_mistakes(by, cause):
     with pytest.raises(gn.InputError, match=cause):
         gn.pp.pseudobulk(samples(), by)
+
+
+@pytest.mark.parametrize("form", [sp.csr_matrix, np.array])
+def test_means_and_shares_of_large_groups(form, fast_device):
+    adata, by = samples(form), ["sample", "cluster"]
+    bulk = gn.pp.pseudobulk(adata, by, mode="mean", min_cells=11, device=fast_device)
+    assert bulk.obs[["n_cells", "psbulk_cells"]].to_dict("split")["data"] == [[20, 20]]
+    assert list(bulk.obs["sample"].cat.categories) == ["z"]
+    assert bulk.obs["psbulk_counts"].to_dict() == {"z_0": X[::3].sum()}
+    np.testing.assert_allclose(bulk.X[0], X[::3].mean(axis=0), 1e-6)
+    np.testing.assert_allclose(bulk.layers["psbulk_props"][0], (X[::3] > 0).mean(axis=0), 1e-6)
+    with pytest.raises(gn.InputError, match="No group has 21 cells"):
+        gn.pp.pseudobulk(adata, by, min_cells=21)
+
+
+def test_a_result_may_fill_much_of_the_budget(monkeypatch):
+    counts = sp.random(600, 4000, 0.01, "csr", np.float32, 0).ceil()
+    adata = anndata.AnnData(counts)
+    adata.obs["pair"] = np.arange(600) // 2
+    gn.pp.pseudobulk(adata[:4].copy(), "pair", device="cpu")
+    monkeypatch.setattr(gn.settings, "memory", 3 * 300 * 4000 * 8)
+    tracemalloc.start()
+    bulk = gn.pp.pseudobulk(adata, "pair", device="cpu")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(bulk.X, (counts[::2] + counts[1::2]).toarray())
+    assert peak < gn.settings.memory
