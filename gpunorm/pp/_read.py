@@ -48,7 +48,7 @@ def read(
         For Cell Ranger h5 and mtx: the types to keep, or `"all"`. By default, Gene Expression.
     cells_in_rows
         For text and mtx: whether the file is cells x genes, or else genes x cells. By default its
-        names, headings or shape tell; if nothing does, the rows are genes.
+        names, headings or shape tell; a table that leaves it in doubt is an error.
     annotation
         For text: the headings of the columns that hold numbers but no counts. By default they are
         known by their headings, and a doubtful one is an error. `[]` says that there are none.
