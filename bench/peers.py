@@ -34,6 +34,7 @@ SUITES = [
     "glmpca_atlas",
     "spike_models",
     "compare",
+    "quality",
 ]
 
 if __name__ == "__main__":

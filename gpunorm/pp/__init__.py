@@ -8,6 +8,7 @@ from gpunorm.pp._model_gene_variance import model_gene_variance
 from gpunorm.pp._normalize import normalize, size_factors
 from gpunorm.pp._project import project
 from gpunorm.pp._pseudobulk import pseudobulk
+from gpunorm.pp._qc import find_doublets, find_outliers, qc
 from gpunorm.pp._to_gpu import to_gpu, to_host
 from gpunorm.pp.dropins.filter import filter_cells, filter_genes
 from gpunorm.pp.dropins.highly_variable_genes import highly_variable_genes
@@ -27,6 +28,8 @@ __all__ = [
     "embed",
     "filter_cells",
     "filter_genes",
+    "find_doublets",
+    "find_outliers",
     "glm_pca",
     "highly_deviant_genes",
     "highly_variable_genes",
@@ -41,6 +44,7 @@ __all__ = [
     "pca",
     "project",
     "pseudobulk",
+    "qc",
     "regress_out",
     "residual_pca",
     "scale",

@@ -22,7 +22,9 @@ def annotated(X):
 def samples(tmp_path):
     """The empty droplets are a minority of this study."""
     (folder := tmp_path / "samples").mkdir()
-    annotated(sp.csr_matrix(small_counts(1200, 300, depth=3, rng=1)[0])).write_h5ad(folder / "good.h5ad")
+    annotated(sp.csr_matrix(small_counts(1200, 300, depth=3, rng=1)[0])).write_h5ad(
+        folder / "good.h5ad"
+    )
     annotated(RAW[70:1100]).write_h5ad(folder / "raw.h5ad")
     return folder
 
