@@ -116,6 +116,7 @@ def add_normalized_layer(
         print('  {}["{}"]'.format(*path.split("/")))
     values = "count / factor" if divides else "normalized value"
     values = values if arguments.no_log else f"log(1 + {values})"
+    values = "Pearson residuals" if method == "sctransform" and not arguments.no_log else values
     target = f", for a mean total of {arguments.target_sum:g}" if arguments.target_sum else ""
     if not arguments.results_only:
         place = "X" if arguments.log_in_x else f'layers["{arguments.key_added}"]'

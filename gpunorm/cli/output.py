@@ -196,6 +196,8 @@ def _put_logs_in_x(adata: AnnData, counts: str, raw_counts: object, layout: Arra
 
     layout.added["X"] = adata.layers.pop(LOG_LAYER)
     adata.uns["log1p"] = {"base": None}
+    if adata.uns["gpunorm"]["normalize"]["params"]["method"] == "sctransform":
+        del adata.uns["log1p"]  # scanpy would exponentiate the residuals
     if counts != COUNTS:
         if COUNTS in taken:
             set_aside(COUNTS)
@@ -223,10 +225,12 @@ def _say_what_is_next(
     values = next((path for path in written if path.startswith("layers/") and path != COUNTS), None)
     embeddings = _embeddings(arguments, written)
     embedding = embeddings[-1] if embeddings else None
+    made = adata.uns["gpunorm"].get("normalize", {}) if arguments.command != "project" else {}
+    factors = made.get("factors", "size_factors" * ("size_factors" in adata.obs))
     places = {
         "the counts": None if arguments.results_only else COUNTS if arguments.log_in_x else counts,
         "the normalized values": "X" if arguments.log_in_x else values,
-        "the size factors": "obs/size_factors" * ("size_factors" in adata.obs),
+        "the size factors": factors and f"obs/{factors}",
         "the chosen genes": "var/highly_variable" * (arguments.command == "preprocess"),
     }
     for what, key in zip(("the embedding", "the integrated one"), embeddings, strict=False):

@@ -19,7 +19,7 @@ from anndata.io import read_elem, sparse_dataset
 
 from gpunorm.base.errors import InputError
 from gpunorm.io.inputs import BLOCK_ENTRIES, Reading, assemble, hdf5_values, sparse_rows
-from gpunorm.io.slots import AXES, follows_axes, from_slots, slots_of
+from gpunorm.io.slots import AXES, companions_of, follows_axes, from_slots, slots_of
 from gpunorm.matrix.disk.files import check_all_stored
 
 
@@ -109,12 +109,15 @@ def _needed_part(root: Any) -> anndata.AnnData:
         parts["X"] = _matrix(root["X"])
     layers = root.get("layers", {})
     parts["layers"] = {name: _matrix(layers[name]) for name in layers if _is_matrix(layers[name])}
+    # These may become outdated, and must then be there to be removed.
+    paths = [p for key in root.get("obsm", ()) for p in companions_of(key, root.get("varm", ()))]
     if "uns/gpunorm" in root:
         parts["uns"] = {"gpunorm": read_elem(root["uns/gpunorm"])}
-        for fit in parts["uns"]["gpunorm"].get("fits", {}).values():  # which may become outdated
-            for place, key in (path.split("/") for path in fit.get("keys", ())):
-                if place in ("obsm", "varm") and key in root.get(place, ()):
-                    parts.setdefault(place, {})[key] = read_elem(root[place][key])
+        fits = parts["uns"]["gpunorm"].get("fits", {}).values()
+        paths += [path for fit in fits for path in fit.get("keys", ())]
+    for place, key in (path.split("/") for path in paths):
+        if place not in ("obs", "var") and key in root.get(place, ()):
+            parts.setdefault(place, {})[key] = read_elem(root[place][key])
     if "uns/log1p" in root:  # evidence that X does not hold counts
         parts.setdefault("uns", {})["log1p"] = {}
     if hasattr(root.get("raw"), "keys") and _is_matrix(root["raw"].get("X")):

@@ -1,6 +1,6 @@
 """The slots of an AnnData, and the axes that each follows: for subsets, and for finding changes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,12 @@ AXES = {
 RAW_LAYER = "raw.X"
 TABLES = ("obs", "var")
 MAPPINGS = ("layers", "obsm", "varm", "obsp", "varp", "uns")
+#: What describes the scores under each usual key of `obsm`.
+COMPANIONS = {
+    "X_pca": ("varm/PCs", "uns/pca"),
+    "X_glmpca": ("varm/glmpca_loadings", "uns/glmpca"),
+    "X_integrated": ("varm/batch_factors",),
+}
 #: The arrays of a GLM-PCA in `uns` that follow its `genes`, and the axis along which they do.
 GLMPCA_AXES = {"intercepts": 0, "batch_effects": 1, "coefficients": 0, "theta": 0}
 
@@ -72,6 +78,12 @@ def _entries_of(adata: AnnData, mapping: str) -> dict[str, Any]:
     entries = getattr(adata, mapping)
     # anndata 0.13 lists X as a layer without a name.
     return {name: entries[name] for name in entries if name is not None}
+
+
+def companions_of(key: str, varm: Container[str]) -> list[str]:
+    """The paths of the loadings and summary that an embedding under `obsm[key]` may have."""
+    as_added = [f"varm/{key}", f"uns/{key}"] if key in varm else []
+    return [*COMPANIONS.get(key, [f"varm/{key}_factors"]), *as_added]
 
 
 def subset_of(

@@ -22,7 +22,7 @@ from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.subset import Subset
 from gpunorm.pp.options import gene_option, is_list_of_names, loaded
 from gpunorm.pp.reading import refuse_backed_view
-from gpunorm.pp.writing import fit_keys, remove_key
+from gpunorm.pp.writing import fit_keys, remove_key, write_scores
 
 Parameters = ParamSpec("Parameters")
 #: These choose genes, among those of their `genes`.
@@ -127,11 +127,18 @@ def carry_back(
         slot, name = path.split("/", 1)
         if slot in ("var", "varm"):
             value = for_genes_of_x(value, places)
+        elif slot == "obsm" and not _keeps_fit(name, counted, adata):
+            write_scores(adata, name, value)  # `counted` did not have what these outdate
         elif slot == "layers":
             is_deferred, value = isinstance(value, View), in_genes_of_x(value, places)
             if isinstance(value, Subset) and not is_deferred:
                 value = value.taken(device, Budget.current().kept)
         getattr(adata, slot)[name] = value
+
+
+def _keeps_fit(key: str, *both: AnnData) -> bool:
+    new, old = (each.uns.get("gpunorm", {}).get("models", {}).get(key) for each in both)
+    return new is old is not None
 
 
 def for_genes_of_x(values: Any, places: np.ndarray) -> Any:

@@ -19,7 +19,7 @@ from gpunorm.base.errors import InputError
 from gpunorm.embeddings.fit import PCAFit, StoredFit, with_profiles
 from gpunorm.embeddings.store import as_arrays, score_checksums, sealed
 from gpunorm.io.gene_names import other_names
-from gpunorm.io.slots import RAW_LAYER
+from gpunorm.io.slots import COMPANIONS, RAW_LAYER, companions_of
 from gpunorm.io.stamps import stamp_factors, stamp_genes
 from gpunorm.matrix import Counts
 from gpunorm.pp.options import gene_names, loaded
@@ -29,12 +29,6 @@ from gpunorm.stats.pca.components import Components
 
 #: The columns of `Fit.factor_columns`, which replace one another as a whole.
 FACTOR_COLUMNS = ("size_factors", "size_factor_status", "size_factor_se")
-#: What describes the scores under each usual key of `obsm`. Under another, it has the same key.
-COMPANIONS = {
-    "X_pca": ("varm/PCs", "uns/pca"),
-    "X_glmpca": ("varm/glmpca_loadings", "uns/glmpca"),
-    "X_integrated": ("varm/batch_factors",),
-}
 
 
 def store_fit(
@@ -177,17 +171,15 @@ def write_pca(
 def write_scores(adata: AnnData, key: str, scores: np.ndarray) -> None:
     """Writes `obsm[key]`, and removes the loadings, summary and fit of the scores that it held."""
     adata.obsm[key] = scores
-    outdated = [*COMPANIONS.get(key, ()), *[f"varm/{key}", f"uns/{key}"] * (key in adata.varm)]
+    for path in companions_of(key, adata.varm):
+        remove_key(adata, path)
     notes = dict(adata.uns.get("gpunorm", {}))
     if key in (models := dict(notes.get("models", {}))):
         step = str(models.pop(key).get("kind"))
-        outdated += [f"varm/{key}_factors"] * (step == "integrate")
         added = notes.get(step, {}).get("params", {}).get("key_added")
         if added == key or (added is None and key in COMPANIONS):
             notes.pop(step, None)
         adata.uns["gpunorm"] = notes | {"models": models}
-    for path in outdated:
-        remove_key(adata, path)
 
 
 def store_model(

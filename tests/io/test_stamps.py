@@ -77,12 +77,14 @@ def test_projected_cells_may_join_their_reference(parts):
     assert len(gn.load_fit(anndata.concat([query, reference], uns_merge="first")).scores) == 160
 
 
-@pytest.mark.parametrize("key", [None, "X_mine"])
+@pytest.mark.parametrize(("key", "use_raw"), [(None, False), (None, True), ("X_mine", False)])
 @pytest.mark.parametrize("step", ["embed", "glm_pca", "integrate"])
-def test_project_leaves_nothing_of_the_embedding_that_it_replaces(parts, step, key):
+def test_project_leaves_nothing_of_the_embedding_that_it_replaces(parts, step, key, use_raw):
     for each in parts:
         getattr(gn.pp, step)(each, n_comps=2, batch=np.arange(80) % 2, key_added=key)
-    gn.pp.project(query := parts[1], parts[0])
+    query = parts[1]
+    query.raw = query.copy()
+    gn.pp.project(query, parts[0], use_raw=use_raw)
     assert list(query.varm) == ["true_means"]
     assert set(query.uns) == {"gpunorm", "simulation"}
     assert not query.uns["gpunorm"]["models"]
@@ -103,6 +105,45 @@ def test_a_second_layer_leaves_the_results_of_the_first(parts, use_raw):
     gn.pp.normalize(adata, method="library", **options)
     assert set(adata.obs) - set(before) == {"other_size_factors"}
     assert adata.uns["gpunorm"]["layers"]["normalized"]["params"]["method"] == "tmm"
+
+
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+def test_the_commands_leave_no_stale_result(parts, tmp_path, suffix):
+    from gpunorm.cli import main
+
+    first, second, out = (str(tmp_path / name) for name in ("a.h5ad", "b.h5ad", f"c.{suffix}"))
+    processed(parts[0]).write_h5ad(first)
+    processed(parts[1]).uns["log1p"] = {}
+    parts[1].layers["counts"] = parts[1].X
+    parts[1].write_h5ad(second)
+    to_output = [second, "-o", out, "--force", "--layer=counts"]
+    assert main(["project", *to_output, "--reference", first]) == 0
+    placed = gn.read(out)
+    assert "PCs" not in placed.varm
+    assert "pca" not in placed.uns
+    assert (
+        main(["preprocess", *to_output, "--method=tmm", "--key-added=b", "--embedding=log-pca"])
+        == 0
+    )
+    ready = gn.read(out)
+    assert ready.obs["size_factors"].equals(parts[1].obs["size_factors"])
+    assert ready.uns["pca"]["params"]["size_factors"] == "b_size_factors"
+    assert main(["normalize", *to_output, "--method=sctransform", "--log-in-x"]) == 0
+    assert "log1p" not in gn.read(out).uns
+
+
+@pytest.mark.filterwarnings("ignore::gpunorm.GpunormWarning")
+def test_a_study_takes_no_samples_own_factors_and_has_its_samples_as_batches(parts, tmp_path):
+    for name, each in zip("ab", parts, strict=True):
+        each.obs["size_factors"] = each.obs["true_size_factors"]
+        each.write_h5ad(tmp_path / f"{name}.h5ad")
+    study = gn.read(tmp_path)
+    assert taken(study)[0] is None
+    for step in "size_factors", "highly_deviant_genes":
+        for given, used in (None, "sample"), (False, None):
+            getattr(gn.pp, step)(study, batch=given)
+            assert study.uns["gpunorm"][step]["params"].get("batch") == used
+    assert own_factors(study) == "size_factors"
 
 
 def test_a_regressed_column_may_have_an_equals_sign_in_its_name(parts):
