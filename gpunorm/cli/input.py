@@ -35,7 +35,7 @@ from gpunorm.matrix.disk.budget import Budget, temporary_folder, writing_scratch
 from gpunorm.matrix.disk.files import check_all_stored, is_on_disk, is_sparse_on_disk
 from gpunorm.matrix.subset import Subset
 from gpunorm.pp._read import counts_of_sample
-from gpunorm.pp.options import is_study, known_spike_ins
+from gpunorm.pp.options import batch_or_samples, known_spike_ins
 from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import counts_of, other_features, own_genes
 from gpunorm.pp.writing import record
@@ -225,7 +225,7 @@ def batch_column(arguments: argparse.Namespace, adata: AnnData) -> str | None:
     """The samples of a study are its batches, unless the user names others or none."""
     if arguments.batch is not None:
         return None if arguments.batch == "none" and "none" not in adata.obs else arguments.batch
-    return SAMPLE if is_study(adata) else None
+    return batch_or_samples(adata, None)
 
 
 @contextmanager

@@ -30,10 +30,9 @@ from gpunorm.device import Device
 from gpunorm.io.copying import Duplicate, duplicating
 from gpunorm.io.h5ad import Input
 from gpunorm.io.output import check_output, replacing
-from gpunorm.io.samples import SAMPLE
 from gpunorm.io.slots import TABLES, Snapshot
 from gpunorm.io.write import Arrangement, save, save_results
-from gpunorm.pp.options import is_study, known_spike_ins
+from gpunorm.pp.options import batch_or_samples, known_spike_ins
 from gpunorm.pp.raw import carry_back, in_genes_of_x, places_in_raw
 from gpunorm.pp.reading import OpenedLayer, counts_of, other_features
 from gpunorm.pp.writing import record
@@ -273,7 +272,7 @@ def _batch_columns(arguments: argparse.Namespace, adata: AnnData) -> list[str]:
     """The columns of obs whose batches should mix."""
     if integrated := getattr(arguments, "integrate", None):
         return list(dict.fromkeys(integrated))
-    column = batch_column(arguments, adata) or (SAMPLE if is_study(adata) else None)
+    column = batch_column(arguments, adata) or batch_or_samples(adata, None)
     return [column] if column is not None and column in adata.obs else []
 
 
@@ -331,7 +330,7 @@ def _reporting(
         return
     from gpunorm.pl.pages import Run, run_report  # matplotlib takes a second to load
 
-    column = SAMPLE if is_study(adata) else next(iter(_batch_columns(arguments, adata)), None)
+    column = batch_or_samples(adata, None) or next(iter(_batch_columns(arguments, adata)), None)
     dropped = source.dropped
     tables = [adata.obs, *([] if dropped is None else [dropped.obs])]
     samples = [

@@ -27,7 +27,8 @@ N_DEEPEST, N_COMPARED, N_NEIGHBOURS = 10, 200, 4
 MOST_DEVIATION, LEAST_TOTALS, N_TOTALS = 0.15, 50, 2000
 #: Cells are at least so many times deeper than empty droplets.
 LEAST_GAP = 10
-FILTERED = re.compile(r"(?i)(?<![a-z])filtered")
+#: What the paths of a filtered and an unfiltered form may differ in.
+MARKS = re.compile(r"filtered|raw|\.\w+(\.gz)?$|[\W_]")
 Pairs: TypeAlias = Iterator[tuple[int, int]]
 
 
@@ -38,7 +39,7 @@ class Sketch:
     n_cells: int
     #: The median total of its barcodes.
     depth: float
-    #: A hash of the counts of each cell that has enough genes, and one of the whole matrix.
+    #: A hash of the counts of each cell that has enough genes, or else one of all its cells.
     hashes: np.ndarray
     #: The first genes and counts of the deepest cells, by barcode.
     deepest: dict[str, tuple[np.ndarray, np.ndarray]]
@@ -49,7 +50,9 @@ class Sketch:
         """`X` has the genes that all samples share, so a filter of genes makes no difference."""
         hashes = X @ np.random.default_rng(0).random(X.shape[1])
         totals, is_telling = X @ np.ones(X.shape[1], X.dtype), np.diff(X.indptr) >= LEAST_GENES
-        whole = [np.sort(hashes).sum()] * bool(hashes.any() and not is_telling.any())
+        whole = [np.sort(hashes).sum()] * bool(
+            np.count_nonzero(hashes) > 1 and not is_telling.any()
+        )
         deepest = {}
         for row in np.argsort(-totals * is_telling)[: min(N_DEEPEST, is_telling.sum())]:
             first = slice(start := X.indptr[row], min(start + N_COMPARED, X.indptr[row + 1]))
@@ -90,7 +93,9 @@ def without_other_forms(found: Found, sketches: Sequence[Sketch]) -> Found:
 
 def _is_filtered(small: Sketch, large: Sketch, path: Path, of_large: Path) -> bool:
     """Whether the barcodes that only the larger has are no loss, unlike a subset's other cells."""
-    says_so = len(FILTERED.findall(str(path))) > len(FILTERED.findall(str(of_large)))
+    own, other = (str(each).lower().replace("unfiltered", "raw") for each in (path, of_large))
+    is_namesake = MARKS.sub("", own) == MARKS.sub("", other)
+    says_so = is_namesake and own.count("filtered") > other.count("filtered")
     return small.n_cells < large.n_cells and (says_so or LEAST_GAP * large.depth < small.depth)
 
 

@@ -17,7 +17,7 @@ from anndata.io import read_elem
 from gpunorm.base.errors import InputError, listed
 from gpunorm.io.cellranger import is_cellranger
 from gpunorm.io.h5ad import is_zarr_store, opened_root
-from gpunorm.io.headings import GENE_ID, names_an_axis
+from gpunorm.io.headings import GENE_ID, describes_genes, is_count, names_an_axis
 from gpunorm.io.inputs import as_path, find_matrices, only_matrix, open_text, plain_name, visible
 from gpunorm.io.mtx import companions, genome_folders
 from gpunorm.io.read import explaining_failure, format_of, is_mtx
@@ -178,10 +178,14 @@ def _may_hold_counts(path: Path) -> bool:
     if not (suffix in TEXT and path.is_file()) or _is_sheet(path):
         return False
     # Unlike counts, labels and notes are mostly words, and coordinates are often negative.
-    fields = [field for line in _head(path)[1:][-3:] for field in line]
+    header, *lines = _head(path) or [[]]
+    if header[1:] and all(map(describes_genes, header[1:])):
+        return False
+    fields = [field for line in lines[-3:] for field in line]
     numbers = list(filter(ANY_NUMBER.fullmatch, fields))
     n_negative = sum(number.startswith("-") for number in numbers)
-    return 2 * len(numbers) >= len(fields) and 10 * n_negative < len(numbers)
+    is_numeric = 2 * len(numbers) >= len(fields) or any(map(is_count, header))
+    return is_numeric and 10 * n_negative < len(numbers)
 
 
 def _joined_from(path: Path) -> set[str]:

@@ -419,7 +419,10 @@ def joined_obs(
             own[new] = column
             notes.append(f"the files' own column {heading!r} is kept as {new!r}")
     # A file keeps the cells' names under _index.
-    return pd.DataFrame(ours | own).rename(columns={"_index": "_index_in_file"}).set_axis(cells)
+    named = {f"{n}_in_file" if n == "_index" else n: each for n, each in (ours | own).items()}
+    obs = pd.DataFrame(named, copy=False)
+    obs.index = cells
+    return obs
 
 
 def _joined(parts: dict[int, pd.Series], starts: np.ndarray) -> pd.Series:
@@ -437,9 +440,10 @@ def _joined(parts: dict[int, pd.Series], starts: np.ndarray) -> pd.Series:
     column = storable(column) if column.dtype == object else column
     if len(column) == starts[-1]:
         return column
-    rows = np.concatenate([np.arange(starts[number], starts[number + 1]) for number in parts])
+    rows = np.full(starts[-1], -1)
+    rows[np.concatenate([np.arange(*starts[n : n + 2]) for n in parts])] = np.arange(len(column))
     column = column.convert_dtypes() if column.dtype.kind in "biu" else column
-    return column.set_axis(rows).reindex(range(starts[-1]))
+    return pd.Series(column.array.take(rows, allow_fill=True), copy=False)
 
 
 def storable(column: pd.Series) -> pd.Series:

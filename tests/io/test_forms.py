@@ -74,6 +74,25 @@ def test_a_folders_filtered_forms_are_read(tmp_path):
         gn.read(paths)
 
 
+def test_a_merged_file_is_not_passed_over_for_one_of_its_samples(tmp_path):
+    save(tmp_path, a_filtered=sample(1), merged=FORMS["merged with others"](sample(1)))
+    with pytest.raises(gn.InputError, match="hold the same counts"):
+        gn.read(tmp_path)
+
+
+def test_a_plate_with_a_table_for_each_cell(tmp_path):
+    counts = sample(1, 12).to_df().astype(int)
+    counts.iloc[:2] = 1 * (np.arange(N_GENES) == 0)  # two empty wells, which are equal by chance
+    for well, row in counts.iterrows():
+        text = row.to_csv(sep="\t", header=False)
+        (tmp_path / f"{well}.counts").write_text(f"{text}__no_feature\t9\n__ambiguous\t1\n")
+    (tmp_path / "genes.csv").write_text("gene,length\nG000x,1200\nG001x,800\n")
+    (tmp_path / "sorting.csv").write_text("well,fsc,ssc\nspot0,1200,7\nspot1,800,9\n")
+    with pytest.warns(UserWarning, match="passed over"):
+        adata = gn.read(tmp_path)
+    np.testing.assert_array_equal(adata.to_df().loc[counts.index], counts)
+
+
 def test_side_files_are_listed(tmp_path):
     save(tmp_path, "h5", a=(a := sample(1)))
     save(tmp_path, "csv", b=sample(2), few=sample(3, 4))
