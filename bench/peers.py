@@ -17,6 +17,7 @@ SUITES = [
     "scorecard",
     "embedding",
     "mapping",
+    "peaks",
     "harmony",
     "count_models",
     "glmpca",

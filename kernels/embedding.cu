@@ -40,6 +40,23 @@ __global__ void __launch_bounds__(256)
   }
 }
 
+// The same without multipliers and offsets, laid out like the rows' values. A warp takes a row.
+template <class Value, class Real>
+__global__ void saturated_entries(Rows<Value> rows, const float* __restrict__ sizes,
+                                  const int* __restrict__ batches, GeneTerms terms, int width,
+                                  Real* __restrict__ out) {
+  const long long row = warp_row();
+  if (row >= rows.n_rows) return;
+  const float size = sizes[row], scale = size > 0 ? 1 / size : 0;
+  const long long first = (long long)batches[row] * width;
+  for (const long long entry : warp_entries(rows, row)) {
+    const int column = terms.columns[rows.genes[entry]];
+    const long long at = first + (column < 0 ? 0 : column);  // any will do for an unused gene
+    const float value = saturated(rows.values[entry], size * terms.ceilings[at]);
+    out[entry] = value * terms.weights[at] * scale;
+  }
+}
+
 // sums[segment, gene] += weight * (value, value^2), where a value is a saturated count over the
 // size, and a cell's weight is its size, up to `largest`.
 template <class Value>

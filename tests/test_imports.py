@@ -40,6 +40,7 @@ SHARED = (
     "embeddings.protocol",
     "embeddings.soundness",
     "embeddings.store",
+    "embeddings.tfidf.TfIdf",
     "factors.clustering.kmeans.fit_centres",
     "factors.clustering.kmeans.nearest_centre",
     "factors.pooling.auto.automatic_size_factors",

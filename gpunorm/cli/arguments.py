@@ -12,7 +12,7 @@ from typing import Any
 from gpunorm.base import __version__
 from gpunorm.base.errors import InputError
 from gpunorm.base.settings import as_bytes
-from gpunorm.methods.registry import COMPARED, METHODS
+from gpunorm.methods.registry import COMPARED_BY_DEFAULT, METHODS
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -158,7 +158,7 @@ def _add_spike_ins(add: Callable[..., None]) -> None:
 
 def _add_comparison_options(parser: argparse.ArgumentParser) -> None:
     add = _group(parser, "comparison")
-    meaning = f"separated by commas (default: {', '.join(COMPARED)})"
+    meaning = f"separated by commas (default: {', '.join(COMPARED_BY_DEFAULT)})"
     add("--methods NAMES", meaning, as_names, action="extend")
     add("--tsv FILE", "also write the table of scores", as_path)
     add("--labels COLUMN", "the column of obs with known groups")
@@ -171,7 +171,9 @@ def _add_comparison_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_embedding_options(parser: argparse.ArgumentParser) -> None:
     add = _group(parser, "genes and embedding")
-    add("--n-top-genes N", "(default: 2000, or 3000 for sctransform)", at_least_one)
+    meaning = "genes, peaks or antibodies: what to embed (default: the first that the input has)"
+    add("--embed-type TYPE", meaning)
+    add("--n-top-genes N", "(default: 2000; 3000 for sctransform; all peaks)", at_least_one)
     embeddings = ["default", "log-pca", "residual-pca", "glm-pca", "sctransform"]
     meaning = "the default is a PCA that does not follow the cells' depth"
     add("--embedding", meaning, choices=embeddings, default="default")

@@ -11,6 +11,7 @@ import gpunorm as gn
 from gpunorm.base.settings import settings
 from gpunorm.device import CpuDevice, Device, resolve_device
 from gpunorm.device.selection import INSTALL_HINT, find_gpu
+from gpunorm.embeddings.default import Plan, without_offsets
 from gpunorm.embeddings.sctransform.fit import sctransform
 from gpunorm.matrix import as_counts, scaling
 from gpunorm.matrix.ambient.model import Ambient
@@ -21,7 +22,7 @@ from gpunorm.methods.basics.model import Likelihood
 from gpunorm.methods.registry import method_named
 from gpunorm.simulation import draw
 from gpunorm.stats._cpu_tallies import Request
-from gpunorm.stats.moments import as_batches
+from gpunorm.stats.moments import as_batches, power_sums
 from gpunorm.stats.pca.components import principal_axes
 from gpunorm.stats.regression import regressed, standardized
 from gpunorm.stats.tallies import tally
@@ -97,6 +98,7 @@ def _for_each_type(X: Any) -> Iterator[Routine]:
         ("gene variance", _call(_gene_variances, X, batch), FLOAT64),
         ("residuals", _call(gn.null_residuals, X, batch=batch), FLOAT32),
         ("default embedding", _call(gn.embed, X[:, :300], 2, part="scores"), ITERATED),
+        ("embedding of peaks", _call(_saturated_entries, X), FLOAT32),
         ("regression and scaling", _call(_standardized, X[:, :300]), ITERATED),
         ("sctransform", _call(_sctransform, X[:120, :100]), FLOAT32),
         ("scanpy drop-ins", _call(_scaled_and_logged, X), FLOAT32),
@@ -197,6 +199,13 @@ def _selected_entries(X: Any, device: Device) -> np.ndarray:
     columns, width = columns_of_mask(device, genes), int(genes.sum())
     parts = as_counts(X, device).map(lambda rows: selected(rows, columns, width))
     return np.concatenate([device.to_host(part.values * (part.genes + 1)) for part in parts])
+
+
+def _saturated_entries(X: Any, device: Device) -> np.ndarray:
+    counts = as_counts(X, device)
+    plan = Plan.of(counts, None, 500, as_batches(None, counts.n_cells), None)
+    values = plan.saturation.view(counts, plan.saturation.columns, plan.sizes, None)
+    return power_sums(without_offsets(values))
 
 
 def _standardized(X: Any, device: Device) -> np.ndarray:

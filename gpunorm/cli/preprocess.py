@@ -22,6 +22,7 @@ from gpunorm.cli.stages import stage
 from gpunorm.device import Device, resolve_device
 from gpunorm.methods.registry import EMBEDDINGS, method_named
 from gpunorm.pp._integrate import batch_columns
+from gpunorm.pp.feature_types import type_to_embed
 from gpunorm.pp.reading import Layer, OpenedLayer
 from gpunorm.pp.writing import write_top_genes
 from gpunorm.stats.deviance import N_TOP_GENES
@@ -48,10 +49,17 @@ def run(arguments: argparse.Namespace) -> int:
         for_factors = with_batch(for_factors, adata)
         arguments.batch = batch_column(arguments, adata)
         batch_columns(adata, arguments.integrate or [], "--integrate")  # a mistake shows early
+        kind = type_to_embed(adata, arguments.embed_type)
+        if kind != type_to_embed(adata) and arguments.embedding != "default":
+            raise InputError("--embed-type needs the default --embedding.")
         add_normalized_layer(adata, layer, device, for_factors)
         job.write_ahead(arguments.key_added)
         if arguments.embedding == "sctransform":
             _sctransform(adata, layer, device, arguments)
+        elif arguments.embedding == "default" and kind != "genes":
+            with stage(f"Embedded the cells by depth-free PCA of the {kind}"):
+                pp.embed(adata, layer=layer, device=device, **_options_of_default(adata, arguments))
+            _announce_components(adata, "X_pca")
         elif arguments.embedding == "default":
             _rank_by_deviance(adata, layer, device, arguments)
             _embed(adata, layer, device, arguments)
@@ -82,7 +90,7 @@ def _embed(
 ) -> None:
     """Runs the default embedding, and marks the genes that it has chosen."""
     with stage("Chose the genes and embedded the cells by depth-free PCA"):
-        pp.embed(adata, layer=layer, device=device, **_options_of_default(arguments))
+        pp.embed(adata, layer=layer, device=device, **_options_of_default(adata, arguments))
     fit = adata.uns["gpunorm"]["models"]["X_pca"]
     write_top_genes(adata, layer.counts, fit["genes"][np.argsort(fit["gene_ranks"])])
     adata.uns["pca"]["params"] |= {"use_highly_variable": True, "mask_var": "highly_variable"}
@@ -91,15 +99,17 @@ def _embed(
 
 
 def _integrate(adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace) -> None:
-    options = _options_of_default(arguments) | {"batch": arguments.integrate}
+    options = _options_of_default(adata, arguments) | {"batch": arguments.integrate}
     with stage(f"Integrated the batches of {', '.join(arguments.integrate)}"):
         pp.integrate(adata, layer=layer, device=device, **options)
     print(f'  varm["batch_factors"]: {adata.varm["batch_factors"].shape[1]:,} batches')
     _announce_components(adata, "X_integrated")
 
 
-def _options_of_default(arguments: argparse.Namespace) -> dict[str, Any]:
-    options = {"n_comps": arguments.n_comps, "n_top_genes": arguments.n_top_genes or N_TOP_GENES}
+def _options_of_default(adata: AnnData, arguments: argparse.Namespace) -> dict[str, Any]:
+    kind = type_to_embed(adata, arguments.embed_type)
+    n_top_genes = arguments.n_top_genes or (N_TOP_GENES if kind == "genes" else None)
+    options = {"n_comps": arguments.n_comps, "n_top_genes": n_top_genes, "feature_types": kind}
     return options | {"batch": arguments.batch or False, "rng": arguments.seed or 0}
 
 

@@ -26,7 +26,14 @@ from gpunorm.matrix import Counts, View
 from gpunorm.matrix.checks.counts import check_signs
 from gpunorm.matrix.counts import rows_on_host, split_counts
 from gpunorm.matrix.scaling import divided
-from gpunorm.methods.registry import BASELINE, COMPARED, EMBEDDINGS, axes_of, method_named
+from gpunorm.methods.registry import (
+    BASELINE,
+    COMPARED,
+    COMPARED_BY_DEFAULT,
+    EMBEDDINGS,
+    axes_of,
+    method_named,
+)
 from gpunorm.pp._normalize import check_target_sum, normalized
 from gpunorm.pp.options import cell_option, in_memory
 from gpunorm.pp.reading import OpenedLayer, counts_of
@@ -149,7 +156,7 @@ class Candidate:
 def as_candidates(methods: Any) -> dict[str, Candidate]:
     """The candidates for a list of names, or for a mapping of rows' names to their options."""
     if methods is None:
-        methods = COMPARED
+        methods = COMPARED_BY_DEFAULT
     if isinstance(methods, str) or not isinstance(methods, Iterable):
         methods = [methods]
     rows: Any = methods.items() if isinstance(methods, Mapping) else [(m, {}) for m in methods]

@@ -1,4 +1,4 @@
-"""Saturated values and residuals as dense rows, in Numba."""
+"""Saturated values and residuals, in Numba."""
 
 from typing import Any, NamedTuple
 
@@ -66,6 +66,35 @@ def _spread(rows: RowArrays, row: int, columns: Array, padded: Array, places: Ar
         padded[np.uint32(column + 1)], places[n_found] = count, column
         n_found += np.uint64((column >= 0) & (count > ONE))
     return n_found
+
+
+def saturated_entries(
+    rows: Rows, per_cell: tuple[Array, ...], terms: GeneTerms, out: Array
+) -> None:
+    """The values without multipliers and offsets, laid out like the rows'."""
+    for_rows(_saturated_entries, rows, (per_cell[0], per_cell[2]), terms, out)
+
+
+@kernel
+def _saturated_entries(
+    rows: RowArrays, sizes: Array, batches: Array, terms: GeneTerms, out: Array
+) -> None:
+    longest = len(terms.columns)
+    own_ceilings, own_weights = np.empty(longest, np.float32), np.empty(longest, np.float32)
+    for row in range(len(rows.starts)):
+        ceilings, weights = terms.ceilings[batches[row]], terms.weights[batches[row]]
+        size, entries = sizes[row], slice(np.int64(rows.starts[row]), np.int64(rows.ends[row]))
+        genes, counts, values = rows.genes[entries], rows.values[entries], out[entries]
+        for index in range(len(genes)):
+            column = np.uint32(
+                max(terms.columns[genes[index]], 0)
+            )  # any will do for an unused gene
+            own_ceilings[index], own_weights[index] = ceilings[column], weights[column]
+        scale = ONE / size if size > ZERO else ZERO
+        for index in range(len(genes)):
+            count = np.float32(counts[index])
+            saturated = _saturated(count, size * own_ceilings[index])
+            values[index] = (saturated if count > ONE else count) * own_weights[index] * scale
 
 
 def saturated_powers(

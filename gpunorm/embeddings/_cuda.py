@@ -7,11 +7,18 @@ import numpy as np
 from gpunorm.device import Array
 from gpunorm.embeddings._cpu import GeneModel, GeneTerms
 from gpunorm.matrix import Rows
-from gpunorm.matrix._cuda import for_dense_rows, for_segments
+from gpunorm.matrix._cuda import for_dense_rows, for_rows, for_segments
 
 
 def saturated_rows(rows: Rows, per_cell: tuple[Array, ...], terms: GeneTerms, out: Array) -> None:
     for_dense_rows("embedding.cu", "saturated_rows", rows, *per_cell, terms, out=out)
+
+
+def saturated_entries(
+    rows: Rows, per_cell: tuple[Array, ...], terms: GeneTerms, out: Array
+) -> None:
+    arguments = per_cell[0], per_cell[2], terms, len(terms.offsets), out
+    for_rows("embedding.cu", "saturated_entries", rows, *arguments)
 
 
 def saturated_powers(

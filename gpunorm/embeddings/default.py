@@ -25,11 +25,17 @@ from gpunorm.matrix.checks.droplets import refuse_empty_droplets
 from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.source import CellArrays, RowMatrix
 from gpunorm.matrix.subset import restricted
-from gpunorm.matrix.view import Split
+from gpunorm.matrix.view import SparseTransform, Split
 from gpunorm.stats.deviance import N_TOP_GENES
 from gpunorm.stats.fit import cell_sizes, chosen_genes, require_any_counts
 from gpunorm.stats.moments import as_batches
-from gpunorm.stats.pca.components import Axes, as_n_comps, principal_axes, project
+from gpunorm.stats.pca.components import (
+    MOST_GENES_FOR_COVARIANCE,
+    Axes,
+    as_n_comps,
+    principal_axes,
+    project,
+)
 
 N_COMPS = 30
 # Above this mean count a gene has few zeros, and is centred early, for float32's sake.
@@ -38,11 +44,14 @@ LARGEST_UNCENTRED_MEAN = 2
 LEAST_TOTAL, LEAST_SIZE = 100, 0.05
 # The shallow batches are those that hold this share of the cells.
 SHALLOW_SHARE = 0.1
-# A component that cannot be told from noise keeps this share of its variance.
-LEAST_SIGNAL = 0.1
+# A component that cannot be told from noise keeps this share of its variance. Among peaks, which
+# far outnumber the cells, such a component is each cell's own noise.
+LEAST_SIGNAL, LEAST_SIGNAL_OF_PEAKS = 0.1, 0.02
 # A component's variance is divided by this power of itself, lest the gaps between lineages and
 # between batches drown those between like types.
 EVENING = 0.3
+# Each peak says little, so all are used that vary and have this many counts.
+FEWEST_COUNTS = 3
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Embedding(PCAFit):
     with deep cells weighted more. An empty cell has scores of 0."""
 
     kind = "embed"
-    #: The rank of each of the `genes`, from 0 for the best. None if they were given.
+    #: The rank of each of the `genes`, from 0 for the best. None if none were chosen.
     gene_ranks: np.ndarray | None = field(default=None, kw_only=True, repr=False)
 
 
@@ -134,12 +143,19 @@ class Plan:
 
         chosen, ranks = chosen_genes(counts, genes), None
         variation = gene_variation(counts, sizes, batches)
-        if genes is None or n_top_genes is not None:
+        if counts.feature_type == "peaks" and genes is None and n_top_genes is None:
+            is_seen = counts.gene_totals[chosen] >= FEWEST_COUNTS
+            chosen = np.sort(variation.best(chosen[is_seen], len(chosen)))
+        elif genes is None or n_top_genes is not None:
             best = variation.best(np.sort(chosen), most)
             chosen, ranks = np.sort(best), np.argsort(best)
         # The most abundant first, which makes the products cheap; and none without counts.
         means = variation.means[chosen]
         order = np.argsort(-means, kind="stable")[: np.count_nonzero(means)]
+        if (
+            len(order) > MOST_GENES_FOR_COVARIANCE
+        ):  # sparse products are cheapest in the rows' order
+            order = order[np.argsort(chosen[order])]
         median_total = _typical(counts.totals[has_counts], batches.codes[has_counts])
         least_size = min(LEAST_TOTAL / median_total, LEAST_SIZE)
         saturation = Saturation.of(chosen[order], variation, least_size)
@@ -148,6 +164,10 @@ class Plan:
 
     def n_comps(self, wanted: int | None) -> int:
         return as_n_comps(wanted, int((self.sizes > 0).sum()), len(self.order), N_COMPS)
+
+    @property
+    def of_peaks(self) -> bool:
+        return self.counts.feature_type == "peaks"
 
     def embedded(
         self,
@@ -159,7 +179,9 @@ class Plan:
         """The fields of an `Embedding`. Its model places cells whose `batch_factors` are 1."""
         transform = self.saturation.with_factors(batch_factors)
         of_chosen = restricted(self.counts, self.genes)
-        axes, shrinkage = transform.axes(of_chosen, self.sizes, batches, n_comps, rng)
+        axes, shrinkage = transform.axes(
+            of_chosen, self.sizes, batches, n_comps, rng, self.of_peaks
+        )
         scores = transform.projected(of_chosen, self.sizes, batches, axes)
         scores *= shrinkage.astype(np.float32)
         loadings = np.zeros((len(self.genes), n_comps))
@@ -206,7 +228,7 @@ class Saturation(Placeable):
         """
         if factors is None:
             return self
-        own = factors[:, np.argsort(self.columns)[-self.width :]].astype(np.float32, order="C")
+        own = factors[:, self.genes_of(self.columns)].astype(np.float32, order="C")
         return replace(self, ceilings=self.ceilings * own, weights=self.weights / own)
 
     def centred(self, mean: np.ndarray) -> "Saturation":
@@ -219,19 +241,33 @@ class Saturation(Placeable):
         batches: np.ndarray | None,
         n_comps: int,
         rng: np.random.Generator,
+        of_peaks: bool,
     ) -> tuple[Axes, np.ndarray]:
         """The principal axes, and the factor by which the scores on each are shrunk."""
         unpulled = sizes, np.ones_like(sizes), self._per_cell(sizes, batches)[-1]
-        axes = principal_axes(View(matrix, self, unpulled), n_comps, rng, _say_in_axes(sizes))
+        values, is_wide = View(matrix, self, unpulled), self.width > MOST_GENES_FOR_COVARIANCE
+        values = without_offsets(values) if is_wide else values
+        axes = principal_axes(values, n_comps, rng, _say_in_axes(sizes), exact=not of_peaks)
+        axes = replace(axes, mean=axes.mean - self.offsets) if is_wide else axes
         relative = np.maximum(axes.variance / max(axes.variance[0], 1e-300), 1e-12)
-        return axes, np.sqrt(_signal_shares(axes, int((sizes > 0).sum())) / relative**EVENING)
+        least = LEAST_SIGNAL_OF_PEAKS if of_peaks else LEAST_SIGNAL
+        shares = np.maximum(_signal_shares(axes, int((sizes > 0).sum())), least)
+        return axes, np.sqrt(shares / relative**EVENING)
 
     def projected(
         self, matrix: RowMatrix, sizes: np.ndarray, batches: np.ndarray | None, axes: Axes
     ) -> np.ndarray:
         """The cells' scores, before they are shrunk."""
-        values = View(matrix, self.centred(axes.mean), self._per_cell(sizes, batches))
-        return project(values, axes.loadings)
+        centred = self.centred(axes.mean)
+        return centred.scores(View(matrix, centred, self._per_cell(sizes, batches)), axes.loadings)
+
+    def scores(
+        self, values: View, loadings: np.ndarray, mean: np.ndarray | None = None
+    ) -> np.ndarray:
+        if self.width <= MOST_GENES_FOR_COVARIANCE:
+            return project(values, loadings, mean)
+        multipliers = values.per_cell[1][:, None]
+        return project(without_offsets(values), loadings, self.offsets) * multipliers
 
     @property
     def width(self) -> int:
@@ -250,11 +286,38 @@ class Saturation(Placeable):
         """Its genes come in order of abundance, and only the abundant ones have offsets."""
         return Split(self, np.arange(self.width))
 
+    @property
+    def terms(self) -> _cpu.GeneTerms:
+        ceilings, weights = (each.reshape(-1, self.width) for each in (self.ceilings, self.weights))
+        return _cpu.GeneTerms(self.columns, ceilings, weights, self.offsets)
+
     def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
         """`out` must be in float32."""
-        ceilings, weights = (each.reshape(-1, self.width) for each in (self.ceilings, self.weights))
-        terms = _cpu.GeneTerms(self.columns, ceilings, weights, self.offsets)
-        rows.device.kernels(_cpu, _cuda).saturated_rows(rows, per_cell, terms, out)
+        rows.device.kernels(_cpu, _cuda).saturated_rows(rows, per_cell, self.terms, out)
+
+
+def without_offsets(values: View) -> View:
+    """Saturated values in which zeros stay zero, for products over many columns."""
+    whole = values.transform
+    assert isinstance(whole, Saturation)
+    uncentred = replace(whole, offsets=np.zeros_like(whole.offsets))
+    sparse = _SparseSaturation(whole.genes_of(whole.columns), whole.columns, uncentred)
+    sizes, _, batches = values.per_cell
+    return View(values.matrix, sparse, (sizes, np.ones_like(sizes), batches))
+
+
+@dataclass(frozen=True)
+class _SparseSaturation(SparseTransform):
+    """For cells whose multipliers are 1."""
+
+    uncentred: Saturation
+
+    def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        kernels = rows.device.kernels(_cpu, _cuda)
+        kernels.saturated_entries(rows, per_cell, self.uncentred.terms, out)
+
+    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        self.uncentred.fill(rows, per_cell, out)
 
 
 def _say_in_axes(sizes: np.ndarray) -> np.ndarray:
@@ -288,4 +351,4 @@ def _signal_shares(axes: Axes, n_cells: int) -> np.ndarray:
     rank, left = min(n_genes, n_cells - 1), max(axes.total_variance - axes.variance.sum(), 0)
     per_gene = left / (rank - n_comps) * rank / n_genes if rank > n_comps else 0
     noise = per_gene * (1 + np.sqrt(n_genes / n_cells)) ** 2
-    return np.maximum(1 - noise / np.maximum(axes.variance, 1e-300), LEAST_SIGNAL)
+    return 1 - noise / np.maximum(axes.variance, 1e-300)

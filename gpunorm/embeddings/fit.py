@@ -202,6 +202,8 @@ class Model(ABC):
     with_size_factors: bool
     #: This is None in a pickle of version 0.2.0.
     sizes: "Sizes | None" = None
+    #: What those columns are: "genes", "peaks" or "antibodies".
+    feature_type: str = "genes"
     #: The distance by which like cells are nearest.
     metric = "euclidean"
 
@@ -249,6 +251,16 @@ class Placeable(Transform):
     def view(self, counts: Counts, columns: Array, sizes: Array, batches: Array) -> View:
         """The values of cells that have these `columns`, sizes and batches, all on the host."""
 
+    def scores(self, values: View, loadings: np.ndarray, mean: np.ndarray | None) -> np.ndarray:
+        """The scores of cells whose `values` come from this transform."""
+        return project(values, loadings, mean)
+
+    def genes_of(self, columns: np.ndarray) -> np.ndarray:
+        """The gene of each column. Any will do for one that was not measured."""
+        genes = np.zeros(self.width, np.intp)
+        genes[columns[columns >= 0]] = np.flatnonzero(columns >= 0)
+        return genes
+
 
 @dataclass(frozen=True, kw_only=True)
 class Projection(Model):
@@ -271,7 +283,7 @@ class Projection(Model):
     def of(cls, counts: Counts, sizes: "Sizes", found: Components | Axes, **fields: Any) -> Self:
         """The projection onto components of these counts. `fields` has its transform at least."""
         fields = {"loadings": found.loadings, "mean": found.mean, "sizes": sizes, **fields}
-        had_factors = sizes.moments is not None
+        had_factors, fields["feature_type"] = sizes.moments is not None, counts.feature_type
         return cls(genes_in_totals=counts.genes, with_size_factors=had_factors, **fields)
 
     def regressed_as(self, values: View, design: Regressors, apart: bool = False) -> Self:
@@ -319,7 +331,7 @@ class Projection(Model):
             loadings = loadings * measured[:, None]
             coverage, directions = np.linalg.eigh(loadings.T @ loadings)
             loadings = loadings @ (directions / np.maximum(coverage, LEAST_COVERAGE)) @ directions.T
-        scores = project(self.values(cells), loadings, self.mean)
+        scores = self._placeable.scores(self.values(cells), loadings, self.mean)
         if self.shrinkage is not None:
             scores *= self.shrinkage.astype(np.float32)
         return scores

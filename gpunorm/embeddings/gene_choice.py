@@ -47,6 +47,7 @@ class Variation:
     trend: np.ndarray
     #: The standard error that a ratio has under counting noise.
     errors: np.ndarray
+    feature_type: str = "genes"
 
     @property
     def weights(self) -> np.ndarray:
@@ -55,8 +56,14 @@ class Variation:
         The trend's root alone would give all genes like noise. Its other half holds back the
         abundant genes, which differ most between protocols.
         """
+        # Antibodies are deep, and most are markers. So equal fold changes weigh the same.
+        if self.feature_type == "antibodies":
+            return 1 / (1 + self.means)
+        # All peaks are rare, and more so in shallow cells. So rare means below the average peak.
+        is_peaks = self.feature_type == "peaks"
+        least = self.means[self.means > 0].mean() if is_peaks else LEAST_VARIANCE
         excess = np.maximum(self.ratios / self.trend, 1) ** EXCESS_POWER
-        return 1 / (self.trend * excess * np.sqrt(LEAST_VARIANCE + self.means))
+        return 1 / (self.trend * excess * np.sqrt(least + self.means))
 
     def best(self, eligible: np.ndarray, most: int) -> np.ndarray:
         """At most so many of these column numbers, from the best down.
@@ -97,7 +104,8 @@ def gene_variation(counts: Counts, sizes: np.ndarray, batches: Labels) -> Variat
     noise = noisy_cells * _counting_noise(means, ceilings)
     ratios = np.divide(within, noise, out=np.zeros_like(noise), where=noise > 0)
     errors = np.sqrt(2 / len(codes) + 1 / np.maximum(sums, 1e-300))
-    return Variation(ceilings, means, ratios, np.maximum(running_median(totals, ratios), 1), errors)
+    trend = np.maximum(running_median(totals, ratios), 1)
+    return Variation(ceilings, means, ratios, trend, errors, counts.feature_type)
 
 
 def cell_weights(sizes: np.ndarray) -> np.ndarray:

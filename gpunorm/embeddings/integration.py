@@ -106,10 +106,10 @@ def integrate(
     else:
         factors = _fitted_factors(plan, batches, codes, rng)
     fields = _reweighted(plan, factors, batches).embedded(n_comps, rng, factors, batches.codes)
+    # Most peaks are so rare that their factors stay near 1, which leaves more to Harmony.
+    n_rounds = FIRST_ROUNDS if plan.of_peaks else LATER_ROUNDS
     with step("Joining the batches"):
-        scores, clusters = harmony(
-            fields["scores"], codes, counts.device, rng, n_rounds=LATER_ROUNDS
-        )
+        scores, clusters = harmony(fields["scores"], codes, counts.device, rng, n_rounds=n_rounds)
     fields |= {f"cluster_{name}": part for name, part in clusters._asdict().items()}
     fields["scores"] = scores
     fields["_model"] = replace(fields["_model"], with_size_factors=size_factors is not None)
@@ -177,7 +177,9 @@ def _fitted_factors(
 
     def embedded() -> tuple[np.ndarray, np.ndarray]:
         saturation = plan.saturation.with_factors(factors)
-        axes, shrinkage = saturation.axes(for_axes, sizes[few], own.codes[few], n_comps, rng)
+        axes, shrinkage = saturation.axes(
+            for_axes, sizes[few], own.codes[few], n_comps, rng, plan.of_peaks
+        )
         scores = saturation.projected(sample, sizes, own.codes, axes)
         return scores * shrinkage.astype(np.float32), shrinkage
 

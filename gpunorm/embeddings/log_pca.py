@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpunorm.base.errors import InputError
 from gpunorm.device import Array
 from gpunorm.embeddings.fit import PCAFit, Placeable, Projection, Sizes
+from gpunorm.embeddings.tfidf import TfIdf
 from gpunorm.matrix import Counts, View
 from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.scaling import Scaled, divided
@@ -38,6 +40,12 @@ def fit_log_pca(
     values = logs.taking(genes)
     if isinstance(logs.transform, Scaled):  # other methods may read a cell's other genes
         values = restricted_view(values, genes)
+    if isinstance(values.transform, TfIdf):
+        if regressors is not None or limit is not None:
+            raise InputError(
+                "LSI neither scales nor regresses. Leave out `scale` and `regress_out`."
+            )
+        return _lsi(counts, values, genes, n_comps, rng)
     if regressors is not None:
         values = regressed(values, regressors.values, regressors.groups)
     if limit is not None:
@@ -54,11 +62,23 @@ def fit_log_pca(
     return LogPCA.of(found, genes, replace(model, size_scales=np.array([divisor_per_size])))
 
 
+def _lsi(
+    counts: Counts, values: View, genes: np.ndarray, n_comps: int | None, rng: np.random.Generator
+) -> LogPCA:
+    """The truncated SVD of the uncentred values, with standardized scores."""
+    found = components_of(values, n_comps, rng, centre=False)
+    centre, spread = found.scores.mean(axis=0, dtype=float), found.scores.std(axis=0, dtype=float)
+    # Cells that are all alike have components of nothing but rounding.
+    shrinkage = np.divide(1, spread, out=0 * spread, where=spread > 1e-5 * np.abs(centre).max())
+    scores = ((found.scores - centre) * shrinkage).astype(np.float32)
+    fields = {"transform": values.transform, "shrinkage": shrinkage}
+    model = Projection.of(counts, Sizes.of(counts, None), found, **fields)
+    return LogPCA.of(replace(found, scores=scores), genes, model)
+
+
 class LogValues(Scaled, Placeable):
     """log(1 + count / size)"""
 
     def view(self, counts: Counts, columns: Array, sizes: Array, batches: Array) -> View:
-        genes = np.zeros(self.width, np.intp)  # any will do for a column that was not measured
-        genes[columns[columns >= 0]] = np.flatnonzero(columns >= 0)
-        transform = replace(self, genes=genes, columns=columns)
+        transform = replace(self, genes=self.genes_of(columns), columns=columns)
         return replace(divided(counts, sizes, log=True), transform=transform)

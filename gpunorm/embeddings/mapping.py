@@ -19,7 +19,7 @@ from gpunorm.base.slices import offsets_of, slices_of
 from gpunorm.device import Array
 from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.embeddings.default import embed
-from gpunorm.embeddings.fit import Model, NewCells, StoredFit
+from gpunorm.embeddings.fit import Model, NewCells, PCAFit, StoredFit
 from gpunorm.embeddings.integration import Integration
 from gpunorm.embeddings.profiles import (
     Profiles,
@@ -49,6 +49,8 @@ LEAST_EXCESS = 0.25
 # A cell is like its pool with these log odds, until its own counts are seen.
 PRIOR_LOG_ODDS = 2
 CELLS_PER_VOTE = 100_000
+# A new cell's score is made up for by at most one over this.
+LEAST_SHARE = 0.2
 
 
 class Mapped(NamedTuple):
@@ -85,11 +87,14 @@ def map_cells(
         corrected = query.scores(model, cells, fitted_genes)
     else:
         corrected = model.scores(cells)
+    plain = model.scores(cells) if query and is_corrected and not is_joined else corrected
+    if model.feature_type == "peaks" and isinstance(fit, PCAFit):
+        corrected = corrected / _share_of_others(fit)
     if isinstance(fit, Integration):
         # A type that the reference lacks would be drawn onto one that it has.
         scores = fit.joined(corrected, np.where(novelty > 0.5, -1, batches), counts.device)
     else:
-        scores = model.scores(cells) if query and is_corrected else corrected
+        scores = plain
 
     voted, confidence = np.full(counts.n_cells, -1), np.zeros(counts.n_cells)
     if labels is not None:
@@ -101,6 +106,17 @@ def map_cells(
         voted, confidence = _vote(labels[is_labelled][found.indices])
         voted[counts.totals == 0], confidence[counts.totals == 0] = -1, 0
     return Mapped(scores, novelty, voted, confidence)
+
+
+def _share_of_others(fit: PCAFit) -> np.ndarray:
+    """For each component, the share of a fitted cell's score that a like new cell gets.
+
+    With far more peaks than cells, each cell's own noise has helped to set the axes.
+    """
+    (n_cells, n_comps), model, found = fit.scores.shape, fit.model, fit.variance.sum()
+    noise = (found / max(fit.variance_ratio.sum(), 1e-300) - found) / max(n_cells - n_comps, 1)
+    squares = fit.variance + (0 if model.mean is None else model.mean @ model.loadings) ** 2
+    return np.maximum(1 - noise / np.maximum(squares, 1e-300), LEAST_SHARE).astype(np.float32)
 
 
 # The query beside the reference's profiles.

@@ -19,7 +19,7 @@ FIELDS = {
         gene_symbols=any(genes), batch_column=text(), further_batch_columns=text(further)""",
     "Integration": """cluster_centres=nonzero(mixtures comps), cluster_sizes=amounts(mixtures),
         cluster_sums=nonzero(mixtures comps)""",
-    "Model": "genes_in_totals=mask(genes), metric=text()",
+    "Model": "genes_in_totals=mask(genes), metric=text(), feature_type=text()",
     "Projection": """loadings=directions(columns comps), mean=finite(columns),
         shrinkage=amounts(comps), size_scales=amounts(scales), batches=any(batches),
         covariate_names=any(covariates), covariate_means=finite(covariates)""",
@@ -32,6 +32,7 @@ FIELDS = {
     "Affine": """coefficients=finite(batches+1 covariates+1 columns),
         scales=amounts(batches+1 columns), limits=limit(batches+1)""",
     "LogValues": "genes=places_in_genes(columns), log=mask()",
+    "TfIdf": "genes=places_in_genes(columns), log=mask(), weights=amounts(2 genes)",
     "Saturation": """ceilings=amounts(columns), weights=amounts(columns), offsets=finite(columns),
         least_size=positive()""",
     "NullModel": "family=text(), theta=limit(), clip=limit(), shares=shares(batches+1 columns)",
@@ -49,8 +50,8 @@ NEEDED_BY = {
     "sizes": {"Projection", "batch_shares"},
     "moments": {"abundant"},
     "abundant": {"moments"},
-    "mean": {"LogValues", "NullModel", "Residuals"},
-    "shrinkage": {"Saturation"},
+    "mean": {"LogValues", "TfIdf", "NullModel", "Residuals"},
+    "shrinkage": {"Saturation", "TfIdf"},
     "covariate_means": {"Affine"},
 }
 #: Several refuse an array of zeros, which is what zarr reads in place of a lost file.

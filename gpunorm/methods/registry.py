@@ -26,11 +26,15 @@ METHODS = {
     "scnorm": "gpunorm.methods.scnorm.fit:scnorm",
     "grm": "gpunorm.methods.grm:grm",
     "basics": "gpunorm.methods.basics.fit:basics",
+    "tfidf": "gpunorm.embeddings.tfidf:tfidf",
     "sctransform": "gpunorm.embeddings.sctransform.fit:sctransform",
 }
 #: `compare` also runs log(1 + count), and these functions of `pp`, by their keys in `obsm`.
 BASELINE, EMBEDDINGS = "none", {"embed": "X_pca", "residual_pca": "X_pca", "glm_pca": "X_glmpca"}
 COMPARED = (BASELINE, *METHODS, *EMBEDDINGS)
+#: The methods that are made for another type of feature than genes, and that type.
+MADE_FOR = {"tfidf": "peaks"}
+COMPARED_BY_DEFAULT = tuple(name for name in COMPARED if name not in MADE_FOR)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from gpunorm.embeddings.sctransform.pca import fit_pca
 from gpunorm.embeddings.sctransform.residuals import as_sparse, median_of_samples, variable_genes
 from gpunorm.io.stamps import own_factors, own_genes_column
 from gpunorm.matrix import Counts, View
+from gpunorm.methods.registry import MADE_FOR
 from gpunorm.pp._normalize import check_target_sum, method_or_factors, normalized, with_samples
 from gpunorm.pp.options import (
     aligned,
@@ -32,7 +33,7 @@ from gpunorm.pp.options import (
     regressors,
 )
 from gpunorm.pp.raw import accepts_raw
-from gpunorm.pp.reading import Layer, counts_of
+from gpunorm.pp.reading import Layer, counts_of, counts_to_embed
 from gpunorm.pp.writing import (
     check_embedding_key,
     for_all_genes,
@@ -55,6 +56,7 @@ def embed(
     adata: AnnData,
     n_comps: int | None = None,
     *,
+    feature_types: str | None = None,
     genes: Any = None,
     n_top_genes: int | None = None,
     batch: Any = None,
@@ -69,8 +71,8 @@ def embed(
 
     Writes scanpy's keys: `obsm["X_pca"]`, `varm["PCs"]` (zero for unused genes) and `uns["pca"]`
     with `params`, `variance` and `variance_ratio`. `uns["gpunorm"]["embed"]["genes_from"]` says
-    where the genes came from. Features that are not genes are left out. All cells share one model,
-    so differences between samples stay; `gpunorm.pp.integrate` removes them.
+    where the genes came from. All cells share one model, so
+    differences between samples stay; `gpunorm.pp.integrate` removes them.
 
     Parameters
     ----------
@@ -78,10 +80,15 @@ def embed(
         Holds raw counts.
     n_comps
         The number of components. By default 30, or fewer if there are too few genes or cells.
+    feature_types
+        `"genes"`, `"peaks"` or `"antibodies"`, also as `var["feature_types"]` spells them. By
+        default the first of these that the matrix has. An `obsm["X_pca"]` of another type moves to
+        a key such as `"X_pca_genes"`.
     genes
         A boolean column of `var`, gene names, a mask or column numbers. By default
         `var["highly_variable"]` where it exists, and otherwise the 2,000 genes that most surely
-        vary more than others of a like mean, among which are the markers of rare types.
+        vary more than others of a like mean, among which are the markers of rare types. Of peaks
+        and antibodies, all that vary and are seen often enough.
     n_top_genes
         Choose this many genes in that way, whatever `var["highly_variable"]` marks: of `genes`, if
         those are given too.
@@ -94,7 +101,7 @@ def embed(
     key_added
         As in scanpy: write to this key of `obsm`, `varm` and `uns` instead.
     rng
-        A seed, which changes only the last digits of the result.
+        A seed, which changes only the last digits of the result; or, of peaks, its noise.
     layer
         The layer with the counts. By default they are in `X`.
     use_raw
@@ -111,15 +118,17 @@ def embed(
     (200, 30)
     """
     check_embedding_key(key_added)
-    counts = counts_of(adata, layer, device)
+    counts = counts_to_embed(adata, layer, device, feature_types)
     batch = batch_or_samples(adata, batch)
-    given = {"genes": genes_to_embed(adata, genes, n_top_genes), "n_top_genes": n_top_genes}
+    used = genes_to_embed(adata, counts, genes, n_top_genes)
+    given = {"genes": used, "n_top_genes": n_top_genes}
     given |= {"batch": batch, "size_factors": size_factors}
     result = default.embed(counts, n_comps, rng=rng, **looked_up(adata, default.embed, given))
 
     parameters = {"n_comps": result.scores.shape[1], "layer": layer, "rng": rng, **given}
+    parameters["feature_types"] = counts.feature_type
     write_embedding(adata, counts, result, parameters, key_added, batch)
-    origin = origin_of_genes(adata, result, given["genes"], batch, asked=genes is not None)
+    origin = origin_of_genes(adata, result, used, batch, asked=genes is not None)
     record(adata, "embed", parameters | {"key_added": key_added}, genes_from=origin)
 
 
@@ -316,7 +325,8 @@ def log_pca(
     regress_out
         Columns of `obs`, with numbers or labels, whose linear effects are removed from each gene.
     method
-        Take the log values of this method of `gpunorm.pp.normalize` instead.
+        Take the log values of this method of `gpunorm.pp.normalize` instead. `"tfidf"` gives LSI:
+        the SVD of all peaks' uncentred values, with standardized scores.
     target_sum
         As for `gpunorm.pp.normalize`. With the totals as factors, 1e4 gives scanpy's usual values.
     key_added
@@ -343,10 +353,15 @@ def log_pca(
     limit = as_number(limit, "max_value", zero=False, infinity=True)
     if max_value is not None and not scale:
         raise InputError("`max_value` clips scaled values. Add `scale=True`, or leave it out.")
-    counts, generator = counts_of(adata, layer, device), as_generator(rng)
+    generator, made_for = as_generator(rng), MADE_FOR.get(str(method))
+    counts = (
+        counts_to_embed(adata, layer, device, None, made_for)
+        if made_for
+        else counts_of(adata, layer, device)
+    )
     if method is None and size_factors is None:
         size_factors = own_factors(adata)
-    chosen = chosen_genes(counts, gene_option(adata, genes := _default_genes(adata, genes)))
+    chosen = chosen_genes(counts, gene_option(adata, genes := genes_to_embed(adata, counts, genes)))
     design = None if regress_out is None else regressors(adata, regress_out, "regress_out")
 
     factors, logs = log_values(adata, counts, method, size_factors, target_sum, options)
@@ -491,8 +506,12 @@ def _default_genes(adata: AnnData, genes: Any) -> Any:
     return own_genes_column(adata) if genes is None else genes
 
 
-def genes_to_embed(adata: AnnData, genes: Any, n_top_genes: int | None) -> Any:
-    return _default_genes(adata, genes) if n_top_genes is None else genes
+def genes_to_embed(
+    adata: AnnData, counts: Counts, genes: Any, n_top_genes: int | None = None
+) -> Any:
+    """Marks in `var` are not taken unasked for other features: a few thousand peaks are too few."""
+    is_open = n_top_genes is None and counts.feature_type == "genes"
+    return _default_genes(adata, genes) if is_open else genes
 
 
 def origin_of_genes(
@@ -504,6 +523,8 @@ def origin_of_genes(
         within = f'obs["{batch}"]' if isinstance(batch, str) else "the given batches"
         how = "chosen by their variation" + f" within {within}" * (batch is not None)
         return how if genes is None else f"{how}, from {named}"
+    if genes is None:
+        return "all peaks that are seen often enough"
     if isinstance(genes, str) and "highly_deviant" in adata.var:
         marks = (gene_column(adata, name, "genes").to_numpy() for name in ("highly_deviant", genes))
         named += ", the most deviant, which miss rare types' markers" * np.array_equal(*marks)

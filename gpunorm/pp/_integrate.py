@@ -14,8 +14,8 @@ from gpunorm.embeddings.profiles import divided_by_gene
 from gpunorm.pp._embed import genes_to_embed, origin_of_genes
 from gpunorm.pp.options import batch_or_samples, cell_option, gene_option
 from gpunorm.pp.raw import accepts_raw
-from gpunorm.pp.reading import Layer, counts_of
-from gpunorm.pp.writing import check_embedding_key, record, store_model, write_scores
+from gpunorm.pp.reading import Layer, counts_to_embed
+from gpunorm.pp.writing import check_embedding_key, record, set_aside, store_model, write_scores
 from gpunorm.stats.moments import as_batches
 
 
@@ -26,6 +26,7 @@ def integrate(
     batch: Any = None,
     n_comps: int | None = None,
     *,
+    feature_types: str | None = None,
     genes: Any = None,
     n_top_genes: int | None = None,
     size_factors: Any = None,
@@ -55,7 +56,7 @@ def integrate(
         study that `gpunorm.read` joined. Each combination of several columns has its own factors.
     n_comps
         The number of components. By default 30, or fewer if there are too few genes or cells.
-    genes, n_top_genes
+    feature_types, genes, n_top_genes
         As for `gpunorm.pp.embed`. Genes are chosen within the batches.
     size_factors
         A column of `obs`, or one number a cell. By default totals in which the most abundant genes
@@ -83,9 +84,10 @@ def integrate(
     check_embedding_key(key_added)
     if key_added == "X_pca":
         raise InputError('obsm["X_pca"] is for uncorrected components. Choose another `key_added`.')
-    counts, batch = counts_of(adata, layer, device), batch_or_samples(adata, batch)
+    counts = counts_to_embed(adata, layer, device, feature_types)
+    batch = batch_or_samples(adata, batch)
     names = column_names(adata, batch)
-    used = genes_to_embed(adata, genes, n_top_genes)
+    used = genes_to_embed(adata, counts, genes, n_top_genes)
     fit, batches, factors = integration.integrate(
         counts,
         batch_columns(adata, names or [batch]),
@@ -98,6 +100,8 @@ def integrate(
 
     key, column = key_added or "X_integrated", next(iter(names), None)
     fit = replace(fit, further_batch_columns=np.array(names[1:]) if names[1:] else None)
+    if key_added is None:
+        set_aside(adata, key, counts)
     write_scores(adata, key, fit.scores)
     adata.varm[f"{key_added or 'batch'}_factors"] = factors.T
     store_model(adata, divided_by_gene(counts, factors, batches.codes), fit, key, column)
@@ -106,7 +110,7 @@ def integrate(
     record(
         adata,
         "integrate",
-        parameters | {"rng": rng, "key_added": key_added},
+        parameters | {"rng": rng, "key_added": key_added, "feature_types": counts.feature_type},
         batches=batches.names.astype(str).astype(object),
         genes_from=origin_of_genes(
             adata, fit, used, ", ".join(names) or batch, asked=genes is not None

@@ -75,15 +75,19 @@ def _spelt(label: str) -> str | None:
     return next((kind for kind, each in SPELLINGS.items() if re.fullmatch(each, label)), None)
 
 
-def type_to_embed(adata: AnnData, given: Any = None) -> str:
-    """The type that the option `feature_types` names, in any spelling; or else the matrix's own."""
+def type_to_embed(adata: AnnData, given: Any = None, preferred: str | None = None) -> str:
+    """The type that the option `feature_types` names, in any spelling; or else the matrix's own.
+
+    That is the `preferred` one, if the matrix has it.
+    """
     types = feature_types_of(adata)
     present = [kind for kind in EMBEDDED if kind in types] or ["genes"]
     if given is None:
-        return present[0]
+        return preferred if preferred in present else present[0]
+    given = given[0] if isinstance(given, list | tuple) and len(given) == 1 else given
     if (kind := isinstance(given, str) and _spelt(given.strip().lower())) not in present:
         raise InputError(
-            f"`feature_types` is {given!r}, but must be one type that the matrix has: "
+            f"The features to embed, {given!r}, must be one type that the matrix has: "
             f'{listed(present)}. Types are known from var["feature_types"], and peaks also from '
             'names such as "chr1:100-600".'
         )

@@ -17,7 +17,7 @@ from gpunorm.io.study import MEASURED
 from gpunorm.matrix import Counts, Matrix, as_counts
 from gpunorm.matrix.checks.counts import Check, check_counts
 from gpunorm.matrix.disk.files import is_on_disk
-from gpunorm.pp.feature_types import feature_types_of
+from gpunorm.pp.feature_types import feature_types_of, type_to_embed
 from gpunorm.pp.options import (
     batch_or_samples,
     cell_option,
@@ -79,6 +79,14 @@ def counts_of(
         ) from None
     samples = cell_option(adata, batch_or_samples(adata, None), "batch")
     return replace(counts, feature_type=feature_type, samples=samples)
+
+
+def counts_to_embed(
+    adata: AnnData, layer: Layer, device: DeviceLike, given: Any, preferred: str | None = None
+) -> Counts:
+    """The counts of the `type_to_embed`."""
+    kind = type_to_embed(adata, given, preferred) if isinstance(adata, AnnData) else "genes"
+    return counts_of(adata, layer, device, feature_type=kind)
 
 
 def refuse_backed_view(adata: AnnData) -> None:

@@ -15,13 +15,14 @@ from anndata import AnnData
 
 from gpunorm.base import __version__
 from gpunorm.base.anndata_internals import remove_entry
-from gpunorm.base.errors import InputError
+from gpunorm.base.errors import InputError, warn
 from gpunorm.embeddings.fit import PCAFit, StoredFit, with_profiles
 from gpunorm.embeddings.store import as_arrays, score_checksums, sealed
 from gpunorm.io.gene_names import other_names
 from gpunorm.io.slots import COMPANIONS, RAW_LAYER, companions_of
 from gpunorm.io.stamps import stamp_factors, stamp_genes
 from gpunorm.matrix import Counts
+from gpunorm.pp.feature_types import type_to_embed
 from gpunorm.pp.options import gene_names, loaded
 from gpunorm.pp.reading import OpenedLayer
 from gpunorm.stats.fit import Fit
@@ -143,6 +144,8 @@ def write_embedding(
 ) -> None:
     """Writes an embedding under scanpy's keys, and stores its model."""
     by_column = isinstance(parameters["genes"], str) and parameters["genes"] == "highly_variable"
+    if key is None:
+        set_aside(adata, "X_pca", counts)
     write_pca(adata, fit, fit.genes, "highly_variable" if by_column else None, key)
     adata.uns[key or "pca"]["params"] |= storable(parameters)
     store_model(adata, counts, fit, key or "X_pca", batch)
@@ -166,6 +169,25 @@ def write_pca(
     else:
         adata.varm[key or "PCs"] = for_all_genes(found.loadings, genes, adata.n_vars)
     adata.uns[key or "pca"] = {"params": usual | parameters, **summary}
+
+
+def set_aside(adata: AnnData, key: str, counts: Counts) -> None:
+    """Keeps what a usual key holds of other features than `counts`, as `"<key>_<their type>"`."""
+    if key not in adata.obsm:
+        return
+    notes = adata.uns.get("gpunorm", {})
+    fit = notes.get("models", {}).get(key)
+    stored_type = str(np.asarray((fit or {}).get("model", {}).get("feature_type")))
+    kind = type_to_embed(adata, None, stored_type)
+    if kind == type_to_embed(adata, None, counts.feature_type):
+        return
+    write_scores(adata, aside := f"{key}_{kind}", adata.obsm[key])
+    for place, name in (path.split("/") for path in COMPANIONS[key]):
+        if name in (table := getattr(adata, place)):
+            table[aside + "_factors" * name.endswith("_factors")] = table[name]
+    if fit is not None:
+        adata.uns["gpunorm"] = {**notes, "models": {**notes["models"], aside: fit}}
+    warn(f"obsm[{key!r}] held the embedding of the {kind}, which is now obsm[{aside!r}].")
 
 
 def write_scores(adata: AnnData, key: str, scores: np.ndarray) -> None:

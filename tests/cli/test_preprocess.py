@@ -24,6 +24,17 @@ def adata(tmp_path):
     return adata
 
 
+@pytest.mark.parametrize(("n_genes", "options"), [(0, []), (100, ["--embed-type", "Peaks"])])
+def test_peaks_are_embedded_alone_or_beside_genes(run, adata, tmp_path, n_genes, options):
+    adata.var["feature_types"] = ["Gene Expression"] * n_genes + ["Peaks"] * (300 - n_genes)
+    adata.write_h5ad(tmp_path / "in.h5ad")
+    status, out, _ = run("preprocess", "in.h5ad", "-o", "out.h5ad", "--n-comps", "2", *options)
+    assert (status, "PCA of the peaks" in out) == (0, True)
+    gn.pp.embed(adata, 2, feature_types="peaks")
+    found = anndata.read_h5ad(tmp_path / "out.h5ad").obsm["X_pca"]
+    np.testing.assert_allclose(found, adata.obsm["X_pca"], atol=1e-4)
+
+
 @pytest.mark.parametrize("memory", ["2GB", "1MB"])
 @pytest.mark.parametrize("embedding", EMBEDDINGS)
 def test_it_gives_what_the_functions_give_in_memory(run, adata, embedding, memory):

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 
 import gpunorm as gn
 from gpunorm.comparison.table import SCORES, could_not_run, verdict
-from gpunorm.methods.registry import METHODS
+from gpunorm.methods.registry import MADE_FOR, METHODS
 from gpunorm.simulation import estimation_error
 
 
@@ -31,7 +31,13 @@ def test_every_method_gets_scores_or_a_reason_and_the_input_is_unchanged(adata):
     table = compare(adata, None, labels="label")
 
     assert isinstance(table, pd.DataFrame)
-    assert list(table.index) == ["none", *METHODS, "embed", "residual_pca", "glm_pca"]
+    assert list(table.index) == [
+        "none",
+        *(m for m in METHODS if m not in MADE_FOR),
+        "embed",
+        "residual_pca",
+        "glm_pca",
+    ]
     failed = table[table["reason"] != ""]
     assert set(failed.index) == {"spike_in", "samstrt", "grm", "basics", "linnorm"}
     assert "spike-in" in table.loc["spike_in", "reason"]

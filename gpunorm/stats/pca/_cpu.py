@@ -1,8 +1,9 @@
 """The products and the leading eigenpairs of PCA in host memory."""
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -16,12 +17,10 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
-from gpunorm.device.base import sum_over
 from gpunorm.device.cpu import single_threaded_blas
-from gpunorm.device.jit import inner_kernel, kernel
+from gpunorm.device.jit import inlined_kernel, inner_kernel, kernel
 from gpunorm.device.simd import CACHE_LINE, repeated, vector_at
-from gpunorm.matrix._cpu import for_rows, gather_chosen
-from gpunorm.matrix.rows import RowArrays, Rows
+from gpunorm.matrix.rows import RowArrays
 from gpunorm.matrix.view import Chunk, SparseTransform
 from gpunorm.stats.moments import by_batch
 
@@ -37,7 +36,9 @@ BANDS_PER_TILE, MOST_SLOTS = 2, 32
 WORD = 32
 # A sparse transform is multiplied with so many vectors at a time, in registers.
 LANES = 64
-ROWS_PER_SUM = 4096
+# It is cut into blocks of rows and strips of columns. A strip's part of the vectors stays in the L2
+# cache, however many peaks there are. Short sums keep float32's rounding small.
+BLOCK_HEIGHT, STRIP_WIDTH, BLOCKS_PER_SUM = 512, 1024, 16
 
 
 def leading_eigenpairs(
@@ -231,82 +232,123 @@ def _add_weighted_rows(
     return types.void(out, types.int64, panel, places, weights, types.int64, types.int64), generate
 
 
+class _Block(NamedTuple):
+    """The entries of some rows, by strip and then by row."""
+
+    values: Array
+    #: Their columns within the strip.
+    places: Array
+    #: Strips x (rows + 1): where each row's entries start. A first strip has the unused genes.
+    bounds: Array
+
+
 def projected(vectors: Array, origin: Array, chunk: Chunk) -> Array:
     """values @ vectors - origin, in float32."""
-    rows, columns = _entries(chunk)
-    out = np.empty((len(rows), vectors.shape[1]), np.float32)
-    for first in range(0, vectors.shape[1], LANES):
-        panel, scores = _panel(vectors, first), np.empty((len(rows), LANES), np.float32)
-        for_rows(_project, rows, (scores,), columns, panel)
-        out[:, first : first + LANES] = scores[:, : out.shape[1] - first]
-    out -= origin
-    return out
+    return np.concatenate(_map_blocks(lambda block, _: _times(block, vectors), chunk)) - origin
 
 
-def scatter_times(vectors: Array, origin: Array, chunk: Chunk, weights: Array) -> Array:
-    """values' @ (weights * projected), in float64."""
-    (rows, columns), out = _entries(chunk), np.empty(vectors.shape)
+def scatter_times(vectors: Array, origin: Array, chunk: Chunk, weights: Array, out: Array) -> None:
+    """Adds values' @ (weights * projected) to `out`. The threads share out its strips."""
 
-    def term(panel: Array, shift: Array, part: slice) -> Array:
-        sums = aligned_zeros(panel.shape)
-        _scatter_times(rows[part].numba_arrays, weights[part], columns, panel, shift, sums)
-        return sums.astype(np.float64)
+    def with_scores(block: _Block, cells: slice) -> tuple[_Block, Array]:
+        return block, (_times(block, vectors) - origin) * weights[cells, None]
 
-    for first in range(0, vectors.shape[1], LANES):
-        of_part = partial(term, _panel(vectors, first), _panel(origin[None], first)[0])
-        found = sum_over(rows.device, of_part, slices_of(len(rows), ROWS_PER_SUM))
-        out[:, first : first + LANES] = found[:, : out.shape[1] - first]
-    return out
+    def add_strip(strip: int) -> None:
+        target, line = out[strip * STRIP_WIDTH :][:STRIP_WIDTH], np.zeros(LANES, np.float32)
+        for lanes in slices_of(out.shape[1], LANES):
+            for some in slices_of(len(blocks), BLOCKS_PER_SUM):
+                sums = aligned_zeros((len(target), LANES))
+                for block, scores in blocks[some]:
+                    _add_transposed(block, strip, scores, lanes.start, line, sums)
+                target[:, lanes] += sums[:, : lanes.stop - lanes.start]
 
-
-def _entries(chunk: Chunk) -> tuple[Rows, Array]:
-    assert isinstance(chunk.transform, SparseTransform)
-    rows = chunk.transform.rewritten(chunk.rows, chunk.per_cell, np.float32)
-    return rows, chunk.transform.columns
+    blocks = _map_blocks(with_scores, chunk)
+    chunk.rows.device.map(add_strip, range(-(-len(out) // STRIP_WIDTH)))
 
 
-def _panel(vectors: Array, first: int) -> Array:
-    part, panel = vectors[:, first : first + LANES], aligned_zeros((len(vectors), LANES))
-    panel[:, : part.shape[1]] = part
-    return panel
+def _map_blocks(function: Callable[[_Block, slice], Any], chunk: Chunk) -> list[Any]:
+    transform = chunk.transform
+    assert isinstance(transform, SparseTransform)
+    rows = transform.rewritten(chunk.rows, chunk.per_cell, np.float32)
+
+    def of_block(cells: slice) -> Any:
+        own = rows[cells]
+        n_entries, n_strips = (own.ends - own.starts).sum(), -(-transform.width // STRIP_WIDTH)
+        bounds = np.zeros((n_strips + 1, len(own) + 1), np.int64)
+        block = _Block(np.empty(n_entries, np.float32), np.empty(n_entries, np.uint16), bounds)
+        _sort_into_strips(own.numba_arrays, transform.columns, block)
+        return function(block, cells)
+
+    return rows.device.map(of_block, slices_of(len(rows), BLOCK_HEIGHT))
 
 
-@kernel
-def _project(rows: RowArrays, scores: Array, columns: Array, panel: Array) -> None:
-    found, places = np.empty(len(panel) + 1, np.float32), np.empty(len(panel) + 1, np.uint32)
-    for row in range(len(rows.starts)):
-        n_found = gather_chosen(rows, row, columns, found, places)
-        _combine(scores[row], panel, places, found, n_found, False)
+@inner_kernel
+def _sort_into_strips(rows: RowArrays, columns: Array, block: _Block) -> None:
+    (values, places, bounds), n_rows = block, len(rows.starts)
+    for row in range(n_rows):
+        for entry in range(rows.starts[row], rows.ends[row]):
+            bounds[np.uint32(columns[rows.genes[entry]] // STRIP_WIDTH + 1), row] += 1
+    n_before = 0
+    for strip in range(len(bounds)):
+        for row in range(n_rows + 1):
+            n_before += bounds[strip, row]
+            bounds[strip, row] = n_before
+    for row in range(n_rows):  # each bound moves back, from its row's end to its start
+        for entry in range(rows.starts[row], rows.ends[row]):
+            column = columns[rows.genes[entry]]
+            own = np.uint32(column // STRIP_WIDTH + 1)
+            bounds[own, row] = at = bounds[own, row] - 1
+            values[np.uint64(at)], places[np.uint64(at)] = rows.values[entry], column % STRIP_WIDTH
 
 
-@kernel
-def _scatter_times(
-    rows: RowArrays, weights: Array, columns: Array, panel: Array, origin: Array, sums: Array
+def _times(block: _Block, vectors: Array) -> Array:
+    n_rows, panel = block.bounds.shape[1] - 1, aligned_zeros((STRIP_WIDTH, LANES))
+    parts = [aligned_zeros((n_rows, LANES)) for _ in range(0, vectors.shape[1], LANES)]
+    for index, scores in enumerate(parts):
+        _add_times(block, vectors, index * LANES, panel, scores)
+    return np.hstack(parts)[:, : vectors.shape[1]]
+
+
+@inner_kernel
+def _add_times(block: _Block, vectors: Array, first: int, panel: Array, scores: Array) -> None:
+    for strip in range(len(block.bounds) - 1):
+        own, bounds = vectors[strip * STRIP_WIDTH :][:STRIP_WIDTH], block.bounds[strip + 1]
+        for column in range(len(own)):
+            _copy_lanes(own[column, first:], panel[column])
+        for row in range(len(scores)):
+            start, end = bounds[row], bounds[row + 1]
+            _combine(scores[row], panel, block.places, block.values, start, end, False)
+
+
+@inner_kernel
+def _add_transposed(
+    block: _Block, strip: int, scores: Array, first: int, line: Array, sums: Array
 ) -> None:
-    found, places = np.empty(len(panel) + 1, np.float32), np.empty(len(panel) + 1, np.uint32)
-    scores = np.empty(LANES, np.float32)
-    for row in range(len(rows.starts)):
-        n_found = gather_chosen(rows, row, columns, found, places)
-        _combine(scores, panel, places, found, n_found, False)
-        for lane in range(LANES):
-            scores[lane] = (scores[lane] - origin[lane]) * weights[row]
-        _combine(scores, sums, places, found, n_found, True)
+    bounds = block.bounds[strip + 1]
+    for row in range(len(scores)):
+        _copy_lanes(scores[row, first:], line)
+        _combine(line, sums, block.places, block.values, bounds[row], bounds[row + 1], True)
+
+
+@inlined_kernel
+def _copy_lanes(source: Array, target: Array) -> None:
+    for lane in range(min(len(source), LANES)):
+        target[lane] = source[lane]
 
 
 @intrinsic(prefer_literal=True)
 def _combine(
-    typing_context: Any, line: Any, table: Any, places: Any, values: Any, count: Any, back: Any
+    _: Any, line: Any, table: Any, places: Any, values: Any, start: Any, end: Any, back: Any
 ) -> Any:
-    """line = sum(values[k] * table[places[k]]); or with `back`, those rows += values[k] * line."""
+    """line += sum(values[k] * table[places[k]]); or with `back`, those rows += values[k] * line."""
     vector, number = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer = partial(_pointer, context, builder, signature, arguments)
         own = pointer(0, number(0), vector)
-        given, total = builder.load(own, align=4), cgutils.alloca_once(builder, vector)
-        builder.store(ir.Constant(vector, None), total)
-        with cgutils.for_range(builder, arguments[4]) as loop:
-            place = builder.zext(builder.load(pointer(2, loop.index, ir.IntType(32))), number)
+        total = cgutils.alloca_once_value(builder, given := builder.load(own, align=4))
+        with cgutils.for_range(builder, arguments[5], start=arguments[4]) as loop:
+            place = builder.zext(builder.load(pointer(2, loop.index, ir.IntType(16))), number)
             value = builder.load(pointer(3, loop.index, ir.FloatType()))
             row = pointer(1, builder.mul(place, number(LANES)), vector)
             if back.literal_value:
@@ -316,7 +358,7 @@ def _combine(
         if not back.literal_value:
             builder.store(builder.load(total), own, align=4)
 
-    return types.void(line, table, places, values, types.int64, back), generate
+    return types.void(line, table, places, values, types.int64, types.int64, back), generate
 
 
 def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, n: int, *at: Any) -> Any:

@@ -76,11 +76,11 @@ def projected(vectors: Array, origin: Array, chunk: Chunk) -> Array:
     return device.xp.concatenate(parts)
 
 
-def scatter_times(vectors: Array, origin: Array, chunk: Chunk, weights: Array) -> Array:
-    """values' @ (weights * projected), in float64."""
+def scatter_times(vectors: Array, origin: Array, chunk: Chunk, weights: Array, out: Array) -> None:
+    """Adds values' @ (weights * projected) to `out`."""
 
     def term(part: slice) -> Array:
         tile = chunk[part].tile()
         return (tile.T @ (weights[part, None] * (tile @ vectors - origin))).astype(np.float64)
 
-    return sum_over(chunk.rows.device, term, chunk.parts())
+    out += sum_over(chunk.rows.device, term, chunk.parts())

@@ -11,6 +11,7 @@ from gpunorm.base.errors import ConvergenceError, InputError
 from gpunorm.base.options import as_count
 from gpunorm.base.progress import step
 from gpunorm.device import Array, Device
+from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.matrix import View
 from gpunorm.matrix.view import SparseTransform
 from gpunorm.stats.moments import NOT_FINITE, power_sums
@@ -65,14 +66,17 @@ def principal_axes(
     weights: np.ndarray | None = None,
     *,
     centre: bool = True,
+    exact: bool = True,
 ) -> Axes:
     """The leading axes. With `weights`, variances are weighted means, not sample variances.
 
     Without `centre`, the axes are those of a truncated SVD, and no cell is taken off the divisor.
+    Without `exact`, passes stop before they have told apart the components of noise.
     """
     divisor = view.shape[0] - centre if weights is None else float(weights.sum())
     weights = np.ones(view.shape[0]) if weights is None else weights
-    leading = _by_covariance if view.shape[1] <= MOST_GENES_FOR_COVARIANCE else _by_passes
+    by_passes = partial(_by_passes, tolerance=TOLERANCE if exact else LOOSE_TOLERANCE)
+    leading = _by_covariance if view.shape[1] <= MOST_GENES_FOR_COVARIANCE else by_passes
     mean, total, values, vectors = leading(view, weights, n_comps, rng, centre)
     if not centre:
         values = values - weights.sum() * (mean @ vectors) ** 2
@@ -111,7 +115,12 @@ def _by_covariance(
 
 
 def _by_passes(
-    view: View, weights: np.ndarray, n_comps: int, rng: np.random.Generator, centre: bool
+    view: View,
+    weights: np.ndarray,
+    n_comps: int,
+    rng: np.random.Generator,
+    centre: bool,
+    tolerance: float,
 ) -> tuple[np.ndarray, float, np.ndarray, np.ndarray]:
     """What `_by_covariance` gives, without forming the scatter matrix."""
     device, total, narrow_weights = view.device, weights.sum(), weights.astype(np.float32)
@@ -120,10 +129,12 @@ def _by_passes(
         raise InputError(NOT_FINITE)
 
     def scatter_times(vectors: Array) -> Array:
-        narrow, origin = vectors.astype(np.float32), (mean @ vectors * centre).astype(np.float32)
-        return view.sum(partial(_products(view).scatter_times, narrow, origin), narrow_weights)
+        narrow = device.asarray(vectors, np.float32)
+        origin = (mean @ vectors * centre).astype(np.float32)
+        add = view.on_rows(partial(_products(view).scatter_times, narrow, origin))
+        return view.matrix.accumulate(add, vectors.shape, *view.per_cell, narrow_weights)
 
-    eigenpairs = leading_by_passes(device, scatter_times, view.shape[1], n_comps, rng)
+    eigenpairs = leading_by_passes(device, scatter_times, len(mean), n_comps, rng, None, tolerance)
     return device.to_host(mean), trace, *eigenpairs
 
 
@@ -149,15 +160,18 @@ def with_fixed_signs(loadings: np.ndarray) -> np.ndarray:
 
 
 # A vector has converged when its residual is this share of its eigenvalue...
-TOLERANCE = 1e-5
+TOLERANCE, LOOSE_TOLERANCE = 1e-5, 0.05
 # ...or of the largest one, where products in float32 can do no better.
 ROUNDING = 2e-7
 EXTRA_VECTORS = 14
 # The basis restarts from the best vectors when it has this many times the wanted number.
 BASIS_FACTOR, SMALLEST_BASIS = 12, 400
 MOST_STEPS = 500
+# Longer vectors, as of peaks, are kept in float32.
+LONGEST_IN_FLOAT64 = 50_000
 
 
+@single_threaded_blas()  # so that rounding does not depend on the number of threads
 def leading_by_passes(
     device: Device,
     multiply: Callable[[Array], Array],
@@ -165,38 +179,62 @@ def leading_by_passes(
     n_wanted: int,
     rng: np.random.Generator,
     n_steps: int | None = None,
+    tolerance: float = TOLERANCE,
 ) -> tuple[np.ndarray, np.ndarray]:
     """A positive semi-definite matrix's largest eigenvalues, descending, and their vectors.
 
     It uses block Lanczos, since `multiply` costs a pass over the counts. `n_steps` stops it early.
     """
-    xp, block_size = device.xp, min(n_wanted + EXTRA_VECTORS, size)
-    basis, images = xp.empty((size, 0)), xp.empty((size, 0))
-    projected, block = np.empty((0, 0)), device.asarray(rng.standard_normal((size, block_size)))
+    block_size = min(n_wanted + EXTRA_VECTORS, size)
+    most, real = (
+        max(BASIS_FACTOR * n_wanted, SMALLEST_BASIS),
+        "f8" if size <= LONGEST_IN_FLOAT64 else "f4",
+    )
+    # Vectors are rows, so that the basis takes memory only as it grows.
+    room, projected = device.xp.empty((min(most + block_size, size), size), real), np.empty((0, 0))
+    start = device.asarray(rng.standard_normal((size, block_size)).T, real)
+    block = _orthonormal(device, start, room[:0])
     for n_done in range(1, MOST_STEPS):
-        block = _orthonormal(device, block[:, : size - basis.shape[1]], basis)
-        image = multiply(block)
-        basis = xp.concatenate([basis, block], axis=1)
-        images = xp.concatenate([images, image], axis=1)
-        new_rows = device.to_host(image.T @ basis)
-        projected = np.vstack([np.pad(projected, [(0, 0), (0, len(new_rows))]), new_rows])
+        basis = room[: (first := len(projected)) + len(block)]
+        basis[first:] = block
+        image = device.asarray(multiply(device.asarray(block.T)).T, real)
+        new_rows = image @ basis.T
+        projected = np.vstack(
+            [np.pad(projected, [(0, 0), (0, len(block))]), device.to_host(new_rows)]
+        )
+        values, rotation = _cpu.leading_by_reduction(projected, 3 * block_size)
 
-        values, rotation = _cpu.leading_by_reduction(projected, block_size)
-        best, best_images = basis @ device.asarray(rotation), images @ device.asarray(rotation)
-        block = best_images - best * device.asarray(values)
-        errors = np.sqrt(device.to_host((block * block).sum(axis=0)))
-        converged = (errors <= TOLERANCE * values + ROUNDING * values[0])[:n_wanted].all()
-        if converged or n_done == n_steps or basis.shape[1] == size:
-            return values[:n_wanted], device.to_host(best[:, :n_wanted])
-        if basis.shape[1] >= max(BASIS_FACTOR * n_wanted, SMALLEST_BASIS):
-            values, rotation = _cpu.leading_by_reduction(projected, 3 * block_size)
-            basis, images = basis @ device.asarray(rotation), images @ device.asarray(rotation)
+        # Only the last block's image leaves the basis, so what is left of it gives the residuals.
+        image -= new_rows @ basis
+        last, wanted = rotation[first:, :n_wanted], values[:n_wanted]
+        squares = (last * (_gram(device, image) @ last)).sum(axis=0)
+        converged = (squares <= (tolerance * wanted + ROUNDING * values[0]) ** 2).all()
+        if converged or n_done == n_steps or not len(block := _orthonormal(device, image, basis)):
+            best = device.asarray(rotation[:, :n_wanted].T, real) @ basis
+            return wanted, device.to_host(best).T.astype(np.float64, order="C")
+        if len(basis) >= most:
+            room[: len(values)] = device.asarray(rotation.T, real) @ basis
             projected = np.diag(values)
     raise ConvergenceError("The principal components did not converge. Choose fewer genes.")
 
 
 def _orthonormal(device: Device, block: Array, basis: Array) -> Array:
-    """Orthonormal columns that extend the basis toward the block."""
-    for _ in range(2):  # the second round removes what rounding left
-        block = device.xp.linalg.qr(block - basis @ (basis.T @ block))[0]
-    return block
+    """Orthonormal rows that span a block which is orthogonal to the basis, but for rounding.
+
+    Directions that only rounding has made are dropped. A QR would take ten times as long.
+    """
+    lengths, directions = np.linalg.eigh(_gram(device, block))
+    kept = lengths > 1e-14 * lengths[-1]
+    if not kept.any():
+        return block[:0]
+    block = device.asarray((directions[:, kept] / np.sqrt(lengths[kept])).T, block.dtype) @ block
+    if len(basis):
+        block -= (block @ basis.T) @ basis
+    lengths, directions = np.linalg.eigh(_gram(device, block))
+    kept = lengths > 0.25
+    return device.asarray((directions[:, kept] / np.sqrt(lengths[kept])).T, block.dtype) @ block
+
+
+def _gram(device: Device, rows: Array) -> np.ndarray:
+    wide = rows.astype(np.float64, copy=False)
+    return device.to_host(wide @ wide.T)
