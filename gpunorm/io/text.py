@@ -30,7 +30,8 @@ def read_text(
 ) -> Reading:
     try:
         counts, layout, labels = parse_table(path, annotation)
-        columns, stem = [layout.columns[p] for p in layout.counts], Path(plain_name(path)).stem
+        columns = [layout.columns[place] for place in layout.counts]
+        stem = Path(plain_name(path)).stem.removesuffix("ReadsPerGene.out").rstrip("_.") or "cell"
         if not layout.has_header:
             columns, cells_in_rows = _named_after_file(stem, labels, len(columns)), False
         if (strand := _strand_of_star(counts, labels.iloc[:, 0])) and annotation is None:
@@ -186,7 +187,9 @@ def _is_long(labels: pd.DataFrame, columns: list[str]) -> bool:
 
 
 def _has_spots(labels: pd.DataFrame) -> bool:
-    return {"x", "y"} <= set(labels) and bool(_named(labels)[1]) and are_numbers(labels["x"].head())
+    spots = labels.head().filter(regex="^[xyXY]$")
+    is_headed = sorted(map(str.lower, spots)) == ["x", "y"] and _named(labels)[1]
+    return bool(is_headed) and are_numbers(spots.iloc[-1])
 
 
 def _from_long(
@@ -225,19 +228,20 @@ def _from_long(
     X = sp.csr_matrix((counts.toarray().ravel(), (rows, columns)))
     X.eliminate_zeros()
     note = f"a line for each {genes.name!r} of each {cells.name!r}, counted in {heading!r}"
-    obs = spots.astype(float).groupby(rows).mean().set_axis(cell_names)
+    obs = spots.apply(pd.to_numeric, errors="coerce").groupby(rows).mean().set_axis(cell_names)
     var = labels.iloc[np.unique(columns, return_index=True)[1], places[1][1:]]
     return X, obs, annotations(var, gene_names.to_series()), [note]
 
 
 def _in_cells(counts: sp.csr_matrix, labels: pd.DataFrame) -> tuple[sp.csr_matrix, pd.DataFrame]:
     """The lines of a table of spots that belong to cells. Without cells, each spot is one."""
-    labels = labels.rename(columns={"label": "cell label"})
+    labels = labels.rename(columns={"label": "cell label", "X": "x", "Y": "y"})
     if not (places := _named(labels)[0]):
         return counts, labels.assign(spot=labels["x"] + "_" + labels["y"])
     # Some tools number the cells from 0, and others give that to all the spots between cells.
     cells = labels.iloc[:, places[0]]
-    widths = labels["x"].astype(float).groupby(cells).agg(["min", "max"]).eval("max - min + 1")
+    x = pd.to_numeric(labels["x"], errors="coerce").groupby(cells)
+    widths = x.max() - x.min() + 1
     is_background = widths.get("0", 0) > 3 * widths.drop("0", errors="ignore").max()
     kept = ~(is_background & (cells == "0").to_numpy(bool))
     return counts[kept], labels[kept]

@@ -22,6 +22,8 @@ from gpunorm.io.inputs import BLOCK_ENTRIES, open_text, sparse_rows
 
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 MISSING = re.compile(r"|-|#?n/?a|nan|null|none", re.IGNORECASE)
+#: These stand where a count should, and are no names of cells.
+UNREADABLE = re.compile(rf"{MISSING.pattern}|inf|#.*!|\d+(\s\d{{3}})+", re.IGNORECASE)
 #: The separators that are tried, in order of preference.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 #: This mark stands as a field of its own after each line, while the lines are split together.
@@ -141,6 +143,8 @@ def _headings(header: list[str], line: int, body: list[tuple[str, ...]]) -> list
     n_numbers = sum(map(_is_number, names))
     if n_numbers > len(names) / 2 and not (has_corner and len(set(names)) == len(names)):
         return None
+    if not has_corner and all(map(UNREADABLE.fullmatch, header[1:])):
+        return None
     if all(map(_is_number, body[0])) and not (has_corner or headings.is_count(header[0])):
         raise InputError(
             f"The rows have no names: the first column, {header[0]!r}, holds numbers. Add a "
@@ -159,7 +163,7 @@ def _labels(
         )
     places = range(len(columns))
     given = {place for place in places if columns[place] in (annotation or ())}
-    has_cells = any(map(headings.names_cells, columns)) or {"x", "y"} <= set(columns)
+    has_cells = any(map(headings.names_cells, columns)) or {"x", "y"} <= {*map(str.lower, columns)}
     names_both = has_cells and any(map(headings.names_genes, columns))
     if names_both and len(columns) <= headings.MOST_COLUMNS_WHEN_LONG:
         counts = [p for p in places if headings.is_count(columns[p]) and p not in given]

@@ -37,6 +37,12 @@ def test_htseq(read, text):
     assert values(read(text)) == {"A1": {"A": 3, "B": 0}}
 
 
+@pytest.mark.parametrize("count", ["NaN", "1 200", "#DIV/0!"])
+def test_a_spoilt_first_count_is_no_header(read, count):
+    with pytest.raises(gn.InputError, match=r"Line 1 has .* not a number"):
+        read(f"A\t{count}\nB\t0\n" + TAIL.format(""))
+
+
 def test_several_cells_without_a_header(read):
     adata = read("7105\t3\t4\n60\t0\t1\n" + TAIL.format("8\t"))
     assert values(adata) == {"A1_1": {"7105": 3, "60": 0}, "A1_2": {"7105": 4, "60": 1}}
@@ -68,8 +74,9 @@ def test_stereo_seq_cells(read, heading):
         read(gem("0007") + f"\n{SPOTS[0]}\t0")
 
 
-def test_stereo_seq_spots(read):
-    adata = read("\n".join([GEM, *SPOTS]))
+@pytest.mark.parametrize("header", [GEM, GEM.upper()])
+def test_stereo_seq_spots(read, header):
+    adata = read("\n".join([header, *SPOTS]))
     assert list(adata.obs_names) == ["10_10", "12_10", "90_20"]
     assert adata.X.toarray().tolist() == [[1, 0], [2, 4], [0, 8]]
 
