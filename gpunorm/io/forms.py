@@ -67,10 +67,9 @@ class Sketch:
 def without_other_forms(found: Found, sketches: Sequence[Sketch]) -> Found:
     """Passes over a folder's unfiltered forms of its samples. Other shared cells are an error."""
     samples = found.samples
-    rules = _with_equal_cells, _with_corrected_cells, _with_equal_molecules
-    pairs = sorted({(min(pair), max(pair)) for rule in rules for pair in rule(sketches)})
-    raw = set()
-    for pair in pairs:
+    by_cells = {*_with_equal_cells(sketches), *_with_corrected_cells(sketches)}
+    pairs, raw = sorted({*by_cells, *_with_equal_molecules(sketches)}), set()
+    for pair in by_cells:  # fine bins are shallow too, but are no empty droplets
         small, large = sorted(pair, key=lambda number: sketches[number].n_cells)
         paths = samples[small].path, samples[large].path
         if samples[large].is_from_folder and _is_filtered(sketches[small], sketches[large], *paths):
@@ -145,4 +144,4 @@ def _with_equal_molecules(sketches: Sequence[Sketch]) -> Pairs:
                 if large.sum() >= LEAST_TOTALS and 0.8 < sums[one] / sums[other] < 1.25:
                     deviations = (a - b * (sums[one] / sums[other]))[large] / (a + b)[large] ** 0.5
                     if np.median(abs(deviations)) < MOST_DEVIATION:
-                        yield one, other
+                        yield min(one, other), max(one, other)

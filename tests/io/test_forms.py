@@ -48,7 +48,7 @@ FORMS = {
     "without ambient RNA": lambda a: of_counts(
         np.random.default_rng(0).binomial(a.X.toarray().astype(int), 0.92)
     ),
-    "larger bins, less an edge": lambda a: of_counts(a.X.toarray()[1:].reshape(21, 3, -1).sum(1)),
+    "larger bins, less an edge": lambda a: of_counts(a.X.toarray()[1:].reshape(3, 21, -1).sum(1)),
 }
 
 
