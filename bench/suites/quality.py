@@ -89,15 +89,13 @@ def with_pairs(adata, share=0.06, seed=0):
 
 
 def speed():
+    import scanpy as sc
+
     adata = anndata.AnnData(grow(10_000)[0])
     ours = best_seconds(lambda: gn.pp.find_doublets(adata))
     report("find_doublets, 10,000 cells, one thread", f"{ours:.2f} s")
     sample = adata[:5000].copy()
     report("qc, 5,000 cells, one thread", f"{best_seconds(lambda: gn.pp.qc(sample)):.2f} s")
-    try:
-        import scanpy as sc
-        import skimage  # noqa: F401
-    except ImportError:
-        return report("sc.pp.scrublet", "-", "needs scanpy and scikit-image")
-    theirs = best_seconds(lambda: sc.pp.scrublet(adata), repeats=2)
-    return report("sc.pp.scrublet", f"{theirs:.1f} s", f"{theirs / ours:.0f} times as long")
+    # With a threshold, it needs no scikit-image.
+    theirs = best_seconds(lambda: sc.pp.scrublet(adata, threshold=0.25), repeats=2)
+    report("sc.pp.scrublet", f"{theirs:.1f} s", f"{theirs / ours:.0f} times as long")

@@ -78,7 +78,7 @@ def store_cell_calls(adata: AnnData, calls: cells.CellCalls, parameters: dict[st
     adata.obs["is_cell"], adata.obs["cell_fdr"] = calls.is_cell, calls.fdr
     remove_key(adata, "varm/ambient")
     if calls.ambient is None:
-        adata.var["ambient"] = np.nan
+        adata.var["ambient"] = np.full(adata.n_vars, np.nan)
         return
     adata.var["ambient"] = calls.ambient[~calls.samples["filtered"]].mean(axis=0)
     if len(calls.ambient) > 1:

@@ -1,6 +1,5 @@
 """`qc`, and its steps `find_outliers` and `find_doublets`, which share one reading of a sample."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,12 @@ from gpunorm.pp.options import batch_or_samples, cell_option, known_spike_ins
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of, other_features
 from gpunorm.pp.writing import record
-from gpunorm.quality import cells as calling
-from gpunorm.quality import outliers
-from gpunorm.quality.doublets import doublet_threshold, expected_rate
-from gpunorm.quality.samples import Measures, Task, failures, measure
+from gpunorm.quality import cells, outliers
+from gpunorm.quality.doublets import rate_and_threshold
+from gpunorm.quality.samples import Task, failures, measure
 
 METHODS = "neighbours", "mad"
+METRICS = "total_counts", "n_genes_by_counts", "total_counts_mt"
 REASONS = "pass", "empty_droplet", *outliers.REASONS, "doublet"
 
 
@@ -52,22 +51,10 @@ def qc(
 
     Parameters
     ----------
-    adata
-        Holds raw counts, with or without empty droplets.
     call_cells, doublets
         Whether to take these steps. Plates and spatial data have no droplets, and need neither.
-    fdr
-        As in `call_cells`.
-    method, mito
-        As in `find_outliers`.
-    doublet_rate, batch, rng
-        As in `find_doublets`.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
+    adata, fdr, method, mito, doublet_rate, batch, layer, use_raw, rng, device
+        As in the three steps.
 
     Examples
     --------
@@ -79,14 +66,12 @@ def qc(
     counts, batch = counts_of(adata, layer, device), batch_or_samples(adata, batch)
     require_choice(method, METHODS, "method")
     rate, doublets = _as_rate(doublet_rate), as_switch(doublets, "doublets")
-    mask, shared = mitochondrial_genes(adata, mito), {"batch": batch, "layer": layer, "rng": rng}
+    options = {"batch": batch, "layer": layer, "rng": rng}
     if as_switch(call_cells, "call_cells"):
-        calls = calling.call_cells(
-            counts, batch=cell_option(adata, batch, "batch"), fdr=fdr, rng=rng
-        )
-        store_cell_calls(adata, calls, {"fdr": fdr} | shared)
-    found = _Samples.of(adata, counts, shared, mask, method != "mad", doublets)
-    first_flag = _store_outliers(adata, found, {"method": method, "mito": mito})
+        calls = cells.call_cells(counts, batch=cell_option(adata, batch, "batch"), fdr=fdr, rng=rng)
+        store_cell_calls(adata, calls, options | {"fdr": fdr})
+    found = _Samples(adata, counts, options | {"method": method, "mito": mito}, doublets)
+    first_flag = _store_outliers(adata, found)
     tests = [~found.is_cell, *(first_flag == each for each in range(len(outliers.REASONS)))]
     tests += [_store_doublets(adata, found, rate)] if doublets else []
     codes = np.select(tests, list(range(1, len(tests) + 1)))
@@ -97,9 +82,8 @@ def qc(
     np.add.at(tally, (found.codes, codes), 1)
     table = {"sample": found.names, "n_barcodes": tally.sum(axis=1)}
     table |= {f"n_{reason}": column for reason, column in zip(REASONS, tally.T, strict=True)}
-    table |= failures(found.measures.metrics, found.cells, first_flag >= 0)
-    parameters = {"call_cells": call_cells, "doublets": doublets, "method": method}
-    record(adata, "qc", parameters | shared, samples=table)
+    table |= failures(found.metrics, found.cells, first_flag >= 0)
+    record(adata, "qc", options | {"call_cells": call_cells, "doublets": doublets}, samples=table)
     if (failed := table["failed"]).any():
         pairs = zip(found.names[failed], table["failure"][failed], strict=True)
         warn(f"Samples that seem to have failed: {listed((f'{a}: {b}' for a, b in pairs), 5)}.")
@@ -125,22 +109,14 @@ def find_outliers(
 
     Parameters
     ----------
-    adata
-        Holds raw counts.
     method
         `"neighbours"` compares a cell with those most like it, so that small types and those rich
         in mitochondria are kept. `"mad"` is scuttle's `perCellQCFilters`, with one limit a sample.
     mito
         The mitochondrial genes: a boolean column of `var`, names or a mask; or False for none. By
-        default `var["mt"]`, or else they are found by their symbols or Ensembl ids.
-    batch
-        A column of `obs`, or one label a cell. By default, the samples of a study.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
+        default those that `var["mt"]` marks, or that have the symbols or Ensembl ids of such.
+    adata, batch, layer, use_raw, device
+        As in `call_cells`.
 
     Examples
     --------
@@ -150,10 +126,9 @@ def find_outliers(
     >>> sound = adata[~adata.obs["outlier"]].copy()
     """
     require_choice(method, METHODS, "method")
-    counts, mask = counts_of(adata, layer, device), mitochondrial_genes(adata, mito)
-    shared = {"batch": batch_or_samples(adata, batch), "layer": layer}
-    found = _Samples.of(adata, counts, shared, mask, method != "mad", False)
-    _store_outliers(adata, found, {"method": method, "mito": mito})
+    counts, batch = counts_of(adata, layer, device), batch_or_samples(adata, batch)
+    options = {"method": method, "mito": mito, "batch": batch, "layer": layer}
+    _store_outliers(adata, _Samples(adata, counts, options, doublets=False))
 
 
 @on_gpu_of_data
@@ -175,21 +150,13 @@ def find_doublets(
 
     Parameters
     ----------
-    adata
-        Holds raw counts.
     doublet_rate
         The expected share of doublets, and so the most that are called. By default that of a 10x
         well: 0.008 for each 1,000 cells, up to 0.08.
     batch
         A column of `obs`, or one label a cell: its well. By default, the samples of a study.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
-    rng
-        The seed of the random draws.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
+    adata, layer, use_raw, rng, device
+        As in `call_cells`.
 
     Examples
     --------
@@ -199,69 +166,50 @@ def find_doublets(
     >>> singlets = adata[~adata.obs["predicted_doublet"]].copy()
     """
     counts, rate = counts_of(adata, layer, device), _as_rate(doublet_rate)
-    shared = {"batch": batch_or_samples(adata, batch), "layer": layer, "rng": rng}
-    found = _Samples.of(adata, counts, shared, mitochondrial_genes(adata), False, True)
-    _store_doublets(adata, found, rate)
+    options = {"batch": batch_or_samples(adata, batch), "layer": layer, "rng": rng}
+    _store_doublets(adata, _Samples(adata, counts, options, doublets=True), rate)
 
 
-@dataclass(frozen=True)
 class _Samples:
-    names: np.ndarray
-    #: For each barcode, its sample and whether it is a cell; and each sample's cells.
-    codes: np.ndarray
-    is_cell: np.ndarray
-    cells: list[np.ndarray]
-    mito: np.ndarray
-    measures: Measures
-    parameters: dict[str, Any]
+    """The samples of an AnnData, with each one's `cells`, and what `measure` finds for them."""
 
-    @classmethod
-    def of(
-        cls,
-        adata: AnnData,
-        counts: Counts,
-        parameters: dict[str, Any],
-        mito: np.ndarray,
-        neighbours: bool,
-        doublets: bool,
-    ) -> "_Samples":
-        batch = cell_option(adata, parameters["batch"], "batch")
-        samples, is_cell = as_samples(batch, counts.n_cells), np.ones(counts.n_cells, bool)
+    def __init__(self, adata: AnnData, counts: Counts, options: dict[str, Any], doublets: bool):
+        batch, method = cell_option(adata, options["batch"], "batch"), options.get("method")
+        samples, self.is_cell = as_samples(batch, counts.n_cells), np.ones(counts.n_cells, bool)
         if "is_cell" in adata.obs and (calls := cell_option(adata, "is_cell", "")).dtype == bool:
-            is_cell = calls.to_numpy()
-        elif neighbours or doublets:
+            self.is_cell = calls.to_numpy()
+        elif method != "mad" or doublets:
             refuse_empty_droplets(counts, batch)
+        self.names, self.codes = samples.names.astype(str).astype(object), samples.codes
+        self.cells, self.options = barcodes_of(samples, self.is_cell), options
         # A sample is judged by itself, so its genes count even if other samples lack them.
         genes = ~(known_spike_ins(adata) | other_features(adata))
-        seed = int(as_generator(parameters.get("rng", 0)).integers(1 << 62))
-        cells, mito = barcodes_of(samples, is_cell), mito & genes
-        measures = measure(counts, cells, Task(genes, mito, neighbours, doublets, seed))
-        names = samples.names.astype(str).astype(object)
-        return cls(names, samples.codes, is_cell, cells, mito, measures, parameters)
+        self.mito = mitochondrial_genes(adata, options.get("mito")) & genes
+        seed = int(as_generator(options.get("rng", 0)).integers(1 << 62))
+        task = Task(genes, self.mito, method == "neighbours", doublets, seed)
+        self.metrics, self.usual, self.doublet_scores = measure(counts, self.cells, task)
 
 
-def _store_outliers(adata: AnnData, found: _Samples, options: dict[str, Any]) -> np.ndarray:
+def _store_outliers(adata: AnnData, found: _Samples) -> np.ndarray:
     """Returns the number of each barcode's first reason, or -1."""
-    metrics, usual, method = found.measures.metrics, found.measures.usual, options["method"]
+    metrics, options = found.metrics, found.options
     flags, limits = np.zeros((len(metrics), 3), bool), np.full((len(found.names), 3), np.nan)
-    for sample, cells in enumerate(found.cells):
-        if len(cells):
-            flags[cells], limits[sample] = (
-                outliers.outliers_by_mad(metrics[cells])
-                if method == "mad"
-                else outliers.outliers_among_neighbours(metrics[cells], usual[cells])
-            )
+    rule = outliers.by_mad if options["method"] == "mad" else outliers.among_neighbours
+    for sample, own in enumerate(found.cells):
+        if len(own):
+            flags[own], limits[sample] = rule(metrics[own], found.usual[own])
+    flags[:, 1] |= found.is_cell & (metrics[:, 0] == 0)
     table = {"sample": found.names, "min_counts": limits[:, 0], "min_genes": limits[:, 1]}
     table["max_pct_mt"] = 100 * limits[:, 2]
-    record(adata, "find_outliers", options | found.parameters, samples=table)
-    adata.var["mt"] = found.mito
-    adata.obs["n_genes_by_counts"] = metrics[:, 1].astype(np.int32)
-    adata.obs["total_counts"], adata.obs["total_counts_mt"] = metrics[:, 0], metrics[:, 2]
+    record(adata, "find_outliers", options, samples=table)
+    columns = metrics[:, 0], metrics[:, 1].astype(np.int32), metrics[:, 2]
+    for name, values in zip(METRICS, columns, strict=True):
+        adata.obs[name], adata.obs[f"log1p_{name}"] = values, np.log1p(values)
     adata.obs["pct_counts_mt"] = 100 * outliers.mito_shares(metrics)
-    for name in "n_genes_by_counts", "total_counts", "total_counts_mt":
-        adata.obs[f"log1p_{name}"] = np.log1p(cell_option(adata, name, name))
     adata.obs["outlier"] = is_outlier = flags.any(axis=1)
-    if options["mito"] is not False and not metrics[:, 2].any():
+    if metrics[:, 2].any():
+        adata.var["mt"] = found.mito
+    elif options["mito"] is not False:
         warn(
             "No mitochondrial genes with counts were found, so cells are judged by their totals "
             "and genes alone. Name those genes with `mito`, or pass mito=False."
@@ -270,11 +218,10 @@ def _store_outliers(adata: AnnData, found: _Samples, options: dict[str, Any]) ->
 
 
 def _store_doublets(adata: AnnData, found: _Samples, rate: float | None) -> np.ndarray:
-    scores = np.where(found.is_cell, np.nan_to_num(found.measures.doublet_scores), np.nan)
-    rates = np.array([expected_rate(len(each)) if rate is None else rate for each in found.cells])
-    thresholds = np.array(list(map(doublet_threshold, (scores[c] for c in found.cells), rates)))
+    scores = np.where(found.is_cell, np.nan_to_num(found.doublet_scores), np.nan)
+    rates, thresholds = np.array([rate_and_threshold(scores[c], rate) for c in found.cells]).T
     table = {"sample": found.names, "expected_rate": rates, "threshold": thresholds}
-    record(adata, "find_doublets", {"doublet_rate": rate} | found.parameters, samples=table)
+    record(adata, "find_doublets", {"doublet_rate": rate} | found.options, samples=table)
     adata.obs["doublet_score"] = scores
     adata.obs["predicted_doublet"] = is_doublet = scores > thresholds[found.codes]
     return is_doublet

@@ -25,17 +25,16 @@ CHROMOSOME_COLUMNS, CHROMOSOME = r"chr(om(osome)?)?([-_. ]?name)?|seqnames?", r"
 
 def mitochondrial_genes(adata: AnnData, mito: Any = None) -> np.ndarray:
     """The mask of the genes that `mito` gives, or none for False. By default, those that
-    `var["mt"]` marks, or else those that the names or any column of `var` show to be so."""
+    `var["mt"]` marks, and those that the names or any column of `var` show to be so."""
     if mito is False:
         return np.zeros(adata.n_vars, bool)
     if mito is not None:
         return as_gene_mask(gene_option(adata, mito, "mito"), adata.n_vars, "mito")
-    var = loaded(adata.var)
-    if "mt" in var and pd.api.types.is_bool_dtype(var["mt"]) and var["mt"].any():
-        return var["mt"].to_numpy(bool, na_value=False)
-    found, bare = np.zeros((2, len(var)), bool)
+    var, (found, bare) = loaded(adata.var), np.zeros((2, adata.n_vars), bool)
     for name, column in [("", var.index), *var.items()]:
-        if not pd.api.types.is_numeric_dtype(column):
+        if name == "mt" and pd.api.types.is_bool_dtype(column):
+            found |= column.to_numpy(bool, na_value=False)
+        elif not pd.api.types.is_numeric_dtype(column):
             is_place = re.fullmatch(CHROMOSOME_COLUMNS, str(name), re.IGNORECASE)
             found |= _matches(column, CHROMOSOME if is_place else MITO_NAME)
             bare |= _matches(column, BARE_NAME)

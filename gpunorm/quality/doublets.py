@@ -51,14 +51,11 @@ def doublet_scores(
     return expit(np.mean(rounds, axis=0))
 
 
-def expected_rate(n_cells: int) -> float:
-    return min(RATE_PER_CELL * n_cells, HIGHEST_RATE)
-
-
-def doublet_threshold(scores: np.ndarray, rate: float) -> float:
-    """The score above which lie at most the expected number of a sample's cells."""
+def rate_and_threshold(scores: np.ndarray, rate: float | None) -> tuple[float, float]:
+    """A sample's expected rate, and the score above which at most that share of its cells lie."""
+    rate = min(RATE_PER_CELL * len(scores), HIGHEST_RATE) if rate is None else rate
     ranked = np.append(np.sort(scores)[::-1], 0)
-    return max(float(ranked[round(rate * len(scores))]), LEAST_SCORE)
+    return rate, max(float(ranked[round(rate * len(scores))]), LEAST_SCORE)
 
 
 def _counts_up_to_two(rows: Rows, genes: np.ndarray) -> Array:

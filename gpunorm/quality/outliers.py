@@ -22,31 +22,28 @@ LEAST_FOLD = 2.5
 HARMLESS_SHARE = 0.05
 
 
-def outliers_among_neighbours(metrics: np.ndarray, usual: np.ndarray) -> tuple[np.ndarray, list]:
+def among_neighbours(metrics: np.ndarray, usual: np.ndarray) -> tuple[np.ndarray, list]:
     """A sample's cells x `REASONS`, and the limits: the least ratios of a cell's other counts and
     of its genes to its neighbours', and the share up to which no cell has too many mitochondria."""
-    own = levels(metrics)
-    typical = np.median(own, axis=0)
+    own, fold = levels(metrics), np.log(LEAST_FOLD)
+    typical = np.median(own[metrics[:, 0] > 0] if metrics.any() else own, axis=0)
     excess = own - np.where(np.isnan(usual), typical, usual)
-    fold = np.log(LEAST_FOLD)
-    least = [min(_limit(excess[:, column], -N_MADS), -fold) for column in (0, 1)]
+    least = [min(_limit(each, -N_MADS), -fold) for each in excess[metrics[:, 0] > 0, :2].T]
     shares = mito_shares(metrics)
     most = max(_limit(shares, N_MADS), HARMLESS_SHARE)
-    is_dying = (own[:, 0] < typical[0] - np.log(2)) & (own[:, 2] > typical[2] + fold)
+    # Halfway to its neighbours' size, lest a sound type lose its smaller cells.
+    is_small = own[:, 0] - excess[:, 0] / 2 < typical[0] - np.log(2)
+    is_dying = is_small & (own[:, 2] > typical[2] + fold)
     is_high = (shares > most) & (is_dying | (excess[:, 2] > fold))
-    flags = np.column_stack([is_high, excess[:, :2] < least])
-    flags[:, 1] |= metrics[:, 0] == 0
-    return flags, [*np.exp(least), most]
+    return np.column_stack([is_high, excess[:, :2] < least]), [*np.exp(least), most]
 
 
-def outliers_by_mad(metrics: np.ndarray) -> tuple[np.ndarray, list]:
+def by_mad(metrics: np.ndarray, _: np.ndarray) -> tuple[np.ndarray, list]:
     """The same by scuttle's rule, whose limits are a total, a number of genes and a share."""
     with np.errstate(divide="ignore", invalid="ignore"):
         logs, shares = np.log(metrics[:, :2]), mito_shares(metrics)
         least, most = [_limit(column, -N_MADS) for column in logs.T], _limit(shares, N_MADS)
-    flags = np.column_stack([shares > most, logs < least])
-    flags[:, 1] |= metrics[:, 0] == 0
-    return flags, [*np.exp(least), most]
+    return np.column_stack([shares > most, logs < least]), [*np.exp(least), most]
 
 
 def levels_of_neighbours(scores: np.ndarray, metrics: np.ndarray, device: Device) -> np.ndarray:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.progress import step
-from gpunorm.base.settings import settings
 from gpunorm.base.slices import offsets_of
 from gpunorm.embeddings.default import Plan
 from gpunorm.matrix import Counts, Rows
@@ -28,17 +28,6 @@ N_GENES, N_COMPS = 1000, 20
 
 
 @dataclass(frozen=True)
-class Measures:
-    """What is found for each barcode. What was not asked for, or cannot be found, is NaN."""
-
-    #: Barcodes x 3: the total, the number of genes, and the mitochondrial total.
-    metrics: np.ndarray
-    #: Barcodes x 3: the `levels` that are usual among a cell's neighbours.
-    usual: np.ndarray
-    doublet_scores: np.ndarray
-
-
-@dataclass(frozen=True)
 class Task:
     #: The masks of the genes that count, and of the mitochondrial ones among them.
     genes: np.ndarray
@@ -50,8 +39,10 @@ class Task:
 
 
 @step("Judging the cells")
-def measure(counts: Counts, samples: list[np.ndarray], task: Task) -> Measures:
-    """The metrics of all barcodes, and what the task asks for the cells of these samples."""
+def measure(counts: Counts, samples: list[np.ndarray], task: Task) -> tuple[np.ndarray, ...]:
+    """The metrics of all barcodes, as rows of the total, the number of genes and the mitochondrial
+    total; the `levels_of_neighbours` of these samples' cells; and their doublet scores. What the
+    task does not ask for, or cannot be found, is NaN."""
     parts = []
     for cells in samples:
         if len(cells) >= FEWEST_CELLS and (task.neighbours or task.doublets):
@@ -59,20 +50,17 @@ def measure(counts: Counts, samples: list[np.ndarray], task: Task) -> Measures:
             parts += [cells[first::n_parts] for first in range(n_parts)]
     table = np.full((counts.n_cells, 7), np.nan)
     if parts:
-        offsets = offsets_of(np.array([len(part) for part in parts]))
-        found = counts.map_groups(partial(_of_parts, task, offsets), np.concatenate(parts), offsets)
-        for part, values in zip(parts, (each for block in found for each in block), strict=True):
-            table[part] = values
+        cells, offsets = np.concatenate(parts), offsets_of(np.array(list(map(len, parts))))
+        found = counts.map_groups(partial(_of_parts, task, offsets), cells, offsets)
+        table[cells] = np.concatenate(list(found))
     if len(others := np.flatnonzero(np.isnan(table[:, 0]))):
         table[others, :3] = np.concatenate(map_sample(counts, others, partial(_metrics, task)))
-    return Measures(table[:, :3], table[:, 3:6], table[:, 6])
+    return table[:, :3], table[:, 3:6], table[:, 6]
 
 
-def _of_parts(task: Task, offsets: np.ndarray, rows: Rows, parts: slice) -> list[np.ndarray]:
-    bounds = offsets[parts.start : parts.stop + 1] - offsets[parts.start]
-    return rows.device.map(
-        lambda part: _of_part(task, rows[part]), map(slice, bounds[:-1], bounds[1:])
-    )
+def _of_parts(task: Task, offsets: np.ndarray, rows: Rows, parts: slice) -> np.ndarray:
+    bounds = pairwise(offsets[parts.start : parts.stop + 1] - offsets[parts.start])
+    return np.vstack(rows.device.map(partial(_of_part, task), [rows[a:b] for a, b in bounds]))
 
 
 def _of_part(task: Task, rows: Rows) -> np.ndarray:
@@ -84,9 +72,9 @@ def _of_part(task: Task, rows: Rows) -> np.ndarray:
         return table
     rows, rng = rows[rows.device.asarray(used)], np.random.default_rng(task.seed)
     counts = Counts(_HeldRows(rows), task.genes & ~task.mito, sizes[used])
+    counts.verdicts["empty droplets"] = None  # these are cells, however few their counts
     try:
-        with settings.override(assume_cells=True):
-            plan = Plan.of(counts, None, N_GENES, as_batches(None, len(used)), None)
+        plan = Plan.of(counts, None, N_GENES, as_batches(None, len(used)), None)
     except InputError:  # no gene varies
         return table
     scores = plan.embedded(min(N_COMPS, plan.n_comps(None)), rng)["scores"]

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 import gpunorm as gn
 from gpunorm.pp.mitochondria import mitochondrial_genes
 from gpunorm.quality import samples
-from gpunorm.quality.doublets import expected_rate
+from gpunorm.quality.doublets import rate_and_threshold
 from tests.annotated import in_storage
 from tests.matrices import real_adata, with_empty_droplets
 
@@ -90,7 +90,7 @@ def test_the_rate_bounds_the_calls():
         assert adata.obs["predicted_doublet"].sum() == expected
     gn.pp.find_doublets(adata, doublet_rate=0.5)
     assert adata.obs["predicted_doublet"].sum() < 50
-    assert expected_rate(10**6) == 0.08
+    assert rate_and_threshold(np.zeros(10**6), None)[0] == 0.08
     with pytest.raises(gn.InputError, match="is a share"):
         gn.pp.qc(adata, doublet_rate=5)
 
@@ -114,6 +114,27 @@ def test_a_sample_gets_its_own_result_in_any_storage_and_company(storage, tmp_pa
     np.testing.assert_allclose(
         study.obs["doublet_score"][1::2], alone.obs["doublet_score"], 0, 0.02
     )
+
+
+def test_a_lazy_anndata_takes_the_results(tmp_path):
+    pytest.importorskip("xarray")
+    (adata := tissue(60)).write_zarr(tmp_path / "cells.zarr")
+    gn.pp.qc(lazy := anndata.experimental.read_lazy(tmp_path / "cells.zarr"))
+    gn.pp.qc(adata)
+    np.testing.assert_array_equal(lazy.obs["qc_reason"], adata.obs["qc_reason"])
+
+
+def test_raw_has_all_its_mitochondrial_genes_also_in_a_second_run():
+    gn.pp.find_outliers(whole := tissue(60))
+    whole.raw = whole
+    gn.pp.find_outliers(some := whole[:, 3:100].copy(), use_raw=True)
+    pd.testing.assert_frame_equal(some.obs, whole.obs)
+
+
+def test_cells_without_counts_are_outliers():
+    gn.pp.qc(adata := annotated(drawn()[0][:60] * (np.arange(60) < 25)[:, None]), call_cells=False)
+    assert (adata.obs["qc_reason"][25:] == "low_counts").all()
+    assert adata.obs["qc_pass"][:25].sum() >= 20
 
 
 def test_only_called_cells_are_judged():
