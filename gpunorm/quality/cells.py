@@ -14,6 +14,8 @@ from gpunorm.matrix.checks import droplets
 from gpunorm.matrix.counts import groups_on_host
 
 FEWEST_SIMULATIONS, MOST_SIMULATIONS = 10_000, 100_000
+# Without a clear cliff, only barcodes this far above the ambient ones are cells untested.
+LEAST_KNEE_OVER_LIMIT = 10
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def call_cells(
     limits, knees = _limits_and_knees(counts, samples, ambient_total)
     concentrations, raw = np.full(n_samples, np.nan), np.flatnonzero(~np.isnan(limits))
     is_cell, adjusted = totals > 0, np.full(counts.n_cells, np.nan)
-    ambient = np.zeros((n_samples, counts.n_genes), np.float32) if len(raw) else None
+    ambient = np.zeros((n_samples, counts.n_genes), np.float32)
     members = droplets.barcodes_of(samples, is_cell & ~np.isnan(limits)[samples.codes])
     below_knees = [members[each][totals[members[each]] < knees[each]] for each in raw]
     read = groups_on_host(counts, below_knees)
@@ -65,39 +67,37 @@ def call_cells(
             adjusted[below[is_tested]] = p_values
             adjusted[large] = _benjamini_hochberg(adjusted[large])
         is_cell[members[sample]] = adjusted[members[sample]] <= fdr
-        assert ambient is not None
         ambient[sample, counts.genes], concentrations[sample] = model.shares, model.concentration
     table = {
         "sample": samples.names.astype(str).astype(object),
         "n_barcodes": np.bincount(samples.codes, minlength=n_samples),
-        "n_cells": np.bincount(samples.codes[is_cell], minlength=n_samples),
+        "n_cells": droplets.number_in(samples, is_cell),
         "filtered": np.isnan(limits),
         "ambient_limit": limits,
         "knee": knees,
         "concentration": concentrations,
     }
-    return CellCalls(is_cell, adjusted, ambient, table)
+    return CellCalls(is_cell, adjusted, ambient if len(raw) else None, table)
 
 
 def _limits_and_knees(counts: Counts, samples: Labels, ambient_total: int | None) -> np.ndarray:
     """Each sample's largest ambient total and its knee, or NaN where it passes through."""
     found, totals = np.full((2, len(samples.names)), np.nan), counts.totals
-    limit = droplets.AMBIENT_TOTAL
-    if ambient_total is not None:
-        limit = as_count(ambient_total, "ambient_total")
-        for sample, own in enumerate(droplets.barcodes_of(samples, totals > 0)):
-            if ((ascending := np.sort(totals[own])) <= limit).any():
-                knees = [knee for _, knee in droplets.cliffs_of(ascending) if knee > 2 * limit]
-                found[:, sample] = limit, max(knees, default=np.inf)
-        return found
-    for sample, cliff in droplets.unfiltered_samples(counts, samples).items():
-        limit_of_sample = max(limit, cliff.plateau)
-        found[:, sample] = limit_of_sample, max(cliff.knee, limit_of_sample + 1)
-    n_small, n_large = (
-        np.bincount(samples.codes[mask], minlength=len(samples.names))
-        for mask in ((totals > 0) & (totals <= limit), totals > limit)
-    )
-    if (doubtful := np.isnan(found[0]) & (n_small > droplets.EMPTY_PER_CELL * n_large)).any():
+    is_given = ambient_total is not None
+    limit = as_count(ambient_total, "ambient_total") if is_given else droplets.AMBIENT_TOTAL
+    cliffs = {} if is_given else droplets.unfiltered_samples(counts, samples)
+    for sample, cliff in cliffs.items():
+        own_limit = max(limit, cliff.plateau)
+        found[:, sample] = own_limit, max(cliff.knee, own_limit + 1)
+    n_small = droplets.number_in(samples, (totals > 0) & (totals <= limit))
+    least = 0 if is_given else droplets.EMPTY_PER_CELL * droplets.number_in(samples, totals > limit)
+    doubtful = np.isnan(found[0]) & (n_small > least)
+    if is_given or cliffs:  # beside raw samples of droplets, these are failed ones
+        members = droplets.barcodes_of(samples, doubtful[samples.codes] & (totals > 0))
+        for sample in np.flatnonzero(doubtful).tolist():
+            knees = [knee for _, knee in droplets.cliffs_of(np.sort(totals[members[sample]]))]
+            found[:, sample] = limit, max([LEAST_KNEE_OVER_LIMIT * limit, *knees])
+    elif doubtful.any():
         where = f" of {listed(samples.names[doubtful].tolist(), 5)}" * (len(samples.names) > 1)
         warn(
             f"Most barcodes{where} have at most {limit} counts, but no cells stand apart from "

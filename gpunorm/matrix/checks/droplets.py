@@ -24,6 +24,8 @@ from gpunorm.matrix.counts import Counts, evenly, groups_on_host
 AMBIENT_TOTAL = 100
 # A plateau above that total must be as long as the loading of droplets makes it, and no higher.
 EMPTY_PER_CELL, HIGHEST_PLATEAU = 5, 1000
+# A well has more droplets than this, and seldom as many cells.
+FEWEST_DROPLETS = 20_000
 # Cells lie this many times above the plateau, and are more than a few outliers.
 LEAST_GAP, FEWEST_CELLS, LEAST_SHARE_OF_MOLECULES = 6, 10, 0.05
 # Empty droplets have less than this share of the cells' variation, or are this overwhelming.
@@ -42,8 +44,9 @@ class Cliff:
     plateau: float
     steepest: float
     knee: float
-    #: The barcodes below the cliff for each one above it.
-    n_per_cell: float
+    #: Whether the totals alone show that the plateau is empty, or so little that it needs proof.
+    is_sure: bool = False
+    needs_proof: bool = True
 
 
 def refuse_empty_droplets(counts: Counts, batch: Any = None) -> None:
@@ -96,25 +99,25 @@ def as_samples(batch: Any, n_cells: int) -> Labels:
 def barcodes_of(samples: Labels, chosen: np.ndarray) -> list[np.ndarray]:
     """For each sample, the numbers of its barcodes that are in the mask."""
     numbers = np.flatnonzero(chosen)
-    codes = samples.codes[numbers]
-    ends = np.cumsum(np.bincount(codes, minlength=len(samples.names)))
-    return np.split(numbers[np.argsort(codes, kind="stable")], ends[:-1])
+    by_sample = numbers[np.argsort(samples.codes[numbers], kind="stable")]
+    return np.split(by_sample, np.cumsum(number_in(samples, chosen))[:-1])
+
+
+def number_in(samples: Labels, chosen: np.ndarray) -> np.ndarray:
+    return np.bincount(samples.codes[chosen], minlength=len(samples.names))
 
 
 def unfiltered_samples(counts: Counts, samples: Labels) -> dict[int, Cliff]:
     """The samples that are mostly empty droplets, by number, with the cliff above those."""
     totals = counts.totals
-    n_low, n_high = (
-        np.bincount(samples.codes[mask], minlength=len(samples.names))
-        for mask in ((totals > 0) & (totals <= HIGHEST_PLATEAU), totals > HIGHEST_PLATEAU)
-    )
-    if not (may_be := n_low > n_high).any():
+    n_low = number_in(samples, (totals > 0) & (totals <= HIGHEST_PLATEAU))
+    if not (may_be := n_low > number_in(samples, totals > HIGHEST_PLATEAU)).any():
         return {}
     found, suspects, groups = {}, [], []
     for sample, own in enumerate(barcodes_of(samples, may_be[samples.codes] & (totals > 0))):
         depths = totals[own]
         for cliff in suspect_cliffs(np.sort(depths)):
-            if cliff.plateau <= AMBIENT_TOTAL and cliff.n_per_cell >= SURELY_EMPTY_PER_CELL:
+            if cliff.is_sure:
                 found[sample] = cliff
                 break
             near = (depths >= cliff.plateau / 2) & (depths < cliff.steepest)
@@ -138,6 +141,11 @@ def suspect_cliffs(ascending: np.ndarray) -> Iterator[Cliff]:
         cells, below = ascending[n_below:], molecules[n_below - 1]
         if below > (1 - LEAST_SHARE_OF_MOLECULES) * molecules[-1]:
             continue
+        depth = float(np.median(cells))
+        # Above the stray barcodes, these may be empty droplets of which the cells are a shoulder.
+        highest = min(HIGHEST_PLATEAU, cells[-FEWEST_CELLS:][0] / LEAST_GAP)
+        if not knee and len(cells) >= FEWEST_DROPLETS and AMBIENT_TOTAL < depth <= highest:
+            yield Cliff(depth, LEAST_GAP * depth / 2, LEAST_GAP * depth)
         # A lower knee could be that of the empty droplets, above the stray barcodes.
         knee = max(knee, own_knee)
         plateau = ascending[np.searchsorted(molecules, below / 2)]
@@ -146,8 +154,11 @@ def suspect_cliffs(ascending: np.ndarray) -> Iterator[Cliff]:
             plateau = min(plateau, AMBIENT_TOTAL)
             if min(n_ambient, n_below) <= len(cells):
                 continue
-        if np.median(cells) >= max(LEAST_GAP * plateau, 2 * AMBIENT_TOTAL):
-            yield Cliff(float(plateau), steepest, knee, float(n_below / len(cells)))
+        if depth >= max(LEAST_GAP * plateau, 2 * AMBIENT_TOTAL):
+            overwhelms = n_below >= SURELY_EMPTY_PER_CELL * len(cells)
+            is_sure = overwhelms and plateau <= AMBIENT_TOTAL
+            needs_proof = not overwhelms and plateau > 2 * AMBIENT_TOTAL
+            yield Cliff(float(plateau), steepest, knee, bool(is_sure), bool(needs_proof))
 
 
 def cliffs_of(ascending: np.ndarray) -> Iterator[tuple[float, float]]:
@@ -156,7 +167,7 @@ def cliffs_of(ascending: np.ndarray) -> Iterator[tuple[float, float]]:
     The curve of one population only steepens as the totals fall. Below a cliff it flattens again,
     to half of the slope, by more than chance.
     """
-    if len(ascending) < 2 * FEWEST_CELLS:
+    if len(ascending) < 2 * FEWEST_CELLS or ascending[-FEWEST_CELLS] <= AMBIENT_TOTAL:
         return
     places = 2 ** np.arange(0.5, np.log2(ascending[-FEWEST_CELLS]), 1 / STEPS)
     lower, upper = len(ascending) - np.searchsorted(ascending, np.outer([0.5**0.5, 2**0.5], places))
@@ -164,17 +175,15 @@ def cliffs_of(ascending: np.ndarray) -> Iterator[tuple[float, float]]:
     runs = np.log(lower / np.maximum(upper, 1))
     longest = np.log((lower + 2 * np.sqrt(lower - upper + 1)) / np.maximum(upper, 1))
     flattest = steepest = 0
-    for place, run in enumerate([*runs, np.inf]):
-        is_cliff = 2 * longest[steepest : steepest + 1].sum() < runs[flattest : flattest + 1].sum()
+    for place, run in enumerate(runs):
+        is_cliff = 2 * longest[steepest] < runs[flattest]
         # At the knee the slope has halved, and is at most 2.
-        if is_cliff and run >= max(2 * runs[steepest], np.log(2) / 2):
+        if is_cliff and (run >= max(2 * runs[steepest], np.log(2) / 2) or place == len(runs) - 1):
             floor = steepest + np.flatnonzero(runs[steepest:place] == runs[steepest])
             # All that lies above a gap is on top of the cliff.
-            knee = floor[-1] if runs[steepest] == 0 else min(place, len(runs) - 1)
+            knee = floor[-1] if runs[steepest] == 0 else place
             yield float(places[floor[len(floor) // 2]]), float(places[knee])
             flattest = steepest = place
-        elif place == len(runs):
-            return
         elif run > runs[flattest] and not is_cliff:
             flattest = steepest = place
         elif run < runs[steepest]:
@@ -184,10 +193,9 @@ def cliffs_of(ascending: np.ndarray) -> Iterator[tuple[float, float]]:
 def _is_ambient(cells: csr_matrix, plateau: csr_matrix, cliff: Cliff, device: Device) -> bool:
     """Shallow cells vary as the deep ones do, and EmptyDrops cannot tell the two apart."""
     excess, error = _excess_variation(cells, plateau)
-    if cliff.plateau > 2 * AMBIENT_TOTAL:  # which needs proof, unless it is overwhelming
-        return excess <= (2 if cliff.n_per_cell >= SURELY_EMPTY_PER_CELL else -2) * error
-    if excess <= 2 * error:
-        return True
+    is_uniform = excess <= (-2 if cliff.needs_proof else 2) * error
+    if is_uniform or cliff.needs_proof or cliff.plateau > 2 * AMBIENT_TOTAL:
+        return is_uniform
     # Real empty droplets can vary as much, with the debris that they hold.
     kept = np.repeat(np.minimum(AMBIENT_TOTAL / cells.sum(axis=1).A1, 1), np.diff(cells.indptr))
     cells.data = np.random.default_rng(0).binomial(cells.data.astype(int), kept).astype(float)
@@ -203,7 +211,7 @@ def _excess_variation(cells: csr_matrix, plateau: csr_matrix) -> tuple[float, fl
     """
     # A mitochondrion, or a piece of a red blood cell, changes the most abundant genes.
     sums = plateau.sum(axis=0).A1
-    genes = np.flatnonzero((sums > 0) & (sums <= np.quantile(sums[sums > 0], 0.99)))
+    genes = np.flatnonzero((sums > 0) & (sums <= np.quantile(np.append(sums[sums > 0], 0), 0.99)))
     cells, plateau = cells[:, genes], plateau[:, genes]
     is_model = np.arange(cells.shape[0]) % 4 == 0
     models = cells[is_model].toarray()
@@ -217,8 +225,8 @@ def _excess_variation(cells: csr_matrix, plateau: csr_matrix) -> tuple[float, fl
 def _variation(barcodes: csr_matrix, directions: np.ndarray) -> tuple[float, float]:
     """The covariance of two halves of the genes along the directions, and its standard error.
 
-    It is the same at any depth. Unlike a variance it is 0 for real empty droplets, which hold a
-    gene twice far more often than chance has it.
+    It is the same at any depth. A variance would be inflated in real empty droplets, which hold
+    a gene twice far more often than chance has it.
     """
     steps = []
     for half in slice(0, None, 2), slice(1, None, 2):

@@ -117,6 +117,14 @@ def test_the_threshold_parts_the_cells_from_much_ambient_rna(n_cells, kept, grou
     assert described(X[passed]) is None
 
 
+def test_cells_that_are_a_shoulder_of_the_empty_droplets_are_not_taken_for_those():
+    rng = np.random.default_rng(0)
+    profiles = rng.choice(rng.dirichlet(np.ones(100), 5), 1500)
+    cells = sp.csr_matrix(rng.multinomial(totals((1500, 500, 0.8)), profiles))
+    empties = drawn_from(cells, totals((21_000, 130, 0.45), (40_000, 1, 0.5)))
+    assert 300 < suggested(described(cells, empties)) < 600
+
+
 def test_joined_samples_have_their_own_ambient_rna():
     X, labels = real_counts("pbmc3k")
     ambient = (drawn_from(X[labels == label], totals((5000, 150, 0.25))) for label in (0, 1))
