@@ -60,8 +60,9 @@ def joined(
         found = without_side_tables(found, genes_of)
     while True:
         result = join(study := Study(found, options, element, all_genes))
-        if (found := without_other_forms(found, study.sketches)) is study.found:
-            return study, result
+        with _in_context(found):
+            if (found := without_other_forms(found, study.sketches)) is study.found:
+                return study, result
         del result
 
 
