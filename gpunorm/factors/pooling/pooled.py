@@ -264,22 +264,23 @@ def as_result(within: WithinGroups, options: Options, estimator: Estimator) -> P
     factors, status = device.xp.zeros(n_cells), device.xp.zeros(n_cells, np.int8)
     factors[members], status[members] = found, within.estimated.astype(np.int8) + 1
     factors, errors = centred(device.to_host(factors)), None
-    _warn_of_large_corrections(found, within)
+    _warn_of_large_corrections(found, within, estimator)
     if options.standard_errors:
         errors = _resampled_errors(within, estimator, factors, options.rng)
     names = np.array(["empty", *estimator.statuses]).take(device.to_host(status))
     return PooledFactors(factors, design.reported_clusters, names, design.min_mean, errors)
 
 
-def _warn_of_large_corrections(factors: Array, within: WithinGroups) -> None:
+def _warn_of_large_corrections(factors: Array, within: WithinGroups, estimator: Estimator) -> None:
     groups = within.groups
     levels = groups.means(factors) / groups.means(within.totals)
     levels = levels[(groups.sizes >= FEWEST_CELLS_TO_JUDGE) & (levels > 0)]
     if levels.size and (spread := levels.max() / levels.min()) > SUSPECT_CORRECTION:
+        others = '"refined" or "library"' if estimator is POOLED else '"library"'
         warn(
             f"For equal totals, two clusters' size factors differ {spread:,.0f}-fold. That is "
             "right if a few genes fill one of them, as haemoglobin does. If they share few genes, "
-            'as two species do, normalize them apart, or use method="refined" or "library".'
+            f"as two species do, normalize them apart, or use method={others}."
         )
 
 
