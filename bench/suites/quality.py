@@ -96,6 +96,7 @@ def speed():
     report("find_doublets, 10,000 cells, one thread", f"{ours:.2f} s")
     sample = adata[:5000].copy()
     report("qc, 5,000 cells, one thread", f"{best_seconds(lambda: gn.pp.qc(sample)):.2f} s")
+    sc.settings.n_jobs = 1
     # With a threshold, it needs no scikit-image.
     theirs = best_seconds(lambda: sc.pp.scrublet(adata, threshold=0.25), repeats=2)
     report("sc.pp.scrublet", f"{theirs:.1f} s", f"{theirs / ours:.0f} times as long")
