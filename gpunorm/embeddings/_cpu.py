@@ -79,22 +79,24 @@ def saturated_entries(
 def _saturated_entries(
     rows: RowArrays, sizes: Array, batches: Array, terms: GeneTerms, out: Array
 ) -> None:
-    longest = len(terms.columns)
-    own_ceilings, own_weights = np.empty(longest, np.float32), np.empty(longest, np.float32)
+    longest = len(terms.columns) + 1
+    found, own_ceilings = np.empty(longest, np.float32), np.empty(longest, np.float32)
+    places = np.empty(longest, np.uint64)
     for row in range(len(rows.starts)):
         ceilings, weights = terms.ceilings[batches[row]], terms.weights[batches[row]]
-        size, entries = sizes[row], slice(np.int64(rows.starts[row]), np.int64(rows.ends[row]))
-        genes, counts, values = rows.genes[entries], rows.values[entries], out[entries]
-        for index in range(len(genes)):
-            column = np.uint32(
-                max(terms.columns[genes[index]], 0)
-            )  # any will do for an unused gene
-            own_ceilings[index], own_weights[index] = ceilings[column], weights[column]
+        size, n_found = sizes[row], np.uint64(0)
         scale = ONE / size if size > ZERO else ZERO
-        for index in range(len(genes)):
-            count = np.float32(counts[index])
-            saturated = _saturated(count, size * own_ceilings[index])
-            values[index] = (saturated if count > ONE else count) * own_weights[index] * scale
+        # Counts above 1 are gathered, so that their arithmetic vectorizes.
+        for entry in range(rows.starts[row], rows.ends[row]):
+            column = np.uint32(max(terms.columns[rows.genes[entry]], 0))  # any, if it has none
+            found[n_found] = count = np.float32(rows.values[entry])
+            out[entry], places[n_found] = count * weights[column] * scale, entry
+            own_ceilings[n_found] = size * ceilings[column]
+            n_found += np.uint64(count > ONE)
+        for index in range(n_found):
+            found[index] = _saturated(found[index], own_ceilings[index]) / found[index]
+        for index in range(n_found):
+            out[places[index]] *= found[index]
 
 
 def saturated_powers(

@@ -87,14 +87,12 @@ def map_cells(
         corrected = query.scores(model, cells, fitted_genes)
     else:
         corrected = model.scores(cells)
-    plain = model.scores(cells) if query and is_corrected and not is_joined else corrected
+    scores = model.scores(cells) if query and is_corrected and not is_joined else corrected
     if model.feature_type == "peaks" and isinstance(fit, PCAFit):
         corrected = corrected / _share_of_others(fit)
     if isinstance(fit, Integration):
         # A type that the reference lacks would be drawn onto one that it has.
         scores = fit.joined(corrected, np.where(novelty > 0.5, -1, batches), counts.device)
-    else:
-        scores = plain
 
     voted, confidence = np.full(counts.n_cells, -1), np.zeros(counts.n_cells)
     if labels is not None:

@@ -15,12 +15,7 @@ from gpunorm.stats.fit import ValueFit, cells_with_counts
 SCALE = 10_000
 
 
-@dataclass(frozen=True)
-class TfIdfFit(ValueFit):
-    """The result of `tfidf`."""
-
-
-def tfidf(counts: Counts, *, variant: str = "signac", log: bool = True) -> TfIdfFit:
+def tfidf(counts: Counts, *, variant: str = "signac", log: bool = True) -> ValueFit:
     """Multiplies a peak's share of the cell (tf) by the cells for each count of the peak (idf).
 
     Parameters
@@ -38,7 +33,7 @@ def tfidf(counts: Counts, *, variant: str = "signac", log: bool = True) -> TfIdf
     inside, outside = (ones, np.log1p(idf)) if variant == "muon" and log else (idf, ones)
     weights = np.array([inside, outside], counts.source.float_dtype)
     shares = divided(counts, counts.totals / SCALE, log=log)
-    return TfIdfFit(View.sparse(counts, TfIdf, log, weights, per_cell=shares.per_cell))
+    return ValueFit(View.sparse(counts, TfIdf, log, weights, per_cell=shares.per_cell))
 
 
 @dataclass(frozen=True)

@@ -274,7 +274,7 @@ def _map_blocks(function: Callable[[_Block, slice], Any], chunk: Chunk) -> list[
     def of_block(cells: slice) -> Any:
         own = rows[cells]
         n_entries, n_strips = (own.ends - own.starts).sum(), -(-transform.width // STRIP_WIDTH)
-        bounds = np.zeros((n_strips + 1, len(own) + 1), np.int64)
+        bounds = np.empty((n_strips + 1, len(own) + 1), np.int64)
         block = _Block(np.empty(n_entries, np.float32), np.empty(n_entries, np.uint16), bounds)
         _sort_into_strips(own.numba_arrays, transform.columns, block)
         return function(block, cells)
@@ -282,23 +282,25 @@ def _map_blocks(function: Callable[[_Block, slice], Any], chunk: Chunk) -> list[
     return rows.device.map(of_block, slices_of(len(rows), BLOCK_HEIGHT))
 
 
-@inner_kernel
+@kernel
 def _sort_into_strips(rows: RowArrays, columns: Array, block: _Block) -> None:
-    (values, places, bounds), n_rows = block, len(rows.starts)
-    for row in range(n_rows):
+    (values, places, bounds), width = block, np.uint32(STRIP_WIDTH)
+    cursors, n_before = np.zeros((bounds.shape[1], len(bounds)), np.uint32), 0
+    for row in range(len(rows.starts)):
+        own = cursors[row]
         for entry in range(rows.starts[row], rows.ends[row]):
-            bounds[np.uint32(columns[rows.genes[entry]] // STRIP_WIDTH + 1), row] += 1
-    n_before = 0
+            own[np.uint32(columns[rows.genes[entry]] + width) // width] += np.uint32(1)
     for strip in range(len(bounds)):
-        for row in range(n_rows + 1):
-            n_before += bounds[strip, row]
-            bounds[strip, row] = n_before
-    for row in range(n_rows):  # each bound moves back, from its row's end to its start
+        for row in range(len(cursors)):
+            bounds[strip, row], n_before = n_before, n_before + cursors[row, strip]
+            cursors[row, strip] = bounds[strip, row]
+    for row in range(len(rows.starts)):
+        own = cursors[row]
         for entry in range(rows.starts[row], rows.ends[row]):
-            column = columns[rows.genes[entry]]
-            own = np.uint32(column // STRIP_WIDTH + 1)
-            bounds[own, row] = at = bounds[own, row] - 1
-            values[np.uint64(at)], places[np.uint64(at)] = rows.values[entry], column % STRIP_WIDTH
+            column = np.uint32(columns[rows.genes[entry]] + width)
+            at = own[column // width]
+            own[column // width] = at + np.uint32(1)
+            values[at], places[at] = rows.values[entry], column % width
 
 
 def _times(block: _Block, vectors: Array) -> Array:

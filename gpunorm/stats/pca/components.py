@@ -193,7 +193,7 @@ def leading_by_passes(
     # Vectors are rows, so that the basis takes memory only as it grows.
     room, projected = device.xp.empty((min(most + block_size, size), size), real), np.empty((0, 0))
     start = device.asarray(rng.standard_normal((size, block_size)).T, real)
-    block = _orthonormal(device, start, room[:0])
+    block = _orthonormal(device, start, _gram(device, start), room[:0])
     for n_done in range(1, MOST_STEPS):
         basis = room[: (first := len(projected)) + len(block)]
         basis[first:] = block
@@ -207,9 +207,9 @@ def leading_by_passes(
         # Only the last block's image leaves the basis, so what is left of it gives the residuals.
         image -= new_rows @ basis
         last, wanted = rotation[first:, :n_wanted], values[:n_wanted]
-        squares = (last * (_gram(device, image) @ last)).sum(axis=0)
+        squares = (last * ((gram := _gram(device, image)) @ last)).sum(axis=0)
         converged = (squares <= (tolerance * wanted + ROUNDING * values[0]) ** 2).all()
-        if converged or n_done == n_steps or not len(block := _orthonormal(device, image, basis)):
+        if converged or n_done == n_steps or not len(block := _orthonormal(device, image, gram, basis)):
             best = device.asarray(rotation[:, :n_wanted].T, real) @ basis
             return wanted, device.to_host(best).T.astype(np.float64, order="C")
         if len(basis) >= most:
@@ -218,21 +218,20 @@ def leading_by_passes(
     raise ConvergenceError("The principal components did not converge. Choose fewer genes.")
 
 
-def _orthonormal(device: Device, block: Array, basis: Array) -> Array:
+def _orthonormal(device: Device, block: Array, gram: np.ndarray, basis: Array) -> Array:
     """Orthonormal rows that span a block which is orthogonal to the basis, but for rounding.
 
     Directions that only rounding has made are dropped. A QR would take ten times as long.
     """
-    lengths, directions = np.linalg.eigh(_gram(device, block))
-    kept = lengths > 1e-14 * lengths[-1]
-    if not kept.any():
-        return block[:0]
-    block = device.asarray((directions[:, kept] / np.sqrt(lengths[kept])).T, block.dtype) @ block
-    if len(basis):
-        block -= (block @ basis.T) @ basis
-    lengths, directions = np.linalg.eigh(_gram(device, block))
-    kept = lengths > 0.25
-    return device.asarray((directions[:, kept] / np.sqrt(lengths[kept])).T, block.dtype) @ block
+
+    def whitened(rows: Array, gram: np.ndarray, least: float) -> Array:
+        squares, directions = np.linalg.eigh(gram)
+        kept = squares > least
+        return device.asarray((directions[:, kept] / np.sqrt(squares[kept])).T, rows.dtype) @ rows
+
+    block = whitened(block, gram, 1e-14 * gram.trace())
+    block -= (block @ basis.T) @ basis
+    return whitened(block, device.to_host(block @ block.T), 0.25)
 
 
 def _gram(device: Device, rows: Array) -> np.ndarray:
