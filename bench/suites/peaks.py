@@ -1,6 +1,7 @@
 """The embedding of ATAC peaks beside muon's LSI and SnapATAC2's spectral embedding.
 
-It needs muon and snapatac2. The run from disk needs 20 GB of room in the temporary folder.
+It needs muon and snapatac2, which take some minutes. The run from disk needs 12 GB of room in the
+temporary folder.
 """
 
 import os
@@ -64,25 +65,25 @@ def run():
     report_from_disk()
 
 
-def report_quality(methods=METHODS):
+def report_quality():
     print("Kappa / depth.")
     for name in "atac_buenrostro", "multiome_snare_cortex":
         adata = labelled.read(name)
         adata = adata[:, adata.var["feature_types"] == "Peaks"]
         adata = adata[adata.X.getnnz(axis=1) > 0]
         mixed, shallow = at_two_depths(adata.X)
-        for method, embed in methods.items():
+        for method, embed in METHODS.items():
             found = kappa(embed(as_peaks(adata.X)), adata.obs["label"].astype(str))
             depth = mixing(embed(as_peaks(mixed)), shallow)
             report(f"{name}, {method}", f"{found:.3f} / {depth:.2f}")
 
 
-def report_times(n_cells=20_000, methods=METHODS):
+def report_times(n_cells=20_000):
     X, labels = simulated(n_cells)
     adata, times = as_peaks(X), []
     ours(as_peaks(X[:200]))  # compiles
     print(f"{n_cells:,} cells x {N_PEAKS:,} peaks, {X.nnz / n_cells:,.0f} non-zeros a cell.")
-    for method, embed in methods.items():
+    for method, embed in METHODS.items():
         times.append(best_seconds(partial(_keep_scores, embed, adata), repeats=1))
         note = f"{times[-1] / times[0]:.1f} times; kappa {kappa(adata.obsm['last'], labels):.3f}"
         report(f"{method}, one thread", f"{times[-1]:.1f} s", note)

@@ -152,10 +152,8 @@ class Plan:
         # The most abundant first, which makes the products cheap; and none without counts.
         means = variation.means[chosen]
         order = np.argsort(-means, kind="stable")[: np.count_nonzero(means)]
-        if (
-            len(order) > MOST_GENES_FOR_COVARIANCE
-        ):  # sparse products are cheapest in the rows' order
-            order = order[np.argsort(chosen[order])]
+        if len(order) > MOST_GENES_FOR_COVARIANCE:
+            order = order[np.argsort(chosen[order])]  # sparse products prefer the rows' own order
         median_total = _typical(counts.totals[has_counts], batches.codes[has_counts])
         least_size = min(LEAST_TOTAL / median_total, LEAST_SIZE)
         saturation = Saturation.of(chosen[order], variation, least_size)
@@ -178,11 +176,9 @@ class Plan:
     ) -> dict[str, Any]:
         """The fields of an `Embedding`. Its model places cells whose `batch_factors` are 1."""
         transform = self.saturation.with_factors(batch_factors)
-        of_chosen = restricted(self.counts, self.genes)
-        axes, shrinkage = transform.axes(
-            of_chosen, self.sizes, batches, n_comps, rng, self.of_peaks
-        )
-        scores = transform.projected(of_chosen, self.sizes, batches, axes)
+        of_chosen, sizes = restricted(self.counts, self.genes), self.sizes
+        axes, shrinkage = transform.axes(of_chosen, sizes, batches, n_comps, rng, self.of_peaks)
+        scores = transform.projected(of_chosen, sizes, batches, axes)
         scores *= shrinkage.astype(np.float32)
         loadings = np.zeros((len(self.genes), n_comps))
         loadings[self.order] = axes.loadings
@@ -258,12 +254,10 @@ class Saturation(Placeable):
         self, matrix: RowMatrix, sizes: np.ndarray, batches: np.ndarray | None, axes: Axes
     ) -> np.ndarray:
         """The cells' scores, before they are shrunk."""
-        centred = self.centred(axes.mean)
-        return centred.scores(View(matrix, centred, self._per_cell(sizes, batches)), axes.loadings)
+        values = View(matrix, centred := self.centred(axes.mean), self._per_cell(sizes, batches))
+        return centred.scores(values, axes.loadings, None)
 
-    def scores(
-        self, values: View, loadings: np.ndarray, mean: np.ndarray | None = None
-    ) -> np.ndarray:
+    def scores(self, values: View, loadings: np.ndarray, mean: np.ndarray | None) -> np.ndarray:
         if self.width <= MOST_GENES_FOR_COVARIANCE:
             return project(values, loadings, mean)
         multipliers = values.per_cell[1][:, None]

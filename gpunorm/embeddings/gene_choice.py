@@ -16,6 +16,7 @@ from gpunorm.base.progress import step
 from gpunorm.device import Array
 from gpunorm.embeddings import _cpu, _cuda
 from gpunorm.matrix import Counts, Rows
+from gpunorm.matrix.counts import sample_of_genes
 from gpunorm.stats.moments import ROUNDING, sums_by_batch
 
 # A cell's counting noise falls with its size. Beyond this size other noise takes over, and a few
@@ -25,12 +26,15 @@ LARGEST_WEIGHT = 4
 # deviations. Higher ones let a few bursts decide a cell's place; lower ones blur types that differ
 # in degree.
 CEILING_MEANS, CEILING_COUNTS, CEILING_DEVIATIONS = 2, 4, 10
+# Where a fragment counts twice, a ceiling is this many times higher, so that one counts in full.
+CEILING_OF_CUT_SITES = 4
 # This keeps a rare gene's single count from weighing too much.
 LEAST_VARIANCE = 0.05
 # A gene is divided by this power of its variance over the trend, lest a few genes decide all.
 EXCESS_POWER = 0.15
 # A gene is compared with this many on each side in the order of means, or a quarter of a panel.
 N_LIKE_GENES = 200
+N_SAMPLED = 100
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,8 @@ def gene_variation(counts: Counts, sizes: np.ndarray, batches: Labels) -> Variat
     totals = counts.gene_totals * counts.genes
     levels = totals / sizes.sum(dtype=np.float64)
     ceilings = CEILING_MEANS * levels + CEILING_COUNTS + CEILING_DEVIATIONS * np.sqrt(levels)
+    if counts.feature_type == "peaks" and _counts_cut_sites(counts):
+        ceilings *= CEILING_OF_CUT_SITES
     weights, n_batches = cell_weights(sizes), len(batches.names)
     in_batch = np.bincount(batches.codes, weights, n_batches)
 
@@ -106,6 +112,12 @@ def gene_variation(counts: Counts, sizes: np.ndarray, batches: Labels) -> Variat
     errors = np.sqrt(2 / len(codes) + 1 / np.maximum(sums, 1e-300))
     trend = np.maximum(running_median(totals, ratios), 1)
     return Variation(ceilings, means, ratios, trend, errors, counts.feature_type)
+
+
+def _counts_cut_sites(counts: Counts) -> bool:
+    """Cell Ranger counts both ends of a fragment, which makes 2 the commonest count."""
+    values = sample_of_genes(counts, np.flatnonzero(counts.totals), N_SAMPLED).data
+    return bool(np.count_nonzero(values == 2) > np.count_nonzero(values == 1))
 
 
 def cell_weights(sizes: np.ndarray) -> np.ndarray:

@@ -48,16 +48,17 @@ def feature_types_of(adata: AnnData) -> np.ndarray:
             types = np.where(np.isin(types, ["", "genes"]) & (marked != ""), marked, types)
     names = gene_names(adata).astype(str)
 
-    def named_like(pattern: str, present: str) -> np.ndarray:
-        places = np.flatnonzero(types == present)
+    def named_like(pattern: str, places: np.ndarray) -> np.ndarray:
         return places[np.asarray(names[places].str.match(pattern, na=False), bool)]
 
+    # Most names fit no pattern, and are read only once.
+    odd = named_like("|".join([*NAMES.values(), ANY_INTERVAL]), np.flatnonzero(types == ""))
     for kind, pattern in NAMES.items():
-        types[named_like(pattern, "")] = kind
-    intervals = named_like(ANY_INTERVAL, "")
+        types[named_like(pattern, odd[types[odd] == ""])] = kind
+    intervals = odd[types[odd] == ""]
     if len(intervals) + np.count_nonzero(types == "peaks") > len(types) / 2:
         types[intervals] = "peaks"
-    types[named_like(HASHTAG_NAMES, "antibodies")] = "hashtags"
+    types[named_like(HASHTAG_NAMES, np.flatnonzero(types == "antibodies"))] = "hashtags"
     return np.where(types == "", "genes", types)
 
 

@@ -173,13 +173,13 @@ def write_pca(
 
 def set_aside(adata: AnnData, key: str, counts: Counts) -> None:
     """Keeps what a usual key holds of other features than `counts`, as `"<key>_<their type>"`."""
-    if key not in adata.obsm:
-        return
     notes = adata.uns.get("gpunorm", {})
     fit = notes.get("models", {}).get(key)
     stored_type = str(np.asarray((fit or {}).get("model", {}).get("feature_type")))
-    kind = type_to_embed(adata, None, stored_type)
-    if kind == type_to_embed(adata, None, counts.feature_type):
+    if key not in adata.obsm or stored_type == counts.feature_type:
+        return
+    kind, new = (type_to_embed(adata, None, each) for each in (stored_type, counts.feature_type))
+    if kind == new:
         return
     write_scores(adata, aside := f"{key}_{kind}", adata.obsm[key])
     for place, name in (path.split("/") for path in COMPANIONS[key]):

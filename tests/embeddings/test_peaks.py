@@ -102,13 +102,23 @@ def test_batches_of_peaks_are_joined_and_mapped():
     assert (query.obs["predicted_label"].astype(str) == query.obs["label"]).mean() > 0.95
 
 
-def test_real_peaks():
-    adata = real_adata("atac_buenrostro")
+@pytest.mark.parametrize("per_fragment", [1, 2])
+def test_real_peaks(per_fragment):
+    adata = real_adata("atac_buenrostro").copy()
     X, shallow = at_two_depths(adata.X)
+    adata.X = adata.X * per_fragment
     gn.pp.embed(adata, device="cpu")
-    gn.pp.embed(mixed := anndata.AnnData(X, var=adata.var), device="cpu")
+    gn.pp.embed(mixed := anndata.AnnData(X * per_fragment, var=adata.var), device="cpu")
     assert kappa(adata.obsm["X_pca"], adata.obs["label"]) > 0.74
     assert mixing(mixed.obsm["X_pca"], shallow) > 0.9
+
+
+def test_cut_sites_level_off_later_than_fragments():
+    gn.pp.embed(fragments := PEAKS.copy(), 3, device="cpu")
+    gn.pp.embed(sites := anndata.AnnData(2 * PEAKS.X, var=PEAKS.var), 3, device="cpu")
+    ceilings = [gn.load_fit(each).model.transform.ceilings.min() for each in (fragments, sites)]
+    assert ceilings[1] > 4 * ceilings[0]
+    assert kappa(sites.obsm["X_pca"], PEAKS.obs["label"]) > 0.95
 
 
 def tfidf(X, variant="signac"):

@@ -186,10 +186,8 @@ def leading_by_passes(
     It uses block Lanczos, since `multiply` costs a pass over the counts. `n_steps` stops it early.
     """
     block_size = min(n_wanted + EXTRA_VECTORS, size)
-    most, real = (
-        max(BASIS_FACTOR * n_wanted, SMALLEST_BASIS),
-        "f8" if size <= LONGEST_IN_FLOAT64 else "f4",
-    )
+    most = max(BASIS_FACTOR * n_wanted, SMALLEST_BASIS)
+    real = np.float64 if size <= LONGEST_IN_FLOAT64 else np.float32
     # Vectors are rows, so that the basis takes memory only as it grows.
     room, projected = device.xp.empty((min(most + block_size, size), size), real), np.empty((0, 0))
     start = device.asarray(rng.standard_normal((size, block_size)).T, real)
@@ -199,9 +197,8 @@ def leading_by_passes(
         basis[first:] = block
         image = device.asarray(multiply(device.asarray(block.T)).T, real)
         new_rows = image @ basis.T
-        projected = np.vstack(
-            [np.pad(projected, [(0, 0), (0, len(block))]), device.to_host(new_rows)]
-        )
+        projected = np.pad(projected, (0, len(block)))
+        projected[first:] = device.to_host(new_rows)
         values, rotation = _cpu.leading_by_reduction(projected, 3 * block_size)
 
         # Only the last block's image leaves the basis, so what is left of it gives the residuals.
@@ -209,7 +206,8 @@ def leading_by_passes(
         last, wanted = rotation[first:, :n_wanted], values[:n_wanted]
         squares = (last * ((gram := _gram(device, image)) @ last)).sum(axis=0)
         converged = (squares <= (tolerance * wanted + ROUNDING * values[0]) ** 2).all()
-        if converged or n_done == n_steps or not len(block := _orthonormal(device, image, gram, basis)):
+        is_done = converged or n_done == n_steps
+        if is_done or not len(block := _orthonormal(device, image, gram, basis)):
             best = device.asarray(rotation[:, :n_wanted].T, real) @ basis
             return wanted, device.to_host(best).T.astype(np.float64, order="C")
         if len(basis) >= most:
