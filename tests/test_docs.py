@@ -34,6 +34,8 @@ NOT_RUN = r"pip install|curl -O|docker build|(python -m )?pytest|python -m (benc
 #: These have tests of their own, which also check their results.
 CHECKED = r"architecture|tutorials|what-to-run"
 PBMC = SHARED / "data" / "pbmc3k.h5ad"
+#: As the simulated cells are, which stand in where the real ones are absent.
+without_mitochondria = pytest.mark.filterwarnings("ignore:No mitochondrial genes")
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -146,6 +148,7 @@ def write_download(adata):
 
 
 @pytest.mark.first
+@without_mitochondria
 @pytest.mark.usefixtures("_readers_folder")
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
 def test_the_tutorial_finds_the_cell_types():
@@ -162,9 +165,9 @@ def test_the_tutorial_finds_the_cell_types():
     by_cluster = pd.crosstab(adata.obs["leiden"], types)
     assert by_cluster.max(axis=1).sum() > 0.9 * adata.n_obs  # cells of their cluster's main type
     assert adata.X.max() < 10 < adata.layers["counts"].max()
-    assert gn.read("ready.h5ad").obsm["X_pca"].shape == (source.n_obs, 30)
+    assert gn.read("ready.h5ad").obsm["X_pca"].shape == (adata.n_obs, 30)
     if PBMC.exists():
-        assert f"{adata.n_obs:,} cells" in text_of(page)
+        assert f"over {adata.n_obs // 100 * 100:,} cells" in text_of(page)
         names = adata.uns["rank_genes_groups"]["names"]
         top = [set(names[cluster][:6]) for cluster in names.dtype.names]
         markers = re.findall(r"^\| ([A-Z][A-Z\d-]+), ([A-Z\d-]+)", text_of(page), re.MULTILINE)
@@ -184,6 +187,7 @@ def write_samples():
 
 @pytest.mark.first  # in the same process as the other, so that scanpy compiles its code once
 @pytest.mark.usefixtures("_readers_folder")
+@without_mitochondria
 def test_the_study_tutorial_joins_the_samples_and_maps_one():
     write_samples()
     found = run_page(DOCS / "tutorials" / "study.md")
@@ -195,8 +199,10 @@ def test_the_study_tutorial_joins_the_samples_and_maps_one():
     assert found.bulk.X.sum() == found.shared.layers["counts"].astype(float).sum()
     own = cells["leiden"][cells["sample"] == "three_prime_v3"]
     predicted = found.query.obs["predicted_leiden"]
-    kept = found.query.X.getnnz(axis=1) >= 200 if len(own) < len(predicted) else slice(None)
-    assert (predicted[kept].to_numpy(str) == own.to_numpy(str)).mean() > 0.9
+    names = cells["original_name"][own.index] if "original_name" in cells else own.index
+    agrees = predicted.astype(str).reindex(names).to_numpy() == own.to_numpy(str)
+    assert agrees.mean() > 0.9
+    assert cells.groupby("leiden", observed=True)["pct_counts_mt"].median().max() < 20  # none dying
     assert gn.read("mapped.h5ad").obs["predicted_leiden"].equals(predicted)
 
 
@@ -212,6 +218,7 @@ def real_or_simulated(name, **size):
 
 @pytest.mark.usefixtures("_readers_folder")
 @pytest.mark.filterwarnings("ignore:The gene lists differ")
+@without_mitochondria
 def test_the_advice_for_each_kind_of_data_holds():
     droplets = real_or_simulated("pbmc3k", n_genes=1000)[:600].copy()
     droplets.obs["donor"] = np.arange(droplets.n_obs) % 2

@@ -1,9 +1,11 @@
 """Many samples: `gpunorm preprocess` on Cell Ranger h5 files, and on one h5ad of the same cells.
 
-It needs 30 GB of room in the temporary folder.
+The files are also run with `--qc`. It needs 30 GB of room in the temporary folder. Where
+`GPUNORM_BENCH_INPUTS` names a folder, the inputs are made there once, and kept for later runs.
 For fewer samples: `python -m bench.suites.study 20`.
 """
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -23,7 +25,7 @@ COMPRESSED = {"compression": "gzip", "compression_opts": 4}
 COMMAND = """
 import sys
 from gpunorm.cli import main
-options = ["--batch", "sample", "--device", "cpu"]
+options = ["--batch", "sample", "--device", "cpu", *sys.argv[3:]]
 assert main(["preprocess", sys.argv[1], "-o", sys.argv[2], *options]) == 0
 """
 
@@ -32,22 +34,31 @@ def run(n_samples=200):
     with tempfile.TemporaryDirectory() as folder:
         measure(Path(folder), 2)  # compiles
     with tempfile.TemporaryDirectory() as folder:
-        (one, _, expected), (many, peak, found) = measure(Path(folder), n_samples, reports=True)
+        runs = measure(Path(folder), n_samples, reports=True)
+    (one, _, expected), (many, peak, found), (with_qc, peak_with_qc, _) = runs
     report("many files against one", f"{many / one:.2f} times", "the bar is 1.5")
     report("peak for many files", f"{peak:.2f} GB", "the bar is 2.5 GB")
+    report("with --qc against without", f"{with_qc / many:.2f} times", "the bar is 2")
+    report("peak with --qc", f"{peak_with_qc:.2f} GB", "the bar is 2.5 GB")
     for name in found:
         report_difference(name, found[name], expected[name])
 
 
 def measure(folder, n_samples, reports=False):
-    samples, joined, output = folder / "samples", folder / "joined.h5ad", folder / "out.h5ad"
-    write_study(samples, joined, n_samples)
+    inputs = Path(os.environ.get("GPUNORM_BENCH_INPUTS", folder)).absolute() / f"study{n_samples}"
+    if not inputs.exists():
+        inputs.parent.mkdir(parents=True, exist_ok=True)
+        partial = Path(tempfile.mkdtemp(dir=inputs.parent))
+        write_study(partial / "samples", partial / "joined.h5ad", n_samples)
+        partial.rename(inputs)
+    samples, joined, output = inputs / "samples", inputs / "joined.h5ad", folder / "out.h5ad"
     runs = []
-    for name, path in (
+    for name, path, *options in (
         (f"{n_samples * CELLS_PER_SAMPLE:,} cells in one compressed h5ad", joined),
         (f"the same as {n_samples} Cell Ranger h5 files", samples),
+        ("those files with --qc", samples, "--qc"),
     ):
-        run = in_new_process(COMMAND, path, output)
+        run = in_new_process(COMMAND, path, output, *options)
         if reports:
             run.report(name)
         with h5py.File(output) as file:
@@ -65,6 +76,8 @@ def write_study(samples, joined, n_samples):
     origin, rng = seed_cells()[:2], np.random.default_rng(0)
     numbers = rng.permutation(origin[0].shape[1])
     genes, ids = [f"GENE{n}" for n in numbers], [f"ENSG{n:011}" for n in numbers]
+    for gene in np.argsort(-origin[0].sum(axis=0).A1)[40:53]:  # with about 7% of the counts
+        genes[gene] = f"MT-{genes[gene]}"
     names, barcodes = [f"sample{n:03}" for n in range(n_samples)], []
     with h5py.File(joined, "w") as file:
         for seed, name in enumerate(names):

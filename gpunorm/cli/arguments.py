@@ -75,7 +75,9 @@ def _add_files(parser: argparse.ArgumentParser) -> None:
     _add(parser, "--scheduler ADDRESS", "work on this Dask cluster")
     meaning = "write the per-cell and per-gene results and the embedding, without the counts"
     _add(parser, "--results-only", meaning)
-    parser.set_defaults(log_in_x=False, report=None)  # for a command that does not normalize
+    parser.set_defaults(
+        log_in_x=False, report=None, seed=None
+    )  # for a command that does not normalize
 
 
 def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
@@ -96,8 +98,15 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
     assume("--assume-cells", "even if most barcodes look like empty droplets")
 
     add = _group(parser, "filters, whose cells and genes are left out of the output")
+    add("--qc", "first drop each sample's empty droplets, damaged cells and doublets")
+    add("--keep-doublets", "in --qc, as for plates and spatial data (also give --assume-cells)")
+    add("--doublet-rate SHARE", "for --qc (default: 0.008 for each 1,000 cells)", float)
     add("--min-counts N", "keep the cells with at least this many counts", not_negative)
     add("--min-genes N", "keep the cells with counts of at least this many genes", not_negative)
+    meaning = "keep the cells with at most this percentage of mitochondrial counts, such as 10"
+    add("--max-mito PERCENT", meaning, as_percentage)
+    meaning = "of var, with the mitochondrial genes, or none (default: they are found by name)"
+    add("--mito COLUMN", meaning, lambda text: text != "none" and text)
     meaning = "then keep the genes with counts in at least this many cells"
     add("--min-cells N", meaning, not_negative)
 
@@ -165,7 +174,7 @@ def _add_comparison_options(parser: argparse.ArgumentParser) -> None:
     add("--groups LABEL", "to test for differential expression (default: the largest two)", nargs=2)
     add("--true-factors COLUMN", "of obs (default: true_size_factors, if it exists)")
     add("--max-cells N", "more are sampled (default: 5000)", at_least_one)
-    add("--seed SEED", "of the sample and the splits", not_negative, dest="rng")
+    add("--seed SEED", "of the sample and the splits", not_negative)
     _add_spike_ins(add)
 
 
@@ -244,6 +253,15 @@ def as_size(text: str) -> int:
         return as_bytes(text)
     except InputError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def as_percentage(text: str) -> float:
+    """A bare 0.2 could be meant as a fifth, so a number below 1 needs its sign."""
+    is_number = text.removesuffix("%").replace(".", "", 1).isdecimal()
+    value = float(text.removesuffix("%")) if is_number else 0
+    if not 0 < value <= 100 or (value < 1 and not text.endswith("%")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 10, 10% or 0.5%")
+    return value
 
 
 def not_negative(text: str) -> int:

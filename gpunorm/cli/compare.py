@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 from gpunorm import pl
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import as_gene_mask
+from gpunorm.cli.filters import filtered
 from gpunorm.cli.input import counted, inputs_in_words, opened, with_settings
 from gpunorm.cli.normalize import concentrations
 from gpunorm.cli.stages import stage
@@ -20,7 +21,7 @@ from gpunorm.device import resolve_device
 from gpunorm.io.output import check_output, replacing
 from gpunorm.pp.options import concentration_option, spike_in_option
 
-PASSED_ON = ("methods", "labels", "groups", "true_factors", "max_cells", "rng")
+PASSED_ON = ("methods", "labels", "groups", "true_factors", "max_cells")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -38,11 +39,13 @@ def run(arguments: argparse.Namespace) -> int:
     amounts = concentrations(arguments)
     options = {name: value for name in PASSED_ON if (value := getattr(arguments, name)) is not None}
     with threadpool_limits(numba.get_num_threads()):  # holds scikit-learn to --threads
-        with with_settings(arguments), opened(arguments, device) as source:
-            adata, layer = counted(source, arguments)
+        with with_settings(arguments), opened(arguments) as source:
+            adata, layer = counted(filtered(source, arguments, device), arguments)
             _mark_spike_ins(adata, arguments.spike_ins, amounts)
             with stage(f"Compared the methods on {device.describe()}"):
-                table = compare(adata, layer=layer, device=device, **options)
+                table = compare(
+                    adata, layer=layer, device=device, rng=arguments.seed or 0, **options
+                )
         _print(table)
         with stage(f"Wrote {output}"), replacing(output, arguments.force) as partial:
             page = pl.report(table, title=f"Normalization methods on {inputs_in_words(arguments)}")

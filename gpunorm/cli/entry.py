@@ -18,7 +18,10 @@ from gpunorm.cli.arguments import build_parser
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not fail in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = build_parser().parse_args(argv)
+    arguments = (parser := build_parser()).parse_args(argv)
+    given = vars(arguments).get
+    if (given("keep_doublets") or given("doublet_rate")) and not arguments.qc:
+        parser.error("--keep-doublets and --doublet-rate need --qc")
     arguments.line = shlex.join(["gpunorm", *(sys.argv[1:] if argv is None else argv)])
     try:
         with warnings.catch_warnings(), _termination_as_exit():

@@ -1,4 +1,4 @@
-"""Opens the input of a command: a file or a study, its filters, and a Dask cluster for it."""
+"""Opens the input of a command: a file or a study, and a Dask cluster for it."""
 
 import argparse
 import os
@@ -11,41 +11,31 @@ from pathlib import Path
 from typing import Any
 
 import anndata
-import numpy as np
 import scipy.sparse
 from anndata import AnnData
 
-from gpunorm.base.errors import DeviceError, InputError, listed, warn
+from gpunorm.base.errors import DeviceError, InputError, warn
 from gpunorm.base.settings import NAMES, settings
 from gpunorm.device import CpuDevice, Device
-from gpunorm.io.h5ad import (
-    Dropped,
-    Input,
-    is_zarr_store,
-    opened_anndata,
-    with_all_that_follows_axes,
-)
+from gpunorm.io.h5ad import Input, is_zarr_store, opened_anndata
 from gpunorm.io.inputs import watched
 from gpunorm.io.output import remove
 from gpunorm.io.read import format_of, read_with_notes
-from gpunorm.io.samples import SAMPLE, Found, study_of
-from gpunorm.io.slots import MAPPINGS, TABLES, elements_of, subset_of
+from gpunorm.io.samples import Found, study_of
 from gpunorm.io.study import RAW, Study, element_named, joined, write_study
+from gpunorm.matrix import Counts
 from gpunorm.matrix.disk.budget import Budget, temporary_folder, writing_scratch
 from gpunorm.matrix.disk.files import check_all_stored, is_on_disk, is_sparse_on_disk
 from gpunorm.matrix.subset import Subset
 from gpunorm.pp._read import counts_of_sample
-from gpunorm.pp.options import batch_or_samples, known_spike_ins
+from gpunorm.pp.options import batch_or_samples
 from gpunorm.pp.raw import raw_counts
-from gpunorm.pp.reading import counts_of, other_features, own_genes
-from gpunorm.pp.writing import record
-from gpunorm.stats.tallies import CellLimits, Request, tally
+from gpunorm.pp.reading import counts_of
 
 #: The default budget of a study's counts.
 MOST_BYTES = 10**9
 #: The counts go to a cluster in blocks of about this size, and in at least so many.
 ENTRIES_PER_BLOCK, LEAST_BLOCKS = 10_000_000, 16
-LIMITS = ("min_counts", "min_genes", "min_cells")
 READING_OPTIONS = ("genome", "feature_types", "cells_in_rows", "annotation")
 
 
@@ -54,15 +44,13 @@ def inputs_in_words(arguments: argparse.Namespace) -> str:
     return (first.name or str(first)) + f" and {len(others):,} more" * bool(others)
 
 
-def _announce(source: Input, paths: list[Path]) -> None:
-    origin = (
-        f"{source.n_samples:,} sample{'s' * (source.n_samples > 1)}"
-        if source.n_samples
-        else paths[0]
-    )
+def _announced(source: Input, paths: list[Path]) -> Input:
+    n_samples = source.n_samples
+    origin = f"{n_samples:,} sample{'s' * (n_samples > 1)}" if n_samples else paths[0]
     print(f"Read {source.adata.n_obs:,} cells x {source.adata.n_vars:,} genes from {origin}")
     for note in source.notes:
         print(f"  {note}")
+    return source
 
 
 def with_settings(arguments: argparse.Namespace) -> AbstractContextManager[None]:
@@ -74,20 +62,12 @@ def with_settings(arguments: argparse.Namespace) -> AbstractContextManager[None]
 
 
 @contextmanager
-def opened(arguments: argparse.Namespace, device: Device) -> Iterator[Input]:
-    """The input without what the filters drop. Says what was read, and what was kept."""
-    with _opened_whole(arguments) as source:
-        _announce(source, arguments.inputs)
-        has_limits = any(getattr(arguments, name) for name in LIMITS)
-        yield _filtered(source, arguments, device) if has_limits else source
-
-
-@contextmanager
-def _opened_whole(arguments: argparse.Namespace) -> Iterator[Input]:
+def opened(arguments: argparse.Namespace) -> Iterator[Input]:
+    """Opens the input, and says what was read."""
     options = {name: getattr(arguments, name) for name in READING_OPTIONS}
     if (study := study_of(arguments.inputs)) is not None:
         with opened_study(study, arguments, options) as found:
-            yield found
+            yield _announced(found, arguments.inputs)
         return
     kind = format_of(path := arguments.inputs[0])
     # With an option, the reader says that it does not apply.
@@ -95,12 +75,12 @@ def _opened_whole(arguments: argparse.Namespace) -> Iterator[Input]:
         value not in (None, False) for value in options.values()
     ):
         reading = read_with_notes(path, **options)
-        yield Input(reading.adata, notes=reading.notes)
+        yield _announced(Input(reading.adata, notes=reading.notes), arguments.inputs)
         return
     require_unchanged = watched(path)
     with opened_anndata(path, kind) as found:
         check_all_stored(found.root, read_later=[element_named(arguments.layer, arguments.raw)])
-        yield replace(found, require_unchanged=require_unchanged)
+        yield _announced(replace(found, require_unchanged=require_unchanged), arguments.inputs)
 
 
 def counts_path(source: Input, arguments: argparse.Namespace) -> str:
@@ -115,64 +95,14 @@ def counted(source: Input, arguments: argparse.Namespace) -> tuple[AnnData, str 
     return source.adata, None if path == "X" else arguments.layer
 
 
-def _filtered(source: Input, arguments: argparse.Namespace, device: Device) -> Input:
-    """Applies the filters. Matrices on disk stay there, and are cut as they are read."""
-    work, layer = counted(source, arguments)
-    cells, genes, totals = _good_cells_and_genes(work, layer, arguments, device)
-    kept = [f"{mask.sum():,} of {len(mask):,}" for mask in (cells, genes)]
-    print(f"  kept {kept[0]} cells, and {kept[1]} genes")
-    _name_emptied_samples(work.obs, cells, getattr(arguments, "batch", None))
-    dropped = Dropped(work.obs[~cells], totals[~cells], int((~genes).sum()))
-    record(source.adata, "filter", {name: getattr(arguments, name) for name in LIMITS})
-    if cells.all() and genes.all():
-        return replace(source, dropped=dropped)
-    is_copied = source.is_partial and not getattr(arguments, "results_only", True)
-    adata = with_all_that_follows_axes(source) if is_copied else source.adata
-    in_x = genes if work.var_names.equals(adata.var_names) else np.ones(adata.n_vars, bool)
-    in_raw = None if work is source.adata else genes
-    adata = subset_of(adata, cells, in_x, device, genes_of_raw=in_raw, lazily=True)
-    filtered = {
-        path: value.copy() if path in TABLES else value  # the tables are about to get results
-        for path, value in elements_of(adata).items()
-        if path not in ("raw", "raw/varm", *MAPPINGS, "uns/gpunorm", "uns/log1p")
-    }
-    return replace(source, adata=adata, dropped=dropped, filtered=filtered)
-
-
-def _name_emptied_samples(obs: Any, kept: np.ndarray, batch: str | None) -> None:
-    for column in (name for name in dict.fromkeys([SAMPLE, batch]) if name in obs):
-        if emptied := sorted(map(str, set(obs[column].dropna()) - set(obs[column][kept]))):
-            warn(f'The filters leave no cell of {listed(emptied)}, in obs["{column}"].')
-
-
-def _good_cells_and_genes(
-    adata: AnnData, layer: str | None, arguments: argparse.Namespace, device: Device
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The masks of what is kept, and each cell's total. Other features neither count nor go."""
-    own = own_genes(adata)
-    limits = CellLimits(own, arguments.min_counts or 0, arguments.min_genes or 0)
-    request = Request(cell_totals=True, cell_detections=True, gene_detections=True)
-    if (matrix := adata.X if layer is None else adata.layers.get(layer)) is None:
-        counts_of(adata, layer, device)  # which says where the counts may be
-    found = tally(matrix, request, device, limits)
-    totals, detections = found.cell_totals, found.cell_detections
-    cells = limits.met_by(totals, detections)
-    reached = {
-        "min_counts": ("cell", totals),
-        "min_genes": ("cell", detections[totals >= limits.least_total]),
-        "min_cells": ("gene", found.gene_detections[own]),
-    }
-    most = {name: numbers.max(initial=0) for name, (_, numbers) in reached.items()}
-    missed = [name for name in LIMITS if most[name] < (getattr(arguments, name) or 0)]
-    if missed or not ((totals >= 0) & np.isfinite(totals)).all():
-        counts_of(adata, layer, device)  # values that are not counts would be the real cause
-    for name in missed:
-        raise InputError(
-            f"No {reached[name][0]} reaches --{name.replace('_', '-')} {getattr(arguments, name)}. "
-            f"The most is {most[name]:,.0f}."
-        )
-    genes = found.gene_detections >= (arguments.min_cells or 0)
-    return cells, genes | known_spike_ins(adata) | other_features(adata), totals
+def opened_counts(
+    source: Input, adata: AnnData, layer: str | None, arguments: argparse.Namespace, device: Device
+) -> Counts:
+    """The checked counts of what is `counted`, on the cluster if there is one."""
+    is_local = getattr(arguments, "scheduler", None) is None
+    as_dask = nullcontext() if is_local else counts_as_dask(replace(source, adata=adata), layer)
+    with as_dask, study_budget(source):
+        return counts_of(adata, layer, device)
 
 
 @contextmanager
@@ -226,6 +156,13 @@ def batch_column(arguments: argparse.Namespace, adata: AnnData) -> str | None:
     if arguments.batch is not None:
         return None if arguments.batch == "none" and "none" not in adata.obs else arguments.batch
     return batch_or_samples(adata, None)
+
+
+def sample_column(arguments: argparse.Namespace, adata: AnnData) -> str | None:
+    """The column of obs with a study's samples, or else with the batches that an option names."""
+    batch = batch_column(arguments, adata) if "batch" in arguments else None
+    integrated = getattr(arguments, "integrate", None) or [None]
+    return batch_or_samples(adata, None) or batch or integrated[0]
 
 
 @contextmanager

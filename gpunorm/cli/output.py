@@ -4,8 +4,7 @@ import argparse
 import platform
 import shlex
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,15 +13,16 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed
+from gpunorm.cli.filters import filtered
 from gpunorm.cli.input import (
     batch_column,
     counted,
-    counts_as_dask,
     counts_path,
     inputs_in_words,
     on_cluster,
     opened,
-    study_budget,
+    opened_counts,
+    sample_column,
     with_settings,
 )
 from gpunorm.cli.stages import stage
@@ -32,9 +32,9 @@ from gpunorm.io.h5ad import Input
 from gpunorm.io.output import check_output, replacing
 from gpunorm.io.slots import TABLES, Snapshot
 from gpunorm.io.write import Arrangement, save, save_results
-from gpunorm.pp.options import batch_or_samples, known_spike_ins
+from gpunorm.pp.options import batch_or_samples, known_spike_ins, samples_of
 from gpunorm.pp.raw import carry_back, in_genes_of_x, places_in_raw
-from gpunorm.pp.reading import OpenedLayer, counts_of, other_features
+from gpunorm.pp.reading import OpenedLayer, other_features
 from gpunorm.pp.writing import record
 from gpunorm.stats.neighbours import LOW_MIXING, mixing_by_batch
 
@@ -54,7 +54,8 @@ def rewriting(arguments: argparse.Namespace, device: Device) -> Iterator["Job"]:
         if arguments.scheduler is not None:
             stack.enter_context(on_cluster(arguments.scheduler, arguments.inputs))
         with stage("Checked the counts"):
-            job = Job(arguments, stack.enter_context(opened(arguments, device)), device)
+            source = filtered(stack.enter_context(opened(arguments)), arguments, device)
+            job = Job(arguments, source, device)
         if not arguments.results_only:
             copying = duplicating(job.source, arguments.output, arguments.compression)
             job.duplicate = stack.enter_context(copying)
@@ -80,12 +81,7 @@ class Job:
         #: The places of the input's genes in raw, if results are to be carried back from there.
         self._places = places_in_raw(source.adata) if is_carried_back else None
         self._has_own_genes = self.adata.var_names.equals(source.adata.var_names)
-        is_local = arguments.scheduler is None
-        as_dask = (
-            nullcontext() if is_local else counts_as_dask(replace(source, adata=self.adata), layer)
-        )
-        with as_dask, study_budget(source):
-            counts = counts_of(self.adata, layer, device)
+        counts = opened_counts(source, self.adata, layer, arguments, device)
         self.layer = OpenedLayer(layer, counts, defers_results=counts.source.is_streamed)
         _announce_other_features(self.adata)
         self._before = Snapshot(self.adata)
@@ -330,18 +326,9 @@ def _reporting(
         return
     from gpunorm.pl.pages import Run, run_report  # matplotlib takes a second to load
 
-    column = batch_or_samples(adata, None) or next(iter(_batch_columns(arguments, adata)), None)
-    dropped = source.dropped
-    tables = [adata.obs, *([] if dropped is None else [dropped.obs])]
-    samples = [
-        table[column].astype(str) if column in table else pd.Series("all cells", table.index)
-        for table in tables
-    ]
-    cells = pd.DataFrame({"sample": pd.Categorical(np.concatenate(samples))})
-    cells["total"] = np.concatenate([totals, *([] if dropped is None else [dropped.totals])])
-    cells["kept"] = np.arange(len(cells)) < adata.n_obs
-    n_dropped_genes = 0 if dropped is None else dropped.n_genes
-    run = Run(adata, cells, n_dropped_genes, _embeddings(arguments, results), source.notes, mixing)
+    samples = samples_of(adata.obs, sample_column(arguments, adata))
+    cells = pd.DataFrame({"sample": samples, "total": totals})
+    run = Run(adata, cells, source.barcodes, _embeddings(arguments, results), source.notes, mixing)
     with stage("Drew the report"):
         page = run_report(run, f"gpunorm {arguments.command} on {inputs_in_words(arguments)}")
     yield

@@ -24,15 +24,6 @@ from gpunorm.matrix.disk.files import check_all_stored
 
 
 @dataclass(frozen=True)
-class Dropped:
-    """What a command's filters have left out."""
-
-    obs: pd.DataFrame
-    totals: np.ndarray
-    n_genes: int
-
-
-@dataclass(frozen=True)
 class Input:
     """What a command has opened."""
 
@@ -50,7 +41,8 @@ class Input:
     is_temporary: bool = False
     #: Raises an error if `root`, which is read several times, has changed since it was opened.
     require_unchanged: Callable[[], None] = lambda: None
-    dropped: Dropped | None = None
+    #: If it was filtered, the sample, reason and metrics of each barcode that it had.
+    barcodes: pd.DataFrame | None = None
     #: What stands in for elements of `root` after filtering, by their paths.
     filtered: Mapping[str, Any] = field(default_factory=dict)
 
@@ -131,7 +123,7 @@ def with_all_that_follows_axes(source: Input) -> anndata.AnnData:
     with _reading(Path(getattr(root, "filename", None) or root.store.root)):
         for slot in AXES:
             if isinstance(entries := slots.get(slot), dict) and slot in root:
-                entries |= {name: _unloaded(root[slot][name]) for name in root[slot]}
+                entries |= {n: _unloaded(root[slot][n]) for n in root[slot] if n not in entries}
         for name in root.get("uns", ()):
             if follows_axes(name, entry := root["uns"][name]):
                 slots["uns"][name] = read_elem(entry)

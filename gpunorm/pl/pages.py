@@ -19,14 +19,15 @@ from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from gpunorm.base import __version__
 from gpunorm.comparison.table import SCORES, Details, could_not_run, verdict
-from gpunorm.pl import methods
+from gpunorm.pl import methods, quality
 from gpunorm.pl.methods import TSNE_CELLS, details_of, label_colours, sized
+from gpunorm.pp._qc import failures_of
 
 #: A run's page draws this many cells, names so many genes, and starts with a table up to so long.
 MOST_CELLS, N_NAMED_GENES, MOST_ROWS_ON_TOP = 6000, 40, 12
 BLUE, GREY = "#0072b2", "#b8b8b8"
 #: The size and margins of a sample's drawings. As SVG, hundreds of them take under a second.
-WIDTH, HEIGHT, LEFT, BELOW = 250, 80, 34, 16
+WIDTH, HEIGHT, LEFT, BELOW = 240, 130, 54, 28
 #: The bins of a histogram; and the points that are drawn for one sample, and for all together.
 N_BINS, MOST_POINTS, ALL_POINTS = 40, 600, 30_000
 BEFORE_INTEGRATION = (
@@ -34,6 +35,10 @@ BEFORE_INTEGRATION = (
     "but should make no gradient within one."
 )
 INTEGRATED = "Samples should now overlap wherever they hold the same kinds of cells."
+FILTERED = (
+    "A barcode has the colour of the first test that it failed, and any dashed line is the "
+    "threshold of doublets. Of a numerous kind only a part is drawn, so the rare ones stand out."
+)
 DOTS_PER_INCH, PIXELS_PER_INCH = 130, 90
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 1180px;
@@ -59,8 +64,10 @@ STYLE_OF_SAMPLES = """
 .samples th:first-child { max-width: 18em }
 .samples tr:first-child th:nth-last-child(-n+2) { text-align: center }
 svg { display: block; font-size: 10px; fill: #555 }
-svg .grid { stroke: #e3e3e3 } svg .kept { fill: #0072b2 } svg .dropped { fill: #e69f00 }
-svg .points { stroke: #0072b2; stroke-width: 2.5; stroke-linecap: round; stroke-opacity: .5 }
+svg .grid { stroke: #e3e3e3 }
+svg .points { stroke-width: 3.2; stroke-linecap: round; stroke-opacity: .8 }
+.quality svg { display: inline-block; width: 25%; height: auto; font-size: 11px }
+.quality p { margin: 1em 0 .3em } strong, em { margin-right: 1.2em } em { color: #c00 }
 svg .equal { stroke: #555; stroke-dasharray: 3 }
 """
 
@@ -154,9 +161,10 @@ class Run:
     """What a run of `normalize` or `preprocess` has made, for its page."""
 
     adata: AnnData
-    #: The columns `sample`, `total` and `kept`, for the cells of `adata` and then the dropped ones.
+    #: The columns `sample` and `total`, for the cells of `adata`.
     cells: pd.DataFrame
-    n_dropped_genes: int
+    #: If the run had filters, the sample, reason and metrics of each barcode of its input.
+    barcodes: pd.DataFrame | None
     #: The keys in `obsm` of the embedding, if the run made one, and then of any integrated one.
     embeddings: Sequence[str]
     notes: Sequence[str]
@@ -169,7 +177,8 @@ def run_report(run: Run, title: str) -> str:
     method = record["normalize"]["params"]["method"]
     if column := record["normalize"].get("factors"):
         cells = cells.assign(factor=pd.Series(run.adata.obs[column].to_numpy()))
-    parts = [_verdict_box(_summary(run, method)), _table_of_samples(cells)]
+    filters = "" if run.barcodes is None else _quality(run.adata, run.barcodes)
+    parts = [_verdict_box(_summary(run, method)), filters + _table_of_samples(cells)]
     if run.embeddings:
         scores, *integrated = (np.asarray(run.adata.obsm[key]) for key in run.embeddings)
         parts += [_genes(run.adata), _variance(run, scores)]
@@ -185,11 +194,20 @@ def _summary(run: Run, method: str) -> Iterator[str]:
     yield f"{adata.n_obs:,} cells and {adata.n_vars:,} genes, normalized by the method “{method}”."
     if reason := record["normalize"].get("reason"):
         yield f"Why this method: {reason}."
-    if not run.cells["kept"].all() or run.n_dropped_genes:
-        limits = record["filter"]["params"].items()
-        flags = ", ".join(f"--{name.replace('_', '-')} {value}" for name, value in limits)
-        n_cells = (~run.cells["kept"]).sum()
-        yield f"The filters ({flags}) left out {n_cells:,} cells and {run.n_dropped_genes:,} genes."
+    if run.barcodes is not None:
+        given = {name: value for name, value in record["filter"]["params"].items() if value}
+        flags = (
+            ", ".join(f"--{name} {given[name]}" for name in given)
+            .replace("_", "-")
+            .replace(" True", "")
+        )
+        n_cells, n_genes = (
+            len(run.barcodes) - adata.n_obs,
+            record["filter"]["n_genes"] - adata.n_vars,
+        )
+        yield f"The filters ({flags}) left out {n_cells:,} cells and {n_genes:,} genes."
+        if "qc" in given and (failed := failures_of(adata)):
+            yield f"These samples seem to have failed: {', '.join(failed)}."
     else:
         yield "No cell or gene was filtered out."
     yield from (f"{note[0].upper()}{note[1:].rstrip('.')}." for note in run.notes)
@@ -261,23 +279,28 @@ def _embedding(heading: str, cells: pd.DataFrame, scores: np.ndarray, advice: st
 
 @dataclass(frozen=True)
 class Scale:
-    """A logarithmic axis, which is the same for all samples."""
+    """An axis, which is the same for all samples."""
 
     low: float
     high: float
 
     @classmethod
-    def of(cls, values: pd.Series) -> "Scale":
+    def of(cls, values: pd.Series, beyond: float = 0.001) -> "Scale":
+        """A logarithmic one, which leaves out this share of the values at each end."""
         positive = values[values > 0]
-        low, high = np.quantile(positive, [0.001, 0.999]) if len(positive) else (1, 1)
+        low, high = np.quantile(positive, [beyond, 1 - beyond]) if len(positive) else (1, 1)
         return cls(low / 1.5, high * 1.5)
 
     def shares(self, values: object) -> np.ndarray:
         """The values' places on the axis, from 0 to 1. What lies outside is drawn at the edge."""
         inside = np.clip(np.asarray(values, float), self.low, self.high)
+        if self.low == 0:  # which makes it linear
+            return inside / self.high
         return np.log(inside / self.low) / np.log(self.high / self.low)
 
     def ticks(self) -> list[float]:
+        if self.low == 0:
+            return [tick for tick in MaxNLocator(5).tick_values(0, self.high) if tick <= self.high]
         powers = range(int(np.floor(np.log10(self.low))), int(np.log10(self.high)) + 1)
         for steps in (1, 2, 5), (1, 3), (1,):
             ticks = [step * 10.0**power for power in powers for step in steps]
@@ -286,26 +309,51 @@ class Scale:
         return ticks
 
 
+def _quality(adata: AnnData, barcodes: pd.DataFrame) -> str:
+    """For each sample, what it has lost, and the panels of `gpunorm.pl.qc`."""
+    filters, thresholds = adata.uns["gpunorm"]["filter"], quality.thresholds_of(adata)
+    failures, samples = failures_of(adata) if filters["params"]["qc"] else {}, filters["samples"]
+    points = quality.points_of(barcodes, min(quality.MOST_POINTS, ALL_POINTS // len(samples)))
+    cells, scales, parts = points[points["reason"] != "empty_droplet"], {}, []
+    for x, y in quality.panels_of(points):
+        own = points if x == "rank" else cells
+        up = Scale(0, max(own[y].max(), 1)) if y in quality.LINEAR else Scale.of(own[y], 0)
+        scales[x, y] = Scale.of(own[x], 0), up
+    for name, numbers in samples.iterrows():
+        failure = _text("em", f"Failed: {failures[name]}.") if name in failures else ""
+        colours = {f"{n:,} {why}": quality.COLOURS[why] for why, n in numbers.items() if n}
+        parts.append(_legend(list(colours), colours.values(), _text("strong", name) + failure))
+        own = points[points["sample"] == name]
+        for (x, y), (across, up) in scales.items():
+            shapes = ""
+            for reason, some in quality.shown_in(own, x).items():
+                shapes += _dots(across.shares(some[x]), up.shares(some[y]), quality.COLOURS[reason])
+            if y == "doublet_score" and name in thresholds:
+                height = HEIGHT * (1 - up.shares(thresholds[name]))
+                shapes += f'<path class="equal" d="M0 {height:.1f}h{WIDTH}"/>'
+            parts.append(_drawing(shapes, quality.PANELS[x, y], across, up))
+    lead = _text("p", FILTERED)
+    return f'<h2>Quality control</h2>{lead}<div class="quality">{"".join(parts)}</div>'
+
+
 def _table_of_samples(cells: pd.DataFrame) -> str:
     """A row for each sample, with a drawing of its depths, and one of any size factors."""
     totals, factors = Scale.of(cells["total"]), "factor" in cells and Scale.of(cells["factor"])
-    usual = cells["total"][cells["kept"] & (cells["total"] > 0)].mean()
+    usual = cells["total"][cells["total"] > 0].mean()
     n_points = min(MOST_POINTS, ALL_POINTS // cells["sample"].nunique() + 20)
-    headings = ["Sample", "Cells kept", "Filtered out", "Median counts"]
     with_factors = ["Median size factor", "Depth", "Size factor against depth"]
-    headings, rows = headings + (with_factors if factors else ["Depth"]), []
+    headings = ["Sample", "Cells", "Median counts", *(with_factors if factors else ["Depth"])]
+    rows = []
     for name, own in cells.groupby("sample", observed=True):
-        kept = own[own["kept"]]
-        numbers = [f"{len(kept):,}", f"{len(own) - len(kept):,}", _median(kept["total"], ",.0f")]
+        numbers = [f"{len(own):,}", f"{own['total'].median():,.0f}"]
         drawings = [_depths(own, totals)]
         if factors:
-            numbers.append(_median(kept["factor"], ".2f"))
-            some = kept.sample(min(len(kept), n_points), random_state=0)
+            numbers.append(f"{own['factor'].median():.2f}")
+            some = own.sample(min(len(own), n_points), random_state=0)
             drawings.append(_factors(some, totals, factors, usual))
         shown = [_text("td", each) for each in numbers] + [f"<td>{each}</td>" for each in drawings]
         rows.append(_text("th", name) + "".join(shown))
-    lead = "Depth is a cell's total count. Cells that were filtered out are orange."
-    lead += (
+    lead = "Depth is a cell's total count." + (
         " On the dashed line, a size factor follows the total alone. Cells leave it where a few "
         "genes take much of their counts."
     ) * bool(factors)
@@ -313,47 +361,39 @@ def _table_of_samples(cells: pd.DataFrame) -> str:
     return _text("h2", "Samples") + _text("p", lead) + body
 
 
-def _median(values: pd.Series, form: str) -> str:
-    return format(values.median(), form) if len(values) else ""
-
-
 def _depths(cells: pd.DataFrame, totals: Scale) -> str:
-    shares, step = totals.shares(cells["total"]), WIDTH / N_BINS
-    every, kept = (np.histogram(s, N_BINS, (0, 1))[0] for s in (shares, shares[cells["kept"]]))
-    shapes = ""
-    for kind, heights in ("dropped", every), ("kept", kept):
-        if kind == "kept" or (every != kept).any():
-            steps = "".join(f"V{y:.1f}h{step}" for y in HEIGHT * (1 - heights / every.max()))
-            shapes += f'<path class="{kind}" d="M0 {HEIGHT}{steps}V{HEIGHT}z"/>'
-    return _drawing(shapes, totals, "The cells' total counts")
+    heights = np.histogram(totals.shares(cells["total"]), N_BINS, (0, 1))[0]
+    steps = "".join(f"V{y:.1f}h{WIDTH / N_BINS}" for y in HEIGHT * (1 - heights / heights.max()))
+    shapes = f'<path fill="{BLUE}" d="M0 {HEIGHT}{steps}V{HEIGHT}z"/>'
+    return _drawing(shapes, "cells by their counts", totals)
 
 
 def _factors(cells: pd.DataFrame, totals: Scale, factors: Scale, usual: float) -> str:
-    def places(total: object, factor: object) -> list[str]:
-        xs, ys = WIDTH * totals.shares(total), HEIGHT * (1 - factors.shares(factor))
-        return [f"{x:.1f} {y:.1f}" for x, y in zip(xs, ys, strict=True)]
-
-    shapes = ""
-    for tick, share in zip(factors.ticks(), factors.shares(factors.ticks()), strict=True):
-        y = f"{HEIGHT * (1 - share):.1f}"
-        shapes += f'<path class="grid" d="M0 {y}h{WIDTH}"/>'
-        shapes += f'<text x="-4" y="{y}" dy="3" text-anchor="end">{tick:g}</text>'
-    dots = "".join(f"M{place}h0" for place in places(cells["total"], cells["factor"]))
     ends = np.clip([totals.low, totals.high], factors.low * usual, factors.high * usual)
-    line = "L".join(places(ends, ends / usual))
-    shapes += f'<path class="points" d="{dots}"/><path class="equal" d="M{line}"/>'
-    return _drawing(shapes, totals, "Size factors against total counts")
+    (x1, x2), (y1, y2) = WIDTH * totals.shares(ends), HEIGHT * (1 - factors.shares(ends / usual))
+    shapes = _dots(totals.shares(cells["total"]), factors.shares(cells["factor"]), BLUE)
+    shapes += f'<path class="equal" d="M{x1:.1f} {y1:.1f}L{x2:.1f} {y2:.1f}"/>'
+    return _drawing(shapes, "size factor against counts", totals, factors)
 
 
-def _drawing(shapes: str, totals: Scale, label: str) -> str:
-    axis = "".join(
-        f'<path class="grid" d="M{x:.1f} 0v{HEIGHT}"/>'
-        f'<text x="{x:.1f}" y="{HEIGHT + 12}" text-anchor="middle">{tick:,.10g}</text>'
-        for tick, x in zip(totals.ticks(), WIDTH * totals.shares(totals.ticks()), strict=True)
-    )
+def _dots(across: np.ndarray, up: np.ndarray, colour: str) -> str:
+    """Points at these shares of the axes, with one for all that fall on the same pixel."""
+    places = zip((WIDTH * across).tolist(), (HEIGHT * (1 - up)).tolist(), strict=True)
+    path = "".join(dict.fromkeys(f"M{x:.0f} {y:.0f}h0" for x, y in places if np.isfinite(y)))
+    return f'<path class="points" stroke="{colour}" d="{path}"/>'
+
+
+def _drawing(shapes: str, label: str, across: Scale, up: Scale | None = None) -> str:
+    axes = f'<text x="{WIDTH / 2}" y="{HEIGHT + BELOW - 3}" text-anchor="middle">{label}</text>'
+    for tick, x in zip(across.ticks(), WIDTH * across.shares(across.ticks()), strict=True):
+        axes += f'<path class="grid" d="M{x:.0f} 0v{HEIGHT}"/>'
+        axes += f'<text x="{x:.0f}" y="{HEIGHT + 12}" text-anchor="middle">{tick:,.10g}</text>'
+    for tick, y in zip(up.ticks(), HEIGHT * (1 - up.shares(up.ticks())), strict=True) if up else ():
+        axes += f'<path class="grid" d="M0 {y:.0f}h{WIDTH}"/>'
+        axes += f'<text x="-4" y="{y:.0f}" dy="3" text-anchor="end">{tick:,.10g}</text>'
     width, height = WIDTH + LEFT + 18, HEIGHT + BELOW + 4
     box = f'width="{width}" height="{height}" viewBox="{-LEFT} -4 {width} {height}"'
-    return f'<svg role="img" aria-label="{label}" {box}>{axis}{shapes}</svg>'
+    return f'<svg role="img" aria-label="{label}" {box}>{axes}{shapes}</svg>'
 
 
 def _page(title: str, parts: Iterable[str], style: str = "") -> str:
@@ -391,10 +431,11 @@ def _picture(heading: str, figure: Figure, lead: str = "") -> str:
     return f"{_text('h2', heading)}{lead}\n{image}"
 
 
-def _legend(names: Sequence[str]) -> str:
+def _legend(names: Sequence[str], colours: Any = None, lead: str = "") -> str:
     """The labels' colours as text, since the browser has fonts that matplotlib lacks."""
+    colours = label_colours(len(names)) if colours is None else colours
     items = (
         f'<span><i style="background: {to_hex(colour)}"></i>{escape(name)}</span>'
-        for name, colour in zip(names, label_colours(len(names)), strict=True)
+        for name, colour in zip(names, colours, strict=True)
     )
-    return f'<p class="legend">{" ".join(items)}</p>'
+    return f'<p class="legend">{lead}{" ".join(items)}</p>'

@@ -84,9 +84,8 @@ def qc(
     table |= {f"n_{reason}": column for reason, column in zip(REASONS, tally.T, strict=True)}
     table |= failures(found.metrics, found.cells, first_flag >= 0)
     record(adata, "qc", options | {"call_cells": call_cells, "doublets": doublets}, samples=table)
-    if (failed := table["failed"]).any():
-        pairs = zip(found.names[failed], table["failure"][failed], strict=True)
-        warn(f"Samples that seem to have failed: {listed((f'{a}: {b}' for a, b in pairs), 5)}.")
+    if failed := [f"{name}: {why}" for name, why in failures_of(adata).items()]:
+        warn(f"Samples that seem to have failed: {listed(failed, 5)}.")
 
 
 @on_gpu_of_data
@@ -225,6 +224,12 @@ def _store_doublets(adata: AnnData, found: _Samples, rate: float | None) -> np.n
     adata.obs["doublet_score"] = scores
     adata.obs["predicted_doublet"] = is_doublet = scores > thresholds[found.codes]
     return is_doublet
+
+
+def failures_of(adata: AnnData) -> dict[Any, str]:
+    """The samples that `qc` found to have failed, and why."""
+    table = adata.uns["gpunorm"]["qc"]["samples"]
+    return {name: why for name, why in zip(table["sample"], table["failure"], strict=True) if why}
 
 
 def _as_rate(rate: float | None) -> float | None:

@@ -61,6 +61,14 @@ def batch_or_samples(adata: AnnData, batch: Any) -> Any:
     return None if batch is False else batch
 
 
+def samples_of(obs: pd.DataFrame, column: str | None) -> pd.Categorical:
+    """Each cell's label in a column, as text; or "all" if there is no such column."""
+    codes, names = np.zeros(len(obs), int), pd.Index(["all"])
+    if column in obs:
+        codes, names = pd.factorize(obs[column], sort=True, use_na_sentinel=False)
+    return pd.Categorical(np.array(list(map(str, names)), object)).take(codes)
+
+
 def holds_batches(adata: AnnData, name: Any) -> bool:
     """Whether a column can serve as batches unasked: every cell has a label, and some share one."""
     if name not in adata.obs:

@@ -79,7 +79,7 @@ def raw_counts(adata: AnnData, layer: Any) -> tuple[AnnData, str]:
     var, own = loaded(raw.var), loaded(adata.var)
     # Genes that were chosen before `raw` was set are not the present choice.
     var = var.drop(columns=[n for n in var if str(n).startswith("highly_") and n not in own])
-    places = _places(own, var)
+    places = places_of(own, var)
     own = own[places >= 0].set_axis(_found(places))
     for name, column in own.items():
         if pd.api.types.is_bool_dtype(column) and not column.hasnans:
@@ -93,14 +93,14 @@ def raw_counts(adata: AnnData, layer: Any) -> tuple[AnnData, str]:
     return AnnData(obs=loaded(adata.obs), var=var, uns=uns, layers={RAW_LAYER: raw.X}), RAW_LAYER
 
 
-def _places(var: pd.DataFrame, of_raw: pd.DataFrame) -> np.ndarray:
+def places_of(var: pd.DataFrame, of_raw: pd.DataFrame) -> np.ndarray:
     return np.arange(len(var)) if var.index.equals(of_raw.index) else places_among(var, of_raw)
 
 
 def places_in_raw(adata: AnnData) -> np.ndarray:
     """For each gene of `X`, its column in `raw.X`. Warns of those that have none, and -1."""
     own, raw = loaded(adata.var), loaded(adata.raw.var)
-    places = _places(own, raw)
+    places = places_of(own, raw)
     if (places < 0).all():
         raise InputError(
             f"raw.X has none of the genes of X: {listed(raw.index, 3)} against "

@@ -38,29 +38,35 @@ class CellLimits:
     genes: np.ndarray
     least_total: float
     least_detections: int
+    #: The most that the requested sets of genes may have of a cell's counts; or 0 for no limit.
+    most_percent: float
 
-    def met_by(self, totals: np.ndarray, detections: np.ndarray) -> np.ndarray:
-        return (totals >= self.least_total) & (detections >= self.least_detections)
+    def missed_by(self, cells: np.ndarray) -> np.ndarray:
+        """Limits x cells, from rows of a cell's total, its detections and its totals of sets."""
+        totals, percent = cells[:, 0], 100 * cells[:, 2:].sum(axis=1)
+        is_over = (percent > self.most_percent * totals) & (self.most_percent > 0)
+        return np.array([totals < self.least_total, cells[:, 1] < self.least_detections, is_over])
 
 
 @step("Counting")
 def tally(
-    X: Matrix, request: Request, device: DeviceLike, limits: CellLimits | None = None
+    X: Matrix, request: Request, device: DeviceLike, limits: CellLimits | None = None, *mask: Array
 ) -> Tallies:
-    """Makes the sums. With `limits`, cells count its genes, and genes the cells that reach it."""
+    """Makes the sums, also of `Counts`. `limits` come with a mask of cells. Cells then count only
+    the limits' genes, and genes only the masked cells that reach the limits."""
     chosen = resolve_device(device)
     home = device_holding(X, chosen)
     if lies_by_gene(X, home) and not len(request.ranks) and limits is None:
         return _of_transpose(X, request, home, chosen)
-    matrix = RowMatrix(for_one_pass(X, chosen))
+    matrix = X if isinstance(X, Counts) else RowMatrix(for_one_pass(X, chosen))
     of_rows = partial(_of_rows, request) if limits is None else partial(_within, limits, request)
-    parts, genes = matrix.map_and_sum(partial(of_rows, True))
+    parts, genes = matrix.map_and_sum(partial(of_rows, matrix is not X), *mask)
     flags = np.bitwise_or.reduce([flags for _, flags in parts])
     if flags & GENE_OUT_OF_RANGE:
         refuse("its indices are out of range")
     if flags & MAYBE_DUPLICATE:
         matrix.source.add_up_duplicates()
-        parts, genes = matrix.map_and_sum(partial(of_rows, False))
+        parts, genes = matrix.map_and_sum(partial(of_rows, False), *mask)
     cells = np.concatenate([cells for cells, _ in parts]).T if request.cells else np.zeros((2, 0))
     genes = chosen.to_host(genes) if request.gene_columns else np.zeros((1, 0))
     sets, tops = np.split(cells[2:], [len(request.sets)])
@@ -83,7 +89,7 @@ def _of_rows(request: Request, check: bool, rows: Rows) -> tuple[tuple[np.ndarra
 
 
 def _within(
-    limits: CellLimits, request: Request, check: bool, rows: Rows
+    limits: CellLimits, request: Request, check: bool, rows: Rows, mask: Array
 ) -> tuple[tuple[np.ndarray, int], Array]:
     """Usually few cells fail, so the genes are tallied over all, and again over those."""
     device, ((cells, flags), genes) = rows.device, _of_rows(request, check, rows)
@@ -91,9 +97,9 @@ def _within(
         return (cells, flags), genes
     if (columns := columns_of_mask(device, limits.genes)) is not None:
         listed = rows if len(rows.genes) or not len(rows.values) else _with_genes(rows)
-        of_cells = replace(request, gene_totals=False, gene_detections=False)
-        cells = _of_rows(of_cells, False, selected(listed, columns, rows.n_genes))[0][0]
-    if len(failing := np.flatnonzero(~limits.met_by(cells[:, 0], cells[:, 1]))):
+        of_cells = replace(request, gene_totals=False, gene_detections=False, sets=request.sets[:0])
+        cells[:, :2] = _of_rows(of_cells, False, selected(listed, columns, rows.n_genes))[0][0]
+    if len(failing := np.flatnonzero(limits.missed_by(cells).any(axis=0) | ~device.to_host(mask))):
         genes = genes - _of_rows(request, False, rows[device.asarray(failing)])[1]
     return (cells, flags), genes
 

@@ -85,7 +85,7 @@ def test_the_report(run):
     assert "must end in .html" in run("preprocess", *command, "run.png")[2]
     assert run("preprocess", *command, "run.html")[::2] == (0, "")
     page = Path("run.html").read_text(encoding="utf-8")
-    assert (page.count("<svg"), page.count("<img"), "<b>" in page) == (4, 3, False)
+    assert (page.count("<svg"), page.count("<img"), "<b>" in page) == (8, 3, False)
     assert "<th>&lt;b&gt;$x_$</th>" in page
     assert f"left out {80 - gn.read('out.h5ad').n_obs} cells" in page
     assert run("normalize", "s1.h5", "-o", "one.h5ad", "--report", "one.html")[0] == 0

@@ -98,10 +98,11 @@ def test_stray_indices_are_refused(device, form, stray):
 def test_genes_are_tallied_over_the_cells_that_reach_the_limits(device, form, n_others):
     X = np.random.default_rng(0).poisson(0.7, (60, 40)).astype(np.float32)
     own = np.arange(40) >= n_others
-    request = Request(cell_totals=True, cell_detections=True, gene_detections=True)
-    found = tally(form(X), request, device, limits := CellLimits(own, 24, 17))
+    mito, eligible = np.arange(40) >= 33, np.arange(60) % 5 > 0
+    request = Request(True, True, gene_detections=True, sets=mito[None])
+    found = tally(form(X), request, device, CellLimits(own, 24, 17, 25), eligible)
     totals, detections = X[:, own].sum(axis=1), np.count_nonzero(X[:, own], axis=1)
-    kept = limits.met_by(totals, detections)
+    kept = eligible & (totals >= 24) & (detections >= 17) & (X[:, mito].sum(axis=1) <= totals / 4)
     assert 5 < kept.sum() < 55
     np.testing.assert_array_equal([found.cell_totals, found.cell_detections], [totals, detections])
     np.testing.assert_array_equal(found.gene_detections, np.count_nonzero(X[kept], axis=0))
