@@ -50,20 +50,21 @@ def pool_medians(
     )
     # A gene's ratios add up to the ring's length, and an arc goes round less than twice.
     ticks = 2.0 ** (61 - np.frexp(arcs[:, RING_LENGTH])[1])
-    prefix_lengths = (arcs[:, N_CELLS] + 1) * arcs[:, WIDTH]
-    budget = device.tile_bytes() // 8
+    # A quad is four genes, each of whose sums takes two words.
+    prefix_lengths = (arcs[:, N_CELLS] + 1) * 8 * -(-arcs[:, WIDTH] // 4)
+    budget = device.tile_bytes() // 4
     for block in slices_within(np.maximum(prefix_lengths, budget // MOST_GRID_ROWS + 1), budget):
         longest, n_arcs = arcs[block].max(axis=0), block.stop - block.start
         offsets = offsets_of(prefix_lengths[block])
         table, starts, units = map(device.asarray, (arcs[block], offsets, ticks[block]))
         layout = SimpleNamespace(arcs=table, offsets=starts, ticks=units)
-        prefix = xp.zeros(int(offsets[-1]), np.int64)
+        prefix = xp.zeros(int(offsets[-1]), np.int32)
         grid, threads = (longest[N_CELLS], n_arcs), min(32 * -(-rows.n_genes // 256), THREADS)
         launch("scatter_ratios", rows, weights, layout, prefix, blocks=grid, threads=threads)
         grid = -(-longest[WIDTH] // THREADS), n_arcs
         launch("accumulate_ratios", layout, prefix, blocks=grid, threads=THREADS)
         threads = 32 * min(-(-longest[WIDTH] // GENES_PER_WARP), 8)
-        quads = threads * -(-min(longest[WIDTH], MOST_CACHED_GENES) // (4 * threads))
+        quads = -(-min(longest[WIDTH], MOST_CACHED_GENES) // 4)
         grid = len(sizes) * -(-longest[N_STARTS] // POOLS_PER_BLOCK), n_arcs
         arguments = prefix, layout, sizes, len(sizes), POOLS_PER_BLOCK, quads, len(rows), medians
         launch("pool_medians", *arguments, blocks=grid, threads=threads, shared_bytes=16 * quads)

@@ -9,6 +9,7 @@ from gpunorm.matrix.rows import rows_from_dense
 RATIOS = {
     "spread": lambda rng, shape: rng.gamma(0.5, size=shape),
     "narrow": lambda rng, shape: 1 + 1e-9 * rng.random(shape),
+    "a high word apart": lambda rng, shape: 1 + 5e-8 * shape[1] * rng.random(shape),
     "equal": lambda rng, shape: np.ones(shape),
     "few values": lambda rng, shape: rng.integers(1, 3, shape).astype(float),
     "mostly zero": lambda rng, shape: rng.random(shape) * (rng.random(shape) < 0.1),
