@@ -29,6 +29,8 @@ FEWEST_CLUSTERS = 8
 N_SAMPLED, N_ROUNDS = 2000, 5
 # A profile is the mean of at most this many cells.
 MOST_SUMMED = 50
+# Only a draw of this many cells is clustered, which has that many of a type of 1 in 2,000.
+MOST_CLUSTERED = 100_000
 # The most genes that are summed, and the most that are stored: 3 MB, with the most clusters.
 MOST_GENES_SUMMED, MOST_GENES_STORED = 40_000, 12_000
 # The height of the point from which cells are seen, over their median distance from the origin.
@@ -59,6 +61,8 @@ class Profiles:
     @step("Summing small clusters")
     def of(cls, counts: Counts, scores: np.ndarray, metric: str) -> "Profiles":
         rng, cells = np.random.default_rng(0), np.flatnonzero(counts.totals > 0)
+        if len(cells) > MOST_CLUSTERED:
+            cells = np.sort(rng.choice(cells, MOST_CLUSTERED, replace=False))
         height = height_of(scores := scores[cells], metric)
         centres, clusters = small_clusters(scores, height, CELLS_PER_CLUSTER, rng)
         drawn = drawn_from_each(clusters, MOST_SUMMED, rng)

@@ -250,3 +250,13 @@ def test_real_b_cells_are_unknown_to_a_reference_of_another_chemistry_without_th
     is_unknown, is_new = called(query, against) == "unknown", query.obs["label"] == "B"
     assert is_unknown[is_new].mean() > 0.9
     assert is_unknown[~is_new].mean() < 0.05
+
+
+def test_a_draw_of_many_cells_gives_a_rare_type_its_profile(monkeypatch):
+    monkeypatch.setattr(profiles, "MOST_CLUSTERED", 1000)
+    rng, is_rare = np.random.default_rng(0), np.arange(5000) >= 4900
+    means = np.where(is_rare[:, None], [1.0, 50.0], [50.0, 1.0])
+    counts, scores = as_counts(rng.poisson(means), "cpu"), rng.normal(means).astype(np.float32)
+    found = profiles.Profiles.of(counts, scores, "euclidean")
+    assert found.n_summed.sum() <= 1000
+    np.testing.assert_allclose(found.means(np.arange(2))[found.clusters_of(scores)], means, atol=10)
