@@ -99,7 +99,11 @@ def _write_arrays(adata: AnnData, method: str, fit: Fit) -> list[str]:
 
 
 def _as_column(values: np.ndarray) -> Any:
-    return pd.Categorical(values) if values.ndim == 1 and values.dtype.kind in "OU" else values
+    if values.ndim > 1 or values.dtype.kind not in "OU":
+        return values
+    # pandas would make and hash a string for every cell, where most have their neighbour's.
+    firsts = np.flatnonzero(np.append(True, values[1:] != values[:-1]))
+    return pd.Categorical(values[firsts]).repeat(np.diff(firsts, append=len(values)))
 
 
 def remove_key(adata: AnnData, path: str) -> None:
