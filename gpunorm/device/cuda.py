@@ -15,7 +15,7 @@ from gpunorm.base.settings import in_words, settings
 from gpunorm.base.slices import slices_of
 from gpunorm.device.base import Array, Device, Item, Result
 from gpunorm.device.signatures import kernel_source, signatures
-from gpunorm.device.transfers import uploaded
+from gpunorm.device.transfers import download_in_pieces, uploaded
 
 #: The limit of a grid in its second dimension.
 MOST_GRID_ROWS = 65_535
@@ -108,7 +108,10 @@ class CudaDevice(Device):
             target.set(values)
 
     def download(self, array: Array, target: np.ndarray) -> None:
-        array.get(out=target)
+        if array.nbytes > MOST_BYTES_PER_PIECE and target.flags.c_contiguous:
+            download_in_pieces(self.xp, array.ravel(), target.ravel(), MOST_BYTES_PER_PIECE)
+        else:
+            array.get(out=target)
 
     def upload(self, array: np.ndarray, dtype: Any) -> Array:
         copy = self.xp.empty(array.shape, dtype)

@@ -1,4 +1,4 @@
-"""Overlaps reading, copying to the GPU, and computing."""
+"""Overlaps reading, copying to and from the GPU, and computing."""
 
 from collections.abc import Generator, Iterable, Iterator
 from itertools import cycle
@@ -51,11 +51,24 @@ def uploaded(cupy: Any, chunks: Iterable[tuple[np.ndarray, ...]]) -> Iterator[tu
         copying.synchronize()  # before the buffers go back to their pool
 
 
+def download_in_pieces(cupy: Any, array: Any, target: np.ndarray, piece_bytes: int) -> None:
+    """While one piece of a vector comes down into pinned memory, threads copy the one before it."""
+    length, threads = piece_bytes // array.itemsize, _copying_threads()
+    buffers = [_pinned(cupy, length * array.itemsize).view(target.dtype) for _ in range(2)]
+    with ThreadPool(1) as pool:
+        copied = pool.submit(lambda: None)
+        for buffer, part in zip(cycle(buffers), slices_of(len(array), length)):
+            piece = array[part].get(out=buffer[: part.stop - part.start])  # synchronizes
+            copied.result()  # which frees the other buffer for the next piece
+            copied = pool.submit(_copy, piece, target[part], threads)
+        copied.result()
+
+
 class _PinnedBuffer:
     def __init__(self, cupy: Any) -> None:
-        self._cuda = cupy.cuda
+        self._cupy = cupy
         self._device_id = cupy.cuda.runtime.getDevice()
-        self._threads = min(numba.get_num_threads(), MOST_COPYING_THREADS)
+        self._threads = _copying_threads()
         self._bytes = np.empty(0, np.uint8)
         #: This event follows the last copy out of the buffer.
         self.copied: Any = None
@@ -63,17 +76,25 @@ class _PinnedBuffer:
     def stage(self, arrays: tuple[np.ndarray, ...]) -> list[np.ndarray]:
         starts = np.cumsum([0, *(-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays)])
         size = int(starts[-1])
-        with self._cuda.Device(self._device_id):  # each thread has its own current device
+        with self._cupy.cuda.Device(self._device_id):  # each thread has its own current device
             if self.copied is not None:
                 self.copied.synchronize()
             if size > len(self._bytes):
-                self._bytes = np.frombuffer(self._cuda.alloc_pinned_memory(size), np.uint8, size)
+                self._bytes = _pinned(self._cupy, size)
         views = []
         for array, start in zip(arrays, starts[:-1], strict=True):
             view = self._bytes[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
             _copy(array, view, self._threads)
             views.append(view)
         return views
+
+
+def _pinned(cupy: Any, n_bytes: int) -> np.ndarray:
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(n_bytes), np.uint8, n_bytes)
+
+
+def _copying_threads() -> int:
+    return min(numba.get_num_threads(), MOST_COPYING_THREADS)
 
 
 def _copy(source: np.ndarray, target: np.ndarray, most_threads: int) -> None:

@@ -184,8 +184,10 @@ class SparseSource(Source):
 
     def _with_values(self, values: Array) -> Any:
         # Shared index arrays would let an in-place operation on the result scramble the counts.
-        genes, offsets = self._csr.indices.copy(), self._csr.indptr.copy()
-        return self._csr_type((values, genes, offsets), shape=self.shape)
+        home, own = self.home, self._csr.indices
+        genes, parts = home.xp.empty_like(own), slices_of(len(own), home.tile_bytes())
+        home.map(lambda part: home.write(genes[part], own[part]), parts)
+        return self._csr_type((values, genes, self._csr.indptr.copy()), shape=self.shape)
 
 
 class DenseSource(Source):

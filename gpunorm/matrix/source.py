@@ -222,11 +222,12 @@ class RowMatrix:
     def stack(self, function: RowFunction, *per_cell: Array) -> np.ndarray:
         """Stacks the chunks' results, which are device arrays with an entry or row a cell."""
         stacked, filled = np.empty(0), 0
-        for part in map(self.device.to_host, self.source.map(*self.bound(function, per_cell))):
+        for part in self.source.map(*self.bound(function, per_cell)):
             if filled == 0:
                 stacked = np.empty((self.n_cells, *part.shape[1:]), part.dtype)
-            stacked[filled : filled + len(part)] = part
+            self.device.download(part, stacked[filled : filled + len(part)])
             filled += len(part)
+            del part  # so that the next chunk can take its memory
         return stacked
 
     def sum(self, function: RowFunction, *per_cell: Array) -> Array:

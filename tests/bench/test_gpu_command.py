@@ -51,7 +51,7 @@ def test_the_whole_command(command, tmp_path):
         *("--sanitizer", stand_in, "--tools", "memcheck"),
     )
     assert (status, report["passed"], report["emulated"]) == (0, True, True), out
-    assert report["tests"]["summary"].startswith("6 passed, 0 failed")
+    assert report["tests"]["summary"].startswith("14 passed, 0 failed")
     memcheck = report["sanitizer"]["tools"]["memcheck"]
     assert (memcheck["kernels_not_launched"], memcheck["errors"]) == ([], 0)
     runs = report["timings"]["runs"]

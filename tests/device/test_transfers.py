@@ -1,4 +1,5 @@
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -33,6 +34,25 @@ def test_a_large_array_goes_in_pieces_that_threads_stage(gpu, monkeypatch, shape
     monkeypatch.setattr(transfers.numba, "get_num_threads", lambda: 3)
     array = np.asfortranarray(np.random.default_rng(0).integers(99, size=shape))
     np.testing.assert_array_equal(gpu.upload(array, np.float32).get(), array)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shape", [(0,), (125,), (1001,), (3, 500)])
+def test_a_large_array_comes_down_in_pieces(gpu, monkeypatch, shape, order):
+    copy, pieces = transfers._copy, []
+
+    def slowly(piece, *arguments):  # so that a buffer that is reused too early shows
+        time.sleep(0.002)
+        pieces.append(piece.nbytes)
+        copy(piece, *arguments)
+
+    monkeypatch.setattr(cuda, "MOST_BYTES_PER_PIECE", 1000)
+    monkeypatch.setattr(transfers, "_copy", slowly)
+    array, target = np.random.default_rng(0).random(shape), np.empty(shape)
+    gpu.download(gpu.xp.asarray(array, order=order), target)
+    np.testing.assert_array_equal(target, array)
+    assert sum(pieces) == array.nbytes * (array.nbytes > 1000)
+    assert max(pieces, default=0) <= 1000
 
 
 def test_only_a_large_array_is_copied_from_pageable_memory(small_gpu, monkeypatch):
