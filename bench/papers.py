@@ -15,13 +15,13 @@ import gpunorm as gn
 from bench.grown import DATA
 from gpunorm.cli.demo import plot_against_truth
 from gpunorm.comparison.scores import LEAST_MEAN, rejected_share, testable
-from gpunorm.methods.registry import dividing_methods
+from gpunorm.methods.registry import MADE_FOR, dividing_methods
 from gpunorm.simulation import SCENARIOS, draw, estimation_error
 
 N_SEEDS = 5
 #: The first three are those of figure 1, and "pooled" is that of figure 4.
 LUN_METHODS = {"deseq": {"variant": "nonzero"}, "tmm": {}, "library": {}}
-LUN_METHODS |= {name: {} for name in dividing_methods() if name not in (*LUN_METHODS, "spike_in")}
+LUN_METHODS |= {n: {} for n in dividing_methods() if n not in (*LUN_METHODS, *MADE_FOR, "spike_in")}
 SURVEY_METHODS = {
     "none": {},
     "LogNormalize": {"method": "library", "target_sum": 1e4},

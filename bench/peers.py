@@ -18,6 +18,7 @@ SUITES = [
     "embedding",
     "mapping",
     "peaks",
+    "antibodies",
     "harmony",
     "count_models",
     "glmpca",

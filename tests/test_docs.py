@@ -25,6 +25,7 @@ from gpunorm.stats.neighbours import LOW_MIXING, batch_mixing
 from tests.annotated import assert_exact_components, in_storage
 from tests.embeddings.measures import kappa
 from tests.matrices import SHARED
+from tests.pp.test_by_type import ANTIBODIES, GENES, PEAKS, joint
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -216,6 +217,19 @@ def real_or_simulated(name, **size):
     return adata
 
 
+def write_other_types():
+    raw = joint(120, 1500)
+    raw[:120, PEAKS].copy().write_h5ad("atac.h5ad")
+    raw[:120, np.append(GENES, PEAKS)].copy().write_h5ad("multiome.h5ad")
+    raw = raw[:, np.append(GENES, ANTIBODIES)]
+    for folder, adata in (Path("cite_raw"), raw), (Path("cite_filtered"), raw[:120]):
+        folder.mkdir()
+        scipy.io.mmwrite(folder / "matrix.mtx", adata.X.T.astype(int))
+        adata.obs.to_csv(folder / "barcodes.tsv", header=False)
+        features = adata.var.assign(name=adata.var_names)[["name", "feature_types"]]
+        features.to_csv(folder / "features.tsv", sep="\t", header=False)
+
+
 @pytest.mark.usefixtures("_readers_folder")
 @pytest.mark.filterwarnings("ignore:The gene lists differ")
 @without_mitochondria
@@ -229,7 +243,13 @@ def test_the_advice_for_each_kind_of_data_holds():
     panel.obs["area"] = panel.obs["area_um2"]
     panel[panel.obs["label"] != "Excluded"].copy().write_h5ad("panel.h5ad")
     write_samples()
+    write_other_types()
     found = run_page(DOCS / "guides" / "what-to-run.md")
+    by_command = gn.read("cite.h5ad").to_df("normalized")
+    np.testing.assert_allclose(by_command, found.called.to_df("normalized"), atol=1e-4)
+    assert kappa(found.cite.obsm["X_adt"], np.arange(120) % 3) > 0.9
+    np.testing.assert_allclose(found.multiome.obsm["X_atac"], found.atac.obsm["X_pca"], atol=1e-3)
+    assert found.part.obs["label"].nunique() == 1
 
     def types_told(adata):
         return kappa(adata.obsm["X_pca"], adata.obs["label"].to_numpy(str))

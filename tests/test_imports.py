@@ -41,6 +41,7 @@ SHARED = (
     "embeddings.soundness",
     "embeddings.store",
     "embeddings.tfidf.TfIdf",
+    "factors.antibodies.default_factors",
     "factors.clustering.kmeans.fit_centres",
     "factors.clustering.kmeans.nearest_centre",
     "factors.pooling.auto.automatic_size_factors",

@@ -133,8 +133,11 @@ def _add_overwrite(parser: argparse.ArgumentParser) -> None:
 
 def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
     add = _group(parser, "normalization")
-    meaning = f"{', '.join(METHODS)} (default: auto, scran's pooling where it is reliable)"
-    add("--method METHOD", meaning, default="auto")
+    meaning = (
+        f"{', '.join(METHODS)} (default: auto, scran's pooling where it is reliable); or one for "
+        "each type of feature, as in genes=pooled,antibodies=dsb"
+    )
+    add("--method METHOD", meaning, as_methods, default="auto")
     add("--clusters COLUMN", "a column of obs, auto (default), ranks or none")
     add("--batch COLUMN", "of obs, or none (default: the samples, if several)")
     meaning = (
@@ -234,6 +237,10 @@ def as_key(text: str) -> str:
 
 def as_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
+
+
+def as_methods(text: str) -> str | dict[str, str]:
+    return dict(map(as_option, as_names(text))) if "=" in text else text
 
 
 def as_option(text: str) -> tuple[str, Any]:

@@ -16,14 +16,16 @@ from gpunorm.cli.output import LOG_LAYER, rewriting
 from gpunorm.cli.stages import announce
 from gpunorm.device import Device, resolve_device
 from gpunorm.io.spike_table import read_spike_table
-from gpunorm.methods.registry import method_named
+from gpunorm.methods.registry import METHODS, method_named
 from gpunorm.pp._normalize import check_target_sum
+from gpunorm.pp.by_type import Choice
 from gpunorm.pp.options import gene_option
 from gpunorm.pp.reading import Layer, OpenedLayer
 from gpunorm.pp.writing import record
 
 #: What to cite for the method that `auto` chose.
 SOURCES = {"pooled": " (Lun, Bach and Marioni 2016)", "refined": " (gpunorm's own method)"}
+NO_METHOD = {"none": "not divided", "copied": "no counts, so copied as they are"}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -37,9 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def check_options(arguments: argparse.Namespace) -> None:
     """Checks the options before the input is read, which can take minutes."""
-    method = method_named(arguments.method)
-    method.with_defaults(method_options(arguments))
-    check_target_sum(arguments.target_sum, method)
+    choice = Choice.of(arguments.method, method_options(arguments))
+    check_target_sum(arguments.target_sum, choice.of_genes)
     others = {
         "--no-log": arguments.no_log,
         "--key-added": arguments.key_added != "normalized",
@@ -80,7 +81,7 @@ def _named_like(adata: AnnData, pattern: str) -> np.ndarray:
 
 
 def takes(arguments: argparse.Namespace, option: str) -> bool:
-    return option in method_named(arguments.method).with_defaults({})
+    return Choice.of(arguments.method, {}).takes(option)
 
 
 def with_batch(arguments: argparse.Namespace, adata: AnnData) -> argparse.Namespace:
@@ -93,7 +94,6 @@ def with_batch(arguments: argparse.Namespace, adata: AnnData) -> argparse.Namesp
 def add_normalized_layer(
     adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace
 ) -> None:
-    divides = method_named(arguments.method).divides
     started = time.perf_counter()
     pp.normalize(
         adata,
@@ -107,16 +107,23 @@ def add_normalized_layer(
     )
     notes = adata.uns["gpunorm"]
     method = (made := notes["normalize"])["params"]["method"]
+    divides = method in METHODS and method_named(method).divides
     announce(f"Normalized by {method}{' size factors' * divides} on {device.describe()}", started)
-    if arguments.method == "auto":
+    if "reason" in made:
         print(f"  auto chose {method}{SOURCES.get(method, '')}: {made['reason']}")
     if "factors" in made:
         _describe_factors(adata, made["factors"])
-    for path in notes["fits"][made["fit"]].get("keys", ()):
-        print('  {}["{}"]'.format(*path.split("/")))
+    types = made.get("types", {})
+    for kind, each in types.items():
+        how = NO_METHOD.get(each["method"], f"by {each['method']}")
+        print(f"  {each['n_features']:,} {kind.replace('others', 'controls and others')}: {how}")
+    for fit in (each["fit"] for each in (made, *types.values()) if "fit" in each):
+        for path in notes["fits"][fit].get("keys", ()):
+            print('  {}["{}"]'.format(*path.split("/")))
     values = "count / factor" if divides else "normalized value"
     values = values if arguments.no_log else f"log(1 + {values})"
     values = "Pearson residuals" if method == "sctransform" and not arguments.no_log else values
+    values = "deviations above the empty droplets" if method == "dsb" else values
     target = f", for a mean total of {arguments.target_sum:g}" if arguments.target_sum else ""
     if not arguments.results_only:
         place = "X" if arguments.log_in_x else f'layers["{arguments.key_added}"]'

@@ -191,7 +191,7 @@ def _put_logs_in_x(adata: AnnData, counts: str, raw_counts: object, layout: Arra
 
     layout.added["X"] = adata.layers.pop(LOG_LAYER)
     adata.uns["log1p"] = {"base": None}
-    if adata.uns["gpunorm"]["normalize"]["params"]["method"] == "sctransform":
+    if adata.uns["gpunorm"]["normalize"]["params"]["method"] in ("sctransform", "dsb"):
         del adata.uns["log1p"]  # scanpy would exponentiate the residuals
     if counts != COUNTS:
         if COUNTS in taken:

@@ -135,10 +135,13 @@ def _sctransform(
 
 def _of_the_layer(adata: AnnData, arguments: argparse.Namespace) -> dict[str, Any]:
     """The options by which `log_pca` takes the log values of the method that ran."""
-    if method_named(arguments.method).divides:
-        column = adata.uns["gpunorm"]["normalize"]["factors"]
-        return {"size_factors": column, "target_sum": arguments.target_sum}
-    return {"method": arguments.method, **method_options(arguments)}
+    made = adata.uns["gpunorm"]["normalize"]
+    if "requested" in made or (method := method_named(made["params"]["method"])).divides:
+        return {"size_factors": made["factors"], "target_sum": arguments.target_sum}
+    known = method.with_defaults({})
+    return {"method": method.name} | {
+        n: v for n, v in method_options(arguments).items() if n in known
+    }
 
 
 def _embed_deviant_genes(

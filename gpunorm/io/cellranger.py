@@ -1,5 +1,6 @@
 """Cell Ranger's h5 files, and the choice of feature types and genomes, which mtx files share."""
 
+import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from gpunorm.base.errors import InputError, listed
+from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.io.headings import is_type_of_genes
 from gpunorm.io.inputs import Reading, assemble, compact, hdf5_values
 from gpunorm.matrix.checks.structure import check_indices, check_lengths, check_offsets
@@ -18,7 +19,8 @@ from gpunorm.matrix.checks.structure import check_indices, check_lengths, check_
 MATRIX_PARTS = {"barcodes", "data", "indices", "indptr", "shape"}
 #: The columns of `var` that scanpy names otherwise than the file.
 RENAMED = {"id": "gene_ids", "feature_type": "feature_types"}
-FeatureTypes: TypeAlias = str | Sequence[str]
+#: None takes the genes, or all of a file that has none.
+FeatureTypes: TypeAlias = str | Sequence[str] | None
 #: One genome's matrix, `obs` and `var`, which has `feature_types` and, if it is known, `genome`.
 Genome: TypeAlias = tuple[Any, pd.DataFrame, pd.DataFrame]
 GENE_EXPRESSION = "Gene Expression"
@@ -29,7 +31,7 @@ def read_cellranger(
     path: Path,
     *,
     genome: str | None = None,
-    feature_types: FeatureTypes = GENE_EXPRESSION,
+    feature_types: FeatureTypes = None,
     names_only: bool = False,
 ) -> Reading:
     """Read an h5 file of any version of Cell Ranger. `names_only` leaves the matrix empty."""
@@ -110,6 +112,12 @@ def assemble_chosen(
     kept = _of_types(var["feature_types"], feature_types)
     left_out = var["feature_types"][~kept].value_counts()
     notes = [*notes, *(f"left out {n:,} {kind} features" for kind, n in left_out.items())]
+    measured = [kind for kind in left_out.index if not re.search("Control|Codeword", kind)]
+    if measured and feature_types is None:
+        warn(
+            f"Only the genes were read, and no features of the type {listed(measured)}. Choose "
+            f"{ALL!r} or {GENE_EXPRESSION!r} with feature_types= (--feature-types in a command)."
+        )
     if "genome" in var:
         # Antibodies and guides belong to no genome, or to a placeholder.
         is_gene = (var["feature_types"] == GENE_EXPRESSION).to_numpy() & (var["genome"] != "")
@@ -149,6 +157,8 @@ def _joined(parts: Sequence[Genome]) -> Genome:
 
 
 def _of_types(types: pd.Series, wanted: FeatureTypes) -> np.ndarray:
+    if wanted is None:
+        wanted = GENE_EXPRESSION if (types == GENE_EXPRESSION).any() else ALL
     wanted = [wanted] if isinstance(wanted, str) else list(wanted)
     if wanted == [ALL]:
         return np.ones(len(types), bool)

@@ -77,7 +77,7 @@ def read_mtx(
     path: Path,
     *,
     genome: str | None = None,
-    feature_types: FeatureTypes = GENE_EXPRESSION,
+    feature_types: FeatureTypes = None,
     cells_in_rows: bool | None = None,
     names_only: bool = False,
 ) -> Reading:

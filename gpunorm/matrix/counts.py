@@ -34,8 +34,9 @@ class Counts(RowMatrix):
     totals: np.ndarray
     #: Whether other features than those genes have negative values, as scaled antibodies do.
     has_negatives: bool = False
-    #: What the "genes" are: "genes", "peaks" or "antibodies".
+    #: What the "genes" are, such as "peaks" or "antibodies"; and what each column is, if known.
     feature_type: str = "genes"
+    column_types: Any = field(default=None, repr=False, compare=False)
     #: Each cell's sample, if the matrix is a study.
     samples: Any = field(default=None, repr=False, compare=False)
     #: What checks have found out about the cells, which also holds for a choice of the genes.

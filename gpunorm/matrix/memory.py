@@ -11,6 +11,7 @@ import numpy as np
 from gpunorm.base.slices import offsets_of, slices_by_spending, slices_of
 from gpunorm.device import Array, Device
 from gpunorm.matrix.checks.structure import check_sparse
+from gpunorm.matrix.row_ops import device_offsets, joined
 from gpunorm.matrix.rows import Rows, rows_from_dense, value_dtype
 from gpunorm.matrix.source import CellArrays, Matrix, RowFunction, Source
 
@@ -120,6 +121,14 @@ class SparseSource(Source):
             result = self._with_values(self.home.xp.empty(self._n_entries, self.float_dtype))
         for cells, rows, arrays in self.chunks(per_cell):
             self.fill(result.data[self._entries(cells)], function, rows, arrays)
+        return result.asformat(self._format)
+
+    def rebuilt(self, function: RowFunction, per_cell: CellArrays) -> Any:
+        rows = joined(self.home, self.map(function, per_cell), self._n_entries)
+        offsets = device_offsets(self.home, rows.ends - rows.starts)
+        offsets = offsets.astype(np.int32) if len(rows.values) < 2**31 else offsets
+        result = self._csr_type((rows.values, rows.genes, offsets), shape=self.shape)
+        result.sum_duplicates()  # which sorts each row
         return result.asformat(self._format)
 
     def add_up_duplicates(self) -> None:

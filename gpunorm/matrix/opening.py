@@ -108,11 +108,11 @@ def _as_host_array(X: Any) -> np.ndarray:
 
 
 def _survey(source: Source) -> Survey:
-    parts = source.map(_survey_on_host, ())
+    parts = source.map(survey_on_host, ())
     return Survey(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _survey_on_host(rows: Rows) -> list[np.ndarray]:
+def survey_on_host(rows: Rows) -> list[np.ndarray]:
     return list(map(rows.device.to_host, rows.device.kernels(_cpu, _cuda).survey_rows(rows)))
 
 

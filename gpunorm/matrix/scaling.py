@@ -5,7 +5,7 @@ scanpy, which take any values and change them in place where that is possible.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import call
 from typing import Any
 
@@ -91,30 +91,6 @@ class Stored(SparseTransform):
 def fill_as_stored(rows: Rows, columns: Array, out: Array) -> None:
     ones = rows.device.xp.ones(len(rows))
     rows.device.kernels(_cpu, _cuda).spread_rows(rows, ones, False, columns, out)
-
-
-def sparing(view: View, features: np.ndarray) -> View:
-    """A view of all features that leaves the masked ones, such as centred antibodies, as stored."""
-    if not isinstance(view.transform, SparseTransform):
-        raise InputError("This method cannot take the features with negative values. Drop them.")
-    return View.sparse(view.matrix, _Sparing, view.transform, features, per_cell=view.per_cell)
-
-
-@dataclass(frozen=True)
-class _Sparing(SparseTransform):
-    inner: SparseTransform
-    spared: Array
-
-    def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
-        xp, is_spared = rows.device.xp, self.spared[rows.genes]
-        self.inner.rewrite(replace(rows, values=rows.values * ~is_spared), per_cell, out)
-        out[...] = xp.where(is_spared, rows.values, out)
-
-    def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
-        fill_as_stored(rows, self.columns, as_stored := rows.device.xp.empty_like(out))
-        replace(self.inner, genes=self.genes, columns=self.columns).fill(rows, per_cell, out)
-        is_spared = self.spared[rows.device.asarray(self.genes)]
-        out[...] = rows.device.xp.where(is_spared, as_stored, out)
 
 
 def as_values(

@@ -11,7 +11,7 @@ from gpunorm.base.errors import TooLargeError
 from gpunorm.base.progress import current_step, progress
 from gpunorm.base.slices import slices_within
 from gpunorm.device import Array, Device
-from gpunorm.matrix.rows import Rows
+from gpunorm.matrix.rows import Rows, entries_of
 
 #: Cells x genes: a NumPy or CuPy array, a SciPy or cupyx sparse matrix or array, or one on disk.
 Matrix: TypeAlias = Any
@@ -19,6 +19,8 @@ Result = TypeVar("Result")
 #: Arrays on the host or the device, with one entry or row a cell.
 CellArrays: TypeAlias = tuple[Array, ...]
 RowFunction: TypeAlias = Callable[..., Any]
+#: In place of a result's width: `function(rows, *per_cell)` returns `Rows` with other entries.
+NEW_ENTRIES = 0
 
 
 def members_of(blocks: list[slice], offsets: np.ndarray) -> list[slice]:
@@ -68,6 +70,16 @@ class Source(ABC):
     def transformed(self, function: RowFunction, per_cell: CellArrays) -> Any:
         """Serves `computed` with a matrix in memory like the input, which has new non-zeros."""
         raise NotImplementedError
+
+    def rebuilt(self, function: RowFunction, per_cell: CellArrays) -> Any:
+        """Serves `computed` with a matrix of `NEW_ENTRIES`, which is sparse if the input is."""
+
+        def spread(rows: Rows, *arrays: Array) -> None:
+            entries, out = entries_of(function(rows, *arrays[:-1])), arrays[-1]
+            out.fill(0)
+            out[entries.rows, entries.genes] = entries.values
+
+        return self.computed(spread, self.shape[1], per_cell)
 
     def add_up_duplicates(self) -> None:
         """From now on, deliver the entries that a row holds for one gene as their sum."""
@@ -121,6 +133,8 @@ class Source(ABC):
         """The matrix that `function(rows, *per_cell, out)` fills: `width` columns, or non-zeros."""
         if width is None:
             return self.transformed(function, per_cell)
+        if width == NEW_ENTRIES:
+            return self.rebuilt(function, per_cell)
         row_bytes = width * self.float_dtype.itemsize
         needed, free = self.shape[0] * row_bytes, self.home.free_bytes()
         if needed > free:

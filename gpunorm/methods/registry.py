@@ -26,6 +26,9 @@ METHODS = {
     "scnorm": "gpunorm.methods.scnorm.fit:scnorm",
     "grm": "gpunorm.methods.grm:grm",
     "basics": "gpunorm.methods.basics.fit:basics",
+    "clr": "gpunorm.factors.antibodies:clr",
+    "clrm1": "gpunorm.factors.antibodies:clrm1",
+    "dsb": "gpunorm.methods.dsb:dsb",
     "tfidf": "gpunorm.embeddings.tfidf:tfidf",
     "sctransform": "gpunorm.embeddings.sctransform.fit:sctransform",
 }
@@ -33,7 +36,7 @@ METHODS = {
 BASELINE, EMBEDDINGS = "none", {"embed": "X_pca", "residual_pca": "X_pca", "glm_pca": "X_glmpca"}
 COMPARED = (BASELINE, *METHODS, *EMBEDDINGS)
 #: The methods that are made for another type of feature than genes, and that type.
-MADE_FOR = {"tfidf": "peaks"}
+MADE_FOR = {"clr": "antibodies", "clrm1": "antibodies", "dsb": "antibodies", "tfidf": "peaks"}
 COMPARED_BY_DEFAULT = tuple(name for name in COMPARED if name not in MADE_FOR)
 
 

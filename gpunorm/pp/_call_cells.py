@@ -8,6 +8,8 @@ from anndata import AnnData
 from gpunorm.base.errors import warn
 from gpunorm.base.options import Seed
 from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.matrix import Counts
+from gpunorm.pp.background import store_background
 from gpunorm.pp.options import batch_or_samples, cell_option
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
@@ -68,14 +70,17 @@ def call_cells(
     batch = batch_or_samples(adata, batch)
     options: dict[str, Any] = {"fdr": fdr, "ambient_total": ambient_total, "rng": rng}
     calls = cells.call_cells(counts, batch=cell_option(adata, batch, "batch"), **options)
-    store_cell_calls(adata, calls, options | {"batch": batch, "layer": layer})
+    store_cell_calls(adata, counts, calls, options | {"batch": batch, "layer": layer})
     if calls.ambient is None:
         warn("The matrix is already filtered, so every barcode with counts is taken as a cell.")
 
 
-def store_cell_calls(adata: AnnData, calls: cells.CellCalls, parameters: dict[str, Any]) -> None:
+def store_cell_calls(
+    adata: AnnData, counts: Counts, calls: cells.CellCalls, parameters: dict[str, Any]
+) -> None:
     record(adata, "call_cells", parameters, samples=calls.samples)
     adata.obs["is_cell"], adata.obs["cell_fdr"] = calls.is_cell, calls.fdr
+    store_background(adata, counts, parameters["batch"])
     remove_key(adata, "varm/ambient")
     if calls.ambient is None:
         adata.var["ambient"] = np.full(adata.n_vars, np.nan)

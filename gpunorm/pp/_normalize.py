@@ -1,21 +1,28 @@
 """Size factors and the normalized layer."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
-from gpunorm.base.errors import InputError, listed
+from gpunorm.base.errors import InputError, NotCountsError, listed, warn
 from gpunorm.base.options import as_gene_mask, as_number
+from gpunorm.base.settings import settings
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.factors.simple import given_size_factors
 from gpunorm.matrix import Counts, View
-from gpunorm.matrix.scaling import divided, sparing
+from gpunorm.matrix.checks.counts import REMEDY
+from gpunorm.matrix.overlay import overlaid
+from gpunorm.matrix.scaling import divided, stored
 from gpunorm.methods.registry import Method, dividing_methods, method_named, size_factor_method
+from gpunorm.pp.background import with_background
+from gpunorm.pp.by_type import MAIN, Choice, counts_of_type, features_by_type
 from gpunorm.pp.options import batch_or_samples, looked_up
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, OpenedLayer, counts_of
-from gpunorm.pp.writing import check_key, record, store_fit
+from gpunorm.pp.writing import check_key, record, store_fit, store_types
 from gpunorm.stats.fit import Fit, in_genes, require_any_counts
 
 
@@ -66,9 +73,14 @@ def size_factors(
     >>> gn.pp.size_factors(adata, method="pooled", clusters="label")
     """
     chosen = size_factor_method(method)
+    choice = Choice.of(method, {})
     options = chosen.with_defaults(options)
     counts = counts_of(adata, layer, device)
     options = with_samples(adata, options)
+    masks = features_by_type(adata, counts)
+    if choice.for_types(adata, list(masks))[main := next(iter(masks))] != chosen:
+        raise InputError(f"The method {method!r} is not for {main}. Use gpunorm.pp.normalize.")
+    counts = counts_of_type(adata, counts, main, masks[main])
     fit = chosen.function(counts, **looked_up(adata, chosen.function, options))
     store_fit(adata, counts, fit, {"method": method, "layer": layer, **options})
 
@@ -78,7 +90,7 @@ def size_factors(
 def normalize(
     adata: AnnData,
     *,
-    method: str = "auto",
+    method: str | Mapping[str, str] = "auto",
     size_factors: Any = None,
     log: bool = True,
     target_sum: float | None = None,
@@ -95,6 +107,9 @@ def normalize(
     If the size factors are those of a layer under another key they stay, and the new ones go to
     `obs["<key_added>_size_factors"]`.
 
+    Each type of feature is normalized by itself. Antibodies and hashtags get centred log ratios,
+    peaks are divided by their total, and guides and control probes by nothing.
+
     Parameters
     ----------
     adata
@@ -102,7 +117,9 @@ def normalize(
     method
         One of `gpunorm.pp.size_factors`, by whose factors the counts are divided; or one that
         computes the values itself: `"samstrt"`, `"grm"`, `"linnorm"`, `"scnorm"`, `"basics"` or
-        `"sctransform"`.
+        `"sctransform"`. Those are for genes; `"clr"`, `"clrm1"` and `"dsb"` are for antibodies, and
+        `"tfidf"` is for peaks. The other types keep their default. To choose for several, give a
+        dictionary, such as `{"genes": "pooled", "antibodies": "dsb"}`.
     size_factors
         Your own in place of a method's: a column of `obs`, or one number a cell, such as its area.
         They are scaled to average 1, so their unit does not matter.
@@ -138,25 +155,82 @@ def normalize(
         raise InputError(
             f"Writing to the layer {name!r} would overwrite the counts. Change `key_added`."
         )
-    chosen, options = method_or_factors(method, size_factors, options)
-    check_target_sum(target_sum, chosen)
-    counts = counts_of(adata, layer, device)
-    options = with_samples(adata, options)
+    if size_factors is None:
+        choice = Choice.of(method, options)
+    else:
+        given, options = method_or_factors(method, size_factors, options)
+        choice = Choice({MAIN: given}, options)
+    check_target_sum(target_sum, choice.of_genes)
+    whole = counts_of(adata, layer, device)
+    masks = features_by_type(adata, whole, options.get("spike_ins"))
+    main, named = next(iter(masks)), choice.for_types(adata, list(masks))
+    check_target_sum(target_sum, chosen := named.pop(main))
+    counts = counts_of_type(adata, whole, main, masks[main])
+    others = {
+        kind: _other_type(adata, whole, kind, mask, named.get(kind), choice, log)
+        for kind, mask in list(masks.items())[1:]
+    }
+    empties = getattr(others.get("antibodies", [None])[0], "empties", None)
+    counts = _without(counts, empties) if empties is not None and chosen.divides else counts
+    options = with_samples(adata, choice.options_of(chosen))
     fit, values = normalized(adata, counts, chosen, options, log=log, target_sum=target_sum)
-    if counts.has_negatives:
-        values = sparing(values, ~counts.genes)
+    views = [(masks[kind], view) for kind, (_, view, _) in others.items()]
+    if whole.has_negatives and (rest := ~(counts.genes | np.any([*masks.values()], axis=0))).any():
+        views.append((rest, stored(whole)))  # spike-ins, which may have been scaled too
+    values = overlaid(values, views)
     is_deferred = isinstance(layer, OpenedLayer) and layer.defers_results
     adata.layers[key_added] = values if is_deferred else values.compute()
     parameters = {"method": chosen.name, "layer": layer, **options}
     parameters, places = store_fit(adata, counts, fit, parameters, key_added)
+    if list(masks) != ["genes"]:
+        fits = {kind: (its_fit, name) for kind, (its_fit, _, name) in others.items()}
+        places["types"] = {main: {"method": parameters["method"]}}
+        places["types"] |= store_types(adata, fits, key_added)
+        for kind, entry in places["types"].items():
+            entry["n_features"] = int(masks[kind].sum())
     output = {"log": log, "target_sum": target_sum, "key_added": key_added}
     record(adata, "normalize", parameters | output, **places)
     notes = adata.uns["gpunorm"]
     notes["layers"] = {**notes.get("layers", {}), key_added: notes["normalize"]}
 
 
+def _other_type(
+    adata: AnnData,
+    whole: Counts,
+    kind: str,
+    features: np.ndarray,
+    named: Method | None,
+    choice: Choice,
+    log: bool,
+) -> tuple[Fit, View, str]:
+    """The fit, the values and the method's name, for another type than the main one."""
+    try:
+        counts = counts_of_type(adata, whole, kind, features)
+    except NotCountsError as error:
+        if named is not None:
+            raise
+        warn(f"{str(error).partition(f'. {REMEDY}')[0]}. They are copied to the layer as they are.")
+        return Fit(), stored(whole), "copied"
+    method = named or method_named("auto")
+    options = choice.options_of(named) if named else {"batch": choice.options.get("batch")}
+    with settings.override(assume_cells=True):  # the main type tells cells from empty droplets
+        return *normalized(
+            adata, counts, method, with_samples(adata, options), log=log
+        ), method.name
+
+
+def _without(counts: Counts, empties: np.ndarray) -> Counts:
+    """The counts, with none in the empty droplets that the matrix holds for the sake of dsb."""
+
+    def emptied(rows: Any, is_empty: Any) -> Any:
+        return replace(rows, ends=rows.device.xp.where(is_empty > 0, rows.starts, rows.ends))
+
+    totals = counts.totals * ~empties
+    return replace(counts, totals=totals, resample=emptied, resample_keys=empties, verdicts={})
+
+
 def method_or_factors(
-    method: str, size_factors: Any, options: dict[str, Any]
+    method: Any, size_factors: Any, options: dict[str, Any]
 ) -> tuple[Method, dict[str, Any]]:
     """The named method, or the one that takes the user's own factors; and all of its options."""
     if size_factors is None:
@@ -181,6 +255,7 @@ def normalized(
     log: bool = True,
     target_sum: float | None = None,
 ) -> tuple[Fit, View]:
+    options = with_background(adata, counts, options) if method.name == "dsb" else options
     options = looked_up(adata, method.function, options)
     if not method.divides:
         return (fit := method.function(counts, log=bool(log), **options)), fit.normalized

@@ -69,7 +69,7 @@ def qc(
     options = {"batch": batch, "layer": layer, "rng": rng}
     if as_switch(call_cells, "call_cells"):
         calls = cells.call_cells(counts, batch=cell_option(adata, batch, "batch"), fdr=fdr, rng=rng)
-        store_cell_calls(adata, calls, options | {"fdr": fdr})
+        store_cell_calls(adata, counts, calls, options | {"fdr": fdr})
     found = _Samples(adata, counts, options | {"method": method, "mito": mito}, doublets)
     first_flag = _store_outliers(adata, found)
     tests = [~found.is_cell, *(first_flag == each for each in range(len(outliers.REASONS)))]

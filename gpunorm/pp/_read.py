@@ -45,7 +45,8 @@ def read(
     genome
         For Cell Ranger h5 and mtx with several genomes: the one to read, or `"all"`.
     feature_types
-        For Cell Ranger h5 and mtx: the types to keep, or `"all"`. By default, Gene Expression.
+        For Cell Ranger h5 and mtx: the types to keep, or `"all"`. By default, Gene Expression,
+        with a warning if that leaves out antibodies, peaks or guides.
     cells_in_rows
         For text and mtx: whether the file is cells x genes, or else genes x cells. By default its
         names, headings or shape tell; a table that leaves it in doubt is an error.

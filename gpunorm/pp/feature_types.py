@@ -22,7 +22,8 @@ SPELLINGS = {
     "hashtags": r".*(hashtag|multiplex).*|cmo|hto",
     "antibodies": r".*antibod.*|ab|abseq|adt|prot|protein([ _]expression)?",
     "guides": r".*(crispr|guide).*|s?grna",
-    "others": r".*(antigen|capture|codeword|control|spike).*|blank",
+    "spike-ins": r".*spike.*",
+    "others": r"others|.*(antigen|capture|codeword|control).*|blank",
 }
 #: How Cell Ranger ARC, BioLegend, BD, Xenium, MERSCOPE and CosMx name features that are no genes.
 NAMES = {
@@ -68,11 +69,12 @@ def _marked(column: pd.Series) -> np.ndarray:
     labels = pd.Index(labels).astype(str).str.strip().str.lower()
     # Where genes are marked as such, an unknown type is something else. Otherwise it is a biotype.
     unknown = "others" if labels.str.fullmatch(MARKED_AS_GENES).any() else "genes"
-    types = ["" if label in MISSING else _spelt(label) or unknown for label in labels]
+    types = ["" if label in MISSING else type_spelt(label) or unknown for label in labels]
     return np.array([*types, ""])[codes]  # a missing type has the code -1
 
 
-def _spelt(label: str) -> str | None:
+def type_spelt(label: str) -> str | None:
+    label = label.strip().lower()
     return next((kind for kind, each in SPELLINGS.items() if re.fullmatch(each, label)), None)
 
 
@@ -86,7 +88,7 @@ def type_to_embed(adata: AnnData, given: Any = None, preferred: str | None = Non
     if given is None:
         return preferred if preferred in present else present[0]
     given = given[0] if isinstance(given, list | tuple) and len(given) == 1 else given
-    if (kind := isinstance(given, str) and _spelt(given.strip().lower())) not in present:
+    if (kind := isinstance(given, str) and type_spelt(given)) not in present:
         raise InputError(
             f"The features to embed, {given!r}, must be one type that the matrix has: "
             f'{listed(present)}. Types are known from var["feature_types"], and peaks also from '

@@ -55,7 +55,7 @@ def counts_of(
         )
     if isinstance(layer, OpenedLayer) and feature_type == "genes":
         return layer.counts
-    genes = own_genes(adata, feature_type)
+    genes = own_genes(adata, feature_type, types := feature_types_of(adata))
     if isinstance(layer, OpenedLayer):
         if (layer.counts.genes & genes).any():
             return replace(layer.counts.restricted_to(genes), feature_type=feature_type)
@@ -78,7 +78,7 @@ def counts_of(
             f"{where} does not hold counts. {error} {_other_counts(adata, layer, device)}"
         ) from None
     samples = cell_option(adata, batch_or_samples(adata, None), "batch")
-    return replace(counts, feature_type=feature_type, samples=samples)
+    return replace(counts, feature_type=feature_type, samples=samples, column_types=types)
 
 
 def counts_to_embed(
@@ -128,9 +128,10 @@ def _is_counts(matrix: Matrix, device: DeviceLike, genes: Any = None) -> bool:
     return True
 
 
-def own_genes(adata: AnnData, kind: str = "genes") -> np.ndarray:
+def own_genes(adata: AnnData, kind: str = "genes", types: Any = None) -> np.ndarray:
     """The mask of the features that count as the cells' own genes, or as those of another type."""
-    others = other_features(adata) if kind == "genes" else feature_types_of(adata) != kind
+    others = (feature_types_of(adata) if types is None else types) != kind
+    others &= kind != "genes" or not others.all()  # a matrix without any gene is taken as it is
     return ~(known_spike_ins(adata) | others | unshared_genes(adata))
 
 

@@ -82,6 +82,22 @@ def store_fit(
     return parameters, places | ({"factors": f"{prefix}size_factors"} if factors else {})
 
 
+def store_types(adata: AnnData, fits: dict[str, tuple[Fit, str]], key_added: str) -> dict[str, Any]:
+    """Stores the fits and methods of a layer's other types of feature. Returns notes on each."""
+    stored, notes = adata.uns["gpunorm"]["fits"], {}
+    for kind, (fit, method) in fits.items():
+        prefix = f"{key_added}_" * (kind in stored)  # which is then another layer's
+        notes[kind] = {"method": method, "fit": prefix + kind} | fit.chosen_options() | fit.notes()
+        paths, factors = _write_arrays(adata, prefix + kind, fit), fit.factor_columns()
+        if factors and notes[kind]["method"] != "none":
+            notes[kind]["factors"] = column = f"{prefix}size_factors_{kind}"
+            adata.obs[column] = factors["size_factors"]
+            paths.append(f"obs/{column}")
+        summary = fit.stored_in("uns") | {"keys": paths or None, "key_added": key_added}
+        stored[prefix + kind] = _storable_result(summary)
+    return {kind: storable(each) for kind, each in notes.items()}
+
+
 def fit_keys(adata: AnnData) -> set[str]:
     """The paths of all that stored fits have written, such as "var/deseq_reference"."""
     fits = adata.uns.get("gpunorm", {}).get("fits", {})

@@ -40,8 +40,8 @@ def test_the_results_are_those_of_the_genes_alone(method):
     np.testing.assert_allclose(both.obs["size_factors"], genes.obs["size_factors"], rtol=1e-9)
     np.testing.assert_allclose(both.obsm["X_pca"], genes.obsm["X_pca"], atol=1e-4)
     assert not both.var["highly_variable"].iloc[200:].any()
-    divided = np.log1p(loud / both.obs[["size_factors"]].to_numpy())
-    np.testing.assert_allclose(both.layers["normalized"][:, 200:].toarray(), divided, rtol=1e-5)
+    values = both.layers["normalized"].toarray()
+    np.testing.assert_array_equal(values[:, :200], genes.layers["normalized"].toarray())
 
 
 @pytest.mark.parametrize(
@@ -108,6 +108,7 @@ def test_negative_genes_and_missing_antibodies_are_still_refused():
         counts_of(beside(GENES, CLR * np.nan), None, "cpu")
 
 
+@pytest.mark.filterwarnings("ignore:The antibodies are not counts")
 def test_transformed_antibodies_are_copied_as_they_are(fast_device):
     genes, both = anndata.AnnData(GENES), beside(GENES, CLR)
     for adata in genes, both:

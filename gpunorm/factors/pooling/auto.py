@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.options import takes
+from gpunorm.factors.antibodies import default_factors
 from gpunorm.factors.pooling.design import Options, least_stable_size, resolve_design
 from gpunorm.factors.pooling.pooled import (
     POOLED,
@@ -20,6 +21,7 @@ from gpunorm.factors.pooling.rescaling import LEAST_GENES, group_levels
 from gpunorm.factors.pooling.solver import FADING_NOISE
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
+from gpunorm.stats.fit import FactorFit, in_genes
 
 # Noise is a standard error, as a share of the factor. The first is harmless, the second too much.
 # Between them, pooling must correct the totals by this many times its noise.
@@ -43,9 +45,11 @@ class ChosenFactors(PooledFactors):
 
 
 @takes(Options)
-def automatic_size_factors(counts: Counts, **options: Any) -> ChosenFactors:
+def automatic_size_factors(counts: Counts, **options: Any) -> FactorFit:
     """Pooled, refined or library-size factors. All start from one pooling, so choosing is cheap."""
     given = Options(**options)
+    if counts.feature_type != "genes":
+        return default_factors(in_genes(counts, given.genes), given.batch)
     refuse_empty_droplets(counts, given.batch)
     design = resolve_design(counts, given)
     n_batches = 1 if design.batches is None else design.batches.max() + 1

@@ -37,10 +37,10 @@ from gpunorm.matrix.disk.files import (
     reading,
 )
 from gpunorm.matrix.disk.packed import Chunk, PackedRows, Spool, most_bytes
-from gpunorm.matrix.disk.writing import joined, to_scratch
+from gpunorm.matrix.disk.writing import joined, joined_if_small, to_scratch
 from gpunorm.matrix.memory import BYTES_PER_ENTRY
 from gpunorm.matrix.rows import Rows, rows_from_dense, value_dtype
-from gpunorm.matrix.source import CellArrays, RowFunction, Source, members_of
+from gpunorm.matrix.source import NEW_ENTRIES, CellArrays, RowFunction, Source, members_of
 
 
 @dataclass
@@ -357,6 +357,12 @@ class DiskSource(Source):
     ) -> Iterator[Any]:
         row_bytes = (width or self.shape[1] * (not self._is_sparse)) * self.float_dtype.itemsize
         for cells, rows, arrays in self.chunks(per_cell, row_bytes):
+            if width == NEW_ENTRIES:
+                values, genes, _, ends = map(self.device.to_host, function(rows, *arrays).arrays)
+                shape = len(rows), self.shape[1]
+                csr = scipy.sparse.csr_matrix((values, genes, np.append(0, ends)), shape)
+                yield csr.sorted_indices() if self._is_sparse else csr.toarray()
+                continue
             block = np.empty((len(rows), width) if width else len(rows.values), self.float_dtype)
             self.fill(block, function, rows, arrays)
             if width:
@@ -370,6 +376,8 @@ class DiskSource(Source):
     def computed(self, function: RowFunction, width: int | None, per_cell: CellArrays) -> Any:
         blocks = self.blocks(function, width, per_cell)
         shape = self.shape[0], width or self.shape[1]
+        if width == NEW_ENTRIES and self._is_sparse:
+            return joined_if_small(blocks, shape, self.float_dtype, self._budget.kept)
         n_entries = self._stored.n_entries if self._is_sparse and not width else None
         size = self.float_dtype.itemsize
         needed = math.prod(shape) * size if n_entries is None else n_entries * (size + 4)

@@ -1,0 +1,133 @@
+"""Gives each type of feature in a matrix its own method of normalization.
+
+The main type is the genes or, without any, the next that the matrix has of `NORMALIZED`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from anndata import AnnData
+
+from gpunorm.base.errors import InputError, NotCountsError, listed, warn
+from gpunorm.base.options import as_gene_mask
+from gpunorm.base.settings import settings
+from gpunorm.matrix import Counts
+from gpunorm.matrix.checks.counts import REMEDY, Survey, check_counts
+from gpunorm.matrix.checks.normalized import LARGEST_LOG, MOST_SAMPLED
+from gpunorm.matrix.counts import sample_of_genes
+from gpunorm.matrix.opening import survey_on_host
+from gpunorm.matrix.row_ops import selected
+from gpunorm.matrix.rows import FRACTIONAL, NEGATIVE
+from gpunorm.methods.registry import MADE_FOR, Method, method_named
+from gpunorm.pp.feature_types import feature_types_of, type_spelt
+from gpunorm.pp.options import known_spike_ins, spike_in_option
+from gpunorm.pp.reading import unshared_genes
+
+#: Spike-ins are normalized with the main type.
+NORMALIZED = "genes", "peaks", "antibodies", "hashtags", "guides", "others"
+#: Stands for the main type, which is not known before the matrix is.
+MAIN = ""
+READ = "To read all of a Cell Ranger file, give feature_types='all' (--feature-types)."
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The methods that the user has named, by type, and the options for all of them."""
+
+    methods: dict[str, Method]
+    options: dict[str, Any]
+    is_one_name: bool = False
+
+    @classmethod
+    def of(cls, method: Any, options: dict[str, Any]) -> "Choice":
+        if isinstance(method, Mapping):
+            methods = {str(type_spelt(str(k))): method_named(n) for k, n in method.items()}
+            if not methods.keys() <= set(NORMALIZED):
+                raise InputError(
+                    f"`method` names the types {listed(method)}, but each must be one of "
+                    f"{listed(NORMALIZED)}."
+                )
+        else:
+            named = method_named(method)
+            methods = {MADE_FOR.get(method, MAIN): named}
+        if not methods.keys() & {MAIN, "genes"}:
+            methods[MAIN] = method_named("auto")
+        choice = cls(methods, options, not isinstance(method, Mapping))
+        for each in methods.values():  # the first refuses an option that none takes
+            each.with_defaults({n: v for n, v in options.items() if not choice.takes(n)})
+            choice.options_of(each)
+        return choice
+
+    @property
+    def of_genes(self) -> Method:
+        return self.methods.get("genes") or self.methods[MAIN]
+
+    def takes(self, option: str) -> bool:
+        return any(option in each.with_defaults({}) for each in self.methods.values())
+
+    def options_of(self, method: Method) -> dict[str, Any]:
+        known = method.with_defaults({})
+        return method.with_defaults({n: v for n, v in self.options.items() if n in known})
+
+    def for_types(self, adata: AnnData, present: list[str]) -> dict[str, Method]:
+        """The method of the main type, which is the first, and those named for the others."""
+        methods = {present[0]: self.methods.get(MAIN) or method_named("auto")}
+        for kind, method in self.methods.items():
+            kinds = [kind] if kind in present else []
+            if self.is_one_name and kind == "antibodies" and "hashtags" in present:
+                kinds += ["hashtags"] * (method.name != "dsb" or not kinds)
+            if self.is_one_name and kind != MAIN and not kinds and len(present) == 1:
+                kinds = present  # which may well be of that type, without a mark of it
+                if present == ["genes"] and "feature_types" in adata.var:
+                    warn(f"The method {method.name!r} is for {kind}, but is used on genes. {READ}")
+            if kind != MAIN and not kinds:
+                raise InputError(
+                    f"There are no {kind} for the method {method.name!r}, only {listed(present)}. "
+                    f'Types are known from var["feature_types"]. {READ}'
+                )
+            methods |= dict.fromkeys(kinds, method)
+        return methods
+
+
+def features_by_type(
+    adata: AnnData, counts: Counts, spike_ins: Any = None
+) -> dict[str, np.ndarray]:
+    """The mask of each type that the matrix has, the main one first."""
+    types = feature_types_of(adata) if counts.column_types is None else counts.column_types
+    if (is_gene := types == "genes").all():
+        return {"genes": is_gene}
+    is_spike_in = known_spike_ins(adata)
+    if spike_ins is not None:
+        is_spike_in |= as_gene_mask(spike_in_option(adata, spike_ins), adata.n_vars, "spike_ins")
+    masks = {kind: (types == kind) & ~is_spike_in for kind in NORMALIZED}
+    return {kind: mask for kind, mask in masks.items() if mask.any()} or {"genes": is_gene}
+
+
+def counts_of_type(adata: AnnData, counts: Counts, kind: str, features: np.ndarray) -> Counts:
+    """The same matrix, in which these features count. Raises an error if they hold no counts."""
+    if kind == "genes":
+        return counts
+    if kind == "peaks":  # the methods for antibodies find each sample's panel themselves
+        used = counts.genes if (features & counts.genes).any() else ~unshared_genes(adata)
+        features = features & used if (features & used).any() else features
+        if np.array_equal(features, counts.genes):
+            return replace(counts, feature_type=kind)
+    numbers = np.where(features, np.arange(counts.n_genes, dtype=np.int32), -1)
+    columns = counts.device.asarray(numbers)
+    parts = counts.map(lambda rows: survey_on_host(selected(rows, columns, rows.n_genes)))
+    survey = Survey(*map(np.concatenate, zip(*parts, strict=True)))
+    own = replace(counts, genes=features, totals=survey.totals, feature_type=kind, verdicts={})
+    if not survey.found & (NEGATIVE | FRACTIONAL):
+        return own
+    try:
+        check_counts(own, survey)
+        # A panel is too small for most signs of a transformation, but its counts run high.
+        is_judged = kind in ("antibodies", "hashtags") and not settings.assume_counts
+        cells = np.flatnonzero(own.totals)
+        if is_judged and sample_of_genes(own, cells, MOST_SAMPLED).max() < LARGEST_LOG:
+            raise NotCountsError(f"They are small and fractional, as logarithms are. {REMEDY}.")
+    except NotCountsError as error:
+        raise NotCountsError(f"The {kind} are not counts. {error}") from None
+    return own
