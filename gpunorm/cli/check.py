@@ -203,9 +203,10 @@ def _selected_entries(X: Any, device: Device) -> np.ndarray:
 
 def _saturated_entries(X: Any, device: Device) -> np.ndarray:
     counts = as_counts(X, device)
-    plan = Plan.of(counts, None, 500, as_batches(None, counts.n_cells), None)
+    plan = Plan.of(counts, range(500), None, as_batches(None, counts.n_cells), None)
     values = plan.saturation.view(counts, plan.saturation.columns, plan.sizes, None)
-    return power_sums(without_offsets(values))
+    by_gene = np.argsort(plan.order)  # ties in that order may fall either way
+    return power_sums(without_offsets(values))[0, by_gene]
 
 
 def _standardized(X: Any, device: Device) -> np.ndarray:
