@@ -197,7 +197,7 @@ def test_the_study_tutorial_joins_the_samples_and_maps_one():
     shares = pd.crosstab(cells["leiden"], cells["sample"], normalize="index")
     assert shares.to_numpy().max() < 0.8  # no cluster is of one sample
     assert shares.to_numpy().min() > 0
-    assert found.bulk.X.sum() == found.shared.layers["counts"].astype(float).sum()
+    assert found.bulk.X.sum() == found.adata.layers["counts"].astype(float).sum()
     own = cells["leiden"][cells["sample"] == "three_prime_v3"]
     predicted = found.query.obs["predicted_leiden"]
     names = cells["original_name"][own.index] if "original_name" in cells else own.index
