@@ -318,6 +318,16 @@ def product(
     return out
 
 
+def add_gram(device: Device, tile: Array, total: Array) -> None:
+    """Adds `tile.T @ tile` to the lower triangle of `total`, a C-contiguous float32 matrix."""
+    cuda, tile, (height, width) = device.xp.cuda, device.asarray(tile, np.float32), tile.shape
+    # Read by column, the tile is its transpose, and the lower triangle is the upper one.
+    cuda.cublas.ssyrk(
+        *(cuda.device.get_cublas_handle(), cuda.cublas.CUBLAS_FILL_MODE_UPPER, 0, width, height),
+        *(_ONE.ctypes.data, tile.data.ptr, width, _ONE.ctypes.data, total.data.ptr, width),
+    )
+
+
 def _laid_out(matrix: Array) -> tuple[Array, int, int]:
     """A contiguous matrix; 1 if it lies by column, or else 0; and the length of its lines."""
     if matrix.flags.f_contiguous and not matrix.flags.c_contiguous:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gpunorm.device.cuda import product
+from gpunorm.device.cuda import add_gram, product
 
 LAYOUTS = {
     "by row": lambda device, matrix: device.asarray(matrix),
@@ -32,6 +32,14 @@ def test_a_rough_product_leaves_the_next_one_exact(device):
         out = device.xp.empty((128, 128), np.float32)
         product(device, device.asarray(a), device.asarray(b), out, rough=rough)
         np.testing.assert_allclose(device.to_host(out), a.astype(float) @ b, atol=error)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 4), (7, 1), (9, 5), (3, 8)])
+def test_gram_products_add_up_in_the_lower_triangle(gpu, shape):
+    tile, total = factors(*shape, 1)[0], gpu.xp.zeros((shape[1],) * 2, np.float32)
+    for laid_out in LAYOUTS.values():
+        add_gram(gpu, laid_out(gpu, tile), total)
+    np.testing.assert_allclose(total.get(), len(LAYOUTS) * np.tril(tile.T @ tile), atol=1e-4)
 
 
 def test_cublas_is_given_nothing_that_it_would_misread(gpu):

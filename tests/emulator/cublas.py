@@ -1,4 +1,4 @@
-"""Stands for `cupy.cuda.cublas`, of which the product calls one function."""
+"""Stands for `cupy.cuda.cublas`, of which the product calls two functions."""
 
 import ctypes
 from types import SimpleNamespace
@@ -9,6 +9,7 @@ from tests.emulator.array import POINTED_TO, compute
 from tests.emulator.memory import Memory
 
 CUDA_R_32F, COMPUTE_32F, COMPUTE_32F_FAST_TF32 = 0, 68, 77
+FILL_MODE_LOWER, FILL_MODE_UPPER = 0, 1
 
 
 def as_tf32(values: np.ndarray) -> np.ndarray:
@@ -30,8 +31,21 @@ def cublas_module(memory: Memory) -> SimpleNamespace:
 
         compute(memory, multiply, *(POINTED_TO[each] for each in (a, b, c)))
 
+    def syrk(handle, triangle, flip, n, k, alpha, a, lda, beta, c, ldc):
+        assert [ctypes.c_float.from_address(each).value for each in (alpha, beta)] == [1, 1]
+        one_half = {FILL_MODE_LOWER: np.tril, FILL_MODE_UPPER: np.triu}[triangle]
+
+        def add(a, c):
+            assert a.dtype == c.dtype == np.float32
+            left = _by_column(a, k, n, lda).T if flip else _by_column(a, n, k, lda)
+            _by_column(c, n, n, ldc)[...] += one_half(left @ left.T)
+
+        compute(memory, add, POINTED_TO[a], POINTED_TO[c])
+
     return SimpleNamespace(
         gemmEx=gemm,
+        ssyrk=syrk,
+        CUBLAS_FILL_MODE_UPPER=FILL_MODE_UPPER,
         CUBLAS_COMPUTE_32F=COMPUTE_32F,
         CUBLAS_COMPUTE_32F_FAST_TF32=COMPUTE_32F_FAST_TF32,
         CUBLAS_GEMM_DEFAULT=-1,

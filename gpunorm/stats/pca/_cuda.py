@@ -2,17 +2,14 @@
 
 import numpy as np
 
-from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.device.base import sum_over
-from gpunorm.device.cuda import product
+from gpunorm.device.cuda import add_gram
 from gpunorm.matrix.view import Chunk
 from gpunorm.stats.pca import _cpu
 
 # As in kernels/covariance.cu.
 WARP, WARPS = 32, 8
-# Eight strips leave 56% of the whole square's work. Thinner ones would not fill a GPU.
-N_STRIPS, THINNEST = 8, 256
 #: CuPy's `eigh` copies the matrix, and cuSOLVER works in about three more. One is to spare.
 COPIES_FOR_EIGH = 5
 
@@ -47,20 +44,16 @@ def batch_products(
 
 
 class Gram:
-    """Adds each tile's product with itself to a lower triangle, in strips of rows."""
+    """Adds each tile's product with itself to a lower triangle."""
 
     n_slots = 1
 
     def __init__(self, device: Device, width: int) -> None:
-        self._device, self._strips = device, slices_of(width, max(width // N_STRIPS + 1, THINNEST))
-        self._total = device.xp.zeros((width, width), np.float32)
+        self._device, self._total = device, device.xp.zeros((width, width), np.float32)
         self.tile_height = device.tile_bytes() // (4 * width)
 
     def put(self, slot: int, tile: Array) -> None:
-        by_gene = self._device.xp.ascontiguousarray(tile.T)  # so that its strips need no copies
-        for strip in self._strips:
-            left = by_gene[: strip.stop].T
-            self._total[strip, : strip.stop] += product(self._device, by_gene[strip], left)
+        add_gram(self._device, tile, self._total)
 
     def add(self, n_slots: int) -> None:
         """Nothing is left to add after `put`."""
