@@ -76,11 +76,12 @@ class _PinnedBuffer:
     def stage(self, arrays: tuple[np.ndarray, ...]) -> list[np.ndarray]:
         starts = np.cumsum([0, *(-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays)])
         size = int(starts[-1])
-        with self._cupy.cuda.Device(self._device_id):  # each thread has its own current device
-            if self.copied is not None:
-                self.copied.synchronize()
-            if size > len(self._bytes):
-                self._bytes = _pinned(self._cupy, size)
+        # This thread is ours. Going back to its first device would make a context on GPU 0.
+        self._cupy.cuda.runtime.setDevice(self._device_id)
+        if self.copied is not None:
+            self.copied.synchronize()
+        if size > len(self._bytes):
+            self._bytes = _pinned(self._cupy, size)
         views = []
         for array, start in zip(arrays, starts[:-1], strict=True):
             view = self._bytes[start : start + array.nbytes].view(array.dtype).reshape(array.shape)

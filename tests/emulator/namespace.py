@@ -131,6 +131,7 @@ class EmulatedCupy(Namespace):
                 CUDA_R_32F=CUDA_R_32F,
                 deviceSynchronize=lambda: None,
                 getDevice=lambda: memory.current.gpu,
+                setDevice=partial(setattr, memory.current, "gpu"),
                 CUDARuntimeError=CUDARuntimeError,
                 getDeviceProperties=lambda device: properties,
                 memGetInfo=lambda: (memory.free_bytes, memory.total_bytes),
