@@ -27,7 +27,7 @@ from gpunorm.matrix import Counts
 from gpunorm.matrix.disk.budget import Budget, temporary_folder, writing_scratch
 from gpunorm.matrix.disk.files import check_all_stored, is_on_disk, is_sparse_on_disk
 from gpunorm.matrix.subset import Subset
-from gpunorm.pp._read import counts_of_sample
+from gpunorm.pp._read import check_sample
 from gpunorm.pp.options import batch_or_samples
 from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import counts_of
@@ -133,7 +133,7 @@ def _join(
     def write(study: Study) -> None:
         remove(path)  # which an attempt with further forms of the samples has written
         with writing_scratch():
-            write_study(study, path, lambda _, *sample: counts_of_sample(*sample))
+            write_study(study, path, check_sample)
 
     element = element_named(arguments.layer, arguments.raw)
     study, _ = joined(found, options, element, arguments.all_genes, write)

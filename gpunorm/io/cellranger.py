@@ -36,7 +36,7 @@ def read_cellranger(
 ) -> Reading:
     """Read an h5 file of any version of Cell Ranger. `names_only` leaves the matrix empty."""
     with h5py.File(path, "r") as file:
-        names = _matrix_groups(file)
+        names = matrix_groups(file)
         notes = ["Cell Ranger h5"]
         if "features" not in file[names[0]] and len(names) > 1:
             names = choose_genomes(names, genome)
@@ -45,11 +45,7 @@ def read_cellranger(
     return assemble_chosen(parts, notes, genome, feature_types)
 
 
-def is_cellranger(file: h5py.File) -> bool:
-    return bool(_matrix_groups(file))
-
-
-def _matrix_groups(file: h5py.File) -> list[str]:
+def matrix_groups(file: h5py.File) -> list[str]:
     """The file's groups with a matrix: one for each genome up to version 2, and just one since."""
     groups = {name: group for name, group in file.items() if isinstance(group, h5py.Group)}
     return [name for name, group in groups.items() if group.keys() >= MATRIX_PARTS]
@@ -75,12 +71,9 @@ def _read_group(group: h5py.Group, names_only: bool) -> Genome:
 
 def _features(group: h5py.Group) -> pd.DataFrame:
     if "features" not in group:
-        columns = {
-            "gene_ids": hdf5_values(group["genes"]),
-            "feature_types": GENE_EXPRESSION,
-            "genome": group.name.lstrip("/"),
-        }
-        return pd.DataFrame(columns, index=hdf5_values(group["gene_names"]))
+        ids, names = hdf5_values(group["genes"]), hdf5_values(group["gene_names"])
+        var = pd.DataFrame({"gene_ids": ids}, names)
+        return var.assign(feature_types=GENE_EXPRESSION, genome=group.name.lstrip("/"))
     features = group["features"]
     columns = {
         RENAMED.get(name, name): _feature_column(dataset)
@@ -105,8 +98,11 @@ def _decoded(texts: bytes, width: int) -> np.ndarray:
 def assemble_chosen(
     parts: Sequence[Genome], notes: list[str], genome: str | None, feature_types: FeatureTypes
 ) -> Reading:
-    """Join the parts, and keep the features of the chosen genome and types."""
-    X, obs, var = _joined(parts)
+    """Join Cell Ranger 1 and 2's part for each genome, and keep the chosen genome and types."""
+    matrices, (obs, *others), genes = zip(*parts, strict=True)
+    if not all(obs.index.equals(each.index) for each in others):
+        raise InputError("The genomes have different cells, so they cannot be joined. Choose one.")
+    X, var = sp.hstack(matrices, format="csr") if others else matrices[0], pd.concat(genes)
     of_genes = var["feature_types"].isin(filter(is_type_of_genes, var["feature_types"].unique()))
     var["feature_types"] = var["feature_types"].mask(of_genes, GENE_EXPRESSION)
     kept = _of_types(var["feature_types"], feature_types)
@@ -144,16 +140,6 @@ def choose_genomes(present: Collection[str], genome: str | None) -> list[str]:
     if genome not in present:
         raise InputError(f"There is no genome {genome!r}. The genomes are: {listed(present)}.")
     return [genome]
-
-
-def _joined(parts: Sequence[Genome]) -> Genome:
-    """Join the matrices that Cell Ranger 1 and 2 keep for each genome."""
-    if len(parts) == 1:
-        return parts[0]
-    matrices, cells, genes = zip(*parts, strict=True)
-    if not all(obs.index.equals(cells[0].index) for obs in cells):
-        raise InputError("The genomes have different cells, so they cannot be joined. Choose one.")
-    return sp.hstack(matrices, format="csr"), cells[0], pd.concat(genes)
 
 
 def _of_types(types: pd.Series, wanted: FeatureTypes) -> np.ndarray:

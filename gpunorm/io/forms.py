@@ -8,21 +8,22 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from gpunorm.base.errors import InputError, listed
+from gpunorm.base.errors import InputError
 from gpunorm.io.samples import Found
 
 #: Cells with fewer genes can be equal by chance, and so can a smaller share of a sample's cells.
 LEAST_GENES, LEAST_SHARE = 20, 0.02
 #: So many of the deepest cells, by so many genes, are compared with so many neighbouring samples.
-N_DEEPEST, N_COMPARED, N_NEIGHBOURS = 10, 200, 4
+N_DEEPEST, N_COMPARED, N_NEIGHBOURS = 100, 200, 4
+#: Of so many that two samples share, half must agree.
+N_TRIED = 10
 #: Separate libraries' totals of a gene differ by 0.67 standard deviations or more, in the median.
 MOST_DEVIATION, LEAST_TOTALS, N_TOTALS = 0.15, 50, 2000
 #: Cells are at least so many times deeper than empty droplets.
@@ -32,8 +33,7 @@ MARKS = re.compile(r"filtered|raw|\.\w+(\.gz)?$|[\W_]")
 Pairs: TypeAlias = Iterator[tuple[int, int]]
 
 
-@dataclass(frozen=True)
-class Sketch:
+class Sketch(NamedTuple):
     """The little that is kept of a sample's counts, to compare them with the others'."""
 
     n_cells: int
@@ -41,6 +41,8 @@ class Sketch:
     depth: float
     #: A hash of the counts of each cell that has enough genes, or else one of all its cells.
     hashes: np.ndarray
+    #: How many of its own cells repeat another.
+    n_repeats: int
     #: The first genes and counts of the deepest cells, by barcode.
     deepest: dict[str, tuple[np.ndarray, np.ndarray]]
     gene_totals: np.ndarray
@@ -50,9 +52,9 @@ class Sketch:
         """`X` has the genes that all samples share, so a filter of genes makes no difference."""
         hashes = X @ np.random.default_rng(0).random(X.shape[1])
         totals, is_telling = X @ np.ones(X.shape[1], X.dtype), np.diff(X.indptr) >= LEAST_GENES
-        whole = [np.sort(hashes).sum()] * bool(
-            np.count_nonzero(hashes) > 1 and not is_telling.any()
-        )
+        told = hashes[is_telling]
+        if not told.size and np.count_nonzero(hashes) > 1:
+            told = np.sort(hashes).sum(keepdims=True)
         deepest = {}
         for row in np.argsort(-totals * is_telling)[: min(N_DEEPEST, is_telling.sum())]:
             first = slice(start := X.indptr[row], min(start + N_COMPARED, X.indptr[row + 1]))
@@ -60,8 +62,8 @@ class Sketch:
             name = barcode[0] if barcode else cells[row]
             deepest[name] = X.indices[first].copy(), X.data[first].copy()
         gene_totals = (np.ones(X.shape[0], X.dtype) @ X)[:: X.shape[1] // N_TOTALS + 1].copy()
-        hashes = np.unique(np.append(hashes[is_telling], whole))
-        return cls(len(cells), float(np.median(totals)), hashes, deepest, gene_totals)
+        n_repeats = len(told) - len(hashes := np.unique(told))
+        return cls(len(cells), float(np.median(totals)), hashes, n_repeats, deepest, gene_totals)
 
 
 def without_other_forms(found: Found, sketches: Sequence[Sketch]) -> Found:
@@ -71,8 +73,8 @@ def without_other_forms(found: Found, sketches: Sequence[Sketch]) -> Found:
     pairs, raw = sorted({*by_cells, *_with_equal_molecules(sketches)}), set()
     for pair in by_cells:  # fine bins are shallow too, but are no empty droplets
         small, large = sorted(pair, key=lambda number: sketches[number].n_cells)
-        paths = samples[small].path, samples[large].path
-        if samples[large].is_from_folder and _is_filtered(sketches[small], sketches[large], *paths):
+        both = samples[small].path, samples[large].path
+        if samples[large].is_from_folder and _is_filtered(sketches[small], sketches[large], *both):
             raw.add(large)
     if doubtful := [pair for pair in pairs if raw.isdisjoint(pair)]:
         forms = sorted({each for pair in doubtful if {*pair} & {*doubtful[0]} for each in pair})
@@ -80,14 +82,11 @@ def without_other_forms(found: Found, sketches: Sequence[Sketch]) -> Found:
         *others, last = (os.path.relpath(file, os.path.commonpath(files)) for file in files)
         raise InputError(
             f"{', '.join(others)} and {last} hold the same counts, in whole or in part, so cells "
-            "would count twice. Give each sample once, in one of its forms."
+            "would count twice. Give each sample once, in one of its forms. If they are other "
+            "cells after all, read each file alone, and join them with anndata.concat."
         )
-    if not raw:
-        return found
-    names = listed(str(samples[number].path) for number in sorted(raw))
-    kept = [sample for number, sample in enumerate(samples) if number not in raw]
-    note = f"passed over, as unfiltered forms of other samples: {names}"
-    return replace(found, samples=kept, notes=[*found.notes, note])
+    paths = [samples[number].path for number in sorted(raw)]
+    return found.without(paths, "unfiltered forms of other samples")
 
 
 def _is_filtered(small: Sketch, large: Sketch, path: Path, of_large: Path) -> bool:
@@ -107,29 +106,35 @@ def _with_equal_cells(sketches: Sequence[Sketch]) -> Pairs:
     at = np.flatnonzero(np.diff(hashes[order]) == 0)
     pairs, n_shared = np.unique(np.c_[owners[at], owners[at + 1]], axis=0, return_counts=True)
     for (one, other), n in zip(pairs.tolist(), n_shared, strict=True):
-        if n >= LEAST_SHARE * min(lengths[one], lengths[other]):
+        # Cells that repeat within the samples, as at the seams of a slide's tiles, do so between.
+        a, b = lengths[one], lengths[other]
+        expected = (sketches[one].n_repeats + sketches[other].n_repeats) * 2 * a * b / (a**2 + b**2)
+        if n >= min(LEAST_SHARE * min(a, b) + 3 * expected, min(a, b) / 2):
             yield one, other
 
 
 def _with_corrected_cells(sketches: Sequence[Sketch]) -> Pairs:
-    """The same barcodes, with some counts taken away, as by the removal of ambient RNA."""
+    """The same barcodes, counted again: by another tool, with introns, or less the ambient RNA."""
     owners: dict[str, list[int]] = defaultdict(list)
     for number, sketch in enumerate(sketches):
-        alike = []
+        shared = defaultdict(list)
         for barcode, cell in sketch.deepest.items():
-            earlier = owners[barcode][-N_NEIGHBOURS:]
-            alike += [each for each in earlier if _is_within(cell, sketches[each].deepest[barcode])]
+            for other in owners[barcode][-N_NEIGHBOURS:]:
+                shared[other].append((cell, sketches[other].deepest[barcode]))
             owners[barcode].append(number)
-        yield from ((each, number) for each in alike if alike.count(each) >= N_DEEPEST // 2)
+        for other, pairs in shared.items():
+            if 2 * sum(_agree(*pair) for pair in pairs[:N_TRIED]) >= N_TRIED:
+                yield other, number
 
 
-def _is_within(*cells: tuple[np.ndarray, np.ndarray]) -> bool:
-    """Whether most genes have equal counts, and the rest all have fewer in the same cell."""
+def _agree(*cells: tuple[np.ndarray, np.ndarray]) -> bool:
+    """Whether over a third of the genes seen have equal counts. By chance, a fifth at most do."""
     last = min(genes[-1] for genes, _ in cells)
     one, other = (np.bincount(genes, counts)[: last + 1] for genes, counts in cells)
-    changes = np.rint(one - other)[one + other > 0]
-    is_one_way = (changes <= 0).all() or (changes >= 0).all()
-    return bool(is_one_way and 2 * (changes == 0).sum() > max(len(changes), LEAST_GENES))
+    # Corrections may leave fractions, but one form has whole counts, and not only ones.
+    has_counts = any(each.max(initial=0) > 1 and not (each % 1).any() for each in (one, other))
+    is_equal = (np.ceil(one) == np.ceil(other))[one + other > 0]
+    return bool(has_counts and is_equal.sum() > max(len(is_equal) / 3, LEAST_GENES))
 
 
 def _with_equal_molecules(sketches: Sequence[Sketch]) -> Pairs:

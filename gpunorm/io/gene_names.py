@@ -3,10 +3,9 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -47,8 +46,7 @@ class Column(NamedTuple):
     names: list[str]
 
 
-@dataclass(frozen=True)
-class GeneList:
+class GeneList(NamedTuple):
     #: What the joined table calls each gene, and all that other samples may call it, surest first.
     labels: list[str]
     columns: list[Column]
@@ -57,14 +55,12 @@ class GeneList:
     species: str | None
 
 
-@dataclass(frozen=True)
-class Matching:
+class Matching(NamedTuple):
     #: The names and ids of all the samples' genes, sorted by name.
     names: list[str]
     ids: list[str | None]
     #: For each sample, the place of each of its genes among those.
     columns: list[np.ndarray]
-    by_id: bool
 
 
 def gene_list(var: pd.DataFrame) -> GeneList:
@@ -141,7 +137,7 @@ def match(lists: Sequence[GeneList], paths: Sequence[Path]) -> Matching:
     columns = {n: np.array([places[key] for key in own], np.int32) for n, own in keys.items()}
     names, each = [labels[key] for key in order], [columns[id(genes)] for genes in lists]
     _require_overlap(each, names, lists, paths)
-    return Matching(names, [key if key in ids else None for key in order], each, bool(ids))
+    return Matching(names, [key if key in ids else None for key in order], each)
 
 
 def places_among(var: pd.DataFrame, others: pd.DataFrame) -> np.ndarray:
@@ -323,28 +319,16 @@ def _require_overlap(
 
 def renumbered(matrix: sp.csr_matrix, places: np.ndarray, width: int) -> sp.csr_matrix:
     """Moves each column to its place, or drops it for -1. Those that meet are added up."""
-    values, genes = np.empty(matrix.nnz, matrix.dtype), np.empty(matrix.nnz, np.int32)
-    offsets = np.zeros(matrix.shape[0] + 1, np.int64)
-    given = matrix.data, matrix.indices, matrix.indptr
-    _renumber(*given, places.astype(np.int32), width, values, genes, offsets)
-    arrays = values[: offsets[-1]], genes[: offsets[-1]], offsets
+    arrays = _renumber(matrix.data, matrix.indices, matrix.indptr, places.astype(np.int32), width)
     return sp.csr_matrix(arrays, (matrix.shape[0], width))
 
 
 @kernel
-def _renumber(
-    values: Array,
-    genes: Array,
-    offsets: Array,
-    places: Array,
-    width: int,
-    new_values: Array,
-    new_genes: Array,
-    new_offsets: Array,
-) -> None:
+def _renumber(values: Array, genes: Array, offsets: Array, places: Array, width: int) -> Any:
     """A bit for each place puts a row in order, several times faster than sorting it."""
+    new_values, new_genes = np.empty_like(values), np.empty(len(genes), np.int32)
     sums, marks = np.zeros(width, values.dtype), np.zeros(width // 64 + 1, np.int64)
-    filled = 0
+    new_offsets, filled = np.zeros(len(offsets), np.int64), 0
     for row in range(len(offsets) - 1):
         for entry in range(offsets[row], offsets[row + 1]):
             place = places[genes[entry]]
@@ -358,3 +342,4 @@ def _renumber(
                 new_values[filled], new_genes[filled] = sums[place], place
                 sums[place], filled, bits = 0, filled + 1, bits & (bits - 1)
         new_offsets[row + 1] = filled
+    return new_values[:filled], new_genes[:filled], new_offsets

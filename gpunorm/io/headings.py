@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from gpunorm.base.errors import InputError, listed
 
@@ -83,9 +84,9 @@ def axis_of_heading(heading: str) -> str | None:
 def has_cells_in_rows(heading: str, rows: Sequence[str], columns: Sequence[str]) -> bool | None:
     """Whether the rows are cells, by their heading and the names. None if nothing shows it."""
     findings = [(axis, f"the heading {heading!r}")] if (axis := axis_of_heading(heading)) else []
-    if axis := _axis_of_names(rows):
+    if axis := axis_of_names(tuple(rows)):
         findings.append((axis, f"the names of the rows, such as {rows[0]!r},"))
-    if axis := _axis_of_names(columns):
+    if axis := axis_of_names(tuple(columns)):
         other = "cells" if axis == "genes" else "genes"
         findings.append((other, f"the names of the columns, such as {columns[0]!r},"))
     evidence = dict(findings)
@@ -97,7 +98,14 @@ def has_cells_in_rows(heading: str, rows: Sequence[str], columns: Sequence[str])
     return "cells" in evidence if evidence else None
 
 
-def _axis_of_names(names: Sequence[str]) -> str | None:
+def may_describe_cells(header: Sequence[str], rows: Sequence[str]) -> bool:
+    """Whether the names of a few rows, or the first headings, are like those of cells' metadata."""
+    is_headed = any(axis_of_heading(heading) == "cells" for heading in header[:3])
+    return is_headed or all(BARCODE.search(name) or _hints_at_cell(name) for name in rows)
+
+
+@lru_cache(maxsize=2)  # the files of a plate list the same genes
+def axis_of_names(names: tuple[str, ...]) -> str | None:
     for axis, pattern in ("genes", GENE_ID), ("cells", BARCODE):
         if 2 * sum(bool(pattern.search(name)) for name in names) > len(names):
             return axis
@@ -116,6 +124,7 @@ def require_genes_in_rows(rows: Sequence[str], columns: Sequence[str]) -> None:
 
 def _likeness_to_genes(names: Sequence[str]) -> int:
     """From -1 to 1. Symbols differ in stem and length, whereas cells are named by a pattern."""
+    names = names[:: len(names) // 500 + 1]
     for likeness, hints in (1, _hints_at_gene), (-1, _hints_at_cell):
         if 2 * sum(bool(hints(name)) for name in names) > len(names):
             return likeness

@@ -173,8 +173,9 @@ def files_in(folder: Path) -> dict[str, Path]:
 def _matrices_in(folder: Path) -> list[Path]:
     files = files_in(folder)
     names = [name for name in files if name.endswith(".mtx") or OTHER_MATRICES.fullmatch(name)]
-    has_main = any(re.search(r"matrix.*\.mtx|\.total\.mtx", name) for name in names)
-    return [files[name] for name in names if not (has_main and VARIANT.search(name))]
+    main = [name for name in names if not VARIANT.search(name)]
+    has_main = any(re.search(r"matrix.*\.mtx|\.total\.mtx", name) for name in main)
+    return [files[name] for name in (main if has_main else names)]
 
 
 def visible(folder: Path) -> list[Path]:

@@ -3,10 +3,9 @@
 import codecs
 import io
 import re
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pandas as pd
 import scipy.io
@@ -14,21 +13,10 @@ import scipy.sparse as sp
 from anndata.utils import make_index_unique
 
 from gpunorm.base.errors import InputError
-from gpunorm.io import headings
+from gpunorm.io import headings, inputs
 from gpunorm.io.cellranger import GENE_EXPRESSION, FeatureTypes, assemble_chosen, choose_genomes
-from gpunorm.io.inputs import (
-    Parts,
-    Reading,
-    annotations,
-    compact,
-    files_in,
-    find_matrices,
-    only_matrix,
-    open_bytes,
-    open_text,
-    plain_name,
-)
-from gpunorm.io.text_layout import are_names, are_numbers, filled_lines, is_numbering, table_of
+from gpunorm.io.inputs import Parts, Reading, annotations, files_in, plain_name
+from gpunorm.io.text_layout import are_names, are_numbers, fields_of, is_numbering, read_lines
 
 #: The columns of genes as Cell Ranger orders them, and what a header may call them.
 GENE_COLUMNS = {"gene_ids": r"ids?$", "name": r"name|symbol", "feature_types": r"^feature.?types?$"}
@@ -40,8 +28,7 @@ ASSEMBLY = re.compile(rf"({SPECIES})\d")
 LEAST_GENES = 50
 
 
-@dataclass(frozen=True)
-class Convention:
+class Convention(NamedTuple):
     """How a pipeline names its matrix, and the files of its cells and genes."""
 
     name: str
@@ -82,17 +69,16 @@ def read_mtx(
     names_only: bool = False,
 ) -> Reading:
     """Read an mtx file or a pipeline's folder. `names_only` leaves the matrix empty."""
-    matrices = find_matrices(path) if path.is_dir() else [path]
+    matrices = inputs.find_matrices(path) if path.is_dir() else [path]
     folders = genome_folders(matrices)
-    if len(folders) > 1 or genome in folders:
+    if by_genome := len(folders) > 1 or genome in folders:
         matrices = [folders[name] for name in choose_genomes(folders, genome)]
-        parts = [_read_files(matrix, cells_in_rows, names_only) for matrix in matrices]
-        for matrix, (_, _, var, _) in zip(matrices, parts, strict=True):
-            var["genome"] = matrix.parent.name
-    else:
-        parts = [_read_files(only_matrix(matrices), cells_in_rows, names_only)]
-    notes = [note for part in parts for note in part[3]]
-    return assemble_chosen([part[:3] for part in parts], notes, genome, feature_types)
+    parts, notes = [], []
+    for matrix in matrices if by_genome else [inputs.only_matrix(matrices)]:
+        X, obs, var, own = _read_files(matrix, cells_in_rows, names_only)
+        parts.append((X, obs, var.assign(genome=matrix.parent.name) if by_genome else var))
+        notes += own
+    return assemble_chosen(parts, notes, genome, feature_types)
 
 
 def _read_files(matrix: Path, cells_in_rows: bool | None, names_only: bool) -> Parts:
@@ -103,10 +89,11 @@ def _read_files(matrix: Path, cells_in_rows: bool | None, names_only: bool) -> P
         tables = product([obs, _read_cells(cell_file, False)], [var, _gene_table(gene_file, False)])
         obs, var = next((t for t in tables if sorted(map(len, t)) == sorted(X.shape)), (obs, var))
     notes = [f"{convention.name}, {matrix}"]
-    if convention.name == "alevin-fry" and _splits_by_splicing(var.index):
-        n_genes = len(var) // 3
-        X, var = sp.coo_matrix((X.data, (X.row, X.col % n_genes)), X.shape), var[:n_genes].copy()
-        X.resize(X.shape[0], X.shape[1] // 3)
+    # alevin-fry's USA mode lists every gene three times.
+    genes = var.index[: len(var) // 3] if convention.name == "alevin-fry" else ()
+    if list(var.index) == [gene + suffix for suffix in ("", "-U", "-A") for gene in genes]:
+        X = sp.coo_matrix((X.data, (X.row, X.col % len(genes))), (X.shape[0], X.shape[1] // 3))
+        var = var[: len(genes)].copy()
         notes.append("added up each gene's spliced, unspliced and ambiguous molecules")
     shapes = {True: (len(obs), len(var)), False: (len(var), len(obs))}
     usual = convention.cells_in_rows
@@ -121,28 +108,20 @@ def _read_files(matrix: Path, cells_in_rows: bool | None, names_only: bool) -> P
     )
 
 
-def _splits_by_splicing(names: pd.Index) -> bool:
-    """Whether every gene is listed three times, as in alevin-fry's USA mode."""
-    genes = list(names[: len(names) // 3])
-    return list(names) == [gene + suffix for suffix in ("", "-U", "-A") for gene in genes]
-
-
 def _read_matrix(path: Path, names_only: bool) -> sp.coo_matrix:
     """Read the values with SciPy, which must be kept from dropping part of a number."""
-    with open_bytes(path) as file:
+    with inputs.open_bytes(path) as file:
         head = _head(file, path)
         if names_only:
             size = head.splitlines()[1].split()
             return sp.coo_matrix((int(size[0]), int(size[1])))
-        entries = _Entries(head, file)
+        entries = _Entries(head, file, path)
         try:
             X = sp.coo_matrix(scipy.io.mmread(io.BufferedReader(entries, 1 << 20), spmatrix=False))
         finally:
             if entries.failure is not None:
                 raise entries.failure
-    if entries.has_commas:
-        raise InputError(f"{path} has numbers with commas. Write them as 1234.5, and no other way.")
-    X.data = compact(X.data)
+    X.data = inputs.compact(X.data)
     return X
 
 
@@ -170,11 +149,10 @@ def _head(file: IO[bytes], path: Path) -> bytes:
 class _Entries(io.RawIOBase):
     """The head, the file's rest and a line end. It keeps any failure from SciPy's C++ code."""
 
-    has_commas = False
     failure: Exception | None = None
 
-    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
-        self._parts = [io.BytesIO(head), rest, io.BytesIO(b"\n")]
+    def __init__(self, head: bytes, rest: IO[bytes], path: Path) -> None:
+        self._parts, self._path = [io.BytesIO(head), rest, io.BytesIO(b"\n")], path
 
     def readable(self) -> bool:
         return True
@@ -184,10 +162,11 @@ class _Entries(io.RawIOBase):
         try:
             while self._parts and not (piece := self._parts[0].read(len(buffer))):
                 del self._parts[0]
+            if b"," in piece:
+                raise InputError(f"{self._path} has numbers with commas. Write them as 1234.5.")
         except Exception as error:
             self.failure, self._parts = error, self._parts[-1:]
             return self.readinto(buffer)
-        self.has_commas |= b"," in piece
         buffer[: len(piece)] = piece
         return len(piece)
 
@@ -258,7 +237,13 @@ def _gene_table(path: Path, may_have_header: bool = True) -> pd.DataFrame:
 
 def _read_genes(path: Path, may_have_header: bool = True) -> pd.DataFrame:
     table = _read_names(path, may_have_header, r'\s*("|\d+\s|\w*\d[\w.]*\s)')
-    table = _by_place(table) if table.columns[0] == "column_1" else _by_heading(table)
+    if table.columns[0] == "column_1":
+        table = _by_place(table)
+    for ours, pattern in GENE_COLUMNS.items():
+        found = [name for name in table if re.search(pattern, name, re.IGNORECASE)]
+        found = [name for name in found if not headings.describes_genes(name)]  # such as seqnames
+        if found and ours not in table:
+            table = table.rename(columns={found[0]: ours})
     best = _best_names(table)
     ids = table.get("gene_ids", best)
     names = table.pop("name") if "name" in table else best
@@ -300,38 +285,27 @@ def _by_place(table: pd.DataFrame) -> pd.DataFrame:
     return table.rename(columns=roles)
 
 
-def _by_heading(table: pd.DataFrame) -> pd.DataFrame:
-    for ours, pattern in GENE_COLUMNS.items():
-        found = [name for name in table if re.search(pattern, name, re.IGNORECASE)]
-        found = [name for name in found if not headings.describes_genes(name)]  # such as seqnames
-        if found and ours not in table:
-            table = table.rename(columns={found[0]: ours})
-    return table
-
-
 def _read_names(path: Path, may_have_header: bool, split_at_spaces: str = '"') -> pd.DataFrame:
     """A file of names as a table of text, without its header line or row numbers.
 
     Names may hold spaces, so those separate columns only if all lines match `split_at_spaces`.
     """
     try:
-        with open_text(path) as file:
-            lines = list(filled_lines(file))
-        if not lines:
+        if not (lines := read_lines(path)):
             raise InputError("It is empty.")
-        texts = [line.text for line in lines[len(lines) > 2 :]]  # R's header is one field short
+        texts = list(lines.values())[len(lines) > 2 :]  # R's header is one field short
         separator = next((each for each in "\t,;" if all(each in text for text in texts)), "\t")
-        if "\t" not in texts[0] and separator == "\t":
+        if separator not in texts[0] and all(re.match(split_at_spaces, text) for text in texts):
             words = pd.Series(texts).str.split(n=1, expand=True).fillna("")
-            is_table = texts[0].startswith('"') or all(are_names(words[each]) for each in words)
-            if is_table and all(re.match(split_at_spaces, text) for text in texts):
+            if texts[0].startswith('"') or all(are_names(words[each]) for each in words):
                 separator = " "
-        fields, widths = table_of(lines, separator)
+        rows = fields_of(lines, separator)
     except InputError as error:
         raise InputError(f"Could not read {path}. {error}") from None
-    if is_short := len(widths) > 1 and (widths[1:] == widths[0] + 1).all():
-        fields[0] = ["", *fields[0, :-1]]
-    table = pd.DataFrame(fields[:, (fields != "").any(axis=0)])
+    if is_short := set(map(len, rows[1:])) == {len(rows[0]) + 1}:
+        rows[0] = ("", *rows[0])
+    table = pd.DataFrame(rows, dtype=object).fillna("")
+    table = table.loc[:, (table != "").any()]
     header = list(table.iloc[0])
     if has_header := is_short or (may_have_header and _is_header(header, table.iloc[1:, 0])):
         table = table.iloc[1:]
@@ -346,11 +320,10 @@ def _read_names(path: Path, may_have_header: bool, split_at_spaces: str = '"') -
 
 def _is_header(fields: list[str], below: pd.Series) -> bool:
     """Whether the first line is a header. A mistake here shows in the number of names."""
-    if below.empty:
-        return False
     if fields[0] == "0" and is_numbering(fields):  # as pandas heads columns without names
         return not are_numbers(below)
-    return any(map(headings.names_an_axis, fields)) or bool(headings.names_either(fields[0]))
+    is_heading = any(map(headings.names_an_axis, fields)) or headings.names_either(fields[0])
+    return bool(is_heading) and not below.empty
 
 
 # The genomes of a Cell Ranger matrix, which its mtx files do not declare.
@@ -375,14 +348,9 @@ def genome_folders(matrices: list[Path]) -> dict[str, Path]:
     are_old = all("genes.tsv" in files_in(matrix.parent) for matrix in matrices)
     if not (are_siblings and are_old and len(folders) == len(matrices)):
         return {}
-    return folders if len(folders) == 1 or _are_genomes(folders) else {}
-
-
-def _are_genomes(folders: dict[str, Path]) -> bool:
-    """Whether folders are genomes. Samples such as mm10_WT and mm10_KO share their species."""
+    # Samples such as mm10_WT and mm10_KO are no genomes: they share their species.
     species = {found[1] for name in folders if (found := ASSEMBLY.match(name))}
-    if len(species) == len(folders) and not re.search("[-_ ][A-Za-z]", "".join(folders)):
-        return True
-    tables = (_read_genes(files_in(matrix.parent)["genes.tsv"]) for matrix in folders.values())
-    pairs = zip(folders, tables, strict=True)
-    return all(var["gene_ids"].str.startswith(f"{name}_").all() for name, var in pairs)
+    is_named = len(species) == len(folders) and not re.search("[-_ ][A-Za-z]", "".join(folders))
+    tables = ((name, _read_genes(files_in(at.parent)["genes.tsv"])) for name, at in folders.items())
+    prefixed = (var["gene_ids"].str.startswith(f"{name}_").all() for name, var in tables)
+    return folders if len(folders) == 1 or is_named or all(prefixed) else {}

@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 
 from gpunorm.base.errors import InputError
-from gpunorm.io.cellranger import is_cellranger, read_cellranger
+from gpunorm.io.cellranger import matrix_groups, read_cellranger
 from gpunorm.io.h5ad import is_zarr_store, read_h5ad, read_loom, read_zarr
 from gpunorm.io.inputs import Reading, find_matrices, only_matrix, plain_name
 from gpunorm.io.mtx import read_mtx
@@ -88,7 +88,7 @@ def _hdf5_format(file: h5py.File) -> str:
         return "h5ad"
     if isinstance(file.get("matrix"), h5py.Dataset):
         return "loom"
-    if is_cellranger(file):
+    if matrix_groups(file):
         return "Cell Ranger h5"
     raise InputError(
         f"{file.filename} is another kind of HDF5 file than h5ad, loom or a Cell Ranger matrix. "

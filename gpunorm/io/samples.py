@@ -2,26 +2,25 @@
 
 import os
 import re
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, zip_longest
+from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from anndata.io import read_elem
 
 from gpunorm.base.errors import InputError, listed
-from gpunorm.io.cellranger import is_cellranger
+from gpunorm.io import headings
+from gpunorm.io.cellranger import matrix_groups
 from gpunorm.io.h5ad import is_zarr_store, opened_root
-from gpunorm.io.headings import GENE_ID, describes_genes, is_count, names_an_axis
 from gpunorm.io.inputs import as_path, find_matrices, only_matrix, open_text, plain_name, visible
 from gpunorm.io.mtx import companions, genome_folders
 from gpunorm.io.read import explaining_failure, format_of, is_mtx
-from gpunorm.io.text_layout import Line, filled_lines, is_numbering, table_of
+from gpunorm.io.text_layout import GROUPED, Lines, fields_of, filled_lines, is_numbering, read_lines
 
 BINARY = (".h5ad", ".h5", ".hdf5", ".loom")
 TEXT = (".csv", ".tsv", ".txt", ".tab", ".counts", ".gem")
@@ -35,7 +34,8 @@ STOCK_FOLDERS = re.compile(
 )
 STOCK_ENDING = re.compile(
     r"(^|[-_.])((sample_|filtered_|raw_)+(feature|gene)_(bc|cell)_matri(x|ces(_h5)?)|quants_mat"
-    r"|(count_|cell_feature_)?matrix|cells_x_genes(\.\w+)?|rsec_molspercell|dge|counts)$",
+    r"|(count_|cell_feature_)?matrix|cells_x_genes(\.\w+)?|rsec_molspercell|dge|counts"
+    r"|(un)?spliced([-_.]matrix)?)$",
     re.IGNORECASE,
 )
 SUFFIXES = r"\.(h5ad|zarr|h5|hdf5|loom|mtx|csv|tsv|txt|tab|gem)"
@@ -48,7 +48,8 @@ NAMES = [r"samples?", r"sample[-_. ]?(name|id)", r"name", r"library([-_. ]?id)?"
 FILE_NAME = re.compile(rf"(?i).+{SUFFIXES}(\.gz|\.bz2|\.xz)?/?")
 NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,14})(\.\d+)?|\.\d+)([eE][-+]\d+)?", re.ASCII)
 ANY_NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
-GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+FRACTION = re.compile(r"-?\d*(\.\d*[1-9]\d*|[\d.]+[eE]-\d+)")
+AS_SPACES = str.maketrans(',;|"', "    ")
 MISSING = ("", "na", "n/a", "nan")
 #: What a spreadsheet writes for a formula that failed, such as #N/A, #DIV/0! or #WERT!.
 FAILED = re.compile(r"#(N/?[ABDV]|[^\sa-z,;]+[!?])")
@@ -56,27 +57,30 @@ FAILED = re.compile(r"#(N/?[ABDV]|[^\sa-z,;]+[!?])")
 HEAD, HEAD_LINES = 100_000, 40
 #: With more numbers in a line, a table holds counts. The key is whether the files it names exist.
 MOST_NUMBERS = {True: 50, False: 10}
-#: A table of more columns is taken for counts, whatever it names.
+#: A wider table of whole numbers is taken for counts whatever it names, unless its rows are cells.
 MOST_SIDE_COLUMNS = 30
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     name: str
     path: Path
     #: The other columns of its row in the sample sheet.
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    facts: Mapping[str, Any] = {}
     #: Whether it was found in a folder. One that the user has named is never passed over.
     is_from_folder: bool = False
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     samples: list[Sample]
     #: These tell the user which files were passed over.
     notes: Sequence[str] = ()
     #: This is put before an error, where the user may not have meant a study.
     context: str = ""
+
+    def without(self, paths: Collection[Path], what: str) -> "Found":
+        kept = [sample for sample in self.samples if sample.path not in paths]
+        notes = [*self.notes, f"passed over, as {what}: {listed(map(str, paths))}"]
+        return Found(kept, notes, self.context) if paths else self
 
 
 def study_in(given: Any) -> Found | None:
@@ -110,8 +114,11 @@ def _samples_of(paths: Sequence[Path]) -> Found:
 def _expanded(path: Path) -> Found | None:
     """The samples of a folder or a sheet, or None if the path is itself one sample."""
     kind = format_of(path)
-    if kind == "text" and _is_sheet(path):
-        return Found(_in_order(_read_sheet(path)))
+    if kind == "text" and (layout := _sheet_layout(path)):
+        try:
+            return Found(_in_order(_read_sheet(path, *layout)))
+        except InputError as error:
+            raise InputError(f"Could not read the sample sheet {path}. {error}") from None
     return _in_folder(path) if path.is_dir() and kind != "zarr" else None
 
 
@@ -120,8 +127,15 @@ def _in_folder(folder: Path) -> Found | None:
     with suppress(InputError):
         matrices = find_matrices(folder)
     owners: dict[tuple[str, ...], list[Path]] = {}
+    taken: dict[Path, tuple[str, ...]] = {}
     for matrix in matrices:
-        owners.setdefault(tuple(_own_parts(matrix.relative_to(folder))), []).append(matrix)
+        files = [matrix]
+        with suppress(InputError):  # which the reader reports
+            files[:0] = companions(matrix)[1:] if is_mtx(matrix) else ()
+        # Matrices with one file of barcodes, such as exons and introns, are of one sample.
+        own = taken.get(files[0], tuple(_own_parts(matrix.relative_to(folder))))
+        owners.setdefault(own, []).append(matrix)
+        taken |= dict.fromkeys(files, own)
     # A matrix without a name of its own makes this one sample's folder.
     if () in owners or (len(matrices) > 1 and genome_folders(matrices)):
         return None
@@ -130,27 +144,22 @@ def _in_folder(folder: Path) -> Found | None:
         # Several are forms of one sample, such as STARsolo's raw and filtered, or its genomes.
         is_split = len(forms) > 1 and genome_folders(forms)
         paths.append(forms[0].parents[1] if is_split else only_matrix(forms))
-    taken = {path.resolve() for path in (*matrices, *_companions(matrices))}
-    entries = [path for path in _other_entries(folder, matrices) if path.resolve() not in taken]
+    known = {path.resolve() for path in taken}
+    entries = [path for path in _other_entries(folder, matrices) if path.resolve() not in known]
     paths += filter(_may_hold_counts, entries)
     # An earlier output for these samples would bring every cell a second time.
     joined = {path: own for path in paths if (own := _joined_from(path))}
     present = {name for path in paths if path not in joined for name in _own_parts(path)[-1:]}
     paths = [path for path in paths if not (path in joined and joined[path] <= present)]
     passed_over = sorted(set(entries) - set(paths))
-    if not paths or len(paths) == len(matrices) == 1:
+    lies_deeper = any(any(path.rglob("*.h5*")) for path in passed_over)  # which must be listed
+    if not paths or (len(paths) == len(matrices) == 1 and not lies_deeper):
         return None
     names = listed(str(path.relative_to(folder)) for path in passed_over)
     notes = [f"passed over in {folder}, as no sample's counts: {names}"] * bool(passed_over)
     context = f"The folder {folder} holds several matrices, which were taken as samples. "
     samples = [Sample(*each, {}, True) for each in zip(_names_for(paths), paths, strict=True)]
     return Found(_in_order(samples), notes, context)
-
-
-def _companions(matrices: list[Path]) -> Iterator[Path]:
-    for matrix in filter(is_mtx, matrices):
-        with suppress(InputError):  # which the reader reports
-            yield from companions(matrix)[1:]
 
 
 def _other_entries(folder: Path, matrices: list[Path]) -> Iterator[Path]:
@@ -173,19 +182,25 @@ def _may_hold_counts(path: Path) -> bool:
         with suppress(Exception), opened_root(path) as root:
             if "obs" in root:  # without a matrix, it has only a run's results
                 return "X" in root or "raw/X" in root or len(root.get("layers", ())) > 0
-            return suffix not in (".h5", ".hdf5") or "matrix" in root or is_cellranger(root)
+            return suffix not in (".h5", ".hdf5") or "matrix" in root or bool(matrix_groups(root))
         return True
-    if not (suffix in TEXT and path.is_file()) or _is_sheet(path):
+    if not (suffix in TEXT and path.is_file()) or _sheet_layout(path):
         return False
-    # Unlike counts, labels and notes are mostly words, and coordinates are often negative.
-    header, *lines = _head(path) or [[]]
-    if header[1:] and all(map(describes_genes, header[1:])):
+    # Unlike counts, labels and notes are mostly words, coordinates are often negative, and the few
+    # columns of a test's results are fractions.
+    header, last, _ = _head(path)
+    if header[1:] and all(map(headings.describes_genes, header[1:])):
         return False
-    fields = [field for line in lines[-3:] for field in line]
-    numbers = list(filter(ANY_NUMBER.fullmatch, fields))
+    numbers = [field for row in last[-3:] for field in row if ANY_NUMBER.fullmatch(field)]
+    is_numeric = 2 * len(numbers) >= sum(map(len, last[-3:])) or any(map(headings.is_count, header))
+    are_results = len(header) <= MOST_SIDE_COLUMNS and _share_of_fractions(last) > 0.6
     n_negative = sum(number.startswith("-") for number in numbers)
-    is_numeric = 2 * len(numbers) >= len(fields) or any(map(is_count, header))
-    return is_numeric and 10 * n_negative < len(numbers)
+    return is_numeric and not are_results and 10 * n_negative < len(numbers)
+
+
+def _share_of_fractions(rows: list[list[str]]) -> float:
+    fields = [field for row in rows for field in row[:100]]
+    return len([*filter(FRACTION.fullmatch, fields)]) / max(len(fields), 1)
 
 
 def _joined_from(path: Path) -> set[str]:
@@ -196,37 +211,37 @@ def _joined_from(path: Path) -> set[str]:
     return set()
 
 
-def _head(path: Path) -> list[list[str]]:
-    """The fields of a table's first lines, whatever separates them."""
+def _head(path: Path) -> tuple[list[str], list[list[str]], set[str]]:
+    """Of a table's first lines, whatever separates them: the header, the last rows, all words."""
     with explaining_failure(path, "text"), open_text(path) as file:
-        lines = list(islice(file, 3)) + file.readlines(HEAD)
-    return [fields for line in lines if (fields := re.findall(r'[^\s,;|"]+', line))]
+        text = "".join([*islice(file, 3), file.read(HEAD), file.readline()]).translate(AS_SPACES)
+    header, _, rest = text.strip().partition("\n")
+    last = [row for line in rest.rsplit("\n", 20)[-20:] if (row := line.split())]
+    return header.split(), last, set(text.lower().split())
 
 
 def without_side_tables(found: Found, genes_of: Callable[[Path], Iterable[str]]) -> Found:
-    """Passes over a folder's tables of a few numbers a line, such as positions, that name no gene.
+    """Passes over a folder's tables that name no gene, such as positions and the cells' metadata.
 
-    The genes are those of another kind of sample, or else the names that most such tables share.
+    The genes are those of the sample with the most columns, or those that most tables share.
     """
-    narrow = {}
-    for sample in found.samples:
-        is_table = sample.is_from_folder and format_of(sample.path) == "text"
-        if is_table and len((lines := _head(sample.path))[-1]) <= MOST_SIDE_COLUMNS:
-            words = {field.lower() for line in lines for field in line}
-            narrow[sample.path] = {
-                sys.intern(each) for each in words if not ANY_NUMBER.fullmatch(each)
-            }
-    if not narrow:
-        return found
-    shared = Counter(word for words in narrow.values() for word in words)
-    genes = {word for word, n in shared.items() if 2 * n > len(narrow)}
-    if other := next((each.path for each in found.samples if each.path not in narrow), None):
-        genes = {name.lower() for name in genes_of(other)}
-    genes |= {word for word in shared if GENE_ID.search(word.upper())} if genes else set()
-    side = [path for path, words in narrow.items() if genes and genes.isdisjoint(words)]
-    notes = [f"passed over, as tables of no genes: {listed(map(str, side))}"] * bool(side)
-    kept = [sample for sample in found.samples if sample.path not in side]
-    return replace(found, samples=kept, notes=[*found.notes, *notes])
+    widths, shared = {}, Counter[str]()
+    for path in (sample.path for sample in found.samples if sample.is_from_folder):
+        if format_of(path) == "text":
+            header, last, words = _head(path)
+            of_cells = headings.may_describe_cells(header, [row[0] for row in last])
+            if of_cells or len(last[-1]) <= MOST_SIDE_COLUMNS or _share_of_fractions(last) > 0.1:
+                widths[path] = len(last[-1])
+                shared.update(set(map(str.lower, header)) if of_cells else words)
+    words = {word for word in shared if not ANY_NUMBER.fullmatch(word)}
+    genes = {word for word in words if 2 * shared[word] > len(widths)}
+    widest = max((each.path for each in found.samples), key=lambda path: widths.get(path, inf))
+    if widths and widths.get(widest, inf) > max(len(genes), MOST_SIDE_COLUMNS):
+        genes = {name.lower() for name in genes_of(widest) if not ANY_NUMBER.fullmatch(name)}
+    genes |= {word for word in words if headings.GENE_ID.search(word.upper())}
+    genes |= set(filter(headings.COMMON_GENE.fullmatch, words))
+    side = [path for path in widths if genes and genes.isdisjoint(_head(path)[2])]
+    return found.without(side, "tables of no genes")
 
 
 def _own_parts(path: Path) -> list[str]:
@@ -271,48 +286,32 @@ def _in_order(samples: Sequence[Sample]) -> list[Sample]:
 # Sample sheets: tables with a line for each sample, and a column of paths.
 
 
-def _is_sheet(path: Path) -> bool:
+def _sheet_layout(path: Path) -> tuple[str, int, int] | None:
+    """A sheet's separator, its header's line (0 for none) and its column of paths; or else None."""
     try:
         with open_text(path) as file:
-            head = file.read(HEAD)
-        lines = head.split("\n")[: -1 if len(head) == HEAD else None]
-        return _layout(list(filled_lines(lines))[:HEAD_LINES], path.parent) is not None
+            texts = (head := file.read(HEAD)).split("\n")[: -1 if len(head) == HEAD else None]
+        lines = dict(islice(filled_lines(texts), HEAD_LINES))
     except Exception:  # the reader of counts says what is wrong with the file
-        return False
-
-
-def _read_sheet(path: Path) -> list[Sample]:
-    try:
-        with open_text(path) as file:
-            lines = list(filled_lines(file))
-        return _samples(lines, path.parent)
-    except (InputError, UnicodeDecodeError) as error:
-        raise InputError(f"Could not read the sample sheet {path}. {error}") from None
-
-
-def _layout(lines: list[Line], folder: Path) -> tuple[str, int, int] | None:
-    """The separator, the header's place among the lines (-1 for none), and the column of paths."""
+        return None
     found = []
-    for separator in "\t;,|":
-        try:
-            table, widths = table_of(lines, separator)
-        except InputError:
-            continue
-        numbers = [sum(bool(NUMBER.fullmatch(field)) for field in row) for row in table[-2:]]
-        for place in range(min(table.shape[1], 100)):
-            header, n_there, n_alike = _evidence(list(table[:, place]), folder)
-            is_headed = header >= 0 and bool(PATH.fullmatch(table[header, place]))
-            of_counts = header >= 0 and names_an_axis(table[header, 0])
-            is_likely = n_there or (not of_counts and (n_alike or is_headed))
-            if is_likely and max(numbers) <= MOST_NUMBERS[n_there > 0]:
-                is_path = is_headed and table[header, place].lower() == "path"
-                is_plain = is_headed and bool(PLAIN_PATH.fullmatch(table[header, place]))
-                rank = is_path, n_there > 0, is_plain, is_headed, n_there, n_alike, widths[-1]
-                found.append((rank, separator, header, place))
+    for separator in (each for each in "\t;,|" if each == "\t" or each in head):
+        rows = []
+        with suppress(InputError):
+            rows = fields_of(lines, separator)
+        n_numbers = max((len([*filter(NUMBER.fullmatch, row)]) for row in rows[-2:]), default=0)
+        for place, column in enumerate(islice(zip_longest(*rows, fillvalue=""), 100)):
+            header, n_there, n_alike = _evidence(column, path.parent)
+            heading, corner = (column[header], rows[header][0]) if header >= 0 else ("", "")
+            is_headed, is_plain = (bool(each.fullmatch(heading)) for each in (PATH, PLAIN_PATH))
+            is_likely = n_there or ((n_alike or is_headed) and not headings.names_an_axis(corner))
+            if is_likely and n_numbers <= MOST_NUMBERS[n_there > 0]:
+                rank = heading.lower() == "path", n_there > 0, is_plain, is_headed, n_there, n_alike
+                found.append(((*rank, len(rows[-1])), separator, [0, *lines][header + 1], place))
     return max(found, key=lambda each: each[0])[1:] if found else None
 
 
-def _evidence(column: list[str], folder: Path) -> tuple[int, int, int]:
+def _evidence(column: Sequence[str], folder: Path) -> tuple[int, int, int]:
     """The header's row, and how many fields below it are paths that exist, or look like files."""
     there = [_exists(field, folder) for field in column]
     alike = [bool(FILE_NAME.fullmatch(field)) for field in column]
@@ -334,29 +333,30 @@ def _exists(field: str, folder: Path) -> bool:
     return bool(field.strip("./")) and os.path.exists(folder / as_path(field))  # noqa: PTH110
 
 
-def _samples(lines: list[Line], folder: Path) -> list[Sample]:
-    separator, header, place = _layout(lines[:HEAD_LINES], folder) or (",", -1, 0)
-    rows = _without_remarks(lines[header + 1 :], separator, place, folder)
-    lines = [lines[header], *rows] if header >= 0 else rows
-    fields, widths = table_of(lines, separator)
-    table = pd.DataFrame(fields, [line.number for line in lines], dtype=object)
-    if header >= 0:
-        if len(lines) > 1 and (widths[1:] == widths[0] + 1).all() and fields[1:, -1].any():
-            raise InputError("Its header is one field short. In R, write it with row.names=FALSE.")
-        headings, table = [field.lstrip("# ").replace("/", "_") for field in fields[0]], table[1:]
-    elif (fields != "").any(axis=0).sum() > 2:
-        raise InputError("It needs a header line, such as sample,path,donor.")
-    else:
-        headings = ["path" if column == place else SAMPLE for column in table]
+def _read_sheet(path: Path, separator: str, header: int, place: int) -> list[Sample]:
+    lines, folder = read_lines(path), path.parent
+    body = _without_remarks({n: lines[n] for n in lines if n > header}, separator, place, folder)
+    rows = fields_of(lines := {header: lines.get(header, "")} | body, separator)
+    table = pd.DataFrame(rows, list(lines), dtype=object).fillna("")
+    titles, table = [each.lstrip("# ").replace("/", "_") for each in table.iloc[0]], table.iloc[1:]
+    if not header:
+        if (table != "").any().sum() > 2:
+            raise InputError("It needs a header line, such as sample,path,donor.")
+        titles = ["path" if column == place else SAMPLE for column in table]
+    elif set(map(len, rows[1:])) == {len(rows[0]) + 1} and any(table.iloc[:, -1]):
+        raise InputError("Its header is one field short. In R, write it with row.names=FALSE.")
     for number, text in table[place].items():
         if not _exists(text, folder):
             fault = f"names {text!r}, which does not exist" if text else "has no path"
             raise InputError(f"Line {number} {fault}. Paths start from the sheet's folder.")
     paths = [folder / as_path(text) for text in table[place]]
-    facts = _facts(table.drop(columns=place), headings)
-    if header >= 0 and headings[place].lower() != "path":
-        _refuse_rivals(headings[place], facts, folder)
-    names = _names(facts) or _names_for(paths)
+    facts = _facts(table.drop(columns=place), titles)
+    if titles[place].lower() != "path":
+        _refuse_rivals(titles[place], facts, folder)
+    named = next((name for each in NAMES for name in facts if re.fullmatch(each, name, re.I)), None)
+    if named and (lacking := facts[named] == "").any():
+        raise InputError(f"Line {lacking.idxmax()} has no name under {named!r}.")
+    names = list(facts[named]) if named else _names_for(paths)
     typed = {name: _typed(column, separator) for name, column in facts.items() if name != SAMPLE}
     return [
         Sample(name, path, {heading: values[row] for heading, values in typed.items()})
@@ -364,20 +364,20 @@ def _samples(lines: list[Line], folder: Path) -> list[Sample]:
     ]
 
 
-def _without_remarks(lines: list[Line], separator: str, place: int, folder: Path) -> list[Line]:
+def _without_remarks(lines: Lines, separator: str, place: int, folder: Path) -> Lines:
     """A line that starts with # is a remark, unless the # may be part of its first value."""
-    rows = []
-    for line in lines:
-        if line.text.startswith("#") and not FAILED.fullmatch(line.text.split(separator)[0]):
-            path = "".join(line.text.split(separator)[place : place + 1]).strip(' "')
-            if line.text.lstrip("#")[:1].isspace() or not _exists(path, folder):
+    rows = {}
+    for number, text in lines.items():
+        if text.startswith("#") and not FAILED.fullmatch(text.split(separator)[0]):
+            path = "".join(text.split(separator)[place : place + 1]).strip(' "')
+            if text.lstrip("#")[:1].isspace() or not _exists(path, folder):
                 continue
-            if not all(each.text.startswith("#") for each in lines):
+            if not all(each.startswith("#") for each in lines.values()):
                 raise InputError(
-                    f"Line {line.number} starts with # and names a sample. To skip it, put a space "
+                    f"Line {number} starts with # and names a sample. To skip it, put a space "
                     "after the #. To read it, put its first value in quotes."
                 )
-        rows.append(line)
+        rows[number] = text
     return rows
 
 
@@ -394,30 +394,21 @@ def _refuse_rivals(heading: str, facts: dict[str, pd.Series], folder: Path) -> N
             )
 
 
-def _facts(table: pd.DataFrame, headings: list[str]) -> dict[str, pd.Series]:
+def _facts(table: pd.DataFrame, titles: list[str]) -> dict[str, pd.Series]:
     facts = {}
     for place, column in table.items():
-        heading = SAMPLE if headings[place].lower() == SAMPLE else headings[place]
+        heading = SAMPLE if titles[place].lower() == SAMPLE else titles[place]
         if not column.any() or (not heading and is_numbering(list(column))):
             continue
         if not heading and place > 0:
             number = column.index[column != ""][0]
             raise InputError(f"Line {number} has {column[number]!r} under no heading.")
         # R and pandas write the names of the rows without a heading.
-        heading = heading or ("row_name" if SAMPLE in map(str.lower, headings) else SAMPLE)
+        heading = heading or ("row_name" if SAMPLE in map(str.lower, titles) else SAMPLE)
         if heading in facts:
             raise InputError(f"Two columns are headed {heading!r}.")
         facts[heading] = column
     return facts
-
-
-def _names(facts: dict[str, pd.Series]) -> list[str] | None:
-    headings = (name for pattern in NAMES for name in facts if re.fullmatch(pattern, name, re.I))
-    if (heading := next(headings, None)) is None:
-        return None
-    if (lacking := facts[heading] == "").any():
-        raise InputError(f"Line {lacking.idxmax()} has no name under {heading!r}.")
-    return list(facts[heading])
 
 
 def _typed(column: pd.Series, separator: str) -> list[object]:

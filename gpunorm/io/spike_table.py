@@ -1,18 +1,20 @@
 """`gn.read_spike_table`: reads the maker's table of the ERCC spike-ins' concentrations."""
 
-import csv
-import math
 import re
+from collections.abc import Collection
 from numbers import Integral
 from os import PathLike
 
+import pandas as pd
+
 from gpunorm.base.errors import InputError
 from gpunorm.io.inputs import as_path
+from gpunorm.io.text_layout import Lines, fields_of, read_lines
 
 NAME_HEADING = re.compile(r"ercc[\W_]*id", re.IGNORECASE)
 # A point or comma that is not followed by three digits cannot group thousands.
 DECIMAL_MARK = re.compile(r"([.,])(\d{1,2}|\d{4,})\b")
-SEPARATORS = "\t,;|"
+LONGEST_LINE = 100_000
 
 
 def read_spike_table(path: str | PathLike[str], *, mix: int = 1) -> dict[str, float]:
@@ -36,64 +38,53 @@ def read_spike_table(path: str | PathLike[str], *, mix: int = 1) -> dict[str, fl
     if not isinstance(mix, Integral) or isinstance(mix, bool) or mix not in (1, 2):
         raise InputError(f"`mix` must be 1 or 2, not {mix!r}.")
     try:
-        lines = as_path(path).read_text("utf-8-sig").splitlines()
-    except OSError as error:
-        raise InputError(f"The spike-in table {path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"The spike-in table {path} is not UTF-8 text. Save it as such.") from None
-    if any(len(line) > csv.field_size_limit() for line in lines):
-        raise InputError(f"{path} is no spike-in table: its lines are far too long.")
-    start, separator, columns = _find_header(lines, mix, path)
-    entries = []
-    rows = csv.reader(lines[start:], delimiter=separator, skipinitialspace=separator != "\t")
-    for fields in rows:
-        name, text = ("".join(fields[column : column + 1]).strip() for column in columns)
-        is_note = not name.strip("-") or NAME_HEADING.fullmatch(name) or fields[0].startswith("#")
-        if not is_note:
-            entries.append((f"Line {start + rows.line_num} of {path}", name, text))
+        return _concentrations(read_lines(as_path(path)), mix)
+    except (InputError, OSError) as error:
+        raise InputError(f"Could not read the spike-in table {path}. {error}") from None
+
+
+def _concentrations(lines: Lines, mix: int) -> dict[str, float]:
+    if any(len(text) > LONGEST_LINE for text in lines.values()):
+        raise InputError("Its lines are far too long.")
+    start, separator, places = _find_header(lines, mix)
+    lines = {number: text for number, text in lines.items() if number > start and text[0] != "#"}
+    names, texts = {}, {}
+    for number, row in zip(lines, fields_of(lines, separator), strict=True):
+        name, text = ("".join(row[place : place + 1]) for place in places)
+        if name.strip("-") and not (NAME_HEADING.fullmatch(name) or row[0].startswith("#")):
+            names[number], texts[number] = name, text
+    if not names:
+        raise InputError("It has no rows with an ERCC ID.")
     table: dict[str, float] = {}
-    texts = _with_decimal_points([text for _, _, text in entries])
-    for (where, name, _), text in zip(entries, texts, strict=True):
-        amount = _as_amount(text, where)
-        if table.setdefault(name, amount) != amount:
-            raise InputError(f"{where} gives {name} a second concentration. Keep one of them.")
-    if not table:
-        raise InputError(f"The spike-in table {path} has no rows with an ERCC ID.")
+    for number, text in zip(names, _with_decimal_points(texts.values()), strict=True):
+        if not 0 < (amount := float(pd.to_numeric(text, errors="coerce"))) < float("inf"):
+            raise InputError(
+                f"Line {number} has the concentration {text!r}. It must be a positive number, with "
+                "a decimal point and no thousands separator."
+            )
+        if table.setdefault(name := names[number], amount) != amount:
+            raise InputError(f"Line {number} gives {name} a second concentration. Keep only one.")
     return table
 
 
-def _find_header(lines: list[str], mix: int, path: object) -> tuple[int, str, list[int]]:
+def _find_header(lines: Lines, mix: int) -> tuple[int, str, list[int]]:
     """The header's line number, its separator, and the columns of the names and the amounts."""
     headings = NAME_HEADING, re.compile(rf"conc.*mix[\W_]*{mix}(\D.*)?", re.IGNORECASE)
-    for number, line in enumerate(lines, 1):
-        for separator in SEPARATORS if NAME_HEADING.search(line) else "":
-            quoted = next(csv.reader([line], delimiter=separator))
-            fields = [field.strip().strip('"') for field in quoted]
+    for number, line in lines.items():
+        for separator in "\t,;|" if NAME_HEADING.search(line) else "":
+            fields = fields_of({number: line}, separator)[0]
             found = [next(filter(heading.fullmatch, fields), "") for heading in headings]
             if all(found):
                 return number, separator, [fields.index(field) for field in found]
     raise InputError(
-        f'The spike-in table {path} has no header with the columns "ERCC ID" and "concentration '
-        f'in Mix {mix}", separated by tabs, commas or semicolons.'
+        f'It has no header with the columns "ERCC ID" and "concentration in Mix {mix}", separated '
+        "by tabs, commas or semicolons."
     )
 
 
-def _with_decimal_points(texts: list[str]) -> list[str]:
+def _with_decimal_points(texts: Collection[str]) -> Collection[str]:
     """The comma of "30,000" is read only if another number shows what the table means by it."""
     marks = {found[1] for text in texts if (found := DECIMAL_MARK.search(text))}
     if marks == {","} and not any("." in text for text in texts):
         return [text.replace(",", ".") for text in texts]
     return [text.replace(",", "") for text in texts] if marks == {"."} else texts
-
-
-def _as_amount(text: str, where: str) -> float:
-    try:
-        amount = float(text)
-    except ValueError:
-        amount = math.nan
-    if not 0 < amount < math.inf:
-        raise InputError(
-            f"{where} has the concentration {text!r}. It must be a positive number, with a decimal "
-            "point and no thousands separator."
-        )
-    return amount

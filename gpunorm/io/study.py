@@ -4,7 +4,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from inspect import signature
 from itertools import chain
 from pathlib import Path
@@ -22,8 +21,8 @@ from gpunorm.base.errors import InputError, listed
 from gpunorm.base.progress import progress
 from gpunorm.base.slices import slices_of
 from gpunorm.io.forms import Sketch, without_other_forms
-from gpunorm.io.gene_names import GeneList, Matching, gene_list, match, renumbered
-from gpunorm.io.h5ad import opened_anndata
+from gpunorm.io.gene_names import Matching, gene_list, match, renumbered
+from gpunorm.io.h5ad import Input, opened_anndata
 from gpunorm.io.inputs import BLOCK_ENTRIES, compact, sparse_rows, watched
 from gpunorm.io.read import READERS, explaining_failure, read_with_notes, reader_for
 from gpunorm.io.samples import SAMPLE, Found, Sample, without_side_tables
@@ -35,8 +34,10 @@ from gpunorm.matrix.disk.writing import write_blocks
 
 NATIVE = ("h5ad", "zarr")
 RAW = "raw/X"
-#: A check takes a sample's file, its AnnData, the place of its counts, and those in memory.
-Check: TypeAlias = Callable[[Path, AnnData, str, sp.csr_matrix], object]
+#: A check takes a sample, the place of its counts, and those in memory.
+Check: TypeAlias = Callable[["SampleFile", str, sp.csr_matrix], None]
+#: Up to so many counts of a study's tables stay in memory, rather than be parsed a second time.
+MOST_KEPT = 4 * BLOCK_ENTRIES
 #: The column of `var` that is True for the genes that every sample measured.
 MEASURED = "measured_in_all"
 TYPES = "feature_types"
@@ -53,17 +54,18 @@ def joined(
     """Calls `join`, which reads the counts; and again if some samples prove forms of others."""
 
     def genes_of(path: Path) -> list[str]:
-        var = SampleFile.at(path, options).outline(element).var
+        var = SampleFile(path, options, element).var
         return [*var.index, *var.select_dtypes(exclude=["number", "bool"]).astype(str).values.flat]
 
-    with _in_context(found):
+    try:
         found = without_side_tables(found, genes_of)
-    while True:
-        result = join(study := Study(found, options, element, all_genes))
-        with _in_context(found):
+        while True:
+            result = join(study := Study(found, options, element, all_genes))
             if (found := without_other_forms(found, study.sketches)) is study.found:
                 return study, result
-        del result
+            del result
+    except InputError as error:
+        raise type(error)(f"{found.context}{error}") from error.__cause__
 
 
 def element_named(layer: str | None, use_raw: bool) -> str:
@@ -79,22 +81,8 @@ def write_study(study: "Study", path: Path, check: Check) -> None:
     with writing(path) as writer:
         for name in "obs", "var", "obsm", "varm", "uns":
             write_element(writer, name, getattr(study, name), {})
-        write_blocks(writer, "X", blocks, study.shape, {})
+        write_blocks(writer, "X", blocks, (len(study.obs), len(study.var)), {})
         writer.start(mark_as_anndata)
-
-
-@dataclass(frozen=True)
-class Outline:
-    """All that is kept of a sample until its matrix is read."""
-
-    obs: pd.DataFrame
-    var: pd.DataFrame
-    obsm: dict[str, np.ndarray]
-    #: The paths of its other elements, such as "layers/spliced".
-    others: list[str]
-    notes: list[str]
-    #: The paths of what was computed from its cells alone, and means nothing beside other cells.
-    results: set[str]
 
 
 class Study:
@@ -106,70 +94,67 @@ class Study:
     def __init__(
         self, found: Found, options: Mapping[str, Any], element: str, all_genes: bool
     ) -> None:
-        self.found, self.samples, self.element = found, found.samples, element
+        self.found, self.samples = found, found.samples
+        self.element, self.all_genes = element, all_genes
         #: How the samples were joined, and what the user must know to be left out or merged.
         self.notes: list[str] = []
         self.losses = list(found.notes)
-        #: This says how the gene lists differ, if they do.
-        self.difference = ""
-        self.all_genes = all_genes
         #: These are made as the first matrix is joined.
         self.sketches: list[Sketch] = []
-        with _in_context(found):
-            self._files = [SampleFile.at(sample.path, options) for sample in self.samples]
-            taken = {name for file in self._files for name in file.options}
-            for name, value in options.items():
-                if value not in (None, False) and name not in taken:
-                    option = f"`{name}` (--{name.replace('_', '-')})"
-                    raise InputError(f"{option} does not apply to the format of any sample.")
-            outlines, lists = self._outlines()
-            self._matching = match(lists, [sample.path for sample in self.samples])
-            self._join_tables(outlines)
-
-    def _outlines(self) -> tuple[list[Outline], list[GeneList]]:
-        outlines: list[Outline] = []
-        lists: list[GeneList] = []
-        last = None
-        with progress("Checking", len(self._files), "samples") as advance:
-            for file in self._files:
-                outline = file.outline(self.element)
-                if not (len(outline.obs) and len(outline.var)):
-                    raise InputError(f"{file.path} holds no cells, or no genes.")
-                if not outline.var.equals(last):
-                    last, var = outline.var, sharing_text(outline.var)
+        self._files: list[SampleFile] = []
+        paths, lists, last = [sample.path for sample in self.samples], [], None
+        with progress("Checking", len(paths), "samples") as advance:
+            for path in paths:
+                file = SampleFile(path, options, element, room=MOST_KEPT // len(paths))
+                self._files.append(file)
+                if not file.var.equals(last):
+                    last, var = file.var, _sharing_text(file.var)
                     genes = gene_list(var)
-                outlines.append(replace(outline, var=var))
+                file.var = var
                 lists.append(genes)
                 advance(1)
-        return outlines, lists
+        for name in options.keys() - {name for file in self._files for name in file.options}:
+            if options[name] not in (None, False):
+                option = f"`{name}` (--{name.replace('_', '-')})"
+                raise InputError(f"{option} does not apply to the format of any sample.")
+        self._matching = match(lists, paths)
+        self._join_tables(self._files)
+        record = {
+            "samples": np.array([sample.name for sample in self.samples], object),
+            "paths": np.array(list(map(str, paths)), object),
+            "matched_by": "id" if any(self._matching.ids) else "name",
+            "version": __version__,
+        }
+        self.uns = {"gpunorm": {"study": record}}
 
-    def _join_tables(self, outlines: list[Outline]) -> None:
-        tables = [outline.var for outline in outlines]
-        measured = measured_genes(tables, self._matching)
+    def _join_tables(self, files: list["SampleFile"]) -> None:
+        tables = [file.var for file in files]
+        measured = np.zeros((len(self._matching.names), len(files)), bool)
+        for number, (table, at) in enumerate(zip(tables, self._matching.columns, strict=True)):
+            measured[at, number] = table.get(MEASURED, True)  # a joined input has its own mask
         self._in_all = in_all = np.asarray(measured.all(axis=1))
         self.var = joined_var(tables, self._matching, in_all, self.all_genes, self.notes)
         self._describe_genes(measured, tables)
         self.varm = {"measured": measured} if self.all_genes and not in_all.all() else {}
-        results = {path for outline in outlines for path in outline.results if len(outlines) > 1}
-        self.obs = joined_obs(self.samples, [each.obs for each in outlines], results, self.notes)
-        self._cells = [outline.obs.index.astype(str) for outline in outlines]
-        stamp_samples(self.obs, list(map(len, self._cells)))
-        others = Counter(name for outline in outlines for name in outline.others)
-        self.has_x = others["X"] == len(outlines)
+        results = {path for file in files for path in file.results if len(files) > 1}
+        self.obs = joined_obs(self.samples, [file.obs for file in files], results, self.notes)
+        stamp_samples(self.obs, [len(file.obs) for file in files])
+        others = Counter(name for file in files for name in file.others)
+        self.has_x = others["X"] == len(files)
         self.obsm = {}
-        for name in outlines[0].obsm:
-            if len({getattr(each.obsm.get(name), "shape", ())[1:] for each in outlines}) == 1:
+        for name in files[0].obsm:
+            if len({getattr(each.obsm.get(name), "shape", ())[1:] for each in files}) == 1:
                 key = f"{name}_in_file" if f"obsm/{name}" in results else name
-                self.obsm[key] = np.concatenate([outline.obsm[name] for outline in outlines])
+                self.obsm[key] = np.concatenate([file.obsm[name] for file in files])
                 self.losses += [f"the files' own obsm[{name!r}] is kept as {key!r}"] * (key != name)
                 del others[f"obsm/{name}"]
         #: The samples' other elements, and whether each can be joined.
         self.others = {
-            name: n == len(outlines) and name not in results
+            name: n == len(files) and name not in results
             for name, n in others.items()
             if name != self.element
         }
-        notes = Counter(note for outline in outlines for note in outline.notes)
+        notes = Counter(note for file in files for note in file.notes)
         self.notes += [f"{note}, in {n:,} of the samples" for note, n in notes.items()]
 
     def _describe_genes(self, measured: np.ndarray, tables: list[pd.DataFrame]) -> None:
@@ -182,6 +167,8 @@ class Study:
             raise InputError(f"No gene is in all samples. Leave some out, first {path}.")
         #: Whether the samples have over a quarter of their genes to lose.
         self.loses_many = 4 * n_shared < 3 * n_genes.mean()
+        #: This says how the gene lists differ, if they do.
+        self.difference = ""
         if n_shared < len(measured):
             lengths = " to ".join(f"{n:,}" for n in sorted({n_genes.min(), n_genes.max()}))
             blamed = (
@@ -207,112 +194,94 @@ class Study:
             where = f"{listed(names, 5)}: {genes}"
             self.losses.append(f"added up the counts of genes that no id tells apart, in {where}")
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.obs), len(self.var)
-
-    @property
-    def uns(self) -> dict[str, Any]:
-        record = {
-            "samples": np.array([sample.name for sample in self.samples], object),
-            "paths": np.array([str(sample.path) for sample in self.samples], object),
-            "matched_by": "id" if self._matching.by_id else "name",
-            "version": __version__,
-        }
-        return {"gpunorm": {"study": record}}
-
-    def blocks(self, element: str, check: Check | None = None) -> Iterator[sp.csr_matrix]:
+    def blocks(self, element: str, check: Check) -> Iterator[sp.csr_matrix]:
         """Yield each sample's matrix at this place, over the study's genes."""
-        is_first = not self.sketches
-        with _in_context(self.found), progress("Joining", len(self._files), "samples") as advance:
-            for number, cells in enumerate(self._cells):
-                block = self._block(number, element, check)
+        is_first, kept = not self.sketches, self._in_all | self.all_genes
+        places = np.where(kept, np.cumsum(kept) - 1, -1)
+        with progress("Joining", len(self._files), "samples") as advance:
+            for file, columns in zip(self._files, self._matching.columns, strict=True):
+                block = renumbered(file.matrix(element, check), places[columns], len(self.var))
                 if is_first:
                     shared = block[:, self._in_all] if self.varm else block
-                    self.sketches.append(Sketch.of(shared, cells))
+                    self.sketches.append(Sketch.of(shared, file.obs.index.astype(str)))
                 yield block
                 advance(1)
 
-    def _block(self, number: int, element: str, check: Check | None) -> sp.csr_matrix:
-        file, columns = self._files[number], self._matching.columns[number]
-        with file.opened(element) as (adata, _, _):
-            matrix = in_memory(matrix_of(adata, place := file.place_of(element))[0])
-            file.require_unchanged()
-            if matrix.shape != (len(self._cells[number]), len(columns)):
-                raise InputError("The matrix does not have a row for each cell and gene it names.")
-            if check is not None:
-                check(file.path, adata, place, matrix)
-        if not self.all_genes:
-            columns = np.where(self._in_all, np.cumsum(self._in_all) - 1, -1)[columns]
-        return renumbered(matrix, columns, self.shape[1])
 
-
-@contextmanager
-def _in_context(found: Found) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(f"{found.context}{error}") from error.__cause__
-
-
-# One sample, of which first the names alone are read, and later the matrix.
-
-
-@dataclass(frozen=True)
 class SampleFile:
-    path: Path
-    kind: str
-    #: The options of `gn.read` that apply to its format.
-    options: Mapping[str, Any]
-    require_unchanged: Callable[[], None]
+    """One sample, of which first the names alone are read, and later the matrix."""
 
-    @classmethod
-    def at(cls, path: Path, options: Mapping[str, Any]) -> "SampleFile":
-        with naming(path):
-            file, kind = reader_for(path)
-        taken = signature(READERS[kind]).parameters
-        own = {name: value for name, value in options.items() if name in taken}
-        return cls(path, kind, own, watched(file))
-
-    def outline(self, element: str) -> Outline:
-        with self.opened(element, names_only=True) as (adata, root, notes):
-            place = self.place_of(element)
+    def __init__(self, path: Path, options: Mapping[str, Any], element: str, room: int = 0) -> None:
+        self.path = path
+        with self._naming():
+            file, self.kind = reader_for(path)
+        self._require_unchanged = watched(file)
+        self._taken = signature(READERS[self.kind]).parameters
+        #: The options of `gn.read` that apply to its format.
+        self.options = {name: value for name, value in options.items() if name in self._taken}
+        with self.opened(names_only=True) as source:
+            adata, place = source.adata, self._place_of(element)
+            root = source.root if source.is_partial else None
             # Without X, the layers can still be joined.
-            matrix, var = (adata.X, adata.var) if place == "X" else matrix_of(adata, place)
+            matrix, self.var = (adata.X, adata.var) if place == "X" else matrix_of(adata, place)
+            self.obs, self.notes, self.is_logged = adata.obs, source.notes, "log1p" in adata.uns
+            if not (len(self.obs) and len(self.var)):
+                raise InputError(f"{path} holds no cells, or no genes.")
             if is_sparse_on_disk(matrix):
                 checked_offsets(matrix.group, indices=False)
-            holder = {name: getattr(adata, name) for name in ("obsm", "varm", "obsp", "varp")}
-            holder = {name: root.get(name, {}) for name in holder} if root else holder
-            obsm = {name: _array(holder["obsm"][name]) for name in holder["obsm"]}
+            self._kept = matrix if self.kind == "text" and matrix.nnz <= room else None
+            slots = "obsm", "varm", "obsp", "varp"
+            held = {name: root.get(name, {}) if root else getattr(adata, name) for name in slots}
+            self.results, self.obsm = _results(adata, root, held["obsm"]), {}
+            for name in held["obsm"]:
+                each = held["obsm"][name]
+                if hasattr(each, "dtype") and each.ndim == 2 and not sp.issparse(each):
+                    self.obsm[name] = each if isinstance(each, np.ndarray) else read_elem(each)
             others = ["X"] * (adata.X is not None) + [RAW] * (adata.raw is not None)
             others += [f"layers/{name}" for name in adata.layers if name is not None]
-            others += [f"{place}/{name}" for place, names in holder.items() for name in names]
-            others = [element if name == place else name for name in others]
-            arrays = {name: array for name, array in obsm.items() if array is not None}
-            return Outline(adata.obs, var, arrays, others, notes, _results(adata, root, obsm))
+            others += [f"{slot}/{name}" for slot, names in held.items() for name in names]
+            #: The paths of all its elements, such as "layers/spliced".
+            self.others = [element if name == place else name for name in others]
 
-    def place_of(self, element: str) -> str:
+    def matrix(self, element: str, check: Check) -> sp.csr_matrix:
+        place, matrix = self._place_of(element), self._kept
+        if matrix is None:
+            with self.opened() as source:
+                matrix = _in_memory(matrix_of(source.adata, place)[0])
+                self._require_unchanged()
+                if matrix.shape != (len(self.obs), len(self.var)):
+                    raise InputError("The matrix has not as many cells and genes as it names.")
+        check(self, place, matrix)
+        return matrix
+
+    def _place_of(self, element: str) -> str:
         """Where an element lies in this file. A format without layers or `raw` has only X."""
-        has_it = self.kind in NATIVE or (self.kind == "loom" and element != RAW)
-        return element if has_it else "X"
+        return element if self.kind in NATIVE or (self.kind == "loom" and element != RAW) else "X"
 
     @contextmanager
-    def opened(
-        self, element: str, names_only: bool = False
-    ) -> Iterator[tuple[AnnData, Any, list[str]]]:
-        """Yield the AnnData, the open file if that holds more, and the reader's notes."""
-        with naming(self.path), explaining_failure(self.path, self.kind):
+    def opened(self, names_only: bool = False) -> Iterator[Input]:
+        with self._naming(), explaining_failure(self.path, self.kind):
             if self.kind in NATIVE:
-                with opened_anndata(self.path, self.kind) as found:
-                    yield found.adata, found.root if found.is_partial else None, []
-                return
-            is_quick = names_only and "names_only" in signature(READERS[self.kind]).parameters
-            reading = read_with_notes(self.path, **self.options, names_only=is_quick or None)
-            yield reading.adata, None, reading.notes[1:]
+                with opened_anndata(self.path, self.kind) as source:
+                    yield source
+            else:
+                is_quick = names_only and "names_only" in self._taken
+                reading = read_with_notes(self.path, **self.options, names_only=is_quick)
+                yield Input(reading.adata, notes=reading.notes[1:])
+
+    @contextmanager
+    def _naming(self) -> Iterator[None]:
+        """Among hundreds of files, an error must say which one it is about."""
+        try:
+            yield
+        except InputError as error:
+            if str(self.path) in str(error):
+                raise
+            raise type(error)(f"In {self.path}: {error}") from error
 
 
 def _results(adata: AnnData, root: Any, obsm: Iterable[str]) -> set[str]:
-    """The paths of a sample's embeddings, clusters and normalized layers."""
+    """The paths of a sample's embeddings, clusters and normalized layers, made for it alone."""
     notes, uns = adata.uns.get("gpunorm", {}), root.get("uns", {}) if root else adata.uns
     # scanpy names embeddings X_..., and records a clustering under its column's name.
     embeddings = [name for name in obsm if name.startswith("X_") and "spatial" not in name]
@@ -340,7 +309,7 @@ def matrix_of(adata: AnnData, element: str) -> tuple[Any, pd.DataFrame]:
     return adata.layers[name], adata.var
 
 
-def in_memory(matrix: Any) -> sp.csr_matrix:
+def _in_memory(matrix: Any) -> sp.csr_matrix:
     """A matrix as checked CSR in memory, and as float32 unless that would round a value."""
     matrix = matrix.to_memory() if is_sparse_on_disk(matrix) else matrix
     if not sp.issparse(matrix):
@@ -354,36 +323,13 @@ def in_memory(matrix: Any) -> sp.csr_matrix:
     return matrix
 
 
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Add the path to an error, which among hundreds of files must say which one it is about."""
-    try:
-        yield
-    except InputError as error:
-        if str(path) in str(error):
-            raise
-        raise type(error)(f"In {path}: {error}") from error
-
-
-def _array(element: Any) -> np.ndarray | None:
-    if getattr(element, "ndim", 0) != 2 or not hasattr(element, "dtype") or sp.issparse(element):
-        return None
-    return element if isinstance(element, np.ndarray) else read_elem(element)
-
-
-def sharing_text(var: pd.DataFrame) -> pd.DataFrame:
+def _sharing_text(var: pd.DataFrame) -> pd.DataFrame:
     """A copy whose strings are shared, since hundreds of samples list the same genes."""
-
-    def shared(values: Any) -> np.ndarray:
-        each = [sys.intern(value) if type(value) is str else value for value in values.tolist()]
-        return np.array(each, object)
-
-    index = pd.Index(shared(var.index.astype(str)), object)
-    columns = dict(var.set_axis(index).items())
-    for name, column in columns.items():
-        if column.dtype.kind == "O":
-            columns[name] = pd.Series(shared(column), index, object)
-    return pd.DataFrame(columns, index)
+    shared = np.frompyfunc(lambda value: sys.intern(value) if type(value) is str else value, 1, 1)
+    var = var.set_axis(pd.Index(shared(var.index.astype(str).to_numpy(object)), object))
+    for name in (name for name, dtype in var.dtypes.items() if dtype.kind == "O"):
+        var[name] = pd.Series(shared(var[name].to_numpy(object)), var.index, object)
+    return var
 
 
 # The joined tables of cells and of genes.
@@ -461,14 +407,6 @@ def storable(column: pd.Series) -> pd.Series:
     return column.map(str, na_action="ignore").astype(object).astype("category")
 
 
-def measured_genes(tables: Sequence[pd.DataFrame], matching: Matching) -> np.ndarray:
-    """The genes x samples mask of what was measured. A joined input has such a mask of its own."""
-    measured = np.zeros((len(matching.names), len(tables)), bool)
-    for sample, (table, columns) in enumerate(zip(tables, matching.columns, strict=True)):
-        measured[columns, sample] = table[MEASURED].to_numpy(bool) if MEASURED in table else True
-    return measured
-
-
 def joined_var(
     tables: Sequence[pd.DataFrame],
     matching: Matching,
@@ -483,7 +421,13 @@ def joined_var(
     headings = dict.fromkeys(heading for table in tables for heading in table)
     differing = []
     for heading in (each for each in headings if each not in ("original_name", MEASURED)):
-        values, agree = _merged(heading, list(distinct.values()), len(names))
+        # Each gene gets its first value, with which the other samples may agree.
+        values, is_set, agree = np.full(len(names), None), np.zeros(len(names), bool), True
+        for table, columns in (each for each in distinct.values() if heading in each[0]):
+            given = table[heading].notna().to_numpy()
+            own, at = table[heading].to_numpy(object)[given], columns[given]
+            values[at[~is_set[at]]], is_set[at] = own[~is_set[at]], True
+            agree = agree and bool((values[at] == own).all())
         # Numbers and flags that only some samples have are those samples' statistics.
         is_text = pd.api.types.infer_dtype(values) == "string" or heading.startswith("spike_")
         agree = agree and (is_text or all(heading in table for table in tables))
@@ -495,7 +439,7 @@ def joined_var(
             differing.append(heading)
     if differing:
         notes.append(f"left out of var, since the samples differ in them: {', '.join(differing)}")
-    if matching.by_id and matching.ids != matching.names:
+    if any(matching.ids) and matching.ids != matching.names:
         var["gene_ids"] = pd.Series([each or "" for each in matching.ids], dtype=object)
     # Scaling by spike-ins must not take one that a sample lacks for a zero.
     spike_ins = np.asarray(var.get("spike_in", names.str.match(r"(.+_)?ERCC[-._]\d{5}")), bool)
@@ -505,18 +449,3 @@ def joined_var(
     if not names.is_unique:
         var, names = var.assign(original_name=names), make_index_unique(names)
     return var.set_axis(names)
-
-
-def _merged(
-    heading: str, tables: list[tuple[pd.DataFrame, np.ndarray]], n_genes: int
-) -> tuple[Any, bool]:
-    """Each gene's first value in a column, and whether all other samples agree with it."""
-    values, is_set, agree = np.full(n_genes, None), np.zeros(n_genes, bool), True
-    for table, columns in tables:
-        if heading in table:
-            given = table[heading].notna().to_numpy()
-            own, at = table[heading].to_numpy(object)[given], columns[given]
-            values[at[~is_set[at]]] = own[~is_set[at]]
-            is_set[at] = True
-            agree = agree and bool((values[at] == own).all())
-    return values, agree

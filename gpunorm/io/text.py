@@ -5,6 +5,7 @@ has a line for each gene of each cell, as UMI-tools, BD Rhapsody and Stereo-seq 
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,11 @@ from gpunorm.io.inputs import Parts, Reading, annotations, assemble, plain_name
 from gpunorm.io.text_layout import SEPARATORS, are_names, are_numbers, is_numbering, parse_table
 
 #: The rows in which HTSeq and STAR count the reads that belong to no gene.
-UNASSIGNED = (
-    r"(__|N_)?(no_feature|too_low_aQual|not_aligned|alignment_not_unique|ambiguous)"
-    r"|N_(unmapped|multimapping|noFeature)"
-)
+UNASSIGNED = ["N_unmapped", "N_multimapping", "N_noFeature"] + [
+    prefix + name
+    for prefix in ("", "__", "N_")
+    for name in ("no_feature", "too_low_aQual", "not_aligned", "alignment_not_unique", "ambiguous")
+]
 STRANDS = "both strands", "the forward strand", "the reverse strand"
 CHOICE = "Name the columns without counts in annotation= (--annotation), or give it empty."
 
@@ -45,7 +47,7 @@ def read_text(
     header = f"the header in line {layout.header_line}" if layout.has_header else "no header"
     notes[0] = f"text separated by {SEPARATORS[layout.separator]}, {notes[0]}, with {header}"
     notes += [f"took STAR's counts of {strand}"] * bool(strand and annotation is None)
-    if (unassigned := var.index.str.fullmatch(UNASSIGNED)).any():
+    if (unassigned := var.index.isin(UNASSIGNED)).any():
         notes.append(f"left out the reads of no gene: {', '.join(var.index[unassigned])}")
         X, var = X[:, ~unassigned], var[~unassigned].copy()
     return assemble(X, obs, var, notes)
@@ -55,7 +57,8 @@ def _named_after_file(stem: str, labels: pd.DataFrame, n_cells: int) -> list[str
     """The cells of a table without a header, if its rows show that the first line is a gene's."""
     names = labels.iloc[:, 0]
     are_ids = headings.GENE_ID.match(names.iloc[0]) and names.is_unique
-    if not (are_ids or names.str.fullmatch(UNASSIGNED).any()):
+    is_one_cell = n_cells == 1 and headings.axis_of_names(tuple(names.tolist())) == "genes"
+    if not (are_ids or is_one_cell or names.isin(UNASSIGNED).any()):
         raise InputError(
             f"There is no header: line {labels.index[0]} holds numbers. Add a line that names the "
             "columns; if this is it, leave its first field empty."
@@ -67,7 +70,7 @@ def _strand_of_star(counts: sp.csr_matrix, rows: pd.Series) -> str | None:
     """If three columns are STAR's three counts of one cell: that which fits the library."""
     if counts.shape[1] != 3 or rows.iloc[0] != "N_unmapped" or np.ptp(counts[0].toarray()):
         return None
-    both, forward, reverse = counts[~rows.str.fullmatch(UNASSIGNED).to_numpy(bool)].sum(axis=0).A1
+    both, forward, reverse = counts[~rows.isin(UNASSIGNED).to_numpy(bool)].sum(axis=0).A1
     fitting = STRANDS[1 if forward > 4 * reverse else 2 if reverse > 4 * forward else 0]
     return fitting if both >= 0.7 * (forward + reverse) else None  # else they are three cells
 
@@ -88,10 +91,10 @@ def _from_wide(
         notes += ["left out the molecules of no cell"] * (not in_cells.all())
     heading, rows = _row_table(labels)
     if cells_in_rows is None:
-        cells_in_rows = headings.has_cells_in_rows(heading, rows.index, columns)
+        cells_in_rows = headings.has_cells_in_rows(heading, rows.index.tolist(), columns)
     if annotation is None:
         _refuse_long(rows.index, heading, columns)
-        _refuse_other_numbers(X, rows.index, columns, bool(cells_in_rows))
+        _refuse_other_numbers(X, rows.index.tolist(), columns, bool(cells_in_rows))
     if cells_in_rows is None:
         headings.require_genes_in_rows(rows.index, columns)
     notes.insert(0, "cells x genes" if cells_in_rows else "genes x cells")
@@ -143,12 +146,12 @@ def _refuse_long(rows: pd.Index, heading: str, columns: list[str]) -> None:
 
 
 def _refuse_other_numbers(
-    X: sp.csr_matrix, rows: pd.Index, columns: list[str], cells_in_rows: bool
+    X: sp.csr_matrix, rows: list[str], columns: list[str], cells_in_rows: bool
 ) -> None:
     """Refuse rows and columns that seem to hold totals, lengths or positions, and no counts."""
     cells, genes = (rows, columns) if cells_in_rows else (columns, rows)
     names = [name for name in cells if headings.is_total(name) or headings.describes_genes(name)]
-    names += [name for name in genes if headings.is_total(name) or headings.describes_cells(name)]
+    names += _unlike_genes(tuple(genes))
     if cells_in_rows and {"x", "y"} <= {name.lower() for name in genes}:
         names += [name for name in genes if name.lower() in ("x", "y", "z")]
     if names:
@@ -162,6 +165,11 @@ def _refuse_other_numbers(
                 f"The column {columns[edge]!r} has hardly a zero, and other numbers than the rest. "
                 f"It may hold counts, or describe the rows, as a length does. {CHOICE}"
             )
+
+
+@lru_cache(maxsize=1)  # the files of a plate list the same genes
+def _unlike_genes(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if headings.is_total(name) or headings.describes_cells(name)]
 
 
 def _is_unlike_counts(X: sp.csr_matrix, column: int, is_cell: bool) -> bool:
@@ -214,7 +222,7 @@ def _from_long(
     (rows, cell_names), (columns, gene_names) = pd.factorize(cells), pd.factorize(genes)
     spots = labels[["x", "y"] if has_spots else []]  # a cell's several spots are added up
     repeated = spots.assign(pair=rows * len(gene_names) + columns).duplicated().to_numpy()
-    unnamed = np.asarray((cells == "") | (genes == ""))
+    unnamed = (cell_names == "")[rows] | (gene_names == "")[columns]
     for wrong, fault in (unnamed, "lacks a gene or cell"), (repeated, "repeats a gene of its cell"):
         if wrong.any():
             raise InputError(
@@ -228,7 +236,7 @@ def _from_long(
     X = sp.csr_matrix((counts.toarray().ravel(), (rows, columns)))
     X.eliminate_zeros()
     note = f"a line for each {genes.name!r} of each {cells.name!r}, counted in {heading!r}"
-    obs = spots.apply(pd.to_numeric, errors="coerce").groupby(rows).mean().set_axis(cell_names)
+    obs = spots.groupby(rows).mean().set_axis(cell_names)
     var = labels.iloc[np.unique(columns, return_index=True)[1], places[1][1:]]
     return X, obs, annotations(var, gene_names.to_series()), [note]
 
@@ -237,10 +245,15 @@ def _in_cells(counts: sp.csr_matrix, labels: pd.DataFrame) -> tuple[sp.csr_matri
     """The lines of a table of spots that belong to cells. Without cells, each spot is one."""
     labels = labels.rename(columns={"label": "cell label", "X": "x", "Y": "y"})
     if not (places := _named(labels)[0]):
-        return counts, labels.assign(spot=labels["x"] + "_" + labels["y"])
+        labels["spot"] = labels["x"] + "_" + labels["y"]
+    for name in "xy":  # few of the positions differ
+        codes, texts = pd.factorize(labels[name])
+        labels[name] = pd.to_numeric(texts, errors="coerce")[codes]
+    if not places:
+        return counts, labels
     # Some tools number the cells from 0, and others give that to all the spots between cells.
     cells = labels.iloc[:, places[0]]
-    x = pd.to_numeric(labels["x"], errors="coerce").groupby(cells)
+    x = labels["x"].groupby(cells)
     widths = x.max() - x.min() + 1
     is_background = widths.get("0", 0) > 3 * widths.drop("0", errors="ignore").max()
     kept = ~(is_background & (cells == "0").to_numpy(bool))

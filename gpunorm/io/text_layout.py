@@ -1,16 +1,16 @@
 """Parses a table of text: finds its separator, header and columns of labels, and reads its rows."""
 
-import io
+import csv
 import re
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, islice, takewhile
+from itertools import chain, compress, dropwhile, groupby, islice, takewhile
 from pathlib import Path
 from statistics import median_high
-from typing import Any, NamedTuple, NoReturn
+from string import digits
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -24,33 +24,31 @@ NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 MISSING = re.compile(r"|-|#?n/?a|nan|null|none", re.IGNORECASE)
 #: These stand where a count should, and are no names of cells.
 UNREADABLE = re.compile(rf"{MISSING.pattern}|inf|#.*!|\d+(\s\d{{3}})+", re.IGNORECASE)
+FRACTION = re.compile(r"(?<![\w.,])\d*[.,]\d+(?![\d.,])")
+#: In such a number, the mark may group thousands or start decimals.
+GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+SWAPPED_MARKS = str.maketrans(".,", ",.")
 #: The separators that are tried, in order of preference.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
-#: This mark stands as a field of its own after each line, while the lines are split together.
-LINE_END = "\x1e"
+NOT_TEXT = 'It is not encoded as UTF-8, or is not text. Save it so; in Excel, as "CSV UTF-8".'
 #: The layout is worked out from this many lines at the start.
 HEAD_LINES = 40
+#: Lines by their numbers, the fields of one, and the labels and counts of several.
+Lines: TypeAlias = dict[int, str]
+Row: TypeAlias = tuple[str, ...]
+Block: TypeAlias = tuple[np.ndarray, np.ndarray]
 
 
-class Line(NamedTuple):
-    number: int
-    text: str
-
-
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     separator: str
     #: Without a header, this is the line above the counts.
     header_line: int
     has_header: bool
     #: The headings of all columns.
     columns: list[str]
-    #: The places of the columns that name or describe a row.
+    #: The places of the columns that name or describe a row, and of the others.
     labels: list[int]
-
-    @cached_property
-    def counts(self) -> list[int]:
-        return sorted(set(range(len(self.columns))) - set(self.labels))
+    counts: list[int]
 
 
 def parse_table(
@@ -58,26 +56,27 @@ def parse_table(
 ) -> tuple[sp.csr_matrix, Layout, pd.DataFrame]:
     """The counts, the layout and the columns of labels, whose index is the lines' numbers."""
     with open_text(path) as file:
-        lines = (line for line in filled_lines(file) if not line.text.startswith("##"))
-        if not (head := list(islice(lines, HEAD_LINES))):
-            raise InputError("It is empty.")
-        layout = _find_layout(head, annotation)
-        body = (line for line in chain(head, lines) if line.number > layout.header_line)
+        lines = (line for line in filled_lines(file) if not line[1].startswith("##"))
+        layout = _find_layout(head := dict(islice(lines, HEAD_LINES)), annotation)
+        body = dropwhile(lambda line: line[0] <= layout.header_line, chain(head.items(), lines))
         height = max(BLOCK_ENTRIES // (len(layout.columns) + 16 * len(layout.labels)), 1)
         parser = _RowParser(layout)
-        X = sparse_rows(map(parser.parse, iter(lambda: list(islice(body, height)), [])))
+        X = sparse_rows(map(parser.parse, iter(lambda: dict(islice(body, height)), {})))
     parser.check_marks()
     labels = pd.concat(parser.labels).set_axis([layout.columns[p] for p in layout.labels], axis=1)
-    filled = (labels != "").any().to_numpy()
+    filled = labels.to_numpy().any(axis=0).astype(bool)
     return X, layout, labels.loc[:, filled] if filled.any() else labels
 
 
-def _find_layout(head: list[Line], annotation: Collection[str] | None) -> Layout:
+def _find_layout(head: Lines, annotation: Collection[str] | None) -> Layout:
     """Work out a table's layout from its first lines that are not blank."""
-    if len(head) == 1 + sum(line.text.startswith("#") for line in head[:-1]):
-        raise InputError(f"It is no table of counts, only a header: {head[-1].text[:60]!r}.")
-    separator = _separator(head[len(head) // 2 :][-5:])
-    rows = _fields_of(head, separator)
+    if not (texts := list(head.values())):
+        raise InputError("It is empty.")
+    if all(text.startswith("#") for text in texts[:-1]):
+        raise InputError(f"It is no table of counts, only a header: {texts[-1][:60]!r}.")
+    separator = _separator(texts[len(texts) // 2 :][-5:])
+    rows = fields_of(head, separator)
+    rows = [row[: 1 + max(compress(range(len(row)), row), default=0)] for row in rows]  # no padding
     # Of equally common widths, the last wins: R's header is one field short.
     widths = Counter(len(row) for row in rows[::-1] if row[1:] and any(map(_is_number, row)))
     width = widths.most_common(1)[0][0]
@@ -85,39 +84,32 @@ def _find_layout(head: list[Line], annotation: Collection[str] | None) -> Layout
     body = list(zip(*(row for row in rows[first + 1 :] if len(row) == width), strict=True))
     if not body:
         raise InputError("There are no rows of counts below a header.")
-    columns = _headings(rows[first], head[first].number, body)
-    start = head[first].number - (columns is None)
+    columns = _headings(rows[first], line := list(head)[first], body)
     named = columns or ["", *(f"column_{place + 1}" for place in range(1, width))]
-    layout = Layout(separator, start, bool(columns), named, _labels(named, body, annotation))
-    if not layout.counts:
+    labels = _labels(named, body, annotation)
+    if not (counts := sorted(set(range(width)) - set(labels))):
         raise InputError("No column holds counts: all hold text, or describe the rows.")
-    if unnamed := [place + 1 for place in layout.counts if not named[place]]:
-        raise InputError(
-            f"Column {unnamed[0]} has no name in the header, line {layout.header_line}. Name it or "
-            "remove it."
-        )
-    return layout
+    if unnamed := [place + 1 for place in counts if not named[place]]:
+        raise InputError(f"Column {unnamed[0]} has no name in line {line}. Name it or remove it.")
+    return Layout(separator, line - (columns is None), bool(columns), named, labels, counts)
 
 
-def _separator(lines: list[Line]) -> str:
+def _separator(lines: list[str]) -> str:
     def numbers_a_line(separator: str) -> int:
-        return median_high(
-            sum(_is_number(field.strip(' "')) for field in line.text[:9999].split(separator))
-            * (separator in line.text)
-            for line in lines
-        )
+        rows = (line[:9999].split(separator) * (separator in line) for line in lines)
+        return median_high(sum(_is_number(field.strip(' "')) for field in row) for row in rows)
 
     # Spaces also pad the other separators, so they are the last resort.
     best = max(SEPARATORS, key=lambda each: min(numbers_a_line(each), 0.5 if each == " " else 1e9))
     if not numbers_a_line(best):
         raise InputError(
             "It is no table of counts: a row must be a name and numbers, separated by one of "
-            f"{', '.join(SEPARATORS.values())}, but one is {lines[-1].text.strip()[:60]!r}."
+            f"{', '.join(SEPARATORS.values())}, but one is {lines[-1].strip()[:60]!r}."
         )
     return best
 
 
-def _is_title(rows: list[list[str]], width: int) -> bool:
+def _is_title(rows: list[Row], width: int) -> bool:
     """Whether the first of two consecutive rows stands above the header."""
     row, below = rows[0], rows[-1]
     if row[0].startswith("#"):
@@ -126,13 +118,13 @@ def _is_title(rows: list[list[str]], width: int) -> bool:
     return n_filled < width - 1 and (n_filled <= width / 2 or not _is_number(below[-1]))
 
 
-def _headings(header: list[str], line: int, body: list[tuple[str, ...]]) -> list[str] | None:
+def _headings(header: Row, line: int, body: list[Row]) -> list[str] | None:
     """A heading for each column of the body; or None if the first line holds counts itself."""
     has_corner = _is_corner(header[0])
     # R leaves out the corner, and calls columns without names V1, V2 and so on.
     is_whole = header[0] != "V1" and headings.heads_names(header[0])
     if len(header) == len(body) - 1 and not (is_whole and _is_number(body[1][0])):
-        header, has_corner = ["", *header], True
+        header, has_corner = ("", *header), True
     if len(header) != len(body):
         raise InputError(
             f"The header, line {line}, has {len(header):,} fields, but the rows have "
@@ -150,17 +142,13 @@ def _headings(header: list[str], line: int, body: list[tuple[str, ...]]) -> list
             f"The rows have no names: the first column, {header[0]!r}, holds numbers. Add a "
             "column of names; if this is it, call it 'id'."
         )
-    return header
+    return list(header)
 
 
-def _labels(
-    columns: list[str], body: list[tuple[str, ...]], annotation: Collection[str] | None
-) -> list[int]:
+def _labels(columns: list[str], body: list[Row], annotation: Collection[str] | None) -> list[int]:
     """The places of the columns that hold no counts."""
     if unknown := set(annotation or ()) - set(columns):
-        raise InputError(
-            f"`annotation` names {listed(sorted(unknown))}, which it has no column of."
-        )
+        raise InputError(f"It has no column of {listed(sorted(unknown))}, named in `annotation`.")
     places = range(len(columns))
     given = {place for place in places if columns[place] in (annotation or ())}
     has_cells = any(map(headings.names_cells, columns)) or {"x", "y"} <= {*map(str.lower, columns)}
@@ -206,146 +194,120 @@ class _RowParser:
     def __init__(self, layout: Layout) -> None:
         self.labels: list[pd.DataFrame] = []
         self._layout = layout
-        #: The first number with a point and with a comma, and the marks known to start decimals.
-        self._first_seen: dict[str, Line] = {}
-        self._decimal: set[str] = set()
+        #: The mark that starts decimals, once a number shows it; and the first line in doubt.
+        self._mark, self._doubt = "." * (layout.separator == ","), (0, "")
 
-    def parse(self, lines: list[Line]) -> np.ndarray:
-        layout, separator = self._layout, self._layout.separator
-        # No number holds the separator, so the last counts can be cut off whatever is quoted.
-        n_first, firsts, lasts = layout.labels[-1] + 1, [], []
-        for number, text in lines:
-            text = text.rstrip(f" \t{separator}") if n_first < len(layout.columns) else text
-            first = text.rsplit(separator.strip(" ") or None, len(layout.columns) - n_first)[0]
-            firsts.append(Line(number, first))
-            lasts.append(text[len(first) + 1 :])
-        try:
-            table, widths = table_of(firsts, separator)
-        except InputError:  # as after cutting a quoted number in two
-            self._explain(lines)
-        if (widths < n_first).any() or (table[:, n_first:] != "").any():
-            self._explain(lines)
-        among_labels = table[:, [place for place in layout.counts if place < n_first]]
-        rows = [
-            separator.join([*some, last] if n_first < len(layout.columns) else some)
-            for some, last in zip(among_labels.tolist(), lasts, strict=True)
-        ]
-        if separator != ",":
-            self._find_marks(lines, rows)
-        counts = None
-        with suppress(ValueError):
-            numbers = _split(separator.join(rows), separator, decimal=self._mark)
-            counts = numbers.reshape(len(lines), len(layout.counts))
-        if counts is None or counts.dtype.kind not in "iuf" or not np.isfinite(counts).all():
-            self._explain(lines)
-        self.labels.append(pd.DataFrame(table[:, layout.labels], [line.number for line in lines]))
-        return counts
+    def parse(self, lines: Lines) -> np.ndarray:
+        if not (found := _loaded(lines, self._layout, np.int64, {})):
+            self._find_mark(lines)
+            swap = SWAPPED_MARKS if "," in (self._mark or self._doubt[1]) else {}
+            found = _loaded(lines, self._layout, float, swap) or _checked(lines, self._layout, swap)
+        self.labels.append(pd.DataFrame(found[0], np.fromiter(lines, int), dtype=object))
+        return found[1]
 
     def check_marks(self) -> None:
         """Refuse 1.234 and 1,234, unless other numbers of the table show what they mean."""
-        for mark, line in self._first_seen.items():
-            if mark not in self._decimal or (mark == "," and len(self._first_seen) > 1):
-                raise InputError(
-                    f"Line {line.number} has {line.text!r}, in which {mark!r} may group thousands "
-                    "or start decimals. Save the numbers without thousands separators; with commas "
-                    "between the columns, a point always starts decimals."
-                )
+        number, value = self._doubt
+        if (mark := value.strip(digits)) not in self._mark:
+            raise InputError(
+                f"Line {number} has {value!r}, in which {mark!r} may group thousands or start "
+                "decimals. Save the numbers without thousands separators; with commas between the "
+                "columns, a point always starts decimals."
+            )
 
-    @property
-    def _mark(self) -> str:
-        return "," if "," in self._first_seen else "."
-
-    def _find_marks(self, lines: list[Line], rows: list[str]) -> None:
-        for (number, _), counts in zip(lines, rows, strict=True):
-            for mark in (each for each in ".," if each not in self._decimal and each in counts):
-                for value in re.findall(rf"(?<![\w.,])\d*[{mark}]\d+(?![\d.,])", counts):
-                    self._first_seen.setdefault(mark, Line(number, value))
-                    if not re.fullmatch(r"[1-9]\d{0,2}.\d{3}", value):
-                        self._decimal.add(mark)
-        if len(self._first_seen) > 1:
+    def _find_mark(self, lines: Lines) -> None:
+        for number, text in takewhile(lambda _: not self._mark, lines.items()):
+            if "." in text or "," in text:
+                row = fields_of({number: text}, self._layout.separator)[0]
+                counts = " ".join([row[place] for place in self._layout.counts if place < len(row)])
+                for value in FRACTION.findall(counts) if "." in counts or "," in counts else ():
+                    if not GROUPED.fullmatch(value):
+                        self._mark = value.strip(digits)
+                    elif not self._doubt[0]:
+                        self._doubt = number, value
+        if self._mark:
             self.check_marks()
 
-    def _explain(self, lines: list[Line]) -> NoReturn:
-        """Raise an error that names the first wrong line or value."""
-        layout, places = self._layout, self._layout.counts
-        for (number, _), fields in zip(lines, _fields_of(lines, layout.separator), strict=True):
-            if len(fields) != len(layout.columns):
-                raise InputError(
-                    f"Line {number}, which starts with {fields[0][:40]!r}, has {len(fields):,} "
-                    f"fields, but the table has {len(layout.columns):,}. Fill in missing values "
-                    "and remove notes; if it is the last line, the file may be truncated."
-                )
-            values = [fields[place].replace(self._mark, ".") for place in places]
-            wrong = np.flatnonzero(~np.isfinite(pd.to_numeric(values, errors="coerce")))
-            if len(wrong) == len(values) > 1 and not any(map(MISSING.fullmatch, values)):
-                raise InputError(
-                    f"Line {number} holds text and no counts. Remove it; or if it is the header, "
-                    f"remove the title in line {layout.header_line}."
-                )
-            for place in (places[index] for index in wrong):
-                remedy = (
-                    "Write 0 where a gene was not seen"
-                    if MISSING.fullmatch(fields[place])
-                    else "Write plain numbers, and put columns of text first"
-                )
-                raise InputError(
-                    f"Line {number} has {fields[place][:40]!r} in the column "
-                    f"{layout.columns[place]!r}, which is not a number. {remedy}; or, if it holds "
-                    "no counts, name the column in annotation= (--annotation)."
-                )
+
+def _loaded(lines: Lines, layout: Layout, kind: type, swap: dict[int, int]) -> Block | None:
+    """The labels and counts, if NumPy can read them. It is quick for narrow and wide tables."""
+    padding = f" \t{layout.separator}"
+    texts = [(text.translate(swap) if swap else text).rstrip(padding) for text in lines.values()]
+    runs = groupby(range(len(layout.columns)), layout.labels.__contains__)
+    fields = [("", object if is_label else kind, (len(list(run)),)) for is_label, run in runs]
+    delimiter = layout.separator.strip(" ") or None
+    # Before version 2.3, NumPy only warns when it cuts a fraction to an integer.
+    with suppress(ValueError, Warning), warnings.catch_warnings(action="error"):
+        table = np.loadtxt(texts, fields, None, delimiter, quotechar='"', ndmin=1)
+        parts = [table[name] for name in table.dtype.fields or ()]
+        counts = np.hstack([part for part in parts if part.dtype != object])
+        codes, names = pd.factorize(np.hstack([p for p in parts if p.dtype == object]).ravel())
+        if np.isfinite(counts).all() and ' "' not in {name[:2] for name in names}:
+            names = np.array([(n.translate(swap) if swap else n).strip() for n in names], object)
+            return names[codes].reshape(len(lines), len(layout.labels)), counts
+    return None
+
+
+def _checked(lines: Lines, layout: Layout, swap: dict[int, int]) -> Block:
+    """The labels and counts, field by field; or an error that names the first wrong line."""
+    rows, width = fields_of(lines, layout.separator), len(layout.columns)
+    for number, row in zip(lines, rows, strict=True):
+        if len(row) < width or any(row[width:]):
+            raise InputError(
+                f"Line {number}, which starts with {row[0][:40]!r}, has {len(row):,} fields, but "
+                f"the table has {width:,}. Fill in missing values and remove notes; if it is the "
+                "last line, the file may be truncated."
+            )
+    table = np.array([row[:width] for row in rows], object)
+    texts = table[:, layout.counts]
+    counts = pd.to_numeric([text.translate(swap) for text in texts.flat], errors="coerce")
+    is_wrong = ~np.isfinite(counts := counts.reshape(texts.shape))
+    for at, place in np.argwhere(is_wrong)[:1]:
+        number, text = list(lines)[at], texts[at, place]
+        if is_wrong[at].all() and layout.counts[1:] and not any(map(MISSING.fullmatch, texts[at])):
+            raise InputError(
+                f"Line {number} holds text and no counts. Remove it; or if it is the header, "
+                f"remove the title in line {layout.header_line}."
+            )
+        remedy = "Write plain numbers without thousands separators, and put columns of text first"
+        remedy = "Write 0 where a gene was not seen" if MISSING.fullmatch(text) else remedy
         raise InputError(
-            f"Lines {lines[0].number} to {lines[-1].number} are not all plain numbers."
+            f"Line {number} has {text[:40]!r} in the column "
+            f"{layout.columns[layout.counts[place]]!r}, which is not a number. {remedy}; or, if it "
+            "holds no counts, name the column in annotation= (--annotation)."
         )
+    return table[:, layout.labels], counts
 
 
-# Lines, fields and names, which the readers of mtx files and sample sheets also use.
+# Lines, fields and names, which the readers of mtx files, sample sheets and spike-ins also use.
 
 
-def filled_lines(file: Iterable[str]) -> Iterator[Line]:
+def filled_lines(file: Iterable[str]) -> Iterator[tuple[int, str]]:
     """The lines that are not empty. Spreadsheets write an empty row as a run of separators."""
     for number, text in enumerate(file, 1):
         if "\0" in text:
-            raise InputError("It is not encoded as UTF-8, or is not text. Save it as UTF-8.")
+            raise InputError(NOT_TEXT)
         if text.strip(' \t\n,;|"'):
-            yield Line(number, text.rstrip("\n"))
+            yield number, text.strip(" \n")
 
 
-def table_of(lines: Sequence[Line], separator: str) -> tuple[np.ndarray, np.ndarray]:
-    """The lines' fields as text, filled up with empty ones; and each line's number of fields."""
-    text = separator.join(f"{line.text}{separator}{LINE_END}" for line in lines)
-    fields = np.array([], object)
-    with suppress(pd.errors.ParserError):
-        fields = _split(text, separator, dtype=object)
-    is_end = fields == LINE_END
-    if is_end.sum() != len(lines):
-        unclosed = next((line for line in lines if line.text.count('"') % 2), lines[0])
-        raise InputError(f"A quote is not closed in line {unclosed.number}.")
-    widths = np.diff(np.flatnonzero(is_end), prepend=-1) - 1
-    table = np.full((len(lines), widths.max()), "", object)
-    table[np.arange(widths.max()) < widths[:, None]] = [field.strip() for field in fields[~is_end]]
-    return table, widths
+def read_lines(path: Path) -> Lines:
+    try:
+        with open_text(path) as file:
+            return dict(filled_lines(file))
+    except UnicodeDecodeError:
+        raise InputError(NOT_TEXT) from None
 
 
-def _fields_of(lines: Sequence[Line], separator: str) -> list[list[str]]:
-    """Each line's fields as text, without the empty ones at its end."""
-    table, _ = table_of(lines, separator)
-    return [list(row[: 1 + max(np.flatnonzero(row != ""), default=0)]) for row in table]
-
-
-def _split(text: str, separator: str, **options: Any) -> np.ndarray:
-    """Split text into one column of fields, since pandas is slow over a wide table's columns."""
-    column = pd.read_csv(
-        io.StringIO(text + separator),
-        sep="\0",
-        lineterminator=separator,
-        names=[0],
-        na_filter=False,
-        skip_blank_lines=separator == " ",
-        skipinitialspace=True,
-        low_memory=False,
-        **options,
-    )
-    return column[0].to_numpy()
+def fields_of(lines: Lines, separator: str) -> list[Row]:
+    csv.field_size_limit(2**31 - 1)  # featureCounts' title lists all its inputs in one field
+    # An open quote swallows the next line, so an empty one is added for the last.
+    reader = csv.reader([*lines.values(), ""], delimiter=separator, skipinitialspace=True)
+    rows = [tuple(map(str.strip, row)) for row in reader]
+    if len(rows) <= len(lines):
+        unclosed = (number for number, text in lines.items() if text.count('"') % 2)
+        raise InputError(f"A quote is not closed in line {next(unclosed, min(lines))}.")
+    return rows[:-1]
 
 
 def are_numbers(column: pd.Series) -> bool:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,10 +13,11 @@ from gpunorm.base.errors import InputError, NotCountsError, warn
 from gpunorm.base.options import as_switch
 from gpunorm.io.inputs import as_names, as_path
 from gpunorm.io.read import read_with_notes
-from gpunorm.io.samples import Found, study_in
-from gpunorm.io.study import RAW, Study, element_named, joined, matrix_of
-from gpunorm.matrix import Counts
-from gpunorm.pp.reading import counts_of
+from gpunorm.io.samples import study_in
+from gpunorm.io.study import RAW, SampleFile, Study, element_named, joined, matrix_of
+from gpunorm.matrix import as_counts
+from gpunorm.matrix.checks.counts import check_counts
+from gpunorm.pp.reading import counts_of, own_genes
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -85,7 +85,11 @@ def read(
     }
     element = element_named(layer, as_switch(use_raw, "use_raw"))
     if (found := study_in(path)) is not None:
-        return _read_study(found, options, element, as_switch(all_genes, "all_genes"))
+        all_genes, join = as_switch(all_genes, "all_genes"), partial(_stacked, options)
+        study, (adata, notes) = joined(found, options, element, all_genes, join)
+        for note in filter(None, [study.difference, *study.losses, *notes]):
+            warn(note)
+        return adata
     adata = read_with_notes(as_path(path), **options).adata
     if element == "X":
         return adata
@@ -96,16 +100,8 @@ def read(
     return adata
 
 
-def _read_study(found: Found, options: Mapping[str, Any], element: str, all_genes: bool) -> AnnData:
-    """Join the samples in memory, with the layers and the `raw` that all of them have."""
-    study, (adata, notes) = joined(found, options, element, all_genes, partial(_stacked, options))
-    for note in filter(None, [study.difference, *study.losses, *notes]):
-        warn(note)
-    return adata
-
-
 def _stacked(options: Mapping[str, Any], study: Study) -> tuple[AnnData, list[str]]:
-    """The study as an AnnData, and notes on what it lacks."""
+    """The study in memory, with the layers and `raw` of all samples, and notes on the rest."""
     element = study.element
     adata = AnnData(None, study.obs, study.var, study.uns, obsm=study.obsm, varm=study.varm)
     left_out, faults = [], []
@@ -140,11 +136,11 @@ def _matrix(study: Study, element: str, must_be_counts: bool) -> sp.csr_matrix:
     """One matrix of all samples. It may hold other values than counts, but not in some only."""
     faults = []
 
-    def check(path: Path, *sample: Any) -> None:
+    def check(*sample: Any) -> None:
         try:
-            counts_of_sample(*sample)
+            check_sample(*sample)
         except NotCountsError as error:
-            faults.append(f"In {path}: {error}")
+            faults.append(str(error))
 
     matrix = sp.vstack(list(study.blocks(element, check)), format="csr")
     if faults and (must_be_counts or len(faults) < len(study.samples)):
@@ -152,12 +148,14 @@ def _matrix(study: Study, element: str, must_be_counts: bool) -> sp.csr_matrix:
     return matrix
 
 
-def counts_of_sample(adata: AnnData, element: str, matrix: sp.csr_matrix) -> Counts:
+def check_sample(file: SampleFile, place: str, matrix: sp.csr_matrix) -> None:
     """Checks one sample. Among the joined cells, a normalized one could pass."""
-    logged: dict[str, Any] = {"log1p": {}} if element == "X" and "log1p" in adata.uns else {}
+    check = partial(check_counts, marked_as_logs=file.is_logged and place == "X")
+    # Telling genes from other features would take longer than reading a plate's single cells.
+    genes = own_genes(AnnData(var=file.var)) if len(file.obs) > 1 else None
     try:
-        return counts_of(AnnData(matrix, var=matrix_of(adata, element)[1], uns=logged), None, "cpu")
-    except NotCountsError:
-        if element != RAW:  # the whole file can say where the counts are
-            counts_of(adata, None if element == "X" else element.removeprefix("layers/"), "cpu")
-        raise
+        as_counts(matrix, "cpu", check, genes)
+    except NotCountsError:  # the whole file can say where the counts are
+        with file.opened() as source:
+            adata = AnnData(matrix, var=file.var) if place == RAW else source.adata
+            counts_of(adata, None if place in ("X", RAW) else place.removeprefix("layers/"), "cpu")

@@ -48,6 +48,13 @@ FORMS = {
     "without ambient RNA": lambda a: of_counts(
         np.random.default_rng(0).binomial(a.X.toarray().astype(int), 0.92)
     ),
+    "counted by another tool": lambda a: of_counts(
+        np.random.default_rng(0).binomial(a.X.toarray().astype(int), 0.9)
+        + sample(7, depth=0.2).X.toarray()
+    ),
+    "fractions of ambient RNA, less the deepest cells": lambda a: of_counts(
+        np.maximum(a.X.toarray()[:50] - MEANS / 20, 0)
+    ),
     "larger bins, less an edge": lambda a: of_counts(a.X.toarray()[1:].reshape(3, 21, -1).sum(1)),
 }
 
@@ -196,3 +203,39 @@ def test_unusual_columns_are_joined(tmp_path):
     assert obs["stage"].dtype == b.obs["stage"].dtype
     assert (obs["code"].iloc[0], list(obs["n"][1:3])) == (2**63 + 1, [2**63 + 1, 1])
     assert list(obs["_index_in_file"]) == list("xxyy")
+
+
+def test_cells_that_repeat_within_samples_may_between_them(tmp_path):
+    X = sample(1, 400).X.toarray()
+    X = np.random.default_rng(0).permutation(np.vstack([X, X[:40]]))
+    save(tmp_path, a=of_counts(X[:220]), b=of_counts(X[220:]))
+    assert gn.read(tmp_path).n_obs == 440
+    save(tmp_path, copy=of_counts(X[:220]))
+    with pytest.raises(gn.InputError, match=r"copy\.h5ad hold the same counts.*anndata\.concat"):
+        gn.read(tmp_path)
+
+
+@pytest.mark.parametrize("index", ["spot{}", "P1_{}"])
+def test_wide_metadata_and_markers_are_no_samples(tmp_path, index):
+    save(tmp_path, "csv", a=sample(1), b=sample(2))
+    scores = pd.DataFrame(np.random.default_rng(0).random((64, 80))).add_prefix("score")
+    scores.rename(index=index.format).to_csv(tmp_path / "metadata.csv")
+    scores.iloc[:, :5].set_axis(GENES.index[:64]).to_csv(tmp_path / "markers.csv")
+    with pytest.warns(UserWarning, match=r"passed over.*(metadata|markers)\.csv"):
+        assert gn.read(tmp_path).shape == (128, N_GENES)
+
+
+def test_a_plate_of_symbols_beside_as_many_other_tables(tmp_path):
+    counts = sample(1, 3).to_df().astype(int).rename(columns={"G007x": "ACTB"})
+    for well, row in counts.iterrows():
+        row.to_csv(tmp_path / f"{well}.tab", sep="\t", header=False)
+        (tmp_path / f"{well}_junctions.tab").write_text("chr1\t100\t200\t3\n" * 5)
+    with pytest.warns(UserWarning, match="tables of no genes.*junctions"):
+        np.testing.assert_array_equal(gn.read(tmp_path).to_df()[counts.columns], counts)
+
+
+def test_a_file_that_lies_too_deep_is_listed(tmp_path):
+    write(sample(1), tmp_path / "a/outs/filtered_feature_bc_matrix", "h5")
+    save(tmp_path / "b/processed", b=sample(2))
+    with pytest.warns(UserWarning, match="passed over.*processed"):
+        assert gn.read(tmp_path).n_obs == 64

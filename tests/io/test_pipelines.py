@@ -237,3 +237,15 @@ def test_samples_that_share_the_genes_of_their_series(tmp_path):
 def test_genomes_without_ensembl_ids(tmp_path):
     write(tmp_path, triple("") | {"features.tsv": ["hg19_ACTB", "hg19_CD4", "mm10_Actb"]})
     assert list(gn.read(tmp_path, genome="mm10").var_names) == ["mm10_Actb"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"barcodes.tsv": CELLS, "genes.tsv": IDS, "exon.mtx": COUNTS, "intron.mtx": COUNTS.T // 2},
+        triple("GSM1_spliced_") | triple("GSM1_unspliced_", COUNTS.T // 2),
+    ],
+)
+def test_parts_of_a_cells_molecules_are_no_samples(tmp_path, files):
+    with pytest.raises(gn.InputError, match=r"several matrices\. Give one of"):
+        gn.read(write(tmp_path, files))
