@@ -5,7 +5,6 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed
@@ -39,15 +38,15 @@ def with_background(adata: AnnData, counts: Counts, options: dict[str, Any]) -> 
     """The options of dsb, with a `Background`, its batches, and the default isotypes."""
     given, batch, isotypes = (options[name] for name in ("background", "batch", "isotypes"))
     if isotypes is None:
-        marks = adata.var.get("isotype") if isinstance(adata.var, pd.DataFrame) else None
-        is_marked = marks is not None and marks.dtype == bool
-        isotypes = np.asarray(marks) if is_marked else named_like(adata, ISOTYPE_NAME)
+        marks = loaded(adata.var).get("isotype", np.empty(0))
+        isotypes = np.asarray(marks) if marks.dtype == bool else named_like(adata, ISOTYPE_NAME)
         isotypes = np.flatnonzero(isotypes & counts.genes)
     stored = adata.uns.get("gpunorm", {}).get("background")
     if isinstance(given, str) and given in adata.obs:
         given = cell_option(adata, given, "background")
     empties = _no_cells(adata)
-    if given is None and stored and all(name in adata.varm for name in MOMENTS):
+    is_stored = counts.feature_type == "antibodies" and all(n in adata.varm for n in MOMENTS)
+    if given is None and stored and is_stored:
         means, deviations = (np.asarray(adata.varm[name]).T for name in MOMENTS)
         found = Background(np.asarray(stored["samples"], str), means, deviations)
         batch = stored["params"].get("batch", batch if len(means) > 1 else None)
@@ -104,9 +103,9 @@ def _of_second_matrix(
         given = read(given, feature_types=None if is_h5ad else "all")
     own, var = np.flatnonzero(counts.genes), loaded(adata.var)
     if not isinstance(given, AnnData):
-        if given.shape[1] not in (len(own), len(var)):
-            raise InputError(f"`background` has no column for each of the {len(own)} antibodies.")
-        given = AnnData(given, var=var if given.shape[1] == len(var) else var.iloc[own])
+        if np.shape(given)[1] not in (len(own), len(var)):
+            raise InputError(f"`background` needs a column for each of {len(own)} antibodies.")
+        given = AnnData(given, var=var if np.shape(given)[1] == len(var) else var.iloc[own])
     places = places_among(var.iloc[own], loaded(given.var))
     if (places < 0).any():
         raise InputError(f"`background` lacks the antibodies {listed(var.index[own[places < 0]])}.")

@@ -50,14 +50,13 @@ class Choice:
                     f"{listed(NORMALIZED)}."
                 )
         else:
-            named = method_named(method)
-            methods = {MADE_FOR.get(method, MAIN): named}
+            methods = {MADE_FOR.get(str(method), MAIN): method_named(method)}
         if not methods.keys() & {MAIN, "genes"}:
             methods[MAIN] = method_named("auto")
         choice = cls(methods, options, not isinstance(method, Mapping))
-        for each in methods.values():  # the first refuses an option that none takes
-            each.with_defaults({n: v for n, v in options.items() if not choice.takes(n)})
-            choice.options_of(each)
+        unknown = {name: value for name, value in options.items() if not choice.takes(name)}
+        for each in methods.values():  # which refuse what is unknown or unfit
+            each.with_defaults(unknown | choice.options_of(each))
         return choice
 
     @property
