@@ -88,9 +88,10 @@ def on_gpu_of_data(function: Callable[Parameters, Result]) -> Callable[Parameter
 def _matrix_of(data: Any, options: dict[str, Any]) -> Any:
     if hasattr(data, "obs_names") and hasattr(data, "is_view"):
         data = viewed(data)
-        for mapping, name in (data.layers, options.get("layer")), (data.obsm, options.get("obsm")):
-            if isinstance(name, str):
-                return _matrix_of(mapping.get(name), {})
+        use = options.get("use")  # a drop-in's Slot
+        where, name = (use.where, use.key) if use else ("layers", options.get("layer"))
+        if isinstance(name, str):
+            return _matrix_of(getattr(data, where).get(name), {})
         holder = data.raw if options.get("use_raw") is True else data
         data = None if data.isbacked else getattr(holder, "X", None)
     return data._meta if hasattr(data, "dask") else data

@@ -10,8 +10,9 @@ from gpunorm.device import CpuDevice, Device, device_holding, resolve_device
 from gpunorm.matrix import Matrix
 from gpunorm.matrix.checks.structure import check_sparse
 from gpunorm.matrix.memory import as_csr
+from gpunorm.pp.dropins.arguments import Slot
 from gpunorm.pp.options import require_anndata
-from gpunorm.pp.reading import Slot, to_change
+from gpunorm.pp.reading import to_change
 
 LARGEST_EXACT_IN_FLOAT32 = 2**24
 
@@ -41,7 +42,7 @@ def to_gpu(adata: AnnData, *, layer: str | None = None) -> None:
     ...     pass  # no GPU, so the next step runs on the CPU
     >>> gn.pp.normalize(adata)
     """
-    slot, host = Slot(layer), CpuDevice()
+    slot, host = Slot() if layer is None else Slot("layers", layer, layer), CpuDevice()
     matrix, gpu = slot.get(adata), resolve_device("cuda")
     if device_holding(matrix, gpu).kind == "cuda":
         return

@@ -1,4 +1,4 @@
-"""Finds the matrix that a function works on: in `X`, a layer or `obsm`."""
+"""Finds the counts that a function works on, in `X` or a layer, and the AnnData to change."""
 
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -6,12 +6,10 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 from anndata import AnnData
 
-from gpunorm.base.anndata_internals import is_lazy_table, replace_contents
 from gpunorm.base.errors import InputError, NotCountsError, listed, warn
-from gpunorm.device import CpuDevice, DeviceLike, device_holding
+from gpunorm.device import DeviceLike
 from gpunorm.io.slots import RAW_LAYER, from_slots, slots_of
 from gpunorm.io.study import MEASURED
 from gpunorm.matrix import Counts, Matrix, as_counts
@@ -23,7 +21,6 @@ from gpunorm.pp.options import (
     cell_option,
     gene_option,
     known_spike_ins,
-    require_anndata,
 )
 
 
@@ -151,63 +148,10 @@ def other_features(adata: AnnData) -> np.ndarray:
     return others & ~others.all()
 
 
-@dataclass(frozen=True)
-class Slot:
-    """The matrix that a drop-in reads and replaces: `X`, a layer or an entry of `obsm`."""
-
-    layer: str | None = None
-    obsm: str | None = None
-
-    @property
-    def name(self) -> str:
-        """The name that scanpy records under `computed_on`."""
-        return self.layer or self.obsm or "adata.X"
-
-    def get(self, adata: AnnData) -> Matrix:
-        require_anndata(adata)
-        if self.layer is not None and self.obsm is not None:
-            raise InputError("Give `layer` or `obsm`, not both.")
-        if self.layer is None and self.obsm is None:
-            if (X := adata.X) is None:
-                raise InputError("X is empty. Choose a `layer`.")
-            return X
-        mapping, where = (adata.layers, "layers") if self.obsm is None else (adata.obsm, "obsm")
-        if self.name not in mapping:
-            present = [name for name in mapping if name is not None]
-            raise InputError(f"There is no {self.name!r} in {where}, only: {listed(present)}.")
-        matrix = mapping[self.name]
-        matrix = matrix.to_memory() if is_lazy_table(matrix) else matrix
-        return matrix.to_numpy(copy=True) if isinstance(matrix, pd.DataFrame) else matrix
-
-    def is_shared(self, adata: AnnData) -> bool:
-        """Whether another slot holds the same values, as after `adata.raw = adata`."""
-        layers = [layer for name, layer in adata.layers.items() if name is not None]
-        held = [*layers, *adata.obsm.values()]
-        if not adata.isbacked:  # where these would be read from the file
-            held += [adata.X, getattr(adata.raw, "X", None)]
-        matrix = self.get(adata)
-        return sum(each is matrix or _overlap(each, matrix) for each in held) > 1
-
-    def set(self, adata: AnnData, matrix: Matrix) -> None:
-        if self.layer is not None:
-            adata.layers[self.layer] = matrix
-        elif self.obsm is not None:
-            if is_lazy_table(table := adata.obsm[self.obsm]):
-                table = table.to_memory().set_axis(adata.obs_names)
-            if isinstance(table, pd.DataFrame):
-                matrix = pd.DataFrame(matrix, table.index, table.columns)
-            adata.obsm[self.obsm] = matrix
-        elif adata.isbacked:
-            # Assigning X would overwrite the counts in the file.
-            replace_contents(adata, from_slots(slots_of(adata) | {"X": matrix}))
-        elif matrix is not adata.X:
-            adata.X = matrix
-
-
 def to_change(adata: AnnData, *, inplace: bool = True, copy: bool = False) -> AnnData:
     """The AnnData that gets the results: a copy, or else the given one, no longer a view."""
     if copy and not inplace:
-        raise InputError("`copy=True` cannot be used with `inplace=False`.")
+        raise InputError("`copy=True` cannot be used with `out=True` or `inplace=False`.")
     if not inplace or not isinstance(adata, AnnData):
         return adata
     refuse_backed_view(adata)
@@ -218,19 +162,6 @@ def to_change(adata: AnnData, *, inplace: bool = True, copy: bool = False) -> An
         warn("The AnnData was a view, and is now a copy.")
         adata.uns = deepcopy(dict(adata.uns))  # setting an attribute detaches a view
     return adata
-
-
-def _overlap(first: Any, second: Any) -> bool:
-    """Whether two matrices' values may lie in the same memory."""
-    if isinstance(first, pd.DataFrame):
-        return any(_overlap(column.to_numpy(), second) for _, column in first.items())
-    home, other = (device_holding(each, CpuDevice()) for each in (first, second))
-    values = [
-        each.data if hasattr(each, "indptr") or hasattr(each, "col") else each
-        for each in (first, second)
-    ]
-    in_memory = home.kind == other.kind and all(isinstance(v, home.xp.ndarray) for v in values)
-    return in_memory and bool(home.xp.may_share_memory(*values))
 
 
 def _copied(part: Any) -> Any:

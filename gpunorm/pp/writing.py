@@ -139,11 +139,11 @@ def _storable_result(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def check_embedding_key(key_added: Any) -> None:
+def check_embedding_key(key_added: Any, option: str = "key_added") -> None:
     if key_added is not None:
-        check_key(key_added)
+        check_key(key_added, option)
     if key_added == "gpunorm":
-        raise InputError('uns["gpunorm"] holds the record of all steps. Change `key_added`.')
+        raise InputError(f'uns["gpunorm"] holds the record of all steps. Change `{option}`.')
 
 
 def write_top_genes(adata: AnnData, counts: Counts, top: np.ndarray) -> None:
@@ -247,10 +247,10 @@ def for_all_genes(values: np.ndarray, genes: np.ndarray, n_genes: int) -> np.nda
     return result
 
 
-def check_key(key_added: Any) -> None:
+def check_key(key_added: Any, option: str = "key_added") -> None:
     """Refuses a key that is no name, or whose slash would make a group in the file."""
     if not isinstance(key_added, str) or not key_added or "/" in key_added:
-        raise InputError(f"`key_added` must be a name without a slash, not {key_added!r}.")
+        raise InputError(f"`{option}` must be a name without a slash, not {key_added!r}.")
 
 
 def record(adata: AnnData, step: str, parameters: dict[str, Any], **notes: Any) -> None:

@@ -1,1 +1,1 @@
-"""Functions with scanpy 1.12's arguments, keys and in-place behaviour."""
+"""Functions with scanpy's arguments, keys and in-place behaviour."""

@@ -8,18 +8,19 @@ from anndata import AnnData
 
 from gpunorm.base.anndata_internals import replace_contents
 from gpunorm.base.errors import InputError, listed
-from gpunorm.device import DeviceLike, on_gpu_of_data, resolve_device
+from gpunorm.device import DeviceLike, resolve_device
 from gpunorm.io.slots import subset_of
 from gpunorm.matrix import Matrix
+from gpunorm.pp.dropins.arguments import Places, Slot, dropin
 from gpunorm.pp.dropins.qc_metrics import dtype_of_sums
-from gpunorm.pp.reading import Slot, to_change
+from gpunorm.pp.reading import to_change
 from gpunorm.stats._cpu_tallies import Request
 from gpunorm.stats.tallies import tally
 
 Filtered: TypeAlias = AnnData | tuple[np.ndarray, np.ndarray] | None
 
 
-@on_gpu_of_data
+@dropin("inplace")
 def filter_cells(
     data: AnnData | Matrix,
     *,
@@ -27,7 +28,7 @@ def filter_cells(
     min_genes: int | None = None,
     max_counts: int | None = None,
     max_genes: int | None = None,
-    inplace: bool = True,
+    out: Any = False,
     copy: bool = False,
     device: DeviceLike = "auto",
 ) -> Filtered:
@@ -45,16 +46,14 @@ def filter_cells(
         The least or the largest total of a cell that is kept.
     min_genes, max_genes
         The same for its number of values above zero.
-    inplace
-        If false, change nothing.
+    out
+        Another column for the numbers, such as `"obs.size"`. True changes nothing.
     copy
         Change and return a copy.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Returns
     -------
-    For a matrix, or without `inplace`: a mask of the cells to keep, and each cell's number.
+    For a matrix, or with `out=True`: a mask of the cells to keep, and each cell's number.
 
     Examples
     --------
@@ -64,10 +63,10 @@ def filter_cells(
     """
     bounds = {"min_counts": min_counts, "min_genes": min_genes}
     bounds |= {"max_counts": max_counts, "max_genes": max_genes}
-    return _filter(data, "cells", bounds, inplace, copy, device)
+    return _filter(data, "cells", bounds, out, copy, device)
 
 
-@on_gpu_of_data
+@dropin("inplace")
 def filter_genes(
     data: AnnData | Matrix,
     *,
@@ -75,7 +74,7 @@ def filter_genes(
     min_cells: int | None = None,
     max_counts: int | None = None,
     max_cells: int | None = None,
-    inplace: bool = True,
+    out: Any = False,
     copy: bool = False,
     device: DeviceLike = "auto",
 ) -> Filtered:
@@ -93,16 +92,14 @@ def filter_genes(
         The least or the largest total of a gene that is kept.
     min_cells, max_cells
         The same for its number of values above zero.
-    inplace
-        If false, change nothing.
+    out
+        Another column for the numbers, such as `"var.size"`. True changes nothing.
     copy
         Change and return a copy.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Returns
     -------
-    For a matrix, or without `inplace`: a mask of the genes to keep, and each gene's number.
+    For a matrix, or with `out=True`: a mask of the genes to keep, and each gene's number.
 
     Examples
     --------
@@ -112,23 +109,24 @@ def filter_genes(
     """
     bounds = {"min_counts": min_counts, "min_cells": min_cells}
     bounds |= {"max_counts": max_counts, "max_cells": max_cells}
-    return _filter(data, "genes", bounds, inplace, copy, device)
+    return _filter(data, "genes", bounds, out, copy, device)
 
 
 def _filter(
-    data: Any, axis: str, bounds: dict[str, Any], inplace: bool, copy: bool, device: DeviceLike
+    data: Any, axis: str, bounds: dict[str, Any], out: Any, copy: bool, device: DeviceLike
 ) -> Filtered:
     option, bound = _the_bound(bounds)
     side, unit = option.split("_")
-    is_annotated = isinstance(data, AnnData)
-    if is_annotated and inplace:
-        data = to_change(data, copy=copy)
-    numbers = _numbers(Slot().get(data) if is_annotated else data, axis, unit == "counts", device)
+    if copy and out is not True:
+        data = to_change(data, copy=True)
+    column = Slot("obs" if axis == "cells" else "var", f"n_{unit}")
+    places = Places(data, Slot(), out, numbers=column)
+    numbers = _numbers(places.matrix, axis, unit == "counts", device)
     kept = numbers >= bound if side == "min" else numbers <= bound
-    if not (is_annotated and inplace):
+    if out is True or not places.is_annotated:
         return kept, numbers
     keep(data, axis, kept, device)
-    (data.obs if axis == "cells" else data.var)[f"n_{unit}"] = numbers[kept]
+    places.deliver(numbers[kept])
     return data if copy else None
 
 

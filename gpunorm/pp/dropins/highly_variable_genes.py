@@ -17,7 +17,7 @@ from scipy.special import ndtri
 from gpunorm.base.errors import InputError, NotCountsError, NotFiniteError, warn
 from gpunorm.base.options import Labels, as_count, as_number, require_choice
 from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, DeviceLike, on_gpu_of_data
+from gpunorm.device import Array, DeviceLike
 from gpunorm.embeddings.sctransform.residuals import ranks_among_top
 from gpunorm.matrix import Counts, RowMatrix, Rows, View, as_counts
 from gpunorm.matrix.checks.counts import check_counts
@@ -27,10 +27,11 @@ from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.view import SparseTransform
 from gpunorm.pp._embed import log_values
+from gpunorm.pp.dropins.arguments import OF_GENES, as_flag, column_of, dropin
 from gpunorm.pp.dropins.filter import keep
 from gpunorm.pp.dropins.normalize import fit_pearson, pearson_counts
 from gpunorm.pp.options import cell_option
-from gpunorm.pp.reading import Slot, counts_of, to_change
+from gpunorm.pp.reading import counts_of, to_change
 from gpunorm.stats.moments import as_batches, gene_moments, group_detections
 from gpunorm.stats.regression import capped
 
@@ -44,11 +45,11 @@ TINY_MEAN = 1e-12
 FEWEST_GENES_IN_SPAN = 4
 
 
-@on_gpu_of_data
+@dropin("layer", "inplace", "batch_key", reads=OF_GENES)
 def highly_variable_genes(
     adata: AnnData,
     *,
-    layer: str | None = None,
+    use: Any = None,
     n_top_genes: int | None = None,
     min_disp: float = 0.5,
     max_disp: float = np.inf,
@@ -58,8 +59,8 @@ def highly_variable_genes(
     n_bins: int = 20,
     flavor: str | None = None,
     subset: bool = False,
-    inplace: bool = True,
-    batch_key: str | None = None,
+    out: bool = False,
+    batch: Any = None,
     filter_unexpressed_genes: bool | None = None,
     check_values: bool = True,
     theta: float = 100,
@@ -79,8 +80,6 @@ def highly_variable_genes(
     ----------
     adata
         Holds log values for `"seurat"` and `"cell_ranger"`, and raw counts for the other flavors.
-    layer
-        What to use instead of `X`.
     n_top_genes
         The number of genes to mark. It is 2,000 by default for Seurat 3's flavors, and required for
         `"pearson_residuals"`.
@@ -97,9 +96,9 @@ def highly_variable_genes(
         `"pearson_residuals"`, as in `scanpy.experimental.pp`.
     subset
         Keep only the chosen genes.
-    inplace
-        If false, return the columns as a table, and change nothing.
-    batch_key
+    out
+        If true, return the columns as a table, and change nothing.
+    batch
         A column of `obs`. Genes are chosen within each batch, and the choices are then joined.
     filter_unexpressed_genes
         For dispersions: leave out the genes that no cell has. With batches, that is always done.
@@ -113,8 +112,6 @@ def highly_variable_genes(
     method
         For dispersions from raw counts: the method of `gpunorm.pp.normalize` whose log values are
         used, without being stored.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
@@ -124,11 +121,11 @@ def highly_variable_genes(
     >>> print(adata.var["highly_variable"].sum())
     50
     """
-    slot, adata = Slot(layer), to_change(adata, inplace=inplace)
-    X = slot.get(adata)
+    adata = to_change(adata, inplace=not as_flag(out))
+    X, layer, batch = use.get(adata), use.key, column_of(adata, batch, "obs", "batch")
     # As an array, so that the batches are in the order of their sorted labels.
-    labels = None if batch_key is None else np.asarray(cell_option(adata, batch_key, "batch_key"))
-    batches = as_batches(labels, adata.n_obs, "batch_key")
+    labels = None if batch is None else np.asarray(cell_option(adata, batch, "batch"))
+    batches = as_batches(labels, adata.n_obs, "batch")
     n_top = None if n_top_genes is None else as_count(n_top_genes, "n_top_genes")
     if flavor is not None:
         require_choice(flavor, FLAVORS, "flavor")
@@ -138,7 +135,7 @@ def highly_variable_genes(
         flavor = PEARSON if _holds_counts(matrix, layer is None and "log1p" in adata.uns) else None
     flavor = flavor or "seurat"
     if method is not None and flavor not in OF_LOGS:
-        raise InputError(f"The flavor {flavor!r} takes the counts as they are. Leave out `method`.")
+        raise InputError(f"{flavor!r} takes plain counts. Leave out `method`, or change `flavor`.")
 
     if flavor == PEARSON:
         if n_top is None:
@@ -157,7 +154,7 @@ def highly_variable_genes(
         choice = _choice(n_top, Cutoffs(min_disp, max_disp, min_mean, max_mean))
         bins = as_count(n_bins, "n_bins") if flavor == "seurat" else None
         values = without_log(values, base) if flavor == "seurat" else values
-        seen_only = batch_key is not None or bool(filter_unexpressed_genes)
+        seen_only = batch is not None or bool(filter_unexpressed_genes)
         table = by_dispersion(values, None if labels is None else batches, choice, bins, seen_only)
     else:
         matrix, span = as_matrix(X, device), as_number(span, "span", zero=False)
@@ -167,10 +164,10 @@ def highly_variable_genes(
         table = by_standardized_variance(stored(matrix), batches, n_top, span, as_paper)
 
     table.index = adata.var_names
-    if batch_key is None:
+    if batch is None:
         table = table.drop(columns=BATCH_COLUMNS, errors="ignore")
     chosen = table["highly_variable"].to_numpy()
-    if not inplace:
+    if out:
         if flavor.startswith("seurat_v3"):
             table["gene_name"] = table.index
         return table[chosen] if subset else table
@@ -178,7 +175,7 @@ def highly_variable_genes(
         adata.var[name] = table[name].to_numpy(np.float32 if name == "dispersions_norm" else None)
     adata.uns["hvg"] = {"flavor": flavor}
     if flavor == PEARSON:
-        adata.uns["hvg"]["computed_on"] = slot.name
+        adata.uns["hvg"]["computed_on"] = use.name
     if subset:
         keep(adata, "genes", chosen, device)
     return None

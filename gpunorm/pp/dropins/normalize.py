@@ -1,8 +1,9 @@
 """scanpy's `normalize_total` and `log1p`, and its Pearson residuals with their PCA."""
 
 import math
+from collections import namedtuple
 from collections.abc import Mapping
-from types import EllipsisType, MappingProxyType
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -10,36 +11,36 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed, warn
-from gpunorm.base.options import Seed, as_count, as_gene_mask, as_number
-from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.base.options import Seed, as_count, as_number
+from gpunorm.device import DeviceLike
 from gpunorm.embeddings.residuals import fit_null_model, principal_components
 from gpunorm.matrix import Counts, Matrix, View, as_counts, scaling
 from gpunorm.matrix.checks.counts import Survey, check_signs
 from gpunorm.matrix.rows import FRACTIONAL
-from gpunorm.pp.dropins.pca import chosen_mask
-from gpunorm.pp.options import gene_option
-from gpunorm.pp.reading import Slot, to_change
-from gpunorm.pp.writing import check_key, write_pca
+from gpunorm.pp.dropins.arguments import OF_GENES, Places, Slot, as_flag, dropin, preset
+from gpunorm.pp.dropins.pca import chosen_genes
+from gpunorm.pp.reading import to_change
+from gpunorm.pp.writing import write_pca
 from gpunorm.stats.pca.components import N_COMPS
 
 DEFAULT_CHUNK_SIZE = 6000
 KEY = "pearson_residuals_normalization"
+NormalizeTotalResult = namedtuple("NormalizeTotalResult", ["normalized", "norm_factor"])
 
 
-@on_gpu_of_data
+@dropin("layer", "obsm", "inplace", "copy")
 def normalize_total(
     adata: AnnData,
     *,
     target_sum: float | None = None,
     exclude_highly_expressed: bool = False,
     max_fraction: float = 0.05,
+    use: Any = None,
+    out: Any = False,
     key_added: str | None = None,
-    layer: str | None = None,
-    obsm: str | None = None,
     inplace: bool = True,
-    copy: bool = False,
     device: DeviceLike = "auto",
-) -> AnnData | dict[str, Any] | None:
+) -> Any:
     """Scale every cell to the same total, as `scanpy.pp.normalize_total` does.
 
     Parameters
@@ -50,16 +51,8 @@ def normalize_total(
         By default, the median of the totals that are above zero.
     exclude_highly_expressed, max_fraction
         Leave out of the totals every gene that has more than this share of some cell.
-    key_added
-        A column of `obs` for the factors by which the cells were divided.
-    layer, obsm
-        What to normalize instead of `X`.
-    inplace
-        If false, return a dictionary of `"X"` and `"norm_factor"`, and change nothing.
-    copy
-        Change and return a copy.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
+    out
+        Where the results go: `normalized`, by default to `use`, and the divisors `norm_factor`.
 
     Examples
     --------
@@ -73,12 +66,9 @@ def normalize_total(
         target_sum = as_number(target_sum, "target_sum", zero=False)
     if as_number(max_fraction, "max_fraction") > 1:
         raise InputError(f"`max_fraction` must be from 0 to 1, not {max_fraction}.")
-    if key_added is not None:
-        check_key(key_added)
-    slot, adata = Slot(layer, obsm), to_change(adata, inplace=inplace, copy=copy)
-    X = slot.get(adata)
-    must_copy = not inplace or slot.is_shared(adata)
-    values = scaling.as_values(X, device, copy=must_copy, integers_as=np.float32)
+    places = Places(adata, use, out, normalized=use, norm_factor=Slot("obs", key_added))
+    X = places.matrix
+    values = scaling.as_values(X, device, copy=not places.may_overwrite, integers_as=np.float32)
     if exclude_highly_expressed:
         totals = scaling.totals_without_dominant_genes(X, values, max_fraction, device)
     else:
@@ -92,25 +82,21 @@ def normalize_total(
     factors = factors.astype(normalized.dtype)
     if not inplace:
         return {"X": normalized, "norm_factor": factors}
-    slot.set(adata, normalized)
-    if key_added is not None:
-        adata.obs[key_added] = factors
-    return adata if copy else None
+    return places.deliver(NormalizeTotalResult(normalized, factors))
 
 
-@on_gpu_of_data
+@dropin("layer", "obsm", "copy")
 def log1p(
     data: AnnData | Matrix,
     *,
     base: float | None = None,
-    copy: bool = False,
     chunked: bool | None = None,
     chunk_size: int | None = None,
-    layer: str | None = None,
-    obsm: str | None = None,
+    use: Any = None,
+    out: Any = False,
     device: DeviceLike = "auto",
-) -> AnnData | Matrix | None:
-    """Replace every value x by log(1 + x), as `scanpy.pp.log1p` does. Writes `uns["log1p"]`.
+) -> Matrix | None:
+    """Replace every value x by log(1 + x), as `scanpy.pp.log1p` does, and note it in `uns`.
 
     Parameters
     ----------
@@ -118,15 +104,9 @@ def log1p(
         An AnnData, or a matrix, for which the result is returned. Floats are overwritten.
     base
         By default, e.
-    copy
-        Change and return a copy.
     chunked, chunk_size
         Work on at most `chunk_size` cells at a time (genes, for a matrix in memory that is stored
         by gene). `chunked=True` alone means 6,000. A Dask array's chunks are its blocks.
-    layer, obsm
-        What to transform instead of `X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
@@ -141,43 +121,38 @@ def log1p(
         chunk_size = as_count(chunk_size, "chunk_size")
     elif chunked:
         chunk_size = DEFAULT_CHUNK_SIZE
-
-    def log_of(X: Matrix, copy: bool) -> Matrix:
-        values = scaling.as_values(X, device, copy=copy, integers_as=np.float64, by_row=False)
-        values.source.most_cells = chunk_size
-        return scaling.logged(values, 1.0 if base is None else 1 / math.log(base))
-
-    if not isinstance(data, AnnData):
-        if chunk_size is not None or layer is not None or obsm is not None:
-            raise InputError("`chunked`, `chunk_size`, `layer` and `obsm` need an AnnData.")
-        return log_of(data, copy)
-    slot, adata = Slot(layer, obsm), to_change(data, copy=copy)
-    X = slot.get(adata)
-    if "log1p" in adata.uns and slot == Slot():
+    places = Places(data, use, out, values=use)
+    if chunk_size is not None and not places.is_annotated:
+        raise InputError("`chunked` and `chunk_size` need an AnnData.")
+    X, copy = places.matrix, not places.may_overwrite
+    if places.is_annotated and "log1p" in data.uns and use == Slot():
         warn('adata.X seems to be already log-transformed: uns["log1p"] exists.')
-    slot.set(adata, log_of(X, slot.is_shared(adata)))
-    adata.uns["log1p"] = {"base": base}
-    return adata if copy else None
+    values = scaling.as_values(X, device, copy=copy, integers_as=np.float64, by_row=False)
+    values.source.most_cells = chunk_size
+    result = places.deliver(scaling.logged(values, 1.0 if base is None else 1 / math.log(base)))
+    # scanpy 1.13 notes only the logs in X. Before, it also noted those of `layer` and `obsm`.
+    if result is None and (Slot() in places.slots.values() or use.name == use.key):
+        data.uns["log1p"] = {"base": base}
+    return result
 
 
-@on_gpu_of_data
+@dropin("layer", "obsm", "inplace", "copy")
 def normalize_pearson_residuals(
     adata: AnnData,
     *,
     theta: float = 100,
     clip: float | None = None,
     check_values: bool = True,
-    layer: str | None = None,
-    obsm: str | None = None,
+    use: Any = None,
+    out: Any = False,
     inplace: bool = True,
-    copy: bool = False,
     device: DeviceLike = "auto",
-) -> AnnData | dict[str, Any] | None:
+) -> Any:
     """Replace each count by its distance from what depth predicts, in standard deviations.
 
     These dense Pearson residuals are those of scanpy's function of this name (Lause, Berens and
     Kobak 2021, Genome Biology 22:258). Writes `theta`, `clip` and `computed_on` to
-    `uns["pearson_residuals_normalization"]`.
+    `uns["pearson_residuals_normalization"]`, or under the key that `out` names.
 
     Parameters
     ----------
@@ -189,14 +164,6 @@ def normalize_pearson_residuals(
         The largest size of a residual. By default, the root of the number of cells.
     check_values
         Warn of values that are not whole numbers.
-    layer, obsm
-        What to normalize instead of `X`.
-    inplace
-        If false, return a dictionary of `"X"` and the three settings, and change nothing.
-    copy
-        Change and return a copy.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
@@ -204,30 +171,29 @@ def normalize_pearson_residuals(
     >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.normalize_pearson_residuals(adata)
     """
-    slot, adata = Slot(layer, obsm), to_change(adata, inplace=inplace, copy=copy)
-    counts = pearson_counts(slot.get(adata), check_values, device)
+    places = Places(adata, use, out, values=use)
+    counts = pearson_counts(places.matrix, check_values, device)
     residuals = fit_pearson(counts, theta, clip, counts.n_cells).compute()
-    settings = {"theta": theta, "clip": clip, "computed_on": slot.name}
-    if not inplace:
-        return {"X": residuals, **settings}
-    slot.set(adata, residuals)
-    adata.uns[KEY] = settings
-    return adata if copy else None
+    settings = {"theta": theta, "clip": clip, "computed_on": use.name}
+    result = places.deliver(residuals)
+    for slot in places.slots.values():
+        adata.uns[KEY if out is False else slot.key or KEY] = settings
+    return result if inplace else {"X": residuals, **settings}
 
 
-@on_gpu_of_data
+@dropin("inplace", "mask_var", "use_highly_variable", "random_state", reads=OF_GENES)
 def normalize_pearson_residuals_pca(
     adata: AnnData,
     *,
     theta: float = 100,
     clip: float | None = None,
     n_comps: int | None = N_COMPS,
-    random_state: Seed = 0,
+    rng: Seed = 0,
     kwargs_pca: Mapping[str, Any] = MappingProxyType({}),
-    mask_var: np.ndarray | str | EllipsisType | None = ...,
-    use_highly_variable: bool | None = None,
+    mask: Any = ...,
     check_values: bool = True,
-    inplace: bool = True,
+    use: Any = None,
+    out: bool = False,
     device: DeviceLike = "auto",
 ) -> AnnData | None:
     """PCA of the chosen genes' Pearson residuals, as scanpy's function of this name does it.
@@ -239,24 +205,20 @@ def normalize_pearson_residuals_pca(
     Parameters
     ----------
     adata
-        Holds raw counts in `X`.
-    theta, clip, check_values
+        Holds raw counts.
+    theta, clip, check_values, use
         As for `normalize_pearson_residuals`.
     n_comps
         None means 50, or as many as the data allow.
-    random_state
+    rng
         A seed, which changes only the last digits of the result.
     kwargs_pca
         Only `zero_center=True` is supported.
-    mask_var
+    mask
         A mask, a column of `var`, or None for all genes. By default, `var["highly_variable"]` if
         that exists.
-    use_highly_variable
-        scanpy's deprecated form of `mask_var`.
-    inplace
-        If false, return an AnnData of the chosen genes' residuals, with the results.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
+    out
+        If true, return an AnnData of the chosen genes' residuals, with the results.
 
     Examples
     --------
@@ -271,19 +233,16 @@ def normalize_pearson_residuals_pca(
             f"`kwargs_pca` has {listed(unsupported)}, which gpunorm does not support. Leave that "
             "out, or call scanpy.pp.pca on the result of normalize_pearson_residuals."
         )
-    adata = to_change(adata, inplace=inplace)
-    X = Slot().get(adata)
-    mask_var, mask = chosen_mask(adata, mask_var, use_highly_variable), np.ones(adata.n_vars, bool)
-    if mask_var is not None:
-        mask = as_gene_mask(gene_option(adata, mask_var, "mask_var"), adata.n_vars, "mask_var")
+    adata = to_change(adata, inplace=not as_flag(out))
+    X, mask = use.get(adata), chosen_genes(adata, mask, adata.n_vars)[1]
     counts = pearson_counts(X, check_values, device).restricted_to(mask)
     fit = fit_pearson(counts, theta, clip, counts.n_cells)
-    pca = principal_components(counts, fit, n_comps, random_state)
+    pca = principal_components(counts, fit, n_comps, rng)
 
     cells, genes = adata.obs_names.copy(), adata.var_names[mask]
-    settings = {"theta": theta, "clip": clip, "computed_on": Slot().name}
+    settings = {"theta": theta, "clip": clip, "computed_on": use.name}
     home = counts.source.home
-    if inplace:
+    if not out:
         target, columns = adata, np.flatnonzero(mask)
         if scaling.is_in_memory(X, home):
             residuals = home.to_host(fit.compute())
@@ -291,9 +250,10 @@ def normalize_pearson_residuals_pca(
     else:
         obs, var = pd.DataFrame(index=cells), pd.DataFrame(index=genes)
         target, columns = AnnData(fit.compute(), obs=obs, var=var), np.arange(len(genes))
-    write_pca(target, pca, columns)  # without a mask, as scanpy's has its genes chosen already
+    # Without a mask, as scanpy's has its genes chosen already.
+    write_pca(target, pca, columns, None, preset("pca").get("key_added"))
     target.uns[KEY] = settings
-    return None if inplace else target
+    return target if out else None
 
 
 def pearson_counts(X: Matrix, check_values: bool, device: DeviceLike) -> Counts:

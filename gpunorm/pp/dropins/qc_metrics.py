@@ -1,6 +1,7 @@
 """scanpy's `calculate_qc_metrics`."""
 
 import warnings
+from collections import namedtuple
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -10,16 +11,18 @@ from anndata import AnnData
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import as_count
-from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.device import DeviceLike
 from gpunorm.matrix import Matrix
+from gpunorm.pp.dropins.arguments import OF_GENES, Places, Slot, dropin
 from gpunorm.pp.options import gene_option, names_of
 from gpunorm.pp.raw import for_genes_of_x, places_in_raw, raw_of
-from gpunorm.pp.reading import Slot, to_change
 from gpunorm.stats._cpu_tallies import Request
 from gpunorm.stats.tallies import tally
 
+QcMetricsResult = namedtuple("QcMetricsResult", ["obs", "var"])
 
-@on_gpu_of_data
+
+@dropin("layer", "inplace", reads=OF_GENES)
 def calculate_qc_metrics(
     adata: AnnData,
     *,
@@ -27,13 +30,13 @@ def calculate_qc_metrics(
     var_type: str = "genes",
     qc_vars: Collection[str] | str = (),
     percent_top: Collection[int] | None = (50, 100, 200, 500),
-    layer: str | None = None,
+    use: Any = None,
     use_raw: bool = False,
-    inplace: bool = False,
+    out: Any = True,
     log1p: bool = True,
     parallel: bool | None = None,
     device: DeviceLike = "auto",
-) -> tuple[pd.DataFrame, pd.DataFrame] | None:
+) -> QcMetricsResult | None:
     """Measure the quality of cells and genes, as `scanpy.pp.calculate_qc_metrics` does.
 
     For cells: `n_genes_by_counts`, `total_counts`, `pct_counts_in_top_50_genes` and so on, and for
@@ -51,38 +54,33 @@ def calculate_qc_metrics(
     percent_top
         For each number N, the share of a cell's counts in its N most abundant genes. None leaves
         that out.
-    layer, use_raw
-        What to describe instead of `X`.
-    inplace
-        Write the columns to `obs` and `var`, instead of returning them.
+    use, use_raw
+        What to describe instead of `X`, such as `"layers.counts"`.
+    out
+        True returns a table for the cells and one for the genes, as `obs` and `var`. False writes
+        their columns to `obs` and `var`, and `"obsm.qc"` the tables to `obsm` and `varm`.
     log1p
         Add log(1 + x) of the totals, the means and the cells' numbers of genes, as `log1p_...`.
     parallel
         Has no effect, as in scanpy.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
-
-    Returns
-    -------
-    Without `inplace`, a table for the cells and one for the genes.
 
     Examples
     --------
     >>> import gpunorm as gn
     >>> adata = gn.simulate(n_cells=200, n_genes=500)
-    >>> gn.pp.calculate_qc_metrics(adata, inplace=True)
+    >>> gn.pp.calculate_qc_metrics(adata, out=False)
     >>> deep = adata[adata.obs["total_counts"] > 500]
     """
     if parallel is not None:
-        warnings.warn("`parallel` is deprecated, and has no effect.", FutureWarning, stacklevel=3)
-    adata = to_change(adata, inplace=inplace)
-    owner = raw_of(adata, layer) if use_raw else adata
-    X = owner.X if use_raw else Slot(layer).get(adata)
+        warnings.warn("`parallel` is deprecated, and has no effect.", FutureWarning, stacklevel=4)
+    places = Places(adata, use, out, obs=Slot("obsm", "qc"), var=Slot("varm", "qc"))
+    owner = raw_of(adata, use.key) if use_raw else adata
+    X = owner.X if use_raw else places.matrix
     n_cells, n_genes = X.shape[:2]
     names = _listed(qc_vars, "qc_vars")
     sets = np.array([_members(adata, owner, name) for name in names], bool)
     ranks = _ranks(percent_top, n_genes)
-    places = places_in_raw(adata) if use_raw and inplace else np.arange(n_genes)
+    in_raw = places_in_raw(adata) if use_raw and out is not True else np.arange(n_genes)
     found = tally(X, Request.everything(ranks, sets.reshape(len(names), n_genes)), device)
 
     obs: dict[str, np.ndarray] = {}
@@ -108,12 +106,14 @@ def calculate_qc_metrics(
         var[f"pct_dropout_by_{expr_type}"] = (1 - found.gene_detections / n_cells) * 100
         add(var, f"total_{expr_type}", found.gene_totals.astype(summed))
 
-    if not inplace:
-        return pd.DataFrame(obs, names_of(adata.obs)), pd.DataFrame(var, names_of(owner.var))
-    for name, values in obs.items():
-        adata.obs[name] = values
-    for name, values in var.items():
-        adata.var[name] = for_genes_of_x(values, places)
+    if out is not True:
+        owner, var = adata, {name: for_genes_of_x(values, in_raw) for name, values in var.items()}
+    if out is not False:
+        tables = pd.DataFrame(obs, names_of(adata.obs)), pd.DataFrame(var, names_of(owner.var))
+        return places.deliver(QcMetricsResult(*tables))
+    for table, columns in (adata.obs, obs), (adata.var, var):
+        for name, values in columns.items():
+            table[name] = values
     return None
 
 

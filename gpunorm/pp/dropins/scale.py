@@ -1,35 +1,37 @@
 """scanpy's `scale` and `regress_out`."""
 
-from collections.abc import Sequence
+from collections import namedtuple
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import as_number, on_host
-from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.device import DeviceLike
 from gpunorm.matrix import Matrix, View
 from gpunorm.matrix.opening import as_matrix
 from gpunorm.matrix.scaling import is_writable, stored
+from gpunorm.pp.dropins.arguments import Places, Slot, column_of, dropin, preset
 from gpunorm.pp.options import cell_option, regressed_columns, regressors
-from gpunorm.pp.reading import Slot, to_change
 from gpunorm.stats.moments import as_batches
 from gpunorm.stats.regression import regressed, standardized
 
+ScaleResult = namedtuple("ScaleResult", ["scaled", "mean", "std"])
 
-@on_gpu_of_data
+
+@dropin("layer", "obsm", "copy", "mask_obs")
 def scale(
     data: AnnData | Matrix,
     *,
     zero_center: bool = True,
     max_value: float | None = None,
-    copy: bool = False,
-    layer: str | None = None,
-    obsm: str | None = None,
-    mask_obs: np.ndarray | str | None = None,
+    use: Any = None,
+    out: Any = False,
+    mask: Any = None,
     device: DeviceLike = "auto",
-) -> AnnData | Matrix | None:
+) -> ScaleResult | Matrix | None:
     """Give each gene a mean of 0 and a variance of 1, as `scanpy.pp.scale` does.
 
     Writes `var["mean"]` and `var["std"]`. Centred values are dense, and float32 for float32 input.
@@ -43,14 +45,10 @@ def scale(
         If false, the means stay, and a sparse matrix stays sparse.
     max_value
         Clip the values to this and, if they are centred, to minus this.
-    copy
-        Change and return a copy.
-    layer, obsm
-        What to scale instead of `X`.
-    mask_obs
+    out
+        Where the results go: `scaled`, by default to `use`, `mean` and `std`. True returns them.
+    mask
         A mask or a boolean column of `obs`: only those cells count, and are scaled.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
@@ -61,35 +59,31 @@ def scale(
     >>> gn.pp.scale(adata, max_value=10)
     """
     limit = np.inf if max_value is None else as_number(max_value, "max_value", infinity=True)
-    if not isinstance(data, AnnData):
-        if layer is not None or obsm is not None or isinstance(mask_obs, str):
-            raise InputError("`layer`, `obsm` and the name of a mask need an AnnData.")
-        view = _opened(data, device, np.float64, overwrite=not copy)
-        cells = _as_cell_mask(mask_obs, view.shape[0])
-        return standardized(view, limit, centre=zero_center, cells=cells).values.compute()
-
-    slot, adata = Slot(layer, obsm), to_change(data, copy=copy)
-    view = _opened(slot.get(adata), device, np.float64, overwrite=not slot.is_shared(adata))
-    cells = _as_cell_mask(cell_option(adata, mask_obs, "mask_obs"), adata.n_obs)
-    result = standardized(view, limit, centre=zero_center, cells=cells)
-    slot.set(adata, result.values.compute())
-    if obsm is None:
-        which = "" if cells is None else " with mask"
-        which = f" of {mask_obs}" if isinstance(mask_obs, str) else which
-        adata.var[f"mean{which}"], adata.var[f"std{which}"] = result.means, result.deviations
-    return adata if copy else None
+    if zero_center is None and preset("scale"):
+        raise InputError("Give `zero_center`, which has no default under scanpy's preset.")
+    column = column_of(data, mask, "obs", "mask")
+    which = "" if mask is None else " with mask"
+    if isinstance(column, str):
+        which = f" of {column}" if column is mask else f" of A.obs[{column!r}]"
+    # The columns of a matrix in `obsm` are not genes.
+    keys = {name: None if use.where == "obsm" else name + which for name in ("mean", "std")}
+    places = Places(data, use, out, scaled=use, **{n: Slot("var", k) for n, k in keys.items()})
+    view = _opened(places, device, np.float64)
+    cells = cell_option(data, column, "mask") if places.is_annotated else mask
+    found = standardized(view, limit, centre=zero_center, cells=_as_cell_mask(cells, view.shape[0]))
+    return places.deliver(ScaleResult(found.values.compute(), found.means, found.deviations))
 
 
-@on_gpu_of_data
+@dropin("layer", "copy", "keys")
 def regress_out(
     adata: AnnData,
-    keys: str | Sequence[str],
+    covariates: Any = None,
     *,
-    layer: str | None = None,
+    use: Any = None,
+    out: Any = False,
     n_jobs: int | None = None,
-    copy: bool = False,
     device: DeviceLike = "auto",
-) -> AnnData | None:
+) -> Matrix | None:
     """Remove the effects of columns of `obs` from each gene, as `scanpy.pp.regress_out` does.
 
     The result is dense. To embed it without storing it, use `gpunorm.pp.log_pca`.
@@ -98,16 +92,10 @@ def regress_out(
     ----------
     adata
         Its matrix is overwritten.
-    keys
-        Columns of `obs`, with numbers or labels, in any mix.
-    layer
-        What to change instead of `X`.
+    covariates
+        Columns of `obs` or anndata's references, with numbers or labels, in any mix.
     n_jobs
         Ignored: all threads are used.
-    copy
-        Change and return a copy.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
@@ -117,20 +105,30 @@ def regress_out(
     >>> gn.pp.log1p(adata)
     >>> gn.pp.regress_out(adata, "label")
     """
-    slot, adata = Slot(layer), to_change(adata, copy=copy)
-    X, (columns, labels) = slot.get(adata), regressed_columns(adata, keys, "keys")
+    places = Places(adata, use, out, values=use)
+    X, table = places.matrix, AnnData(obs=_covariates(adata, covariates))
+    columns, labels = regressed_columns(table, list(table.obs), "covariates")
     further = [as_batches(columns.pop(name), adata.n_obs, f"obs[{name!r}]") for name in labels[1:]]
-    design = regressors(adata, list(columns), "keys")
-    integers_as = np.float32 if X.dtype.itemsize <= 4 else np.float64
-    view = _opened(X, device, integers_as, overwrite=not slot.is_shared(adata))
-    slot.set(adata, regressed(view, design.values, design.groups, further).compute())
-    return adata if copy else None
+    design = regressors(table, list(columns), "covariates")
+    view = _opened(places, device, np.float32 if X.dtype.itemsize <= 4 else np.float64)
+    return places.deliver(regressed(view, design.values, design.groups, further).compute())
 
 
-def _opened(X: Matrix, device: DeviceLike, integers_as: Any, *, overwrite: bool) -> View:
-    matrix = as_matrix(X, device, integers_as)
+def _covariates(adata: AnnData, covariates: Any) -> pd.DataFrame:
+    table = pd.DataFrame(index=np.arange(adata.n_obs).astype(str))
+    for given in covariates if pd.api.types.is_list_like(covariates) else [covariates]:
+        column = column_of(adata, given, "obs", "covariates")
+        if column is given and not isinstance(given, str):
+            raise InputError(f"`covariates` must name one or more columns of obs, not {given!r}.")
+        table[str(given)] = pd.Series(cell_option(adata, column, "covariates")).array
+    return table
+
+
+def _opened(places: Places, device: DeviceLike, integers_as: Any) -> View:
+    matrix = as_matrix(X := places.matrix, device, integers_as)
     values = X.data if hasattr(X, "indptr") else X
-    matrix.source.overwrites = overwrite and hasattr(values, "strides") and is_writable(values)
+    is_in_memory = hasattr(values, "strides")
+    matrix.source.overwrites = is_in_memory and is_writable(values) and places.may_overwrite
     return stored(matrix)
 
 
@@ -140,6 +138,6 @@ def _as_cell_mask(mask: Any, n_cells: int) -> np.ndarray | None:
     mask = on_host(mask)
     if mask.dtype != bool or mask.shape != (n_cells,) or not mask.any():
         raise InputError(
-            f"`mask_obs` must be True or False for each of the {n_cells:,} cells, not all False."
+            f"`mask` must be True or False for each of the {n_cells:,} cells, not all False."
         )
     return mask

@@ -73,19 +73,16 @@ def compare(name, adata, device="cpu", **options):
     return expected
 
 
-@needs_1_12
-@before_1_13
-@pytest.mark.parametrize("name", [TOTAL, LOG, RESIDUALS, PCA, "scale", "regress_out", "pca"])
-def test_signature(name):
-    def described(function):
-        parameters = inspect.signature(function).parameters.values()
-        return [
-            (each.name, each.kind, each.default)
-            for each in parameters
-            if each.name not in ("device", "mask_var")
-        ]
-
-    assert described(getattr(gn.pp, name)) == described(theirs(name))
+@pytest.mark.parametrize(
+    "name",
+    [*PLAIN, "scale", "regress_out", "pca", "filter_cells", "filter_genes", "calculate_qc_metrics"],
+)
+def test_every_argument_of_scanpy_is_taken(name):
+    ours, expected = (inspect.signature(f).parameters for f in (getattr(gn.pp, name), theirs(name)))
+    assert expected.keys() <= ours.keys()
+    for option, each in expected.items():
+        if isinstance(each.default, int | float) and option != "inplace":
+            assert ours[option].default == each.default, option
 
 
 @pytest.mark.parametrize("name", PLAIN)

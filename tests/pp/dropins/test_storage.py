@@ -54,7 +54,7 @@ def test_what_shares_the_values_keeps_them(name, form, place, alias):
 
 
 def test_shared_values_on_a_gpu(found_gpu):
-    from gpunorm.pp.reading import _overlap
+    from gpunorm.pp.dropins.arguments import _overlap
 
     array = found_gpu.asarray(X)
     assert _overlap(array[:, :3], array)
