@@ -26,6 +26,7 @@ SUITES = [
     "dropins",
     "pipeline",
     "pipeline_atlas",
+    "brisc",
     "survey",
     "linnorm_scnorm",
     "atlas",
