@@ -1,6 +1,7 @@
 """Parses the command line, runs a command, and turns its failures into one line."""
 
 import argparse
+import gc
 import io
 import shlex
 import signal
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(), _termination_as_exit():
             warnings.showwarning = lambda message, *_, **__: _report("warning", message)
-            return _run(arguments)
+            return _run(arguments, owns_process=argv is None)
     except (InputError, DeviceError, ConvergenceError, OSError) as error:
         _report("error", error)
     except MemoryError as error:
@@ -37,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 1
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace, owns_process: bool) -> int:
+    gc.disable()  # modules are no garbage, and searching them would take a fifth of a short run
     # Imported only now, so that --help and mistakes in the arguments answer at once.
     import numba
 
@@ -47,8 +49,12 @@ def _run(arguments: argparse.Namespace) -> int:
     lend_cache_to_libraries()
     if arguments.threads is not None:
         numba.set_num_threads(min(arguments.threads, numba.config.NUMBA_NUM_THREADS))
+    command = import_module(f"gpunorm.cli.{arguments.command}")
+    if owns_process:
+        gc.freeze()
+    gc.enable()
     with announcing_compilation():
-        return import_module(f"gpunorm.cli.{arguments.command}").run(arguments)
+        return command.run(arguments)
 
 
 def _report(kind: str, message: object) -> None:

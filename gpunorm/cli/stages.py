@@ -1,5 +1,6 @@
 """Tells the user how long each stage of a command takes, and why a first run is slow."""
 
+import gc
 import sys
 import time
 from collections.abc import Iterator
@@ -29,12 +30,18 @@ def announcing_compilation() -> AbstractContextManager[Any]:
 
 
 class _Announcer(Listener):
-    _has_spoken = False
+    """Also pauses the garbage collector, which would take an eighth of the time to compile."""
+
+    _has_spoken, _depth = False, 0
 
     def on_start(self, event: Any) -> None:
+        self._depth += 1
+        gc.disable()
         if is_watched() and not self._has_spoken:
             self._has_spoken = True
             print("Compiling kernels on their first use; later runs are faster.", file=sys.stderr)
 
     def on_end(self, event: Any) -> None:
-        pass
+        self._depth -= 1
+        if self._depth == 0:
+            gc.enable()

@@ -13,23 +13,37 @@ import stat
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.registry import CPUDispatcher
+from numba.extending import typeof_impl
 
 PACKAGE = Path(__file__).parents[1]
 # The linter allows no relative imports, and tests/test_imports.py no other form.
 _IMPORT = re.compile(rb"^from gpunorm([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
+class _Kernel(CPUDispatcher):
+    @cached_property
+    def helper(self) -> Any:
+        """What other kernels call. It lacks the wrapper for Python, which is slow to compile."""
+        return numba.jit(**self.targetoptions, no_cpython_wrapper=True)(self.py_func)
+
+
+typeof_impl.register(_Kernel, lambda kernel, _: numba.typeof(kernel.helper))
+
+
 def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    options = {"nogil": True, "error_model": "numpy"} | options
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True} | options
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
-        dispatcher = numba.njit(**options)(function)
+        if numba.config.DISABLE_JIT:
+            return function
+        dispatcher = _Kernel(function, targetoptions=options | {"nopython": True})
         source = Path(function.__code__.co_filename)
         if source.is_relative_to(PACKAGE) and source.is_file() and _root() is not None:
             with suppress(Exception):  # Numba's private classes may have changed in any way
