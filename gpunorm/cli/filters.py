@@ -17,6 +17,7 @@ from gpunorm.device import Device
 from gpunorm.io.h5ad import Input, with_all_that_follows_axes
 from gpunorm.io.samples import SAMPLE
 from gpunorm.io.slots import MAPPINGS, TABLES, Snapshot, elements_of, subset_of
+from gpunorm.matrix.disk.source import decompress_once
 from gpunorm.pp._qc import failures_of
 from gpunorm.pp.mitochondria import mitochondrial_genes
 from gpunorm.pp.options import known_spike_ins, samples_of
@@ -38,6 +39,7 @@ def filtered(source: Input, arguments: argparse.Namespace, device: Device) -> In
     if not (limits or arguments.qc):
         return source
     work, name = counted(source, arguments)
+    decompress_once(work.X if name is None else work.layers.get(name))
     layer, column = cast(Layer, name), sample_column(arguments, work)
     barcodes = pd.DataFrame({"reason": "pass"}, work.obs_names, dtype="category")
     if arguments.qc:

@@ -19,11 +19,16 @@ MOST_COPYING_THREADS, BYTES_PER_THREAD = 4, 4 << 20
 def ahead(items: Iterable[Item]) -> Generator[Item, None, None]:
     """The items, none of which is None. While one is in use, a thread produces the next."""
     remaining = iter(items)
-    with ThreadPool(1) as pool:
+    with background() as pool:
         pending = pool.submit(next, remaining, None)
         while (item := pending.result()) is not None:
             pending = pool.submit(next, remaining, None)
             yield item
+
+
+def background() -> ThreadPool:
+    """One more thread, which maps on as many threads as its caller. Each has its own number."""
+    return ThreadPool(1, initializer=numba.set_num_threads, initargs=(numba.get_num_threads(),))
 
 
 def uploaded(cupy: Any, chunks: Iterable[tuple[np.ndarray, ...]]) -> Iterator[tuple[Any, ...]]:

@@ -15,6 +15,7 @@ from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.io.headings import is_type_of_genes
 from gpunorm.io.inputs import Reading, assemble, compact, hdf5_values
 from gpunorm.matrix.checks.structure import check_indices, check_lengths, check_offsets
+from gpunorm.matrix.disk.files import read_flat
 
 MATRIX_PARTS = {"barcodes", "data", "indices", "indptr", "shape"}
 #: The columns of `var` that scanpy names otherwise than the file.
@@ -64,7 +65,7 @@ def _read_group(group: h5py.Group, names_only: bool) -> Genome:
     check_offsets(offsets := group["indptr"][()], n_cells, len(group["data"]), "cell")
     if names_only:
         return sp.csr_matrix((n_cells, n_genes)), obs, var
-    values, genes = compact(group["data"][()]), group["indices"][()]
+    values, genes = compact(read_flat(group["data"])), read_flat(group["indices"])
     check_indices(genes, n_genes, "gene")
     return sp.csr_matrix((values, genes, offsets), shape=(n_cells, n_genes)), obs, var
 

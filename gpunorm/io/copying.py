@@ -14,13 +14,13 @@ from typing import Any
 
 import anndata
 import h5py
-import numba
 import numpy as np
 import zarr
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.progress import step
 from gpunorm.base.settings import ThreadPool
+from gpunorm.device.transfers import background
 from gpunorm.io.h5ad import Input
 from gpunorm.io.output import temporary_beside
 from gpunorm.matrix import View
@@ -172,17 +172,13 @@ class Duplicate:
             self._path.rename(path)
 
     def _write_ahead(self, name: str, matrix: View | Subset) -> None:
-        earlier, n_threads = list(self._steps), numba.get_num_threads()
-        self._steps.append(self._pool.submit(self._write, name, matrix, earlier, n_threads))
+        self._steps.append(self._pool.submit(self._write, name, matrix, list(self._steps)))
         self.added.add(name)
 
     @step("")  # the stage in the foreground has the progress bar
-    def _write(
-        self, name: str, matrix: View | Subset, earlier: list[Future[None]], n_threads: int
-    ) -> None:
+    def _write(self, name: str, matrix: View | Subset, earlier: list[Future[None]]) -> None:
         if self.abandoned.is_set() or any(each.exception() for each in earlier):
             return
-        numba.set_num_threads(n_threads)  # each thread has its own number
         blocks, options = blocks_to_write(matrix, {})
         with hdf5_writer(self._path) as writer:
             writer.start(make_room, name)
@@ -198,7 +194,7 @@ def duplicating(source: Input, output: Path, compression: str | None) -> Iterato
     if not (as_it_is and (not source.filtered if to_zarr else _is_self_contained(root))):
         yield None
         return
-    with temporary_beside(output) as temporary, ThreadPool(1) as pool:
+    with temporary_beside(output) as temporary, background() as pool:
         duplicate = Duplicate(temporary, pool, source)
         try:
             yield duplicate

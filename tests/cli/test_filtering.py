@@ -11,6 +11,7 @@ import scipy.sparse as sp
 
 import gpunorm as gn
 from gpunorm.matrix.checks import counts, droplets
+from gpunorm.matrix.disk import files
 from tests.annotated import assert_same
 from tests.matrices import small_counts, with_empty_droplets
 
@@ -201,3 +202,18 @@ def test_odd_colours_and_a_column_with_a_slash_stay(run, output):
     assert written.uns["donor_colors"] == {"a": "red", "b": "blue"}
     assert written.uns["kind_colors"] == "viridis"
     np.testing.assert_array_equal(written.obs["CD4/CD8"], np.flatnonzero(CELLS))
+
+
+def test_a_compressed_input_is_decompressed_once(run, monkeypatch):
+    with_everything(sp.csr_matrix).write_h5ad("in.h5ad", compression="gzip")
+    n_read, inflate = Counter(), files._inflate
+
+    def counting(dataset, start, out):
+        n_read[dataset.name] += len(out)
+        inflate(dataset, start, out)
+
+    monkeypatch.setattr(files, "_inflate", counting)
+    status, _, err = run("normalize", "in.h5ad", "-o", "out.h5ad", *LIMITS, "--memory", "300kB")
+    assert (status, err) == (0, "")
+    assert n_read["/X/data"] == n_read["/X/indices"] == np.count_nonzero(X)
+    np.testing.assert_array_equal(anndata.read_h5ad("out.h5ad").X.toarray(), X[CELLS][:, GENES])

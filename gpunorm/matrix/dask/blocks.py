@@ -147,7 +147,7 @@ def through_scratch(array: da.Array, in_rows: da.Array) -> da.Array:
     Dask's own rechunking holds all blocks at once, and without a cluster it cannot spill them.
     """
     old, new = (offsets_of(np.array(each.chunks[0])) for each in (array, in_rows))
-    spool = Spool(np.uint16, in_memory=0)
+    spool = Spool(np.uint8, in_memory=0)
     stored = [_StoredBlock(spool) for _ in in_rows.chunks[0]]
     blocks = array.to_delayed(optimize_graph=False)
     with progress("Cutting by cell", blocks.size, "blocks") as advance:
@@ -174,7 +174,7 @@ class _StoredBlock:
 
     def add(self, band: int, piece: Any) -> None:
         pickled, start = pickle.dumps(piece, pickle.HIGHEST_PROTOCOL), len(self._spool)
-        self._spool.append(np.frombuffer(pickled + bytes(len(pickled) % 2), self._spool.dtype))
+        self._spool.append(np.frombuffer(pickled, np.uint8))
         self._places[band].append(slice(start, len(self._spool)))
 
     def __call__(self) -> Any:

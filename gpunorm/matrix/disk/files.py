@@ -5,15 +5,17 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.slices import slices_of
+from gpunorm.device import Array, CpuDevice
+from gpunorm.device.jit import inner_kernel
 from gpunorm.matrix.checks.structure import check_indices, check_lengths, check_offsets, refuse
-from gpunorm.matrix.disk.budget import Budget, Recycler
+from gpunorm.matrix.disk.budget import FRESH, Budget, Recycler
 
 
 class BlockMatrix(ABC):
@@ -61,7 +63,7 @@ def reading() -> Iterator[None]:
 
 def flat_array(group: Any, name: str) -> Any:
     """A group's member, opened for long consecutive reads."""
-    if _is(array := group[name], "h5py", "Dataset") and not _is_filtered(array):
+    if _is(array := group[name], "h5py", "Dataset") and not _n_filters(array):
         import h5py
 
         del array  # or HDF5 would keep its settings
@@ -71,8 +73,8 @@ def flat_array(group: Any, name: str) -> Any:
     return array
 
 
-def _is_filtered(dataset: Any) -> bool:
-    return dataset.id.get_create_plist().get_nfilters() > 0
+def _n_filters(dataset: Any) -> int:
+    return dataset.id.get_create_plist().get_nfilters()
 
 
 def _is_never_filled(dataset: Any) -> bool:
@@ -82,12 +84,49 @@ def _is_never_filled(dataset: Any) -> bool:
     return dataset.id.get_create_plist().get_fill_time() == h5py.h5d.FILL_TIME_NEVER
 
 
-def _read(array: Any, part: slice, memory: Recycler) -> np.ndarray:
-    if is_zarr(array) or part.start == part.stop or _is_never_filled(array):
+def read_flat(array: Any, part: slice = slice(None), memory: Recycler = FRESH) -> np.ndarray:
+    """Consecutive entries of a flat array of numbers, in HDF5 or zarr."""
+    start, stop, _ = part.indices(array.size)
+    if is_zarr(array) or start == stop or _is_never_filled(array):
         return array[part]
-    values = memory.empty(part.stop - part.start, array.dtype)  # indexing would first zero it
-    array.read_direct(values, part)
+    values = memory.empty(stop - start, array.dtype)  # indexing would first zero it
+    if array.compression == "gzip" and _n_filters(array) == 1 + array.shuffle:
+        _inflate(array, start, values)
+    else:
+        array.read_direct(values, part)
     return values
+
+
+def _inflate(dataset: Any, start: int, out: np.ndarray) -> None:
+    """Fills `out` from `start` on, by libdeflate on all threads. HDF5 has only zlib, on one."""
+    from deflate import DeflateError, zlib_decompress
+
+    (length,), stop, is_shuffled = dataset.chunks, start + len(out), dataset.shuffle
+
+    def read_chunk(first: int) -> None:
+        low, high = max(first, start), min(first + length, stop)
+        target, plain = out[low - start : high - start], None
+        with suppress(RuntimeError, OSError, DeflateError):
+            skipped_filters, stored = dataset.id.read_direct_chunk((first,))
+            plain = zlib_decompress(stored, length * out.itemsize)
+        if plain is None or skipped_filters or out.itemsize > 8:
+            target[:] = dataset[low:high]  # HDF5 tells an unwritten chunk from a damaged one
+        elif is_shuffled:
+            planes = np.frombuffer(plain, np.uint8, length * out.itemsize)
+            _unshuffle(planes[low - first :], length, target.view(f"u{out.itemsize}"))
+        else:
+            target[:] = np.frombuffer(plain, out.dtype, length)[low - first : high - first]
+
+    CpuDevice().map(read_chunk, range(start - start % length, stop, length))
+
+
+@inner_kernel
+def _unshuffle(planes: Array, length: int, out: Array) -> None:
+    """A shuffled chunk has the first byte of each of its `length` entries, and then the second."""
+    for byte in range(out.itemsize):
+        plane, shift = planes[byte * length :], np.uint64(8 * byte)
+        for entry in range(len(out)):
+            out[entry] = (out[entry] if byte else np.uint8(0)) | np.uint64(plane[entry]) << shift
 
 
 class StoredArray:
@@ -98,11 +137,11 @@ class StoredArray:
 
     @property
     def is_slow(self) -> bool:
-        return is_zarr(self._array) or _is_filtered(self._array)
+        return is_zarr(self._array) or _n_filters(self._array) > 0
 
     def read(self, part: slice, memory: Recycler) -> np.ndarray:
         with reading():
-            stored = _read(self._array, part, memory)
+            stored = read_flat(self._array, part, memory)
         values = np.asarray(stored, self._dtype)
         if values.dtype.kind == "i" and values is not stored and (values != stored).any():
             refuse("indices are out of range")  # which narrowing would have hidden
@@ -153,7 +192,7 @@ def checked_offsets(group: Any, *, indices: bool) -> np.ndarray:
         check_offsets(offsets := majors[...], n_major, values.shape[0], major, name)
         suspect, offsets = _lacks_files(minors), offsets.astype(np.int64)
         for part in slices_of(minors.size * (indices or suspect), _entries_per_read(minors)):
-            check_indices(found := minors[part], n_minor, minor, name)
+            check_indices(found := read_flat(minors, part), n_minor, minor, name)
             # zarr also writes no file for zeros, which are right as the first index of a run.
             if suspect and not np.isin(part.start + np.flatnonzero(found == 0), offsets).all():
                 refuse(f"files of {minors.path} are missing", name)

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy.sparse
@@ -103,7 +104,8 @@ class StoredRows:
 
     def remember(self, budget: Budget) -> None:
         """Have the next pass pack the rows: into memory and, if there is room, a scratch file."""
-        if self.arrays is None or not isinstance(values := self.arrays[0], StoredArray):
+        values = self.arrays and self.arrays[0]
+        if self.packed is not None or not isinstance(values, StoredArray):
             return
         size = self.n_entries * self.entry_bytes
         self.packed = PackedRows(self.dtype, len(self.offsets) - 1, min(budget.packed, size))
@@ -157,8 +159,21 @@ def stored_rows(matrix: Any, budget: Budget, keep_zeros: bool) -> StoredRows:
     return _packed(chunks, matrix.shape, dtype, budget)
 
 
+_shared: WeakKeyDictionary[Any, StoredRows] = WeakKeyDictionary()
+
+
+def decompress_once(matrix: Any) -> None:
+    """Has the next reader of a compressed CSR matrix pack it into a scratch file, for all later."""
+    if is_sparse_on_disk(matrix) and matrix.format == "csr":
+        stored = as_stored(matrix, value_dtype(matrix.dtype))
+        if stored.arrays and isinstance(values := stored.arrays[0], StoredArray) and values.is_slow:
+            _shared.setdefault(matrix, stored).remember(Budget(0))
+
+
 def as_stored(matrix: Any, dtype: np.dtype) -> StoredRows:
     """The rows of a CSR matrix on disk, or the columns of a CSC matrix as rows."""
+    if matrix in _shared and _shared[matrix].dtype == dtype:
+        return _shared[matrix]
     group, width = matrix.group, matrix.shape[matrix.format == "csr"]
     offsets = checked_offsets(group, indices=False)
     with reading():
@@ -205,8 +220,8 @@ def _transposed_chunks(columns: StoredRows, budget: Budget) -> Iterator[Chunk]:
     """Sorts each block of genes by cell, and then merges the blocks for each chunk of cells."""
     n_cells, n_genes = columns.n_genes, len(columns.offsets) - 1
     in_memory = budget.block // (columns.entry_bytes + 8)
-    values, genes = Spool(columns.dtype, in_memory), Spool(np.int32, in_memory)
-    offsets, firsts, lengths = Spool(np.int64, in_memory), [], np.zeros(n_cells, np.int64)
+    values, genes = Spool(columns.dtype, in_memory), Spool(np.min_scalar_type(n_genes), in_memory)
+    offsets, firsts, lengths = Spool(np.uint32, in_memory), [], np.zeros(n_cells, np.int64)
     # Every block costs an offset for each cell, so it should hold at least as many entries.
     blocks = slices_within(columns.row_bytes(), max(budget.chunk, n_cells * columns.entry_bytes))
     with progress("Transposing", n_genes, "genes") as advance:

@@ -14,6 +14,8 @@ import scipy.sparse
 
 from gpunorm.base.settings import ThreadPool
 from gpunorm.base.slices import offsets_of, slices_within
+from gpunorm.device import CpuDevice
+from gpunorm.device.transfers import background
 from gpunorm.matrix.disk.budget import temporary_folder, writing_scratch
 from gpunorm.matrix.disk.files import settling_zarr
 
@@ -54,7 +56,7 @@ def hdf5_writer(path: Path) -> Iterator[Writer]:
     import h5py
 
     exists = path.exists()
-    with _Sink(path, "r+" if exists else "x+") as sink, ThreadPool(1) as pool:
+    with _Sink(path, "r+" if exists else "x+") as sink, background() as pool:
         # A cache of chunks would only clear and copy each once more.
         opened = pool.submit(h5py.File, sink, "r+" if exists else "w", rdcc_nbytes=0)
         try:
@@ -231,7 +233,23 @@ def _append_entries(root: Any, name: str, block: Any) -> None:
         array = root[f"{name}/{part}"]
         start = array.shape[0]
         array.resize((start + int(block.nnz),))
-        array[start:] = np.asarray(getattr(block, part)[: block.nnz], array.dtype)
+        values = np.asarray(getattr(block, part)[: block.nnz], array.dtype)
+        if getattr(array, "compression", None) == "gzip":
+            _deflate(array, start, values)
+        else:
+            array[start:] = values
+
+
+def _deflate(dataset: Any, start: int, values: np.ndarray) -> None:
+    """Writes the entries from `start` to the end, by libdeflate on all threads."""
+    from deflate import zlib_compress
+
+    (length,), level = dataset.chunks, dataset.compression_opts
+    first, padding = start - start % length, np.zeros(-len(dataset) % length, values.dtype)
+    chunks = np.concatenate([dataset[first:start], values, padding], dtype=values.dtype)
+    stored = CpuDevice().map(lambda chunk: zlib_compress(chunk, level), chunks.reshape(-1, length))
+    for number, chunk in enumerate(stored):
+        dataset.id.write_direct_chunk((first + number * length,), chunk)
 
 
 def _write_offsets(root: Any, name: str, offsets: np.ndarray, options: dict[str, Any]) -> None:

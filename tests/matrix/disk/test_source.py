@@ -13,7 +13,7 @@ from gpunorm.base.errors import if_too_large
 from gpunorm.device import CpuDevice
 from gpunorm.matrix import as_counts
 from gpunorm.matrix.disk.budget import FRESH, Recycler
-from gpunorm.matrix.disk.files import StoredArray, is_on_disk
+from gpunorm.matrix.disk.files import StoredArray, is_on_disk, read_flat
 from gpunorm.matrix.disk.packed import Spool
 from gpunorm.matrix.disk.source import DiskSource
 from gpunorm.matrix.opening import as_source
@@ -165,14 +165,14 @@ def test_a_backed_anndata_keeps_its_file(stored, tmp_path, mode):
 @pytest.fixture
 def reads(monkeypatch):
     """The slices of values that are read from HDF5 files."""
-    log, read = [], h5py.Dataset.read_direct
+    log = []
 
-    def logged(dataset, values, part):
+    def logged(dataset, part, *memory):
         if dataset.name == "/X/data":
             log.append(part)
-        return read(dataset, values, part)
+        return read_flat(dataset, part, *memory)
 
-    monkeypatch.setattr(h5py.Dataset, "read_direct", logged)
+    monkeypatch.setattr("gpunorm.matrix.disk.files.read_flat", logged)
     return log
 
 
