@@ -60,7 +60,7 @@ def filtered(source: Input, arguments: argparse.Namespace, device: Device) -> In
     in_raw = None if work is source.adata else genes
     adata = subset_of(adata, cells, in_x, device, genes_of_raw=in_raw, lazily=True)
     elements = {
-        path: value.copy() if path in TABLES else value  # the tables are about to get results
+        path: value.copy(deep=False) if path in TABLES else value  # they are about to get results
         for path, value in elements_of(adata).items()
         if path not in ("raw", "raw/varm", *MAPPINGS, "uns/gpunorm", "uns/log1p")
     }

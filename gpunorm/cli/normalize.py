@@ -30,10 +30,10 @@ NO_METHOD = {"none": "not divided", "copied": "no counts, so copied as they are"
 
 def run(arguments: argparse.Namespace) -> int:
     device = resolve_device(arguments.device)
-    check_options(arguments)
+    check_options(for_factors := without_unused(arguments) if arguments.qc else arguments)
     with rewriting(arguments, device) as job:
         layer = without_excluded_genes(job.adata, job.layer, arguments.exclude_genes)
-        add_normalized_layer(job.adata, layer, device, with_batch(arguments, job.adata))
+        add_normalized_layer(job.adata, layer, device, with_batch(for_factors, job.adata))
     return 0
 
 
@@ -82,6 +82,13 @@ def _named_like(adata: AnnData, pattern: str) -> np.ndarray:
 
 def takes(arguments: argparse.Namespace, option: str) -> bool:
     return Choice.of(arguments.method, {}).takes(option)
+
+
+def without_unused(arguments: argparse.Namespace) -> argparse.Namespace:
+    """Other stages have a use for batches and a seed even where the size factors have none."""
+    shared = {"batch": "batch", "seed": "rng"}
+    unused = {flag: None for flag, name in shared.items() if not takes(arguments, name)}
+    return argparse.Namespace(**vars(arguments) | unused)
 
 
 def with_batch(arguments: argparse.Namespace, adata: AnnData) -> argparse.Namespace:

@@ -13,9 +13,9 @@ from gpunorm.cli.normalize import (
     add_normalized_layer,
     check_options,
     method_options,
-    takes,
     with_batch,
     without_excluded_genes,
+    without_unused,
 )
 from gpunorm.cli.output import rewriting
 from gpunorm.cli.stages import stage
@@ -33,16 +33,11 @@ FUNCTIONS = {
     "residual-pca": ("residual_pca", "residual PCA"),
     "glm-pca": ("glm_pca", "GLM-PCA"),
 }
-#: The flags that serve several stages, and the options that they set.
-SHARED = {"batch": "batch", "seed": "rng"}
 
 
 def run(arguments: argparse.Namespace) -> int:
     device = resolve_device(arguments.device)
-    # The later stages have a use for batches and a seed even where the size factors have none.
-    unused = {flag: None for flag, name in SHARED.items() if not takes(arguments, name)}
-    for_factors = argparse.Namespace(**vars(arguments) | unused)
-    check_options(for_factors)
+    check_options(for_factors := without_unused(arguments))
     with rewriting(arguments, device) as job:
         adata = job.adata
         layer = without_excluded_genes(adata, job.layer, arguments.exclude_genes)

@@ -211,7 +211,7 @@ def _store_outliers(adata: AnnData, found: _Samples) -> np.ndarray:
     elif options["mito"] is not False:
         warn(
             "No mitochondrial genes with counts were found, so cells are judged by their totals "
-            "and genes alone. Name those genes with `mito`, or pass mito=False."
+            "and genes alone. Name those genes with `mito`, or pass mito=False (--mito none)."
         )
     return np.where(is_outlier, flags.argmax(axis=1), -1)
 

@@ -90,7 +90,10 @@ def raw_counts(adata: AnnData, layer: Any) -> tuple[AnnData, str]:
         elif name not in var or len(own) == len(var):  # such as feature types and concentrations
             var[name] = column.reindex(range(len(var))).array
     uns = {name: adata.uns[name] for name in ["gpunorm"] if name in adata.uns}
-    return AnnData(obs=loaded(adata.obs), var=var, uns=uns, layers={RAW_LAYER: raw.X}), RAW_LAYER
+    counted = AnnData(obs=loaded(adata.obs), var=var, uns=uns, layers={RAW_LAYER: raw.X})
+    for name in (name for name in adata.varm if name.startswith("background_")):  # for dsb
+        counted.varm[name] = for_genes_of_x(adata.varm[name], places_of(var, loaded(adata.var)))
+    return counted, RAW_LAYER
 
 
 def places_of(var: pd.DataFrame, of_raw: pd.DataFrame) -> np.ndarray:

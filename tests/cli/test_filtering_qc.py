@@ -111,13 +111,34 @@ def test_a_study_with_a_failed_sample_and_further_limits(run):
 
 def test_steps_are_left_out_and_results_are_written_though_nothing_is_dropped(run):
     adata = anndata.AnnData(sp.csr_matrix(np.random.default_rng(0).poisson(3, (40, 100))))
+    adata.obs["plate"] = np.repeat([1, 2], 20)
     adata.write_h5ad("in.h5ad")
-    options = "--qc", "--assume-cells", "--keep-doublets", "--mito", "none", "--report", "run.html"
-    assert run("normalize", "in.h5ad", "-o", "out.h5ad", *options, *QUICK)[::2] == (0, "")
+    options = "--qc --assume-cells --keep-doublets --mito none --batch plate --report run.html"
+    assert run("normalize", "in.h5ad", "-o", "out.h5ad", *options.split(), *QUICK)[::2] == (0, "")
     written = gn.read("out.h5ad")
     assert written.obs["qc_pass"].sum() == 40
     assert {"is_cell", "doublet_score"}.isdisjoint(written.obs)
     assert written.uns["gpunorm"]["filter"]["removed"].empty
+    assert dict(written.uns["gpunorm"]["filter"]["samples"]["pass"]) == {"1": 20, "2": 20}
+
+
+def test_dsb_takes_the_background_of_the_dropped_droplets(run):
+    genes, rng = raw_sample(0), np.random.default_rng(0)
+    tags = rng.poisson(np.repeat([40, 5, 0], [150, 1600, 300])[:, None], (genes.n_obs, 12))
+    adata = anndata.AnnData(sp.hstack([genes.X, tags], "csr", np.float32), genes.obs)
+    adata.var_names = [*genes.var_names, *(f"CD{n}" for n in range(12))]
+    adata.var["feature_types"] = ["Gene Expression"] * 300 + ["Antibody Capture"] * 12
+    adata.raw = adata.copy()
+    adata.write_h5ad("in.h5ad")
+    gn.pp.qc(adata)
+    gn.pp.normalize(adata := adata[adata.obs["qc_pass"]].copy(), method="dsb")
+    for more in [], ["--raw"]:
+        command = "normalize", "in.h5ad", "-fo", "out.h5ad", "--qc", "--method", "dsb", *more
+        assert run(*command)[0] == 0
+        found, expected = (
+            each.layers["normalized"][:, 300:] for each in (gn.read("out.h5ad"), adata)
+        )
+        np.testing.assert_allclose(found.toarray(), expected.toarray(), atol=1e-3)
 
 
 def test_the_other_commands_and_a_cluster_take_it(run):
