@@ -9,6 +9,7 @@ import sys
 import tarfile
 import time
 from contextlib import ExitStack
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -37,6 +38,7 @@ CHECKED = r"architecture|tutorials|what-to-run"
 PBMC = SHARED / "data" / "pbmc3k.h5ad"
 #: As the simulated cells are, which stand in where the real ones are absent.
 without_mitochondria = pytest.mark.filterwarnings("ignore:No mitochondrial genes")
+SCANPY_HAS_USE = tuple(map(int, version("scanpy").split(".")[:2])) >= (1, 13)
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -108,6 +110,8 @@ def run_page(page):
         for language, code in examples(page):
             assert language in ("python", "sh"), "mark the block as python, sh or text"
             if language == "python":
+                if not SCANPY_HAS_USE:  # the reader follows the comment
+                    code = re.sub(r'use="\S+"\) +# before scanpy 1.13: (.*)', r"\1)", code)
                 exec(compile(code, page.name, "exec"), vars(module))
             else:
                 for words in commands(code):
@@ -324,3 +328,10 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_index_lists_every_page():
     listed = re.findall(r"\]\(([^)#]+)", text_of(DOCS / "README.md"))
     assert {DOCS / name for name in [*listed, "README.md"]} == set(PAGES[1:])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_scanpy_is_called_as_its_newest_release_asks(page):
+    for name, arguments in re.findall(r"\bsc\.(?:pp|tl)\.(\w+)\(([^()]*)\)", text_of(page)):
+        assert not re.search(r"\b(use_rep|use_raw|layer|inplace|key_added|copy)=", arguments)
+        assert name != "neighbors" or "use=" in arguments

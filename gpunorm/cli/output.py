@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -238,22 +239,23 @@ def _say_what_is_next(
         print(sentence)
     print("Next, in Python:\n  import gpunorm as gn, scanpy as sc")
     print(f"  adata = gn.read({str(arguments.output)!r})")
-    if embedding is not None:
-        print(f'  sc.pp.neighbors(adata, use_rep="{embedding}")')
-    elif not arguments.results_only:
-        path = places["the counts"] or ""
-        layer = f", layer={path.removeprefix('layers/')!r}" * path.startswith("layers/")
-        print(f"  gn.pp.embed(adata{', use_raw=True' if path == 'raw/X' else layer})")
-        print("  sc.pp.neighbors(adata)")
     if embedding is None and arguments.results_only:
         print("  # adata.obs and adata.var have the names of the cells and genes, for joining")
         return
-    print('  sc.tl.leiden(adata, flavor="igraph")')
+    if embedding is None:
+        path, embedding = places["the counts"] or "", "X_pca"
+        layer = f", layer={path.removeprefix('layers/')!r}" * path.startswith("layers/")
+        print(f"  gn.pp.embed(adata{', use_raw=True' if path == 'raw/X' else layer})")
+    graph, logs = f'use="obsm.{embedding}"', "X" if arguments.log_in_x else str(values)
+    markers = f'use="{logs.replace("/", ".")}"'
+    # `use` is new in scanpy 1.13, and needs anndata's accessors.
+    release = version("scanpy").split(".")[:2] if find_spec("scanpy") else (1, 13)
+    if tuple(map(int, release)) < (1, 13) or not find_spec("anndata.acc"):
+        layer = f', layer="{logs.removeprefix("layers/")}"' * (logs != "X")
+        graph, markers = f'use_rep="{embedding}"', f"use_raw=False{layer}"
+    print(f'  sc.pp.neighbors(adata, {graph})\n  sc.tl.leiden(adata, flavor="igraph")')
     if (values or arguments.log_in_x) and not getattr(arguments, "no_log", False):
-        layer = "" if arguments.log_in_x else f", layer={str(values).removeprefix('layers/')!r}"
-        # scanpy would take raw where there is one.
-        raw = ", use_raw=False" * (adata.raw is not None)
-        print(f'  sc.tl.rank_genes_groups(adata, "leiden"{layer}{raw})')
+        print(f'  sc.tl.rank_genes_groups(adata, "leiden", {markers})')
 
 
 def _embeddings(arguments: argparse.Namespace, written: Collection[str]) -> list[str]:

@@ -43,7 +43,7 @@ def integrate(
     et al. 2019) removes what is left. Real differences between batches go too, so do not integrate
     over a condition that you study.
 
-    Writes `obsm["X_integrated"]`, for `sc.pp.neighbors(adata, use_rep="X_integrated")`, and
+    Writes `obsm["X_integrated"]`, for `sc.pp.neighbors(adata, use="obsm.X_integrated")`, and
     `varm["batch_factors"]`, whose columns are named in `uns["gpunorm"]["integrate"]["batches"]`.
     The fit is stored, for `gpunorm.pp.project`. The counts and `obsm["X_pca"]` stay as they are.
 

@@ -1,5 +1,6 @@
 """`--raw` with other genes than X, `--log-in-x` and `--results-only`."""
 
+import inspect
 from pathlib import Path
 
 import numpy as np
@@ -113,7 +114,13 @@ def test_the_last_lines_run(run, monkeypatch, command):
         adata.obs["leiden"] = adata.obsm["X_pca"][:, 0] > 0
         adata.obs["leiden"] = adata.obs["leiden"].astype(str).astype("category")
 
-    monkeypatch.setattr(scanpy.pp, "neighbors", lambda adata, use_rep="X_pca": adata.obsm[use_rep])
+    def neighbours(adata, **given):
+        ((option, place),) = given.items()
+        assert option == ("use" if "use" in options else "use_rep")
+        assert place.removeprefix("obsm.") in adata.obsm
+
+    options = inspect.signature(scanpy.pp.neighbors).parameters
+    monkeypatch.setattr(scanpy.pp, "neighbors", neighbours)
     monkeypatch.setattr(scanpy.tl, "leiden", in_two_clusters)
     lines = run(*command.split(), "in.h5ad", "-o", "out.h5ad")[1].partition("in Python:\n")[2]
     exec("\n".join(map(str.strip, lines.splitlines())), names := {})

@@ -66,6 +66,6 @@ def test_after_integration_both_mixings_are_given_and_the_new_scores_are_used(ru
     for text in out, page:
         assert mixings(text)["X_pca"] < 0.1 < 0.8 < mixings(text)["X_integrated"]
         assert "run again" not in text
-    assert 'sc.pp.neighbors(adata, use_rep="X_integrated")' in out
+    assert 'X_integrated")' in out.partition("sc.pp.neighbors(adata, use")[2]
     assert "After integration" in page
     assert "<th>r2</th>" in page

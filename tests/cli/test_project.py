@@ -61,7 +61,7 @@ def test_a_saved_fit_places_several_samples(run, query):
     options = "--reference fit.npz -o o.h5ad --key-added atlas --results-only"
     status, out, _ = run("project", "a.h5ad", "b.h5ad", *options.split())
     assert status == 0
-    assert 'use_rep="atlas"' in out
+    assert 'use="obsm.atlas"' in out or 'use_rep="atlas"' in out
     gn.pp.project(query, gn.load_fit("fit.npz"))
     np.testing.assert_allclose(gn.read("o.h5ad").obsm["atlas"], query.obsm["X_pca"], atol=1e-4)
 

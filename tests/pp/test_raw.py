@@ -1,4 +1,4 @@
-"""`use_raw=`, on an AnnData as CELLxGENE has them: log values of some genes, and counts in raw."""
+"""`use_raw=`, on an AnnData with log values of some genes, and the counts of all in raw."""
 
 import numpy as np
 import pytest
