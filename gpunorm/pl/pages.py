@@ -205,7 +205,8 @@ def _summary(run: Run, method: str) -> Iterator[str]:
             len(run.barcodes) - adata.n_obs,
             record["filter"]["n_genes"] - adata.n_vars,
         )
-        yield f"The filters ({flags}) left out {n_cells:,} cells and {n_genes:,} genes."
+        unit = "barcodes" if "qc" in given else "cells"
+        yield f"The filters ({flags}) left out {n_cells:,} {unit} and {n_genes:,} genes."
         if "qc" in given and (failed := failures_of(adata)):
             yield f"These samples seem to have failed: {', '.join(failed)}."
     else:
@@ -306,7 +307,7 @@ class Scale:
             ticks = [step * 10.0**power for power in powers for step in steps]
             if len(ticks := [tick for tick in ticks if self.low <= tick <= self.high]) <= 5:
                 break
-        return ticks
+        return ticks[:: 1 + len(ticks) // 6]
 
 
 def _quality(adata: AnnData, barcodes: pd.DataFrame) -> str:

@@ -66,7 +66,8 @@ def samples_of(obs: pd.DataFrame, column: str | None) -> pd.Categorical:
     codes, names = np.zeros(len(obs), int), pd.Index(["all"])
     if column in obs:
         codes, names = pd.factorize(obs[column], sort=True, use_na_sentinel=False)
-    return pd.Categorical(np.array(list(map(str, names)), object)).take(codes)
+    texts = list(map(str, names))
+    return pd.Categorical(texts, list(dict.fromkeys(texts))).take(codes)
 
 
 def holds_batches(adata: AnnData, name: Any) -> bool:
