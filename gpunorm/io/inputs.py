@@ -6,9 +6,8 @@ import lzma
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -40,8 +39,7 @@ UNFILTERED = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     adata: AnnData
     #: For the user: how the file was understood, and what was left out or renamed.
     notes: list[str]
@@ -161,13 +159,11 @@ def only_matrix(matrices: list[Path]) -> Path:
     return matrices[0]
 
 
-def files_in(folder: Path) -> dict[str, Path]:
-    """A folder's files by plain name in lower case. A file stands in for its compressed copy."""
-    files: dict[str, Path] = {}
-    for path in visible(folder):
-        if path.is_file():
-            files.setdefault(plain_name(path).lower(), path)
-    return files
+def files_in(folder: Path, start: str = "") -> dict[str, Path]:
+    """The files that match `start`, by plain name in lower case. A plain one hides its copy."""
+    names = filter(re.compile(rf"(?i)(?!\.)({start})").match, os.listdir(folder))  # noqa: PTH208
+    paths = filter(Path.is_file, map(folder.joinpath, sorted(names, reverse=True)))
+    return dict(sorted({plain_name(path).lower(): path for path in paths}.items()))
 
 
 def _matrices_in(folder: Path) -> list[Path]:

@@ -177,11 +177,10 @@ class _Entries(io.RawIOBase):
 def companions(matrix: Path) -> tuple[Convention, Path, Path]:
     """The naming convention that a matrix follows, and the files of its cells and of its genes."""
     stem = plain_name(matrix).lower().removesuffix(".mtx")
-    tables = {
-        name.rpartition(".")[0]: path
-        for name, path in files_in(matrix.parent).items()
-        if name.endswith((".tsv", ".txt", ".csv"))
-    }
+    # Among thousands of files, only those with the matrix's first number, or none, are compared.
+    number = re.sub(r"\D*(\d*).*", r"\1", stem, count=1)
+    files = files_in(matrix.parent, rf"gse|\D*({number}|(bz2)?$)")
+    tables = {name[:-4]: files[name] for name in files if name.endswith((".tsv", ".txt", ".csv"))}
     lacking = "barcodes"
     for convention in CONVENTIONS:
         if rests := _rests(stem, convention.matrix):
@@ -225,8 +224,8 @@ def _read_cells(path: Path, may_have_header: bool = True) -> pd.DataFrame:
 def _gene_table(path: Path, may_have_header: bool = True) -> pd.DataFrame:
     """The table of genes, with the symbols of a separate file, and the genomes that ids show."""
     var = _read_genes(path, may_have_header)
-    symbols = files_in(path.parent).get(re.sub(r"\.txt(\.\w+)?$", ".names.txt", path.name.lower()))
-    if symbols not in (None, path):  # as kb-python writes them
+    name = plain_name(path).lower().removesuffix(".txt") + ".names.txt"  # as kb-python writes it
+    if symbols := files_in(path.parent, re.escape(name)).get(name):
         var.index = pd.Index(_read_names(symbols, False).iloc[:, 0].to_numpy())
     is_gene = (var["feature_types"] == GENE_EXPRESSION).to_numpy()
     if "genome" not in var and (genomes := _genome_prefixes(var["gene_ids"][is_gene])) is not None:
@@ -345,7 +344,7 @@ def genome_folders(matrices: list[Path]) -> dict[str, Path]:
     """The matrices by genome, if they lie in the folders that Cell Ranger 1 and 2 name so."""
     folders = {matrix.parent.name: matrix for matrix in matrices}
     are_siblings = len({matrix.parent.parent for matrix in matrices}) == 1
-    are_old = all("genes.tsv" in files_in(matrix.parent) for matrix in matrices)
+    are_old = all("genes.tsv" in files_in(matrix.parent, "genes") for matrix in matrices)
     if not (are_siblings and are_old and len(folders) == len(matrices)):
         return {}
     # Samples such as mm10_WT and mm10_KO are no genomes: they share their species.

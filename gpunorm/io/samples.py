@@ -35,7 +35,7 @@ STOCK_FOLDERS = re.compile(
 STOCK_ENDING = re.compile(
     r"(^|[-_.])((sample_|filtered_|raw_)+(feature|gene)_(bc|cell)_matri(x|ces(_h5)?)|quants_mat"
     r"|(count_|cell_feature_)?matrix|cells_x_genes(\.\w+)?|rsec_molspercell|dge|counts"
-    r"|(un)?spliced([-_.]matrix)?)$",
+    r"|(un)?spliced([-_.]matrix)?|readspergene\.out)$",
     re.IGNORECASE,
 )
 SUFFIXES = r"\.(h5ad|zarr|h5|hdf5|loom|mtx|csv|tsv|txt|tab|gem)"
@@ -57,8 +57,8 @@ FAILED = re.compile(r"#(N/?[ABDV]|[^\sa-z,;]+[!?])")
 HEAD, HEAD_LINES = 100_000, 40
 #: With more numbers in a line, a table holds counts. The key is whether the files it names exist.
 MOST_NUMBERS = {True: 50, False: 10}
-#: A wider table of whole numbers is taken for counts whatever it names, unless its rows are cells.
-MOST_SIDE_COLUMNS = 30
+#: A wider table holds counts, unless its rows are cells. The key is whether it has many fractions.
+MOST_SIDE_COLUMNS = {True: 300, False: 30}
 
 
 class Sample(NamedTuple):
@@ -157,7 +157,7 @@ def _in_folder(folder: Path) -> Found | None:
         return None
     names = listed(str(path.relative_to(folder)) for path in passed_over)
     notes = [f"passed over in {folder}, as no sample's counts: {names}"] * bool(passed_over)
-    context = f"The folder {folder} holds several matrices, which were taken as samples. "
+    context = f"The folder {folder.resolve().name} holds several matrices, taken as samples. "
     samples = [Sample(*each, {}, True) for each in zip(_names_for(paths), paths, strict=True)]
     return Found(_in_order(samples), notes, context)
 
@@ -193,7 +193,7 @@ def _may_hold_counts(path: Path) -> bool:
         return False
     numbers = [field for row in last[-3:] for field in row if ANY_NUMBER.fullmatch(field)]
     is_numeric = 2 * len(numbers) >= sum(map(len, last[-3:])) or any(map(headings.is_count, header))
-    are_results = len(header) <= MOST_SIDE_COLUMNS and _share_of_fractions(last) > 0.6
+    are_results = len(header) <= MOST_SIDE_COLUMNS[False] and _share_of_fractions(last) > 0.6
     n_negative = sum(number.startswith("-") for number in numbers)
     return is_numeric and not are_results and 10 * n_negative < len(numbers)
 
@@ -230,13 +230,13 @@ def without_side_tables(found: Found, genes_of: Callable[[Path], Iterable[str]])
         if format_of(path) == "text":
             header, last, words = _head(path)
             of_cells = headings.may_describe_cells(header, [row[0] for row in last])
-            if of_cells or len(last[-1]) <= MOST_SIDE_COLUMNS or _share_of_fractions(last) > 0.1:
+            if of_cells or len(last[-1]) <= MOST_SIDE_COLUMNS[_share_of_fractions(last) > 0.1]:
                 widths[path] = len(last[-1])
                 shared.update(set(map(str.lower, header)) if of_cells else words)
     words = {word for word in shared if not ANY_NUMBER.fullmatch(word)}
     genes = {word for word in words if 2 * shared[word] > len(widths)}
     widest = max((each.path for each in found.samples), key=lambda path: widths.get(path, inf))
-    if widths and widths.get(widest, inf) > max(len(genes), MOST_SIDE_COLUMNS):
+    if widths and widths.get(widest, inf) > max(len(genes), MOST_SIDE_COLUMNS[False]):
         genes = {name.lower() for name in genes_of(widest) if not ANY_NUMBER.fullmatch(name)}
     genes |= {word for word in words if headings.GENE_ID.search(word.upper())}
     genes |= set(filter(headings.COMMON_GENE.fullmatch, words))

@@ -24,7 +24,7 @@ NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 MISSING = re.compile(r"|-|#?n/?a|nan|null|none", re.IGNORECASE)
 #: These stand where a count should, and are no names of cells.
 UNREADABLE = re.compile(rf"{MISSING.pattern}|inf|#.*!|\d+(\s\d{{3}})+", re.IGNORECASE)
-FRACTION = re.compile(r"(?<![\w.,])\d*[.,]\d+(?![\d.,])")
+FRACTION = re.compile(r"(?<![\w.,])\d*[.,]\d+(?![\d.,])[eE]?")
 #: In such a number, the mark may group thousands or start decimals.
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 SWAPPED_MARKS = str.maketrans(".,", ",.")
@@ -222,7 +222,7 @@ class _RowParser:
                 counts = " ".join([row[place] for place in self._layout.counts if place < len(row)])
                 for value in FRACTION.findall(counts) if "." in counts or "," in counts else ():
                     if not GROUPED.fullmatch(value):
-                        self._mark = value.strip(digits)
+                        self._mark = value.strip(f"{digits}eE")
                     elif not self._doubt[0]:
                         self._doubt = number, value
         if self._mark:

@@ -45,6 +45,7 @@ SAME = {
     '"3","HLA-A",4,0,0\n',
     "all quoted": "\n".join(f'"{line}"'.replace(",", '","') for line in CLEAN.split()),
     "floats": CLEAN.replace(",", "\t").replace("1200", "1200.000").replace("\t4", "\t4.000"),
+    "exponent": CLEAN.replace(",", "\t").replace("1200", "1.200E+03"),
     "featureCounts": FEATURE_COUNTS,
     "featureCounts through Excel": FEATURE_COUNTS.replace("\t", ","),
     "HTSeq's tail": CLEAN + "__no_feature,9,9,9\n__ambiguous,1,1,1\n",
