@@ -71,6 +71,14 @@ def test_joined_factors_of_earlier_versions_are_known_by_their_means(parts):
         assert own_factors(anndata.concat(parts)) is None
 
 
+def test_factors_of_the_drop_in_are_each_samples_own(parts):
+    for each in parts:
+        gn.pp.normalize_total(each, key_added="size_factors")
+        assert own_factors(each) == "size_factors"
+    with pytest.warns(gn.GpunormWarning, match="each of the joined samples"):
+        assert own_factors(anndata.concat(parts)) is None
+
+
 def test_projected_cells_may_join_their_reference(parts):
     reference, query = processed(parts[0]), parts[1]
     gn.pp.project(query, reference)

@@ -14,6 +14,7 @@ from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.base.options import Seed, as_count, as_number
 from gpunorm.device import DeviceLike
 from gpunorm.embeddings.residuals import fit_null_model, principal_components
+from gpunorm.io.stamps import FACTORS, stamp_factors
 from gpunorm.matrix import Counts, Matrix, View, as_counts, scaling
 from gpunorm.matrix.checks.counts import Survey, check_signs
 from gpunorm.matrix.rows import FRACTIONAL
@@ -82,7 +83,10 @@ def normalize_total(
     factors = factors.astype(normalized.dtype)
     if not inplace:
         return {"X": normalized, "norm_factor": factors}
-    return places.deliver(NormalizeTotalResult(normalized, factors))
+    result = places.deliver(NormalizeTotalResult(normalized, factors))
+    if key_added == FACTORS and FACTORS in adata.obs:  # which later steps take unasked
+        stamp_factors(adata, totals)
+    return result
 
 
 @dropin("layer", "obsm", "copy")
