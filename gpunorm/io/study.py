@@ -1,4 +1,4 @@
-"""Joins the samples of a study: in memory, or in a file without holding more than a sample."""
+"""Joins the samples of a study: in memory, or in a file while holding only a few of them."""
 
 import sys
 from collections import Counter
@@ -20,6 +20,7 @@ from gpunorm.base import __version__
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.progress import progress
 from gpunorm.base.slices import slices_of
+from gpunorm.device.transfers import ahead
 from gpunorm.io.forms import Sketch, without_other_forms
 from gpunorm.io.gene_names import Matching, gene_list, match, renumbered
 from gpunorm.io.h5ad import Input, opened_anndata
@@ -198,9 +199,10 @@ class Study:
         """Yield each sample's matrix at this place, over the study's genes."""
         is_first, kept = not self.sketches, self._in_all | self.all_genes
         places = np.where(kept, np.cumsum(kept) - 1, -1)
+        read = ahead((file, file.matrix(element, check)) for file in self._files)
         with progress("Joining", len(self._files), "samples") as advance:
-            for file, columns in zip(self._files, self._matching.columns, strict=True):
-                block = renumbered(file.matrix(element, check), places[columns], len(self.var))
+            for (file, matrix), columns in zip(read, self._matching.columns, strict=True):
+                block = renumbered(matrix, places[columns], len(self.var))
                 if is_first:
                     shared = block[:, self._in_all] if self.varm else block
                     self.sketches.append(Sketch.of(shared, file.obs.index.astype(str)))
