@@ -19,7 +19,7 @@ POINTS_PER_LIST, LISTS_READ = 96, 24
 TRAINING_POINTS_PER_LIST, TRAINING_ROUNDS = 16, 4
 QUERIES_PER_TASK, FEWEST_QUERIES_PER_TILE = 8192, 32
 # A batch's own mixing is given where enough of the drawn cells are from it.
-MIXING_NEIGHBOURS, FEWEST_DRAWN = 15, 10
+MIXING_NEIGHBOURS, FEWEST_DRAWN, CELLS_PER_SEARCH = 15, 10, 100_000
 #: Below this, samples count as lying apart. Two protocols of equal size give at most 0.5.
 LOW_MIXING = 0.6
 
@@ -199,15 +199,18 @@ def mixing_by_batch(
     """`batch_mixing`, and the same for the cells of each batch. Both come from a draw of cells."""
     n_batches = int(batches.max(initial=-1)) + 1
     used = np.flatnonzero((batches >= 0) & scores.any(axis=1))
-    if len(used) < len(scores):
-        scores, batches = scores[used], batches[used]
-    sizes, by_batch = np.bincount(batches, minlength=n_batches), np.full(n_batches, np.nan)
+    sizes, by_batch = np.bincount(batches[used], minlength=n_batches), np.full(n_batches, np.nan)
     if np.count_nonzero(sizes) < 2:
         return math.nan, by_batch
-    drawn = np.random.default_rng(0).permutation(len(scores))[:MOST_QUERIES_EXACT]
-    found = nearest(scores, scores[drawn], MIXING_NEIGHBOURS + 1, device=device).indices
+    drawn = np.random.default_rng(0).permutation(used)[:MOST_QUERIES_EXACT]
+    # A search takes several times the memory of the scores that it is given.
+    parts, k = np.array_split(used, len(used) // CELLS_PER_SEARCH + 1), MIXING_NEIGHBOURS + 1
+    near = [nearest(scores[part], scores[drawn], k, device=device) for part in parts]
+    best = np.hstack([each.distances for each in near]).argsort(kind="stable")[:, :k]
+    cells = np.hstack([part[each.indices] for part, each in zip(parts, near, strict=True)])
+    found = np.take_along_axis(cells, best, axis=1)
     shares = (batches[_without(found, drawn)] != batches[drawn, None]).mean(axis=1)
     n_drawn, observed = (np.bincount(batches[drawn], each, n_batches) for each in (None, shares))
-    perfect = n_drawn * (len(scores) - sizes) / (len(scores) - 1)
+    perfect = n_drawn * (len(used) - sizes) / (len(used) - 1)
     np.divide(observed, perfect, out=by_batch, where=n_drawn >= FEWEST_DRAWN)
     return min(float(observed.sum() / perfect.sum()), 1.0), np.minimum(by_batch, 1)

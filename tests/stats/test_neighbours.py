@@ -5,7 +5,7 @@ from scipy.spatial.distance import cdist
 
 from gpunorm.base.errors import InputError
 from gpunorm.stats import neighbours
-from gpunorm.stats.neighbours import batch_mixing, nearest
+from gpunorm.stats.neighbours import batch_mixing, mixing_by_batch, nearest
 
 
 def clouds(n_points, width=10, seed=0):
@@ -94,3 +94,11 @@ def test_mixing_leaves_out_empty_and_unlabelled_cells():
     points[::2] = 0
     assert batch_mixing(points, batches) == 0
     assert np.isnan(batch_mixing(points, np.minimum(batches, 0)))
+
+
+def test_mixing_is_the_same_when_the_cells_are_searched_in_parts(monkeypatch):
+    batches = np.random.default_rng(0).integers(-1, 3, 700)
+    points = clouds(700) + 2 * (batches[:, None] == 1)
+    whole = mixing_by_batch(points, batches)
+    monkeypatch.setattr("gpunorm.stats.neighbours.CELLS_PER_SEARCH", 12)
+    np.testing.assert_equal(mixing_by_batch(points, batches), whole)

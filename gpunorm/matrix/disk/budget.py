@@ -40,7 +40,7 @@ class Budget:
     @property
     def packed(self) -> int:
         """The share of the packed copy of larger counts, which are unpacked as they are used."""
-        return self.total * 3 // 8
+        return self.total // 8
 
     @property
     def block(self) -> int:

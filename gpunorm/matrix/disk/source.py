@@ -109,11 +109,11 @@ class StoredRows:
             return
         size = self.n_entries * self.entry_bytes
         self.packed = PackedRows(self.dtype, len(self.offsets) - 1, min(budget.packed, size))
-        # Pooling and the output will need room too.
-        has_room = free_scratch_bytes() > 3 * size and os.access(scratch_folder(), os.W_OK)
+        # The output can take twice the size, and pooling a second copy of what is spilled.
+        room = max(free_scratch_bytes() - 2 * size, 0) // 2 * os.access(scratch_folder(), os.W_OK)
         # Values that are not counts hardly shrink, and a plain file gives them as quickly.
         per_entry = np.inf if values.is_slow else self.entry_bytes / 2
-        self._limits = np.inf if has_room else budget.packed, per_entry
+        self._limits = budget.packed + room, per_entry
 
     def without_packing(self) -> "StoredRows":
         """The same rows, for a reader that uses the packed copy but never adds to it."""
