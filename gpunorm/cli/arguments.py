@@ -70,19 +70,17 @@ def _group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
 
 
 def _add_files(parser: argparse.ArgumentParser) -> None:
-    _add_input_and_output(parser, "a name in .h5ad or .zarr")
+    _add_input_and_output(parser, "a name in .h5ad or .zarr; or .h5mu, to normalize by modality")
     _add(parser, "--compression", "smaller, slower h5ad", choices=["gzip", "lzf"])
     _add(parser, "--scheduler ADDRESS", "work on this Dask cluster")
     meaning = "write the per-cell and per-gene results and the embedding, without the counts"
     _add(parser, "--results-only", meaning)
-    parser.set_defaults(
-        log_in_x=False, report=None, seed=None
-    )  # for a command that does not normalize
+    parser.set_defaults(log_in_x=False, report=None, seed=None)  # which `project` has no flags for
 
 
 def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
     meaning = (
-        "raw counts: h5ad, zarr, Cell Ranger h5, an mtx folder, loom or delimited text; or "
+        "raw counts: h5ad, h5mu, zarr, Cell Ranger h5, an mtx folder, loom or delimited text; or "
         "several of these, a folder of samples or a sample sheet"
     )
     _add(parser, "inputs IN", meaning, as_path, nargs="+")

@@ -49,7 +49,8 @@ def _run(arguments: argparse.Namespace, owns_process: bool) -> int:
     lend_cache_to_libraries()
     if arguments.threads is not None:
         numba.set_num_threads(min(arguments.threads, numba.config.NUMBA_NUM_THREADS))
-    command = import_module(f"gpunorm.cli.{arguments.command}")
+    writes_h5mu = "method" in arguments and arguments.output.suffix.lower() == ".h5mu"
+    command = import_module("gpunorm.cli." + ("modalities" if writes_h5mu else arguments.command))
     if owns_process:
         gc.freeze()
     gc.enable()

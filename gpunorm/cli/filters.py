@@ -52,19 +52,25 @@ def filtered(source: Input, arguments: argparse.Namespace, device: Device) -> In
     barcodes.insert(0, "sample", samples_of(work.obs, column))
     _account_for(barcodes, genes, source.adata, {"qc": arguments.qc} | limits)
     _name_emptied_samples(work.obs, cells, column, getattr(arguments, "batch", None))
+    source, adata = replace(source, barcodes=barcodes), source.adata
     if cells.all() and genes.all() and not arguments.qc:
-        return replace(source, barcodes=barcodes)
-    is_copied = source.is_partial and not getattr(arguments, "results_only", True)
-    adata = with_all_that_follows_axes(source) if is_copied else source.adata
+        return source
     in_x = genes if work.var_names.equals(adata.var_names) else np.ones(adata.n_vars, bool)
-    in_raw = None if work is source.adata else genes
-    adata = subset_of(adata, cells, in_x, device, genes_of_raw=in_raw, lazily=True)
+    in_raw = None if work is adata else genes
+    return cut(source, cells, in_x, in_raw, is_copied=not getattr(arguments, "results_only", True))
+
+
+def cut(source: Input, *masks: Any, is_copied: bool = True) -> Input:
+    """The input with the masked cells, genes, and genes of raw."""
+    is_copied &= source.is_partial and not source.filtered
+    adata = with_all_that_follows_axes(source) if is_copied else source.adata
+    adata = subset_of(adata, *masks, lazily=True)
     elements = {
         path: value.copy(deep=False) if path in TABLES else value  # they are about to get results
         for path, value in elements_of(adata).items()
         if path not in ("raw", "raw/varm", *MAPPINGS, "uns/gpunorm", "uns/log1p")
     }
-    return replace(source, adata=adata, barcodes=barcodes, filtered=elements)
+    return replace(source, adata=adata, filtered=elements, kept=masks)
 
 
 def _judged(

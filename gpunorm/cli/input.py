@@ -71,9 +71,8 @@ def opened(arguments: argparse.Namespace) -> Iterator[Input]:
         return
     kind = format_of(path := arguments.inputs[0])
     # With an option, the reader says that it does not apply.
-    if kind not in ("h5ad", "zarr") or any(
-        value not in (None, False) for value in options.values()
-    ):
+    is_native = kind in ("h5ad", "zarr") or f".{kind}" == arguments.output.suffix.lower() == ".h5mu"
+    if not is_native or any(value not in (None, False) for value in options.values()):
         reading = read_with_notes(path, **options)
         yield _announced(Input(reading.adata, notes=reading.notes), arguments.inputs)
         return

@@ -49,15 +49,15 @@ LIBRARIES = ("anndata", "h5py", "numba", "numpy", "pandas", "scipy", "zarr")
 @contextmanager
 def rewriting(arguments: argparse.Namespace, device: Device) -> Iterator["Job"]:
     """The frame of a command: opens the input, and after the block writes it with its results."""
-    _check_output(arguments)
-    _check_report(arguments)
+    check_outputs(arguments)
     with with_settings(arguments), ExitStack() as stack:
         if arguments.scheduler is not None:
             stack.enter_context(on_cluster(arguments.scheduler, arguments.inputs))
         with stage("Checked the counts"):
-            source = filtered(stack.enter_context(opened(arguments)), arguments, device)
+            source = getattr(arguments, "modality", None)
+            source = source or filtered(stack.enter_context(opened(arguments)), arguments, device)
             job = Job(arguments, source, device)
-        if not arguments.results_only:
+        if not (arguments.results_only or "modality" in arguments):
             copying = duplicating(job.source, arguments.output, arguments.compression)
             job.duplicate = stack.enter_context(copying)
         yield job
@@ -143,6 +143,9 @@ class Job:
                 raise InputError(
                     f"The index of {table} is called {name!r}, as a result is. Rename it."
                 )
+        if "modality" in self._arguments:  # whose file gets its name once all are in it
+            yield self._arguments.destination
+            return
         output = self._arguments.output
         with stage(f"Wrote {output}"), replacing(output, self._arguments.force) as partial:
             yield partial
@@ -165,10 +168,10 @@ def _announce_other_features(adata: AnnData) -> None:
             print(f"  {mask.sum():,} {kind} do not count as the cells' own genes")
 
 
-def _check_output(arguments: argparse.Namespace) -> None:
+def check_outputs(arguments: argparse.Namespace) -> None:
     output, suffix = arguments.output, arguments.output.suffix.lower()
-    if suffix not in (".h5ad", ".zarr"):
-        raise InputError(f"The output's name, {output}, must end in .h5ad or .zarr.")
+    if suffix not in (formats := [".h5ad", ".zarr"] + [".h5mu"] * ("method" in arguments)):
+        raise InputError(f"The output's name, {output}, must end in {' or '.join(formats)}.")
     if suffix == ".zarr" and arguments.compression:
         raise InputError("--compression is for h5ad output. A zarr store is always compressed.")
     target = output.resolve()
@@ -178,6 +181,7 @@ def _check_output(arguments: argparse.Namespace) -> None:
         if target == source and arguments.results_only:
             raise InputError("With --results-only, replacing the input would lose its counts.")
     check_output(output, arguments.force)
+    _check_report(arguments)
 
 
 def _put_logs_in_x(adata: AnnData, counts: str, raw_counts: object, layout: Arrangement) -> None:
@@ -227,18 +231,21 @@ def _say_what_is_next(
         "the counts": None if arguments.results_only else COUNTS if arguments.log_in_x else counts,
         "the normalized values": "X" if arguments.log_in_x else values,
         "the size factors": factors and f"obs/{factors}",
-        "the chosen genes": "var/highly_variable" * (arguments.command == "preprocess"),
+        "the chosen genes": "var/highly_variable" * ("var/highly_variable" in written),
     }
     for what, key in zip(("the embedding", "the integrated one"), embeddings, strict=False):
         places[what] = f"obsm/{key}"
-    print(f"{arguments.output} holds")
+    part = f"[{arguments.destination.name!r}]" if "modality" in arguments else ""
+    print(f"{arguments.output}{part} holds")
     for what, path in places.items():
         if path:
             print(f"  {what} in {_in_python(path)}")
     for sentence in mixing:
         print(sentence)
+    if part and embedding is None:
+        return
     print("Next, in Python:\n  import gpunorm as gn, scanpy as sc")
-    print(f"  adata = gn.read({str(arguments.output)!r})")
+    print(f"  adata = gn.read({str(arguments.output)!r}){part}")
     if embedding is None and arguments.results_only:
         print("  # adata.obs and adata.var have the names of the cells and genes, for joining")
         return

@@ -39,7 +39,7 @@ def _read_reference(arguments: argparse.Namespace) -> Any:
     path, output = arguments.reference, arguments.output.resolve()
     if output in (path.resolve(), *path.resolve().parents) or path.resolve() in output.parents:
         raise InputError(f"{arguments.output} would change the reference. Choose another name.")
-    if path.suffix.lower() in (".h5ad", ".zarr") or path.is_dir():
+    if path.suffix.lower() in (".h5ad", ".h5mu", ".zarr") or path.is_dir():
         if (kind := format_of(path)) not in ("h5ad", "zarr"):
             raise InputError(f"The reference, {path}, is neither an h5ad file nor a zarr store.")
         reference = read_embeddings(path, kind)

@@ -87,6 +87,8 @@ def on_gpu_of_data(function: Callable[Parameters, Result]) -> Callable[Parameter
 
 def _matrix_of(data: Any, options: dict[str, Any]) -> Any:
     if hasattr(data, "obs_names") and hasattr(data, "is_view"):
+        if hasattr(data, "mod"):
+            raise InputError('This takes no MuData. Pass one modality, such as mdata["rna"].')
         data = viewed(data)
         use = options.get("use")  # a drop-in's Slot
         where, name = (use.where, use.key) if use else ("layers", options.get("layer"))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import h5py
 import numpy as np
@@ -20,8 +20,8 @@ from gpunorm.matrix.disk.files import read_flat
 MATRIX_PARTS = {"barcodes", "data", "indices", "indptr", "shape"}
 #: The columns of `var` that scanpy names otherwise than the file.
 RENAMED = {"id": "gene_ids", "feature_type": "feature_types"}
-#: None takes the genes, or all of a file that has none.
-FeatureTypes: TypeAlias = str | Sequence[str] | None
+#: None takes the genes, or all of a file that has none. False takes all, and suits any format.
+FeatureTypes: TypeAlias = str | Sequence[str] | Literal[False] | None
 #: One genome's matrix, `obs` and `var`, which has `feature_types` and, if it is known, `genome`.
 Genome: TypeAlias = tuple[Any, pd.DataFrame, pd.DataFrame]
 GENE_EXPRESSION = "Gene Expression"
@@ -144,8 +144,8 @@ def choose_genomes(present: Collection[str], genome: str | None) -> list[str]:
 
 
 def _of_types(types: pd.Series, wanted: FeatureTypes) -> np.ndarray:
-    if wanted is None:
-        wanted = GENE_EXPRESSION if (types == GENE_EXPRESSION).any() else ALL
+    if wanted is None or wanted is False:
+        wanted = GENE_EXPRESSION if wanted is None and (types == GENE_EXPRESSION).any() else ALL
     wanted = [wanted] if isinstance(wanted, str) else list(wanted)
     if wanted == [ALL]:
         return np.ones(len(types), bool)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,10 @@ class Input:
     barcodes: pd.DataFrame | None = None
     #: What stands in for elements of `root` after filtering, by their paths.
     filtered: Mapping[str, Any] = field(default_factory=dict)
+    #: The masks of the cells and genes that were kept, if it has been cut.
+    kept: Sequence[np.ndarray] = ()
+    #: Those of an h5mu file, whose root is like an h5ad without a matrix.
+    modalities: Mapping[str, "Input"] = field(default_factory=dict)
 
 
 @contextmanager
@@ -83,8 +88,10 @@ def _open_root(path: Path, kind: str, files: ExitStack) -> Any:
 
 def _open_anndata(path: Path, kind: str, files: ExitStack) -> Input:
     root = _open_root(path, kind, files)
-    if root["obs"].attrs.get("encoding-version") == "0.2.0":
-        return Input(_needed_part(root), root, is_partial=True)
+    if root["obs"].attrs.get("encoding-version") == "0.2.0" or kind == "h5mu":
+        groups = root["mod"].items() if kind == "h5mu" else ()
+        parts = {name: Input(_needed_part(each), each, is_partial=True) for name, each in groups}
+        return Input(_needed_part(root), root, is_partial=True, modalities=parts)
     # Older layouts are left to anndata, and the output is in today's.
     if isinstance(root, zarr.Group):
         return Input(read_zarr(path).adata, root)
@@ -120,7 +127,7 @@ def _needed_part(root: Any) -> anndata.AnnData:
 def with_all_that_follows_axes(source: Input) -> anndata.AnnData:
     """The needed part, and all else in its file that a subset changes. Matrices stay on disk."""
     root, slots = source.root, slots_of(source.adata)
-    with _reading(Path(getattr(root, "filename", None) or root.store.root)):
+    with _reading(Path(root.store.root if isinstance(root, zarr.Group) else root.file.filename)):
         for slot in AXES:
             if isinstance(entries := slots.get(slot), dict) and slot in root:
                 entries |= {n: _unloaded(root[slot][n]) for n in root[slot] if n not in entries}
@@ -170,20 +177,17 @@ def is_zarr_store(path: Path) -> bool:
     return any((path / name).is_file() for name in ("zarr.json", ".zgroup"))
 
 
+@_accepting_old_layouts()
 def read_h5ad(path: Path) -> Reading:
     with h5py.File(path) as file:
         check_all_stored(file)
-    return _read(anndata.read_h5ad, path, "h5ad")
+    return Reading(with_names(anndata.read_h5ad(path)), ["h5ad"])
 
 
+@_accepting_old_layouts()
 def read_zarr(path: Path) -> Reading:
     check_all_stored(zarr.open_group(path, mode="r", use_consolidated=False))
-    return _read(anndata.read_zarr, path, "zarr")
-
-
-def _read(reader: Callable[[Path], anndata.AnnData], path: Path, name: str) -> Reading:
-    with _accepting_old_layouts():
-        return Reading(with_names(reader(path)), [name])
+    return Reading(with_names(anndata.read_zarr(path)), ["zarr"])
 
 
 def with_names(adata: anndata.AnnData) -> anndata.AnnData:
@@ -238,8 +242,5 @@ def _unescaped(values: np.ndarray) -> np.ndarray:
     """loompy writes what is not ASCII as XML's references, such as &#946;."""
     if values.dtype != object:
         return values
-    return np.frompyfunc(lambda text: re.sub(r"&#(\d+);", _character, text), 1, 1)(values)
-
-
-def _character(reference: re.Match[str]) -> str:
-    return chr(int(reference[1]))
+    unescape = partial(re.sub, r"&#(\d+);", lambda reference: chr(int(reference[1])))
+    return np.frompyfunc(unescape, 1, 1)(values)

@@ -51,7 +51,11 @@ def read_with_notes(path: Path, **options: Any) -> Reading:
 
 def reader_for(path: Path) -> tuple[Path, str]:
     """The file to read, and its format. A pipeline's folder may hold another format than mtx."""
-    name = format_of(path)
+    if (name := format_of(path)) == "h5mu":
+        raise InputError(
+            f"{path} is a MuData. It is taken alone and whole: by gn.read, and by `normalize` and "
+            "`preprocess` with an output in .h5mu. For anything else, save one modality as h5ad."
+        )
     if path.is_dir() and name == "mtx" and not all(map(is_mtx, found := find_matrices(path))):
         name = format_of(path := only_matrix(found))
     return path, name
@@ -84,8 +88,8 @@ def is_mtx(path: Path) -> bool:
 
 
 def _hdf5_format(file: h5py.File) -> str:
-    if "obs" in file and "var" in file and "mod" not in file:
-        return "h5ad"
+    if "obs" in file and "var" in file:
+        return "h5mu" if "mod" in file else "h5ad"
     if isinstance(file.get("matrix"), h5py.Dataset):
         return "loom"
     if matrix_groups(file):

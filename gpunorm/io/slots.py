@@ -8,7 +8,7 @@ from anndata import AnnData
 
 from gpunorm.base.anndata_internals import admit_as_matrix, share_with_copies
 from gpunorm.base.errors import warn
-from gpunorm.device import Device, device_holding
+from gpunorm.device import CpuDevice, Device, device_holding
 from gpunorm.matrix import View
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.disk.files import is_on_disk
@@ -90,9 +90,9 @@ def subset_of(
     adata: AnnData,
     cells: np.ndarray,
     genes: np.ndarray,
-    device: Device,
-    *,
     genes_of_raw: np.ndarray | None = None,
+    *,
+    device: Device | None = None,
     lazily: bool = False,
 ) -> AnnData:
     """A new AnnData of the masked cells and genes. By default, `raw` keeps all of its own genes.
@@ -100,7 +100,7 @@ def subset_of(
     Matrices are cut where they lie, since moving them would take longer than that. With `lazily`,
     one on disk stays there, behind a `Subset`.
     """
-    slots, cut = slots_of(adata), _cutter(device, lazily)
+    slots, cut = slots_of(adata), _cutter(device := device or CpuDevice(), lazily)
     if genes_of_raw is None:
         genes_of_raw = np.ones(0 if adata.raw is None else adata.raw.X.shape[1], bool)
     masks = {"cells": cells, "genes": genes, "genes of raw": genes_of_raw}

@@ -45,8 +45,10 @@ def save(
     """Writes the input with all that has changed since `before`."""
     options = {"compression": compression} if compression else {}
     if not source.is_partial:
-        with writing(path) as writer:
-            _write_whole(writer, source, layout, options)
+        elements = elements_of(source.adata)
+        for old, new in layout.moved.items():
+            elements[new] = elements.pop(old)
+        _write_whole(path, elements | layout.added, source.root or (), options)
         return
     changed, removed = before.changed(source.adata) | layout.added, before.removed(source.adata)
     is_copied, written = duplicate is not None and not source.filtered, set()
@@ -75,28 +77,25 @@ def save_results(
 ) -> None:
     """Writes the tables of cells and genes and what is new, without any matrix of cells x genes."""
     options = {"compression": compression} if compression else {}
-    new = before.changed(adata).items()
-    elements: dict[str, Any] = {
-        table: _without_slashes(getattr(adata, table), table) for table in TABLES
-    }
+    elements: dict[str, Any] = {table: getattr(adata, table) for table in TABLES}
     elements |= {mapping: {} for mapping in MAPPINGS}
-    elements |= {
-        name: value for name, value in new if not name.startswith(("obs/", "var/", "layers/"))
-    }
-    with writing(path) as writer:
-        for name, value in elements.items():
-            write_element(writer, name, value, options)
-        writer.start(mark_as_anndata)
+    for name, value in before.changed(adata).items():
+        if not name.startswith(("obs/", "var/", "layers/")):
+            elements[name] = value
+    _write_whole(path, elements, (), options)
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[Writer]:
-    """Creates the h5ad file or zarr store, or adds to it."""
+    """Creates the h5ad file or zarr store, or adds to it; or a modality, as in a.h5mu/mod/rna."""
     # An input with nullable strings shows that its owner's anndata can read them.
     with anndata.settings.override(allow_write_nullable_strings=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(Consolidated metadata|[Zz]arr [Vv]3|autoshard)")
-        if path.suffix.lower() != ".zarr":
-            with hdf5_writer(path) as writer:
+        file = path.parent.parent if path.parent.parent.is_file() else path
+        if file.suffix.lower() != ".zarr":
+            with hdf5_writer(file, "/" if file == path else f"mod/{path.name}") as writer:
+                if file != path:
+                    writer.start(h5py.Group.clear)  # of what has held its place
                 yield writer
             return
         version = getattr(anndata.settings, "zarr_write_format", 3)  # anndata 0.14 writes only 3
@@ -123,20 +122,16 @@ def _list_columns(root: Any, adata: anndata.AnnData) -> None:
             attributes["column-order"] = columns
 
 
-def _write_whole(
-    writer: Writer, source: Input, layout: Arrangement, options: dict[str, Any]
-) -> None:
-    elements = elements_of(source.adata)
-    for old, new in layout.moved.items():
-        elements[new] = elements.pop(old)
-    elements |= layout.added
-    for name, value in elements.items():
-        value = _without_slashes(value, name) if isinstance(value, pd.DataFrame) else value
-        write_element(writer, name, value, options)
-    for name in source.root or ():
-        if name not in elements and name.partition(".")[0] != "raw":
-            copy_element(writer, name, source.root[name], options)
-    writer.start(mark_as_anndata)
+def _write_whole(path: Path, elements: dict[str, Any], root: Any, options: dict[str, Any]) -> None:
+    """Writes an AnnData of these elements, and of any others that lie in an input's `root`."""
+    with writing(path) as writer:
+        for name, value in elements.items():
+            value = _without_slashes(value, name) if isinstance(value, pd.DataFrame) else value
+            write_element(writer, name, value, options)
+        for name in root:
+            if name not in elements and name.partition(".")[0] != "raw":
+                copy_element(writer, name, root[name], options)
+        writer.start(mark_as_anndata)
 
 
 def _without_slashes(table: pd.DataFrame, path: str) -> pd.DataFrame:

@@ -21,6 +21,7 @@ from gpunorm.io.stamps import own_factors, own_genes_column
 from gpunorm.matrix import Counts, View
 from gpunorm.methods.registry import MADE_FOR
 from gpunorm.pp._normalize import check_target_sum, method_or_factors, normalized, with_samples
+from gpunorm.pp.modalities import by_modality
 from gpunorm.pp.options import (
     aligned,
     batch_or_samples,
@@ -50,6 +51,7 @@ from gpunorm.stats.moments import as_batches
 CORRECTED = "sct_counts"
 
 
+@by_modality
 @on_gpu_of_data
 @accepts_raw
 def embed(
@@ -77,7 +79,7 @@ def embed(
     Parameters
     ----------
     adata
-        Holds raw counts.
+        Holds raw counts. Of a MuData, each modality is embedded.
     n_comps
         The number of components. By default 30, or fewer if there are too few genes or cells.
     feature_types

@@ -19,6 +19,7 @@ from gpunorm.matrix.scaling import divided, stored
 from gpunorm.methods.registry import Method, dividing_methods, method_named, size_factor_method
 from gpunorm.pp.background import with_background
 from gpunorm.pp.by_type import MAIN, Choice, counts_of_type, features_by_type
+from gpunorm.pp.modalities import by_modality
 from gpunorm.pp.options import batch_or_samples, looked_up
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, OpenedLayer, counts_of
@@ -85,6 +86,7 @@ def size_factors(
     store_fit(adata, counts, fit, {"method": method, "layer": layer, **options})
 
 
+@by_modality
 @on_gpu_of_data
 @accepts_raw
 def normalize(
@@ -113,7 +115,7 @@ def normalize(
     Parameters
     ----------
     adata
-        Holds raw counts.
+        Holds raw counts. Of a MuData, each modality is normalized.
     method
         One of `gpunorm.pp.size_factors`, by whose factors the counts are divided; or one that
         computes the values itself: `"samstrt"`, `"grm"`, `"linnorm"`, `"scnorm"`, `"basics"` or

@@ -12,11 +12,12 @@ from anndata import AnnData
 from gpunorm.base.errors import InputError, NotCountsError, warn
 from gpunorm.base.options import as_switch
 from gpunorm.io.inputs import as_names, as_path
-from gpunorm.io.read import read_with_notes
+from gpunorm.io.read import explaining_failure, format_of, read_with_notes
 from gpunorm.io.samples import study_in
 from gpunorm.io.study import RAW, SampleFile, Study, element_named, joined, matrix_of
 from gpunorm.matrix import as_counts
 from gpunorm.matrix.checks.counts import check_counts
+from gpunorm.pp.modalities import import_mudata, mudata_of
 from gpunorm.pp.reading import counts_of, own_genes
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -32,14 +33,15 @@ def read(
     layer: str | None = None,
     use_raw: bool = False,
     all_genes: bool = False,
-) -> AnnData:
+    as_mudata: bool = False,
+) -> Any:
     """Read counts into memory, as cells x genes.
 
     Parameters
     ----------
     path
-        An h5ad file or zarr store, a Cell Ranger h5 file, an mtx file, a pipeline's output folder,
-        a loom file, or a table of delimited text. Mtx and text files may be compressed.
+        An h5ad or h5mu file, a zarr store, a Cell Ranger h5 file, an mtx file, a pipeline's output
+        folder, a loom file, or a table of delimited text. Mtx and text files may be compressed.
         Or several samples, in any mix of these formats: a list of paths, a mapping from names to
         paths, a folder of samples, or a sample sheet. An option applies to those that take it.
     genome
@@ -58,6 +60,8 @@ def read(
     all_genes
         For several samples: keep every gene of any sample, with zeros where one did not measure it.
         Only the shared genes, `var["measured_in_all"]`, enter the estimates of `gpunorm.pp`.
+    as_mudata
+        Read all types of feature, as the modalities of a MuData. An h5mu file always gives one.
 
     Returns
     -------
@@ -84,20 +88,24 @@ def read(
         "annotation": as_names(annotation, "annotation"),
     }
     element = element_named(layer, as_switch(use_raw, "use_raw"))
+    if as_switch(as_mudata, "as_mudata") and feature_types is None:
+        options["feature_types"] = False
     if (found := study_in(path)) is not None:
         all_genes, join = as_switch(all_genes, "all_genes"), partial(_stacked, options)
         study, (adata, notes) = joined(found, options, element, all_genes, join)
         for note in filter(None, [study.difference, *study.losses, *notes]):
             warn(note)
-        return adata
-    adata = read_with_notes(as_path(path), **options).adata
-    if element == "X":
-        return adata
-    matrix = matrix_of(adata, element)[0]
-    adata = adata.raw.to_adata() if use_raw else adata
-    adata.X = matrix if use_raw else matrix.copy()
-    adata.uns.pop("log1p", None)  # which described the former X
-    return adata
+    elif format_of(file := as_path(path)) == "h5mu" and element == "X" and not feature_types:
+        with explaining_failure(file, "h5mu"):
+            return import_mudata().read_h5mu(file)
+    else:
+        adata = read_with_notes(file, **options).adata
+    if found is None and element != "X":
+        matrix = matrix_of(adata, element)[0]
+        adata = adata.raw.to_adata() if use_raw else adata
+        adata.X = matrix if use_raw else matrix.copy()
+        adata.uns.pop("log1p", None)  # which described the former X
+    return mudata_of(adata) if as_mudata else adata
 
 
 def _stacked(options: Mapping[str, Any], study: Study) -> tuple[AnnData, list[str]]:

@@ -40,7 +40,8 @@ def named_like(adata: AnnData, pattern: str) -> np.ndarray:
 
 def require_anndata(adata: Any) -> None:
     if not isinstance(adata, AnnData):
-        raise InputError(f"This function takes an AnnData, not {type(adata).__name__}.")
+        hint = "Pass one modality of a MuData. Functions at the top of gpunorm take matrices."
+        raise InputError(f"This function takes an AnnData, not {type(adata).__name__}. {hint}")
 
 
 def gene_names(adata: AnnData) -> pd.Index:

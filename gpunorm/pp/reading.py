@@ -21,6 +21,7 @@ from gpunorm.pp.options import (
     cell_option,
     gene_option,
     known_spike_ins,
+    require_anndata,
 )
 
 
@@ -45,11 +46,7 @@ def counts_of(
     feature_type: str = "genes",
 ) -> Counts:
     """The counts, in which only the cell's own genes count, or the features of another type."""
-    if not isinstance(adata, AnnData):
-        raise InputError(
-            f"The functions of gpunorm.pp take an AnnData, not {type(adata).__name__}. Those at "
-            "the top of gpunorm take matrices."
-        )
+    require_anndata(adata)
     if isinstance(layer, OpenedLayer) and feature_type == "genes":
         return layer.counts
     genes = own_genes(adata, feature_type, types := feature_types_of(adata))

@@ -142,7 +142,7 @@ def test_negative_factors_are_not_divided_by():
 def test_the_two_kinds_of_function_point_to_each_other(adata):
     with pytest.raises(gn.InputError, match=r"use gpunorm\.pp"):
         gn.size_factors(adata)
-    with pytest.raises(gn.InputError, match="take an AnnData"):
+    with pytest.raises(gn.InputError, match="takes an AnnData"):
         gn.pp.size_factors(adata.X)
 
 

@@ -47,7 +47,7 @@ class Writer:
 
 
 @contextmanager
-def hdf5_writer(path: Path) -> Iterator[Writer]:
+def hdf5_writer(path: Path, group: str = "/") -> Iterator[Writer]:
     """Creates the file or adds to it, and turns a full disk into an ordinary exception.
 
     When a write fails under it, HDF5 can lose the error in a destructor, and crashes the process at
@@ -60,7 +60,7 @@ def hdf5_writer(path: Path) -> Iterator[Writer]:
         # A cache of chunks would only clear and copy each once more.
         opened = pool.submit(h5py.File, sink, "r+" if exists else "w", rdcc_nbytes=0)
         try:
-            writer = Writer(pool, opened.result(), sink)
+            writer = Writer(pool, opened.result().require_group(group), sink)
             yield writer
             writer.wait()
         except BaseException as error:

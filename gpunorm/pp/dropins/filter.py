@@ -156,4 +156,5 @@ def keep(adata: AnnData, axis: str, mask: np.ndarray, device: DeviceLike) -> Non
         masks = {"cells": np.ones(adata.n_obs, bool), "genes": np.ones(adata.n_vars, bool)}
         cells, genes = (masks | {axis: mask}).values()
         # Only once the subset is made, so that an error leaves the AnnData as it was.
-        replace_contents(adata, subset_of(to_change(adata), cells, genes, resolve_device(device)))
+        kept = subset_of(to_change(adata), cells, genes, device=resolve_device(device))
+        replace_contents(adata, kept)
