@@ -148,7 +148,7 @@ def _in_folder(folder: Path) -> Found | None:
     entries = [path for path in _other_entries(folder, matrices) if path.resolve() not in known]
     paths += filter(_may_hold_counts, entries)
     # An earlier output for these samples would bring every cell a second time.
-    joined = {path: own for path in paths if (own := _joined_from(path))}
+    joined = {path: parts for path in paths if (parts := _joined_from(path))}
     present = {name for path in paths if path not in joined for name in _own_parts(path)[-1:]}
     paths = [path for path in paths if not (path in joined and joined[path] <= present)]
     passed_over = sorted(set(entries) - set(paths))
