@@ -247,7 +247,9 @@ def _deflate(dataset: Any, start: int, values: np.ndarray) -> None:
     (length,), level = dataset.chunks, dataset.compression_opts
     first, padding = start - start % length, np.zeros(-len(dataset) % length, values.dtype)
     chunks = np.concatenate([dataset[first:start], values, padding], dtype=values.dtype)
-    stored = CpuDevice().map(lambda chunk: zlib_compress(chunk, level), chunks.reshape(-1, length))
+    planes = chunks.view(np.uint8 if dataset.shuffle else chunks.dtype)  # a byte of each at a time
+    shuffled = planes.reshape(len(chunks) // length, length, planes.size // max(chunks.size, 1)).mT
+    stored = CpuDevice().map(lambda chunk: zlib_compress(chunk.tobytes(), level), shuffled)
     for number, chunk in enumerate(stored):
         dataset.id.write_direct_chunk((first + number * length,), chunk)
 
