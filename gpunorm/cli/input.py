@@ -24,7 +24,7 @@ from gpunorm.io.read import format_of, read_with_notes
 from gpunorm.io.samples import Found, study_of
 from gpunorm.io.study import RAW, Study, element_named, joined, write_study
 from gpunorm.matrix import Counts
-from gpunorm.matrix.disk.budget import Budget, temporary_folder, writing_scratch
+from gpunorm.matrix.disk.budget import temporary_folder, writing_scratch
 from gpunorm.matrix.disk.files import check_all_stored, is_on_disk, is_sparse_on_disk
 from gpunorm.matrix.subset import Subset
 from gpunorm.pp._read import check_sample
@@ -32,8 +32,6 @@ from gpunorm.pp.options import batch_or_samples
 from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import counts_of
 
-#: The default budget of a study's counts.
-MOST_BYTES = 10**9
 #: The counts go to a cluster in blocks of about this size, and in at least so many.
 ENTRIES_PER_BLOCK, LEAST_BLOCKS = 10_000_000, 16
 READING_OPTIONS = ("genome", "feature_types", "cells_in_rows", "annotation")
@@ -100,7 +98,7 @@ def opened_counts(
     """The checked counts of what is `counted`, on the cluster if there is one."""
     is_local = getattr(arguments, "scheduler", None) is None
     as_dask = nullcontext() if is_local else counts_as_dask(replace(source, adata=adata), layer)
-    with as_dask, study_budget(source):
+    with as_dask:
         return counts_of(adata, layer, device)
 
 
@@ -141,13 +139,6 @@ def _join(
     if study.others:
         notes.append(f"left in the samples' own files: {', '.join(study.others)}")
     return len(study.samples), list(filter(None, [*notes, *study.losses, *study.notes]))
-
-
-def study_budget(source: Input) -> AbstractContextManager[Any]:
-    """Limits the memory of a study's counts: its tables need room, and its file reads quickly."""
-    if not source.n_samples or settings.memory is not None:
-        return nullcontext()
-    return settings.override(memory=min(Budget.current().total, MOST_BYTES))
 
 
 def batch_column(arguments: argparse.Namespace, adata: AnnData) -> str | None:
