@@ -1,6 +1,7 @@
 """Finds what options name in an AnnData: columns, genes, spike-ins and covariates."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,12 @@ def named_as_ercc(adata: AnnData) -> np.ndarray:
 
 
 def named_like(adata: AnnData, pattern: str) -> np.ndarray:
-    return np.asarray(gene_names(adata).astype(str).str.match(pattern, na=False), bool)
+    return _matches(tuple(gene_names(adata).astype(str).tolist()), pattern).copy()
+
+
+@lru_cache(maxsize=4)  # each step asks, and so does each sample of a study
+def _matches(names: tuple[str, ...], pattern: str) -> np.ndarray:
+    return np.asarray(pd.Index(names, object).str.match(pattern, na=False), bool)
 
 
 def require_anndata(adata: Any) -> None:
