@@ -54,7 +54,8 @@ def _run(arguments: argparse.Namespace, owns_process: bool) -> int:
     if owns_process:
         gc.freeze()
     gc.enable()
-    with announcing_compilation():
+    has_spare_core = owns_process and numba.get_num_threads() > 1
+    with announcing_compilation(compile_ahead=has_spare_core and arguments.command == "preprocess"):
         return command.run(arguments)
 
 

@@ -1,9 +1,11 @@
 """What a command waits for before it works."""
 
+import gc
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numba
 import pytest
@@ -44,6 +46,24 @@ def test_a_person_is_told_once_of_compiling(capsys, monkeypatch, on_terminal):
         identity = numba.njit(lambda x: x)
         identity(1), identity(1.0)
     assert capsys.readouterr().err.count("Compiling") == on_terminal
+
+
+def test_the_later_stages_are_compiled_ahead_once(monkeypatch):
+    started = []
+
+    def start(command, **_):
+        started.append(command)
+        return SimpleNamespace(kill=lambda: None)
+
+    monkeypatch.setattr("gpunorm.cli.stages.Popen", start)
+    with announcing_compilation(compile_ahead=True):
+        assert not started
+        identity = numba.njit(lambda x: x)
+        identity(1), identity(1.0)
+    assert gc.isenabled()
+    (command,) = started
+    exec(command[-1], results := {})
+    assert "X_pca" in results["adata"].obsm
 
 
 def test_without_a_home_the_libraries_get_a_cache(run, monkeypatch, tmp_path):

@@ -191,16 +191,13 @@ def checked_offsets(group: Any, *, indices: bool) -> np.ndarray:
             refuse(f"files of {majors.path} are missing", name)
         check_offsets(offsets := majors[...], n_major, values.shape[0], major, name)
         suspect, offsets = _lacks_files(minors), offsets.astype(np.int64)
-        for part in slices_of(minors.size * (indices or suspect), _entries_per_read(minors)):
+        per_read = Budget.current().chunk // minors.dtype.itemsize
+        for part in slices_of(minors.size * (indices or suspect), per_read):
             check_indices(found := read_flat(minors, part), n_minor, minor, name)
             # zarr also writes no file for zeros, which are right as the first index of a run.
             if suspect and not np.isin(part.start + np.flatnonzero(found == 0), offsets).all():
                 refuse(f"files of {minors.path} are missing", name)
     return offsets
-
-
-def _entries_per_read(array: Any) -> int:
-    return Budget.current().chunk // array.dtype.itemsize
 
 
 def _lacks_files(array: Any) -> bool:
