@@ -4,7 +4,7 @@ tests/base/test_anndata_internals.py fails when a release of anndata changes one
 """
 
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 
@@ -26,6 +26,19 @@ def admit_as_matrix(*classes: type) -> None:
 
     for each in classes:
         anndata.abc.CSRDataset.register(each)
+
+
+@cache
+def as_csr_dataset(kind: type) -> type:
+    """A subclass that anndata slices and writes as a CSR matrix on disk, through its `group`."""
+    from anndata._core.sparse_dataset import _CSRDataset
+    from anndata._io.specs.registry import _REGISTRY
+
+    subclass = type(kind.__name__, (kind, _CSRDataset), {"_should_cache_indptr": True})
+    for key in [key for key in _REGISTRY.write if key[1] is _CSRDataset]:
+        _REGISTRY.write[key[0], subclass, *key[2:]] = _REGISTRY.write[key]
+    _REGISTRY.write_specs[subclass] = _REGISTRY.write_specs[_CSRDataset]
+    return subclass
 
 
 def share_with_copies(matrix: Any) -> None:

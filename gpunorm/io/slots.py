@@ -147,8 +147,10 @@ def _cutter(device: Device, lazily: bool) -> Callable[..., Any]:
             return Subset(X, *masks).taken(device, 0)
         if lazily:
             return Subset(X, *masks)
-        X = Subset(X, *masks).taken(device, Budget.current().kept - loaded_bytes)
-        if not is_on_disk(X):
+        X = Subset(X, *masks).taken(device, room := Budget.current().kept - loaded_bytes)
+        if is_on_disk(X):
+            loaded_bytes += room // 4  # the most that a packed matrix holds
+        else:
             loaded_bytes += X.data.nbytes + X.indices.nbytes if hasattr(X, "nnz") else X.nbytes
         return X
 

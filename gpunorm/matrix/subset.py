@@ -21,8 +21,8 @@ from gpunorm.device.transfers import ahead
 from gpunorm.matrix.counts import offsets_of_reads
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.disk.files import BlockMatrix, is_on_disk, reading
-from gpunorm.matrix.disk.source import DiskSource, as_stored, stored_rows
-from gpunorm.matrix.disk.writing import joined, joined_if_small, to_scratch
+from gpunorm.matrix.disk.source import DiskSource, as_stored, joined_if_small, stored_rows
+from gpunorm.matrix.disk.writing import joined, to_scratch
 from gpunorm.matrix.memory import SparseSource, lies_by_gene, sparse_type, transposed
 from gpunorm.matrix.row_ops import (
     columns_of_mask,
@@ -55,7 +55,7 @@ class Subset(BlockMatrix):
     def taken(self, device: Device, room: int) -> Matrix:
         """The subset as an ordinary matrix, which lies where the whole does.
 
-        One from disk is loaded if it takes at most `room` bytes, or else goes to a scratch file.
+        One from disk is loaded if it takes at most `room` bytes, or else is packed or written out.
         """
         if hasattr(self.whole, "dask"):
             return _of_dask_array(self.whole, *self.choices)
@@ -65,7 +65,7 @@ class Subset(BlockMatrix):
         if 0 in shape:
             return (scipy.sparse.csr_matrix if self.format else np.empty)(shape, dtype=dtype)
         if self.format:
-            return joined_if_small(self.blocks(), shape, dtype, room)
+            return joined_if_small(ahead(self.blocks()), shape, dtype, room)
         if math.prod(shape) * dtype.itemsize <= room or dtype.kind not in "biufc":
             return joined(self.blocks(), shape, dtype, None)
         return to_scratch(self.blocks(), shape)
@@ -104,10 +104,7 @@ def _sparse_blocks(X: Any, as_it_lies: bool) -> Iterator[Any]:
     """CSR blocks of a sparse matrix on disk. Read as it lies, a CSC matrix gives its transpose."""
     budget, dtype = Budget.current(), X.dtype.newbyteorder("=")
     stored = as_stored(X, dtype) if as_it_lies else stored_rows(X, budget, keep_zeros=True)
-    slices = slices_within(stored.row_bytes(), budget.chunk)
-    for values, genes, offsets in ahead(stored.read_each(slices)):
-        arrays = values.astype(dtype, copy=False), genes, offsets
-        yield scipy.sparse.csr_matrix(arrays, (len(offsets) - 1, stored.n_genes))
+    return stored.csr_blocks(budget, dtype)
 
 
 def _dense_blocks(X: Any) -> Iterator[np.ndarray]:

@@ -6,13 +6,14 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import scipy.sparse
 
+from gpunorm.base.anndata_internals import as_csr_dataset
 from gpunorm.base.errors import TooLargeError
 from gpunorm.base.progress import progress
 from gpunorm.base.settings import in_words
@@ -38,7 +39,7 @@ from gpunorm.matrix.disk.files import (
     reading,
 )
 from gpunorm.matrix.disk.packed import Chunk, PackedRows, Spool, most_bytes
-from gpunorm.matrix.disk.writing import joined, joined_if_small, to_scratch
+from gpunorm.matrix.disk.writing import joined, to_scratch
 from gpunorm.matrix.memory import BYTES_PER_ENTRY
 from gpunorm.matrix.rows import Rows, rows_from_dense, value_dtype
 from gpunorm.matrix.source import NEW_ENTRIES, CellArrays, RowFunction, Source, members_of
@@ -99,6 +100,12 @@ class StoredRows:
     def read_csr(self, cells: slice) -> scipy.sparse.csr_matrix:
         return scipy.sparse.csr_matrix(self.read(cells), (cells.stop - cells.start, self.n_genes))
 
+    def csr_blocks(self, budget: Budget, dtype: np.dtype) -> Iterator[scipy.sparse.csr_matrix]:
+        slices = slices_within(self.row_bytes(), budget.chunk)
+        for values, genes, offsets in ahead(self.read_each(slices)):
+            arrays = values.astype(dtype, copy=False), genes, offsets
+            yield scipy.sparse.csr_matrix(arrays, (len(offsets) - 1, self.n_genes))
+
     def room_for(self, n_entries: int, memory: Recycler) -> tuple[np.ndarray, np.ndarray]:
         return memory.empty(n_entries, self.dtype), memory.empty(n_entries, np.dtype(np.int32))
 
@@ -135,11 +142,13 @@ class StoredRows:
             return csr.data, csr.indices, csr.indptr
 
         chunks = map(added_up, slices_within(self.row_bytes(), budget.chunk))
-        return _packed(chunks, (len(self.offsets) - 1, self.n_genes), self.dtype, budget)
+        return _packed(ahead(chunks), (len(self.offsets) - 1, self.n_genes), self.dtype, budget)
 
 
 def stored_rows(matrix: Any, budget: Budget, keep_zeros: bool) -> StoredRows:
     """CSR is read where it lies, and so is a dense matrix with its zeros. Others are packed."""
+    if isinstance(matrix, PackedMatrix):
+        return matrix.rows
     dtype, (n_cells, n_genes) = value_dtype(matrix.dtype), matrix.shape
     if isinstance(matrix, BlockMatrix):
         chunks: Iterator[Chunk] = (
@@ -156,7 +165,7 @@ def stored_rows(matrix: Any, budget: Budget, keep_zeros: bool) -> StoredRows:
         return as_stored(matrix, dtype)
     else:
         chunks = _transposed_chunks(as_stored(matrix, dtype), budget)
-    return _packed(chunks, matrix.shape, dtype, budget)
+    return _packed(ahead(chunks), matrix.shape, dtype, budget)
 
 
 _shared: WeakKeyDictionary[Any, StoredRows] = WeakKeyDictionary()
@@ -189,7 +198,7 @@ def _packed(
     in_memory = min(budget.kept // 2, most_bytes(math.prod(shape), dtype))
     packed, lengths = PackedRows(dtype, shape[0], in_memory), []
     with progress("Converting", shape[0]) as advance:
-        for values, genes, offsets in ahead(chunks):
+        for values, genes, offsets in chunks:
             packed.append(values, genes, offsets[:-1], offsets[1:])
             lengths.append(np.diff(offsets))
             advance(len(offsets) - 1)
@@ -246,6 +255,32 @@ def _transposed_chunks(columns: StoredRows, budget: Budget) -> Iterator[Chunk]:
         data, *places = map(np.concatenate, zip(*pieces, strict=True))
         merged = scipy.sparse.csr_matrix((data, tuple(places)), (height, n_genes))
         yield merged.data, merged.indices, merged.indptr
+
+
+class PackedMatrix(BlockMatrix):
+    """A CSR result that passes read as it is. Only for other libraries is it written to a file."""
+
+    # These hide anndata's properties, which would look in that file.
+    format, backend, shape, dtype = "csr", "hdf5", (0, 0), np.dtype(np.float32)
+
+    def __init__(self, rows: StoredRows, shape: Any, dtype: np.dtype) -> None:
+        self.rows, self.shape, self.dtype = rows, shape, dtype
+
+    def blocks(self) -> Iterator[Any]:
+        return self.rows.csr_blocks(Budget.current(), self.dtype)
+
+    @cached_property
+    def group(self) -> Any:
+        return to_scratch(self.blocks(), self.shape).group
+
+
+def joined_if_small(blocks: Iterator[Any], shape: Any, dtype: np.dtype, room: int) -> Any:
+    """Joins CSR blocks of unknown size: in memory if they fit the room, and otherwise packed."""
+    chunks = ((block.data, block.indices, block.indptr) for block in blocks)
+    rows = _packed(chunks, shape, value_dtype(dtype), Budget(max(room, 0)))
+    matrix = as_csr_dataset(PackedMatrix)(rows, shape, dtype)
+    fits = rows.n_entries * (dtype.itemsize + 4) <= room
+    return joined(matrix.blocks(), shape, dtype, rows.n_entries) if fits else matrix
 
 
 class DiskSource(Source):

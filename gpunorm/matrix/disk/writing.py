@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 import scipy.sparse
 
 from gpunorm.base.settings import ThreadPool
-from gpunorm.base.slices import offsets_of, slices_within
+from gpunorm.base.slices import offsets_of
 from gpunorm.device import CpuDevice
 from gpunorm.device.transfers import background
 from gpunorm.matrix.disk.budget import temporary_folder, writing_scratch
@@ -116,40 +115,6 @@ def joined(blocks: Iterable[Any], shape: Shape, dtype: np.dtype, n_entries: int 
         values[entries], genes[entries], filled = block.data, block.indices, entries.stop
         lengths.append(np.diff(block.indptr))
     return scipy.sparse.csr_matrix((values, genes, offsets_of(np.concatenate(lengths))), shape)
-
-
-def joined_if_small(blocks: Iterator[Any], shape: Shape, dtype: np.dtype, room: int) -> Any:
-    """Joins CSR blocks of unknown size: in memory if they fit the room, or else in a scratch file.
-
-    The room costs nothing until it is written to. A list of the blocks would have to be copied.
-    """
-    most = min(max(room, 0) // (dtype.itemsize + 4), math.prod(shape))
-    values, genes = np.empty(most, dtype), np.empty(most, np.int32)
-    lengths, filled, n_rows = [np.zeros(0, np.int64)], 0, 0
-    for block in blocks:
-        # What is heading for twice the room is not worth holding any longer.
-        is_hopeless = filled > most // 8 and filled * shape[0] > 2 * most * n_rows
-        if is_hopeless or filled + block.nnz > most:
-            held = _in_blocks(values, genes, np.concatenate(lengths), shape[1], block.nnz)
-            del values, genes  # they go once they are written
-            return to_scratch(chain(held, [block], blocks), shape)
-        entries = slice(filled, filled + block.nnz)
-        values[entries], genes[entries], filled = block.data, block.indices, entries.stop
-        lengths.append(np.diff(block.indptr))
-        n_rows += block.shape[0]
-    for array in values, genes:
-        array.resize(filled, refcheck=False)
-    return scipy.sparse.csr_matrix((values, genes, offsets_of(np.concatenate(lengths))), shape)
-
-
-def _in_blocks(
-    values: np.ndarray, genes: np.ndarray, lengths: np.ndarray, width: int, n_entries: int
-) -> Iterator[Any]:
-    for rows in slices_within(lengths, max(n_entries, STORED_CHUNK_BYTES)):
-        offsets, first = offsets_of(lengths[rows]), int(lengths[: rows.start].sum())
-        entries = slice(first, first + int(offsets[-1]))
-        arrays = values[entries], genes[entries], offsets
-        yield scipy.sparse.csr_matrix(arrays, (len(offsets) - 1, width))
 
 
 def to_scratch(blocks: Iterable[Any], shape: Shape) -> Any:

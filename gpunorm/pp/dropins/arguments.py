@@ -43,6 +43,7 @@ OLDER: dict[str, tuple[str, Any, Callable[[Any], Any] | None]] = {
 DESCRIPTIONS = {
     "use": 'The matrix, such as `"layers.counts"` or `A.layers["counts"]`. By default `X`.',
     "out": 'Where the result goes, such as `"layers.new"`; by default to `use`. True returns it.',
+    "copy": "Change and return a copy.",
     "device": '`"auto"`, `"cpu"` or `"cuda"`.',
 }
 Function = Callable[..., Any]

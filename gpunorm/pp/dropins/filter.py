@@ -35,8 +35,7 @@ def filter_cells(
     """Drop cells by their total or their number of genes, as `scanpy.pp.filter_cells` does.
 
     Takes one bound a call, and writes `obs["n_counts"]` or `obs["n_genes"]`. A file is never
-    changed: what is kept of a matrix on disk goes to memory if it fits the budget, and otherwise to
-    a scratch file. A Dask array stays lazy.
+    changed: what is kept of it is loaded if it fits the budget. A Dask array stays lazy.
 
     Parameters
     ----------
@@ -48,8 +47,6 @@ def filter_cells(
         The same for its number of values above zero.
     out
         Another column for the numbers, such as `"obs.size"`. True changes nothing.
-    copy
-        Change and return a copy.
 
     Returns
     -------
@@ -80,9 +77,8 @@ def filter_genes(
 ) -> Filtered:
     """Drop genes by their total or their number of cells, as `scanpy.pp.filter_genes` does.
 
-    Takes one bound a call, and writes `var["n_counts"]` or `var["n_cells"]`. A file is never
-    changed: what is kept of a matrix on disk goes to memory if it fits the budget, and otherwise to
-    a scratch file. A Dask array stays lazy.
+    Takes one bound a call, and writes `var["n_counts"]` or `var["n_cells"]`. A matrix on disk or
+    on Dask is treated as by `filter_cells`.
 
     Parameters
     ----------
@@ -94,8 +90,6 @@ def filter_genes(
         The same for its number of values above zero.
     out
         Another column for the numbers, such as `"var.size"`. True changes nothing.
-    copy
-        Change and return a copy.
 
     Returns
     -------

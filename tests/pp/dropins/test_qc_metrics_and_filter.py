@@ -11,6 +11,7 @@ import scipy.sparse as sp
 import zarr
 
 import gpunorm as gn
+from gpunorm.matrix.disk import source
 from gpunorm.matrix.disk.files import is_on_disk
 from gpunorm.pp.dropins.filter import keep
 from gpunorm.pp.options import in_memory
@@ -185,6 +186,36 @@ def test_what_exceeds_the_budget_goes_to_scratch(form, tmp_path):
     assert (is_on_disk(adata.X), is_on_disk(adata.layers["counts"])) == (False, True)
     for found in adata.X, adata.layers["counts"]:
         np.testing.assert_array_equal(loaded(found), values[cells][:, genes], strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, bool])
+def test_a_filtered_atlas_is_written_out_only_for_anndata(dtype, tmp_path, monkeypatch):
+    values = np.random.default_rng(0).poisson(np.linspace(0.1, 3, 120), (400, 120)).astype(dtype)
+    path, written = tmp_path / "x.h5ad", []
+    anndata.AnnData(sp.csr_matrix(values)).write_h5ad(path)
+    adata, expected = anndata.read_h5ad(path, backed="r"), anndata.read_h5ad(path)
+    file, to_scratch = adata.X.group.file, source.to_scratch
+    monkeypatch.setattr(source, "to_scratch", lambda *a: written.append(a) or to_scratch(*a))
+    for each in expected, adata:
+        with gn.settings.override(memory=100_000, scratch=tmp_path):
+            gn.pp.filter_cells(each, min_genes=80)
+            gn.pp.filter_genes(each, min_cells=60)
+            gn.pp.calculate_qc_metrics(each, percent_top=None, out=False)
+    assert isinstance(adata.X, anndata.abc.CSRDataset)
+    assert str(adata.shape) in repr(adata.X)
+    assert adata.n_obs < 400
+    assert adata.n_vars < 120
+    np.testing.assert_array_equal(adata.var, expected.var)
+    assert not written
+
+    file.close()
+    adata.write_h5ad(path)
+    adata.write_zarr(tmp_path / "x.zarr")
+    again = anndata.read_h5ad(path), anndata.read_zarr(tmp_path / "x.zarr"), adata.to_memory()
+    for found in again:
+        np.testing.assert_array_equal(found.X.toarray(), expected.X.toarray(), strict=True)
+    np.testing.assert_array_equal(adata[3:9, [5, 2]].X.toarray(), expected[3:9, [5, 2]].X.toarray())
+    assert len(written) == 1
 
 
 @pytest.mark.parametrize("place", ["lazy", "unindexed"])
