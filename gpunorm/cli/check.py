@@ -18,7 +18,7 @@ from gpunorm.matrix.ambient.model import Ambient
 from gpunorm.matrix.counts import split_counts
 from gpunorm.matrix.opening import as_matrix
 from gpunorm.matrix.row_ops import columns_of_mask, selected
-from gpunorm.methods.basics.model import Likelihood
+from gpunorm.methods.basics.model import Likelihood, Point
 from gpunorm.methods.registry import method_named
 from gpunorm.simulation import draw
 from gpunorm.stats._cpu_tallies import Request
@@ -180,10 +180,8 @@ def _totals_of_a_half(X: Any, device: Device) -> np.ndarray:
 
 def _scaled_and_logged(X: Any, device: Device) -> np.ndarray:
     values = scaling.as_values(X, device, copy=True, integers_as=np.float32)
-    totals = scaling.row_sums(values) + scaling.totals_without_dominant_genes(
-        X, values, 0.01, device
-    )
-    scaled = scaling.rescaled(values, 1e3 / totals)
+    totals = scaling.totals_without_dominant_genes(X, values, 0.01, device)
+    scaled = scaling.rescaled(values, 1e3 / (scaling.row_sums(values) + totals))
     values = scaling.as_values(scaled, device, copy=False, integers_as=np.float32)
     return scaling.logged(values, 1.0).data
 
@@ -235,5 +233,5 @@ def _basics_likelihood(counts: np.ndarray, device: Device) -> np.ndarray:
     """The terms of one step, since rounding would send a whole chain its own way."""
     likelihood = Likelihood(device, counts.T.astype(np.float32))
     genes, cells = np.linspace(-1, 3, counts.shape[1]), np.linspace(-1, 1, len(counts))
-    changes = likelihood.cell_changes(genes, -genes / 2, cells, -cells)
-    return np.concatenate([likelihood.mean_terms(genes, -genes / 2, cells), changes])
+    point = Point(genes, -genes / 2, cells, log_nu=cells, log_theta=np.zeros(1))
+    return np.concatenate([likelihood.mean_terms(point), likelihood.cell_changes(point, -cells)])

@@ -81,8 +81,7 @@ def deseq_size_factors(
         )
     n_averaged = np.maximum(n_detected, 1) if variant == "nonzero" else n_cells
     reference = usable * np.exp(log_sums / n_averaged)
-    mask, on_device = counts.device.asarray(usable), counts.device.asarray(reference)
-    medians = counts.stack(lambda rows: for_tiles(partial(_median_ratios, on_device), rows, mask))
+    medians = for_tiles(partial(_median_ratios, counts.device.asarray(reference)), counts, usable)
     warn_if_depth_is_left(medians, counts.totals, "deseq")
     return DeseqFactors(centred(medians), reference)
 
@@ -138,13 +137,10 @@ def tmm_size_factors(
     counts = in_genes(counts, genes)
     cells = cells_with_counts(counts)
     reference_cell = choose_reference(counts, cells, by_quartile=variant == "tmm")
-    reference, mask = _as_reference(counts, reference_cell), counts.device.asarray(counts.genes)
-    trimmed_means = _tmm if variant == "tmm" else _tmmwsp
-
-    def of_rows(rows: Rows, totals: Array) -> Array:
-        return for_tiles(partial(trimmed_means, reference), rows, mask, totals[:, None])
-
-    logs = counts.stack(of_rows, counts.totals)[cells]
+    trimmed_means = partial(
+        _trimmed_means, _as_reference(counts, reference_cell), variant == "tmmwsp"
+    )
+    logs = for_tiles(trimmed_means, counts, counts.genes, counts.totals[:, None])[cells]
     norm_factors = np.zeros(counts.n_cells)
     norm_factors[cells] = np.exp2(logs - logs.mean())
     factors = centred(norm_factors * counts.totals)
@@ -155,7 +151,6 @@ def tmm_size_factors(
 def choose_reference(counts: Counts, cells: np.ndarray, *, by_quartile: bool) -> int:
     """The cell with the most typical upper quartile; if most quartiles are 0, the richest cell."""
     n_expressed = int(np.count_nonzero(group_sums(stored(counts))[0, counts.genes]))
-    mask = counts.device.asarray(counts.genes)
 
     def measure(tile: Tile) -> Array:
         xp = tile.device.xp
@@ -163,7 +158,7 @@ def choose_reference(counts: Counts, cells: np.ndarray, *, by_quartile: bool) ->
         quartiles = _upper_quartiles(tile, n_expressed) if by_quartile else xp.zeros_like(richness)
         return xp.stack([richness, quartiles], axis=1)
 
-    found = counts.stack(lambda rows: for_tiles(measure, rows, mask))
+    found = for_tiles(measure, counts, counts.genes)
     richness, quartiles = found[cells, 0], found[cells, 1] / counts.totals[cells]
     if np.median(quartiles) < SMALLEST_QUARTILE:
         # Equal sums differ in their last digits with the order of adding; the first is taken.
@@ -190,35 +185,36 @@ def _as_reference(counts: Counts, cell: int) -> _Reference:
     return _Reference(put(values), total, put(values[order]), put(np.argsort(order)))
 
 
-def _tmm(reference: _Reference, tile: Tile, totals: Array) -> Array:
-    """Each cell's trimmed mean of log2 ratios to the reference, over the genes that both have.
+def _trimmed_means(reference: _Reference, pair_singles: bool, tile: Tile, totals: Array) -> Array:
+    """Each cell's trimmed mean of log2 ratios to the reference, weighted by their precision.
 
-    Like `_tmmwsp`, it ranks the counts' own ratios and products, in which ties stay ties. M and A
-    have the same order, but rounding would split their ties, differently on each device.
+    It is 0 if none is kept, or if the cells are alike. The counts' own ratios and products are
+    ranked, in which ties stay ties. M and A have the same order, but rounding would split their
+    ties, differently on each device.
     """
-    ours, theirs = tile.values, reference.values.take(tile.genes)
-    products = ours * theirs
+    xp, ours, theirs = tile.device.xp, tile.values, reference.values.take(tile.genes)
+    if pair_singles:
+        ours, theirs = _with_singles_paired(reference, tile, theirs)
+    products, ratios = ours * theirs, ours / theirs
     paired = products > 0
-    kept = trimmed_by_average_rank(tile, paired, RATIO_TRIM, ours / theirs)
-    kept &= trimmed_by_average_rank(tile, paired, ABUNDANCE_TRIM, products)
-    return _weighted_means(tile, (ours, theirs), (totals, reference.total), kept, 0)
+    if pair_singles:
+        kept = trimmed_by_position(tile, paired, RATIO_TRIM, ratios, (ours + 0.5) / (theirs + 0.5))
+        kept &= trimmed_by_position(tile, paired, ABUNDANCE_TRIM, products)
+    else:
+        kept = trimmed_by_average_rank(tile, paired, RATIO_TRIM, ratios)
+        kept &= trimmed_by_average_rank(tile, paired, ABUNDANCE_TRIM, products)
+
+    ratios = xp.where(paired, ratios * (reference.total / totals), 1)
+    extremes = xp.maximum(ratios.max(axis=1), 1 / ratios.min(axis=1))
+    variances = (1 / ours - 1 / totals) + (1 / theirs - 1 / reference.total)
+    weights = xp.where(kept, 1 / (variances + NEGLIGIBLE * pair_singles), 0)
+    means = (weights * xp.log2(ratios)).sum(axis=1) / weights.sum(axis=1)
+    return xp.where(kept.any(axis=1) & (xp.log2(extremes) >= NEGLIGIBLE), means, 0)
 
 
-def _tmmwsp(reference: _Reference, tile: Tile, totals: Array) -> Array:
-    """TMM with singleton pairing, which also uses the counts that only one of the cells has."""
-    ours, theirs = _with_singles_paired(reference, tile)
-    products = ours * theirs
-    paired = products > 0
-    shrunk = (ours + 0.5) / (theirs + 0.5)
-    kept = trimmed_by_position(tile, paired, RATIO_TRIM, ours / theirs, shrunk)
-    kept &= trimmed_by_position(tile, paired, ABUNDANCE_TRIM, products)
-    return _weighted_means(tile, (ours, theirs), (totals, reference.total), kept, NEGLIGIBLE)
-
-
-def _with_singles_paired(reference: _Reference, tile: Tile) -> tuple[Array, Array]:
+def _with_singles_paired(reference: _Reference, tile: Tile, theirs: Array) -> tuple[Array, Array]:
     """The two cells' counts: their shared genes in order, then each one's others, descending."""
     xp, (height, width) = tile.device.xp, tile.values.shape
-    theirs = reference.values.take(tile.genes)
     shared = tile.values * theirs > 0
     keys = xp.where(shared, tile.genes - len(reference.values), 1 / tile.values)
     order = xp.argsort(keys, axis=1)
@@ -233,19 +229,6 @@ def _with_singles_paired(reference: _Reference, tile: Tile) -> tuple[Array, Arra
     singles = xp.take_along_axis(singles, xp.maximum(after_shared, 0), axis=1)
     theirs = xp.where(after_shared < 0, xp.take_along_axis(theirs, order, axis=1), singles)
     return xp.take_along_axis(tile.values, order, axis=1), theirs
-
-
-def _weighted_means(
-    tile: Tile, pairs: tuple[Array, Array], totals: tuple[Array, float], kept: Array, added: float
-) -> Array:
-    """The kept M-values, averaged by their precision; 0 without any, or if the cells are alike."""
-    xp, (ours, theirs), (our_totals, their_total) = tile.device.xp, pairs, totals
-    ratios = xp.where(ours * theirs > 0, ours / theirs * (their_total / our_totals), 1)
-    extremes = xp.maximum(ratios.max(axis=1), 1 / ratios.min(axis=1))
-    variances = (1 / ours - 1 / our_totals) + (1 / theirs - 1 / their_total) + added
-    weights = xp.where(kept, 1 / variances, 0)
-    means = (weights * xp.log2(ratios)).sum(axis=1) / weights.sum(axis=1)
-    return xp.where(kept.any(axis=1) & (xp.log2(extremes) >= NEGLIGIBLE), means, 0)
 
 
 def trimmed_by_average_rank(tile: Tile, present: Array, share: float, key: Array) -> Array:
@@ -284,18 +267,23 @@ def _first(tile: Tile, tied: Array, wanted: Array, keys: tuple[Array, ...]) -> A
 
 
 def for_tiles(
-    function: Callable[..., Array], rows: Rows, gene_mask: Array, *per_row: Array
-) -> Array:
-    """Stacks `function(tile, *per_row)`, an entry or a row a cell, in the order of `rows`."""
-    device, blocks = rows.device, similar_rows(rows)
+    function: Callable[..., Array], counts: Counts, genes: np.ndarray, *per_cell: Array
+) -> np.ndarray:
+    """Stacks `function(tile, *per_cell)`, an entry or a row a cell, over the masked genes."""
+    mask = counts.device.asarray(genes)
 
-    def apply(block: np.ndarray) -> Array:
-        members = device.asarray(block)
-        with np.errstate(divide="ignore", invalid="ignore"):  # in padding, which is masked
-            return function(tile_of(rows[members], gene_mask), *(a[members] for a in per_row))
+    def of_rows(rows: Rows, *per_row: Array) -> Array:
+        device, blocks = rows.device, similar_rows(rows)
 
-    results = device.xp.concatenate(device.map(apply, blocks))
-    return results[device.asarray(np.argsort(np.concatenate(blocks)))]
+        def apply(block: np.ndarray) -> Array:
+            members = device.asarray(block)
+            with np.errstate(divide="ignore", invalid="ignore"):  # in padding, which is masked
+                return function(tile_of(rows[members], mask), *(a[members] for a in per_row))
+
+        results = device.xp.concatenate(device.map(apply, blocks))
+        return results[device.asarray(np.argsort(np.concatenate(blocks)))]
+
+    return counts.stack(of_rows, *per_cell)
 
 
 def similar_rows(rows: Rows) -> list[np.ndarray]:

@@ -71,6 +71,8 @@ class Curves:
     #: Cells x spike-ins: the fitted log amounts, NaN for the unused.
     fitted: np.ndarray
     converged: np.ndarray
+    #: The spike-ins' known log amounts.
+    known: np.ndarray
 
     def noise(self) -> float:
         """The deviation of a spike-in's fitted value across cells, averaged over spike-ins."""
@@ -138,7 +140,14 @@ def grm(
             raise InputError(f"`degree` must be from 1 to {LARGEST_DEGREE}, not {degree}.")
     spikes = as_spike_ins(counts, spike_ins, "grm")
     amounts = as_concentrations(spike_concentration, spikes, "grm")
-    usable = _usable(amounts, degrees[0])
+    usable = amounts > 1
+    if usable.sum() <= degrees[0] or np.ptp(amounts[usable]) == 0:
+        raise InputError(
+            f"The method 'grm' needs at least {degrees[0] + 1} spike-ins with a concentration "
+            f"above 1, not all the same, but has {usable.sum():,}, with "
+            f"{np.unique(amounts[usable]).size} distinct. Give `spike_concentration` in a smaller "
+            f"unit, such as molecules, or {INSTEAD}."
+        )
     log_amounts = np.log(amounts[usable])
     cells = spikes.cells_with_counts(get_factors=False)
     spike_counts = stored(counts).taking(spikes.columns[usable]).on_host(np.float64)[cells]
@@ -146,7 +155,13 @@ def grm(
     supported = _highest_degree(spike_counts, cells, degrees[0])
     fit = partial(_fit_curves, counts.device, family, spike_counts, log_amounts)
     candidates = {each: fit(each) for each in degrees if each <= supported}
-    noise = {each: curves.noise() for each, curves in _converged(candidates, cells).items()}
+    noise = {each: curves.noise() for each, curves in candidates.items() if curves.converged.all()}
+    if not noise:
+        failed = cells[~candidates[degrees[0]].converged]
+        raise ConvergenceError(
+            f"The regression of 'grm' on the spike-ins did not converge in {len(failed):,} of "
+            f"{len(cells):,} cells, first cell {failed[0]}. Drop those cells, or {INSTEAD}."
+        )
     degree = min(noise, key=noise.__getitem__)
     curves = candidates[degree]
 
@@ -154,20 +169,8 @@ def grm(
     coefficients[cells] = curves.in_powers_of_log_count()
     n_used = np.zeros(counts.n_cells, np.int64)
     n_used[cells] = np.count_nonzero(spike_counts, axis=1)
-    normalized = amounts_of(counts, cells, curves, log_amounts, extrapolate=extrapolate, log=log)
+    normalized = _amounts(counts, cells, curves, extrapolate, log)
     return GrmFit(normalized, coefficients, n_used, degree, noise)
-
-
-def _usable(amounts: np.ndarray, degree: int) -> np.ndarray:
-    usable = amounts > 1
-    if usable.sum() <= degree or np.ptp(amounts[usable]) == 0:
-        raise InputError(
-            f"The method 'grm' needs at least {degree + 1} spike-ins with a concentration above 1, "
-            f"not all the same, but has {usable.sum():,}, with {np.unique(amounts[usable]).size} "
-            f"distinct. Give `spike_concentration` in a smaller unit, such as molecules, or "
-            f"{INSTEAD}."
-        )
-    return usable
 
 
 def _highest_degree(spike_counts: np.ndarray, cells: np.ndarray, needed: int) -> int:
@@ -181,17 +184,6 @@ def _highest_degree(spike_counts: np.ndarray, cells: np.ndarray, needed: int) ->
             f"fewer, first cell {cells[np.argmax(short)]}. Drop those cells, or {INSTEAD}."
         )
     return int(n_distinct.min()) - 1
-
-
-def _converged(candidates: dict[int, Curves], cells: np.ndarray) -> dict[int, Curves]:
-    converged = {degree: each for degree, each in candidates.items() if each.converged.all()}
-    if not converged:
-        failed = cells[~candidates[min(candidates)].converged]
-        raise ConvergenceError(
-            f"The regression of 'grm' on the spike-ins did not converge in {len(failed):,} of "
-            f"{len(cells):,} cells, first cell {failed[0]}. Drop those cells, or {INSTEAD}."
-        )
-    return converged
 
 
 def _fit_curves(
@@ -212,8 +204,8 @@ def _fit_curves(
     most = device.tile_bytes() // (SCRATCH_BYTES_PER_SPIKE_IN * len(log_amounts))
     parts = device.map(fit, slices_of(len(places), most))
     coefficients, converged = map(np.concatenate, zip(*parts, strict=True))
-    fitted = _polynomial_values(list(coefficients.T[:, :, None]), places)
-    return Curves(coefficients, centres, radii, np.where(used, fitted, np.nan), converged)
+    fitted = np.where(used, _polynomial_values(list(coefficients.T[:, :, None]), places), np.nan)
+    return Curves(coefficients, centres, radii, fitted, converged, log_amounts)
 
 
 def _fit_polynomials(
@@ -272,25 +264,17 @@ def _polynomial_values(coefficients: list[Array], places: Array) -> Array:
     return values
 
 
-def amounts_of(
-    counts: Counts,
-    cells: np.ndarray,
-    curves: Curves,
-    log_amounts: np.ndarray,
-    *,
-    extrapolate: bool,
-    log: bool,
-) -> View:
+def _amounts(counts: Counts, cells: Array, curves: Curves, extrapolate: bool, log: bool) -> View:
     """The amounts that the curves of `cells` give for their counts. Zeros stay zeros.
 
     Without `extrapolate`, amounts are proportional to counts beyond the spike-ins at either end,
     and between them stay within the spike-ins' known and fitted amounts.
     """
-    lowest = np.minimum(np.nanmin(curves.fitted, axis=1), log_amounts.min())
-    highest = np.maximum(np.nanmax(curves.fitted, axis=1), log_amounts.max())
-    known = np.column_stack([curves.centres, curves.radii, lowest, highest, curves.coefficients])
-    table = np.ones((counts.n_cells, known.shape[1]))
-    table[cells] = known
+    lowest = np.minimum(np.nanmin(curves.fitted, axis=1), curves.known.min())
+    highest = np.maximum(np.nanmax(curves.fitted, axis=1), curves.known.max())
+    rows = np.column_stack([curves.centres, curves.radii, lowest, highest, curves.coefficients])
+    table = np.ones((counts.n_cells, rows.shape[1]))
+    table[cells] = rows
     device, dtype = counts.device, counts.source.float_dtype.name
     largest = float(np.log(np.finfo(dtype).max)) - 1
 

@@ -119,11 +119,15 @@ def linnorm(
     scale = scale or upper
 
     slopes, intercepts = _corrections(shares, stable, means, scale)
-    normalized = _corrected(counts, scale * shares.multipliers, slopes, intercepts, log)
+    per_cell = np.exp(intercepts) * (scale * shares.multipliers) ** slopes, slopes
+    normalized = View.sparse(counts, Entrywise, _power_law, log, per_cell=per_cell)
     is_stable = np.isin(np.arange(counts.n_genes), stable)
-    return LinnormFit(
-        normalized, slopes, intercepts, is_stable, scale, detection_fraction, float(low_fraction)
-    )
+    settings = scale, detection_fraction, float(low_fraction)
+    return LinnormFit(normalized, slopes, intercepts, is_stable, *settings)
+
+
+def _power_law(entries: Entries, factors: Array, powers: Array) -> Array:
+    return factors[entries.rows] * entries.values ** powers[entries.rows]
 
 
 def _check_size(counts: Counts, transforms: bool) -> None:
@@ -273,16 +277,6 @@ def _corrections(
             "genes for a slope. They are only scaled."
         )
     return slopes, STRENGTH * (target - slopes * own)
-
-
-def _corrected(
-    counts: Counts, multipliers: np.ndarray, slopes: np.ndarray, intercepts: np.ndarray, log: bool
-) -> View:
-    def corrected(entries: Entries, factors: Array, powers: Array) -> Array:
-        return factors[entries.rows] * entries.values ** powers[entries.rows]
-
-    factors = np.exp(intercepts) * multipliers**slopes
-    return View.sparse(counts, Entrywise, corrected, log, per_cell=(factors, slopes))
 
 
 @dataclass(frozen=True)

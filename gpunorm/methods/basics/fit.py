@@ -24,14 +24,14 @@ from gpunorm.base.settings import in_words
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, CpuDevice, Device
 from gpunorm.factors.pooling.pooled import pooled_size_factors
-from gpunorm.factors.simple import as_concentrations, as_spike_ins
+from gpunorm.factors.simple import SpikeIns, as_concentrations, as_spike_ins
 from gpunorm.matrix import Counts, as_counts
 from gpunorm.matrix.memory import BYTES_PER_ENTRY as POOLING_BYTES_PER_ENTRY
 from gpunorm.matrix.rows import Entries
 from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.view import Entrywise, View
 from gpunorm.methods.basics.model import Likelihood, Model, Point, modal_s, prior_centres
-from gpunorm.methods.basics.sampler import Mode, find_mode, sample
+from gpunorm.methods.basics.sampler import find_mode, sample
 from gpunorm.stats.fit import (
     FactorAndValueFit,
     InObs,
@@ -166,12 +166,18 @@ def basics(
 
     model, start = _build_model(own, cells, spikes.totals[cells], amount, batches)
     mode = find_mode(model, start)
-    overall: dict[str, Any]
-    if estimate == "mode":
-        found, overall = _at_mode(model, mode), {"converged": True}
-    else:
+    if estimate == "mcmc":
         draws = sample(model, mode, n_draws, burn_in, thin, generator)
         found, overall = _from_draws(draws, n_draws)
+    elif mode.converged:
+        s = modal_s(mode.point.log_nu, mode.point.log_theta[model.batches])
+        found = {name: np.exp(values) for name, values in mode.point.logarithms(s).items()}
+        overall = {"converged": True}
+    else:
+        raise ConvergenceError(
+            "The search for the posterior mode of 'basics' did not converge. Drop the genes and "
+            'cells with hardly any counts, or use estimate="mcmc" or method="spike_in".'
+        )
 
     fields: dict[str, Any] = {"prior_log_mu": _spread(model.prior_log_mu, columns, counts.n_genes)}
     for name, values in found.items():
@@ -180,7 +186,7 @@ def basics(
         else:
             fields[name] = values if "theta" in name else _spread(values, cells, counts.n_cells)
     sizes, nu = np.nan_to_num(fields["phi_nu"]), np.nan_to_num(fields["nu"])
-    normalized = _denoised(counts, spikes.columns, sizes, nu, log)
+    normalized = _denoised(counts, spikes, np.column_stack([sizes, nu]), log)
     return BasicsFit(normalized, centred(sizes), batches=batch_names, **(fields | overall))
 
 
@@ -230,16 +236,6 @@ def _build_model(
     return model, start.rescaled()
 
 
-def _at_mode(model: Model, mode: Mode) -> dict[str, np.ndarray]:
-    if not mode.converged:
-        raise ConvergenceError(
-            "The search for the posterior mode of 'basics' did not converge. Drop the genes and "
-            'cells with hardly any counts, or use estimate="mcmc" or method="spike_in".'
-        )
-    s = modal_s(mode.point.log_nu, mode.point.log_theta[model.batches])
-    return {name: np.exp(values) for name, values in mode.point.logarithms(s).items()}
-
-
 def _from_draws(
     draws: Iterable[tuple[Point, np.ndarray]], n_draws: int
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -264,12 +260,9 @@ def _spread(values: np.ndarray, places: np.ndarray, length: int) -> np.ndarray:
     return result
 
 
-def _denoised(
-    counts: Counts, spike_ins: np.ndarray, sizes: np.ndarray, nu: np.ndarray, log: bool
-) -> View:
-    """The counts over each cell's size, and the spike-ins' over its nu; 0 where that is 0."""
-    kinds = counts.device.asarray(as_gene_mask(spike_ins, counts.n_genes), np.int32)
-    divisors = np.column_stack([sizes, nu])
+def _denoised(counts: Counts, spikes: SpikeIns, divisors: np.ndarray, log: bool) -> View:
+    """The counts over each cell's first divisor, the spike-ins' over its second; 0 if that is 0."""
+    kinds = counts.device.asarray(as_gene_mask(spikes.columns, counts.n_genes), np.int32)
     multipliers = np.divide(1, divisors, out=np.zeros(divisors.shape), where=divisors > 0)
 
     def quotients(entries: Entries, multipliers: Array) -> Array:

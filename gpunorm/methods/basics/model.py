@@ -24,6 +24,32 @@ SCRATCH_BYTES_PER_ENTRY = 32
 
 
 @dataclass(frozen=True)
+class Point:
+    """Values of the parameters, but for s. A cell's size is phi nu."""
+
+    log_mu: np.ndarray
+    log_delta: np.ndarray
+    log_size: np.ndarray
+    log_nu: np.ndarray
+    log_theta: np.ndarray
+
+    @property
+    def log_phi(self) -> np.ndarray:
+        return self.log_size - self.log_nu
+
+    def rescaled(self, log_mean: float = 0) -> "Point":
+        """The point with the same expected counts at which phi has the given mean."""
+        shift = np.log(np.exp(self.log_phi).mean()) - log_mean
+        return replace(self, log_mu=self.log_mu + shift, log_size=self.log_size - shift)
+
+    def logarithms(self, s: np.ndarray) -> dict[str, np.ndarray]:
+        """The logarithms of everything that is reported, by name."""
+        by_gene = {"mu": self.log_mu, "delta": self.log_delta}
+        by_cell = {"phi": self.log_phi, "nu": self.log_nu, "s": np.log(s), "phi_nu": self.log_size}
+        return by_gene | by_cell | {"theta": self.log_theta}
+
+
+@dataclass(frozen=True)
 class Derivatives:
     """The first derivatives, or the negated second ones, in the logarithms of the parameters."""
 
@@ -48,40 +74,31 @@ class Likelihood:
         """The part of each gene's log likelihood that depends on delta alone."""
         return self._gamma_sums(gammaln, np.exp(-log_delta)) + self.gene_totals * log_delta
 
-    def mean_terms(
-        self, log_mu: np.ndarray, log_delta: np.ndarray, log_size: np.ndarray
-    ) -> np.ndarray:
+    def mean_terms(self, point: Point) -> np.ndarray:
         """The rest of each gene's log likelihood, but for `cell_totals @ log_size` over all."""
-        plain, weighted = self._log_sums(log_mu, log_delta, log_size)
-        return self.gene_totals * log_mu - weighted - np.exp(-log_delta) * plain
+        plain, weighted = self._log_sums(point)
+        return self.gene_totals * point.log_mu - weighted - np.exp(-point.log_delta) * plain
 
-    def cell_changes(
-        self, log_mu: np.ndarray, log_delta: np.ndarray, before: np.ndarray, after: np.ndarray
-    ) -> np.ndarray:
-        """What each cell's log likelihood gains when its log size moves."""
-        arguments = self._exponentials(before, after, log_mu + log_delta, -log_delta)
+    def cell_changes(self, point: Point, log_size: np.ndarray) -> np.ndarray:
+        """What each cell's log likelihood gains when it moves to this size."""
+        of_genes = point.log_mu + point.log_delta, -point.log_delta
+        arguments = self._exponentials(point.log_size, log_size, *of_genes)
         changes = self._kernels.cell_log_changes(self._device, self._counts, *arguments)
-        return self.cell_totals * (after - before) - self._device.to_host(changes)
+        return self.cell_totals * (log_size - point.log_size) - self._device.to_host(changes)
 
-    def value_and_gradient(
-        self, log_mu: np.ndarray, log_delta: np.ndarray, log_size: np.ndarray
-    ) -> tuple[float, Derivatives]:
-        shapes = np.exp(-log_delta)
-        plain, weighted = self._log_sums(log_mu, log_delta, log_size)
-        _, of_genes, of_cells = self._share_sums(log_mu, log_delta, log_size, second=False)
-        by_gene = self.dispersion_terms(log_delta) + self.gene_totals * log_mu
-        value = (by_gene - weighted - shapes * plain).sum() + self.cell_totals @ log_size
+    def value_and_gradient(self, point: Point) -> tuple[float, Derivatives]:
+        shapes, (plain, weighted) = np.exp(-point.log_delta), self._log_sums(point)
+        _, of_genes, of_cells = self._share_sums(point, second=False)
+        by_gene = self.dispersion_terms(point.log_delta) + self.gene_totals * point.log_mu
+        value = (by_gene - weighted - shapes * plain).sum() + self.cell_totals @ point.log_size
         mu = self.gene_totals - of_genes
         delta = mu + shapes * (plain - self._gamma_sums(digamma, shapes))
         return value, Derivatives(mu, delta, self.cell_totals - of_cells)
 
-    def curvature(
-        self, log_mu: np.ndarray, log_delta: np.ndarray, log_size: np.ndarray
-    ) -> tuple[Derivatives, np.ndarray]:
+    def curvature(self, point: Point) -> tuple[Derivatives, np.ndarray]:
         """The diagonal of the negated Hessian, and its entry between each gene's mu and delta."""
-        shapes = np.exp(-log_delta)
-        plain, _ = self._log_sums(log_mu, log_delta, log_size)
-        shares, mu, size = self._share_sums(log_mu, log_delta, log_size, second=True)
+        shapes, plain = np.exp(-point.log_delta), self._log_sums(point)[0]
+        shares, mu, size = self._share_sums(point, second=True)
         gammas = self._gamma_sums(digamma, shapes)
         gammas += shapes * self._gamma_sums(partial(polygamma, 1), shapes)
         delta = mu + shapes * (plain - 2 * shares - gammas)
@@ -92,20 +109,16 @@ class Likelihood:
         terms = function(self._values + shapes[self._genes]) - function(shapes)[self._genes]
         return np.bincount(self._genes, self._repeats * terms, self.n_genes)
 
-    def _log_sums(
-        self, log_mu: np.ndarray, log_delta: np.ndarray, log_size: np.ndarray
-    ) -> np.ndarray:
-        scales = self._exponentials(log_size, log_mu + log_delta)
+    def _log_sums(self, point: Point) -> np.ndarray:
+        scales = self._exponentials(point.log_size, point.log_mu + point.log_delta)
         sums = self._kernels.gene_log_sums(self._device, self._counts, *scales)
         return self._device.to_host(sums)
 
-    def _share_sums(
-        self, log_mu: np.ndarray, log_delta: np.ndarray, log_size: np.ndarray, *, second: bool
-    ) -> list[np.ndarray]:
+    def _share_sums(self, point: Point, *, second: bool) -> list[np.ndarray]:
         """With p = mean / (mean + shape): p summed by gene, then (count + shape) p by gene and by
         cell. For `second` derivatives the last two have p (1 - p) for p."""
-        device = self._device
-        sizes, scales, shapes = self._exponentials(log_size, log_mu + log_delta, -log_delta)
+        device, log_scales = self._device, point.log_mu + point.log_delta
+        sizes, scales, shapes = self._exponentials(point.log_size, log_scales, -point.log_delta)
 
         def add_up(genes: slice) -> tuple[Array, Array, Array]:
             shares = scales[genes, None] * sizes
@@ -148,40 +161,15 @@ class Model:
     #: The centres of the priors of log mu.
     prior_log_mu: np.ndarray
 
-    def gene_prior(self, log_mu: np.ndarray, log_delta: np.ndarray) -> np.ndarray:
-        return -((log_mu - self.prior_log_mu) ** 2 + log_delta**2) / (2 * PRIOR_VARIANCE)
+    def gene_prior(self, point: Point) -> np.ndarray:
+        squares = (point.log_mu - self.prior_log_mu) ** 2 + point.log_delta**2
+        return -squares / (2 * PRIOR_VARIANCE)
 
     def spike_terms(self, log_nu: np.ndarray) -> np.ndarray:
         return self.spike_totals * log_nu - self.spike_amount * np.exp(log_nu)
 
     def by_batch(self, per_cell: np.ndarray) -> np.ndarray:
         return np.bincount(self.batches, per_cell)
-
-
-@dataclass(frozen=True)
-class Point:
-    """Values of the parameters, but for s. A cell's size is phi nu."""
-
-    log_mu: np.ndarray
-    log_delta: np.ndarray
-    log_size: np.ndarray
-    log_nu: np.ndarray
-    log_theta: np.ndarray
-
-    @property
-    def log_phi(self) -> np.ndarray:
-        return self.log_size - self.log_nu
-
-    def rescaled(self, log_mean: float = 0) -> "Point":
-        """The point with the same expected counts at which phi has the given mean."""
-        shift = np.log(np.exp(self.log_phi).mean()) - log_mean
-        return replace(self, log_mu=self.log_mu + shift, log_size=self.log_size - shift)
-
-    def logarithms(self, s: np.ndarray) -> dict[str, np.ndarray]:
-        """The logarithms of everything that is reported, by name."""
-        by_gene = {"mu": self.log_mu, "delta": self.log_delta}
-        by_cell = {"phi": self.log_phi, "nu": self.log_nu, "s": np.log(s), "phi_nu": self.log_size}
-        return by_gene | by_cell | {"theta": self.log_theta}
 
 
 def prior_centres(counts: np.ndarray, factors: np.ndarray, capture: np.ndarray) -> np.ndarray:

@@ -90,11 +90,10 @@ def _flat(point: Point) -> np.ndarray:
 
 def _log_posterior(model: Model, point: Point) -> tuple[float, Point]:
     """The log posterior where phi averages 1, and its gradient if moves are `rescaled` to that."""
-    likelihood = model.likelihood
-    value, slopes = likelihood.value_and_gradient(point.log_mu, point.log_delta, point.log_size)
+    value, slopes = model.likelihood.value_and_gradient(point)
     log_theta, theta = point.log_theta[model.batches], np.exp(point.log_theta)
     by_cell = model.spike_terms(point.log_nu) + capture_log_density(point.log_nu, log_theta)
-    value += model.gene_prior(point.log_mu, point.log_delta).sum()
+    value += model.gene_prior(point).sum()
     value += (by_cell + point.log_phi).sum() + (point.log_theta - theta).sum()
 
     def capture_slope(nu_step: float, theta_step: float) -> np.ndarray:
@@ -117,7 +116,7 @@ def _log_posterior(model: Model, point: Point) -> tuple[float, Point]:
 
 def _precision(model: Model, point: Point) -> tuple[Point, np.ndarray]:
     """The precisions and couplings of `Mode`, kept positive definite away from the mode too."""
-    bends, coupling = model.likelihood.curvature(point.log_mu, point.log_delta, point.log_size)
+    bends, coupling = model.likelihood.curvature(point)
     mu = bends.mu + 1 / PRIOR_VARIANCE
     delta = np.maximum(bends.delta + 1 / PRIOR_VARIANCE, 0.5 / PRIOR_VARIANCE)
     limit = 0.9 * np.sqrt(mu * delta)
@@ -194,11 +193,8 @@ class Chain:
         old = np.stack([point.log_mu, point.log_delta])
         offset = (self._cell_weights * (self._mode.log_size - point.log_size)).sum()
         new, thresholds = self._genes.draw(old, offset, self._rng)
-        before, after = (
-            model.likelihood.mean_terms(log_mu, log_delta, point.log_size)
-            + model.gene_prior(log_mu, log_delta)
-            for log_mu, log_delta in (old, new)
-        )
+        points = point, replace(point, log_mu=new[0], log_delta=new[1])
+        before, after = (model.likelihood.mean_terms(at) + model.gene_prior(at) for at in points)
         dispersion_terms = model.likelihood.dispersion_terms(new[1])
         accepted = after + dispersion_terms - before - self._dispersion_terms > thresholds
         accepted &= new[1] > LOWEST_LOG_DELTA
@@ -223,7 +219,7 @@ class Chain:
         likelihood, point = self._model.likelihood, self.point
         offset = (self._gene_weights * (self._mode.log_mu - point.log_mu)).sum()
         (new,), thresholds = self._sizes.draw(point.log_size[None], offset, self._rng)
-        gains = likelihood.cell_changes(point.log_mu, point.log_delta, point.log_size, new)
+        gains = likelihood.cell_changes(point, new)
         accepted = self._accept(new - point.log_nu, gains - thresholds)
         self.point = replace(point, log_size=np.where(accepted, new, point.log_size))
 

@@ -7,7 +7,7 @@ from scipy import signal, special, stats
 
 from gpunorm.methods.basics import _cpu, model
 from gpunorm.methods.basics.fit import summarize
-from gpunorm.methods.basics.model import Likelihood
+from gpunorm.methods.basics.model import Likelihood, Point
 
 
 def test_likelihood_and_its_derivatives(device, monkeypatch):
@@ -22,21 +22,24 @@ def test_likelihood_and_its_derivatives(device, monkeypatch):
         odds = np.exp((log_mu + log_delta)[:, None] + log_size)
         return stats.nbinom.logpmf(counts, np.exp(-log_delta)[:, None], 1 / (1 + odds))
 
+    def point(log_mu, log_delta, log_size):
+        return Point(log_mu, log_delta, log_size, log_nu=None, log_theta=None)
+
     def by_gene(log_mu, log_delta):
-        rest = likelihood.mean_terms(log_mu, log_delta, here[2])
+        rest = likelihood.mean_terms(point(log_mu, log_delta, here[2]))
         return rest + likelihood.dispersion_terms(log_delta)
 
     gains = exact(*there[:2], here[2]) - exact(*here)
     assert_allclose(by_gene(*there[:2]) - by_gene(*here[:2]), gains.sum(1), rtol=1e-9)
     gains = exact(*here[:2], there[2]) - exact(*here)
-    assert_allclose(likelihood.cell_changes(*here, there[2]), gains.sum(0), rtol=1e-9)
+    assert_allclose(likelihood.cell_changes(point(*here), there[2]), gains.sum(0), rtol=1e-9)
 
     def moved(*steps):
         return exact(*(each + 1e-3 * step for each, step in zip(here, steps, strict=True)))
 
-    value, slopes = likelihood.value_and_gradient(*here)
+    value, slopes = likelihood.value_and_gradient(point(*here))
     assert value == pytest.approx((exact(*here) + special.gammaln(counts + 1.0)).sum(), rel=1e-10)
-    bends, coupling = likelihood.curvature(*here)
+    bends, coupling = likelihood.curvature(point(*here))
     for name, step, axis in zip(("mu", "delta", "size"), np.eye(3), (1, 1, 0), strict=True):
         up, down = moved(*step), moved(*-step)
         assert_allclose(getattr(slopes, name), (up - down).sum(axis) / 2e-3, 1e-5, 1e-4)
