@@ -25,37 +25,33 @@ PASSED_ON = ("methods", "labels", "groups", "true_factors", "max_cells")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device, output = resolve_device(arguments.device), arguments.output
+    device, output, tsv = resolve_device(arguments.device), arguments.output, arguments.tsv
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report's name, {output}, must end in .html.")
     check_output(output, arguments.force)
-    if arguments.tsv is not None:
-        if arguments.tsv.suffix.lower() not in (".tsv", ".txt"):
-            raise InputError(f"The table's name, {arguments.tsv}, must end in .tsv or .txt.")
-        if arguments.tsv.resolve() in map(Path.resolve, arguments.inputs):
+    if tsv is not None:
+        if tsv.suffix.lower() not in (".tsv", ".txt"):
+            raise InputError(f"The table's name, {tsv}, must end in .tsv or .txt.")
+        if tsv.resolve() in map(Path.resolve, arguments.inputs):
             raise InputError("The table would replace the input. Choose another name.")
-        check_output(arguments.tsv, arguments.force)
+        check_output(tsv, arguments.force)
     as_candidates(arguments.methods)  # before the input is read, which can take minutes
     amounts = concentrations(arguments)
     options = {name: value for name in PASSED_ON if (value := getattr(arguments, name)) is not None}
+    options["rng"] = arguments.seed or 0
     with threadpool_limits(numba.get_num_threads()):  # holds scikit-learn to --threads
         with with_settings(arguments), opened(arguments) as source:
             adata, layer = counted(filtered(source, arguments, device), arguments)
             _mark_spike_ins(adata, arguments.spike_ins, amounts)
             with stage(f"Compared the methods on {device.describe()}"):
-                table = compare(
-                    adata, layer=layer, device=device, rng=arguments.seed or 0, **options
-                )
+                table = compare(adata, layer=layer, device=device, **options)
         _print(table)
         with stage(f"Wrote {output}"), replacing(output, arguments.force) as partial:
             page = pl.report(table, title=f"Normalization methods on {inputs_in_words(arguments)}")
             partial.write_text(page, encoding="utf-8", errors="replace")
-            if arguments.tsv is not None:
-                with (
-                    stage(f"Wrote {arguments.tsv}"),
-                    replacing(arguments.tsv, arguments.force) as tsv,
-                ):
-                    table.to_csv(tsv, sep="\t")
+            if tsv is not None:
+                with stage(f"Wrote {tsv}"), replacing(tsv, arguments.force) as partial_table:
+                    table.to_csv(partial_table, sep="\t")
     return 0
 
 

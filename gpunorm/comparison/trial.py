@@ -225,7 +225,7 @@ class Trial:
         except FAILURES as error:
             return Findings({"reason": _in_words(error)})
         found.notes[:0] = dict.fromkeys(str(each.message) for each in caught)
-        found.choice = outcome.choice
+        found.components, found.choice = outcome.components, outcome.choice
         self._score_components(outcome, found)
         with _optional(found, "mixing", "thinned cells"):
             counted, shallow, scored = self.two_depths
@@ -238,16 +238,13 @@ class Trial:
         return found
 
     def _score_components(self, outcome: Outcome, found: Findings) -> None:
-        found.components = components = outcome.components
         depths, zeros = np.log(self.cells["library_size"]), self.cells["zero_share"]
-        found.row |= {
-            "depth_correlation": scores.leading_correlation(components, depths.to_numpy()),
-            "zeros_correlation": scores.leading_correlation(components, zeros.to_numpy()),
-            "seconds": outcome.seconds,
-        }
+        for score, values in ("depth_correlation", depths), ("zeros_correlation", zeros):
+            found.row[score] = scores.leading_correlation(outcome.components, values.to_numpy())
+        found.row["seconds"] = outcome.seconds
         if "label" in self.cells:
             labels = self.cells["label"].cat.codes.to_numpy()
-            found.row |= scores.label_scores(components, labels, self.seed)
+            found.row |= scores.label_scores(outcome.components, labels, self.seed)
 
     def _score_factors(self, candidate: Candidate, factors: np.ndarray, found: Findings) -> None:
         found.size_factors = factors

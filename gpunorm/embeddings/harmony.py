@@ -56,12 +56,7 @@ class Harmonized(NamedTuple):
 
 
 def harmony(
-    scores: np.ndarray,
-    batches: np.ndarray,
-    device: Device,
-    rng: Seed = 0,
-    *,
-    n_rounds: int | None = None,
+    scores: np.ndarray, batches: np.ndarray, device: Device, rng: Seed = 0, n_rounds: int = N_ROUNDS
 ) -> Harmonized:
     """The scores without the differences between batches.
 
@@ -76,41 +71,34 @@ def harmony(
     sample = groups.sample(max(SAMPLE_SIZE // len(groups.sizes), LEAST_PER_GROUP), rng)
     with single_threaded_blas():
         centres = _spread_centres(scores, sample.cells, rng)
-        tiles = _Tiles(sample, device, scores.shape[1], len(centres))
-        centres, penalties, sums = _fit(tiles, scores, centres, n_rounds or N_ROUNDS, corrected)
+        tiles = _Tiles(sample, device, scores, corrected, len(centres))
+        centres, penalties, sums = _fit(tiles, centres, n_rounds)
         if sample.n_cells < groups.n_cells:
-            tiles = _Tiles(groups, device, scores.shape[1], len(centres))
-            sums = _extend(tiles, scores, _rules(centres, penalties), sums, corrected)
+            tiles = _Tiles(groups, device, scores, corrected, len(centres))
+            sums = _extend(tiles, _rules(centres, penalties), sums)
     sizes, left = sums[..., -1], sums[..., :-1] - sums[..., -1:] * _offsets(groups, sums)
     return Harmonized(corrected, Clusters(centres, sizes.sum(axis=0), left.sum(axis=0)))
 
 
 def place(
-    scores: np.ndarray,
-    batches: np.ndarray | None,
-    clusters: Clusters,
-    device: Device,
-    *,
-    n_rounds: int = 1,
+    scores: np.ndarray, batches: np.ndarray | None, clusters: Clusters, device: Device
 ) -> np.ndarray:
     """New cells' scores, moved batch by batch to where the reference's corrected cells lie.
 
     `scores` are on the axes that Harmony was given. `batches` is as for `harmony`, or None for one
-    batch. Each round after the first assigns the cells to clusters anew, from where they then lie.
+    batch.
     """
     scores = np.asarray(scores, np.float32)
     groups = _Groups.of(np.zeros(len(scores), int) if batches is None else batches, scores)
     corrected = scores.copy()
     if not groups.n_cells or not len(clusters.sizes):
         return corrected
-    tiles = _Tiles(groups, device, scores.shape[1], len(clusters.sizes))
+    tiles = _Tiles(groups, device, scores, corrected, len(clusters.sizes))
     rules = _rules(clusters.centres, np.zeros((len(groups.sizes), len(clusters.sizes))))
     targets = clusters.sums / np.maximum(clusters.sizes, TINY)[:, None]
+    sums = tiles.sum(lambda t: t.sums(rules, _unit(t, given := t.read(scores)), given))
     ridges = [LEAST_RIDGE] * len(groups.columns)
-    for _ in range(n_rounds):
-        sums = tiles.sum(lambda t: t.sums(rules, _unit(t, t.read(corrected)), t.read(scores)))
-        offsets = _regressed(groups, sums, targets, ridges, np.inf)
-        _correct(tiles, scores, rules, offsets, corrected)
+    _correct(tiles, rules, _regressed(groups, sums, targets, ridges, np.inf))
     return corrected
 
 
@@ -118,11 +106,9 @@ def place(
 # `sums` are groups x clusters x (components + 1): of uncorrected scores, and last of the cells.
 
 
-def _fit(
-    tiles: "_Tiles", scores: np.ndarray, centres: np.ndarray, n_rounds: int, corrected: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _fit(tiles: "_Tiles", centres: np.ndarray, n_rounds: int) -> tuple[np.ndarray, ...]:
     """Corrects the tiles' cells. Gives the centres, the logs of the penalties, and the sums."""
-    given = tiles.map(lambda tile: tile.read(scores))
+    given = tiles.map(lambda tile: tile.read(tiles.scores))
     units = tiles.map(lambda tile: _unit(tile, given[tile.number]))
     penalties = np.zeros((len(tiles.groups.sizes), len(centres)), np.float32)
 
@@ -143,13 +129,11 @@ def _fit(
         offsets = _offsets(tiles.groups, sums)
         if turn < n_rounds - 1:
             units = tiles.map(lambda tile: _unit(tile, moved(tile)))
-    tiles.map(lambda tile: tile.write(moved(tile), corrected))
+    tiles.map(lambda tile: tile.write(moved(tile), tiles.corrected))
     return centres, penalties, sums
 
 
-def _extend(
-    tiles: "_Tiles", scores: np.ndarray, rules: np.ndarray, sums: np.ndarray, corrected: np.ndarray
-) -> np.ndarray:
+def _extend(tiles: "_Tiles", rules: np.ndarray, sums: np.ndarray) -> np.ndarray:
     """Corrects all cells from the sample's fit, and gives their sums.
 
     A cell is first moved as the sampled cells of its group were that lay in its direction. That is
@@ -160,24 +144,19 @@ def _extend(
     first_rules = _rules(_of_length_1(sums[..., :-1]), np.log(np.maximum(shares, 1e-9)))
 
     def move_and_sum(tile: _Tile) -> Array:
-        given, own = tile.read(scores), tile.groups
+        given, own = tile.read(tiles.scores), tile.groups
         moved = tile.moved(first_rules[own], _unit(tile, given), given, offsets[own])
-        tile.write(moved, corrected)
+        tile.write(moved, tiles.corrected)
         return tile.sums(rules, _unit(tile, moved), given)
 
     sums = tiles.sum(move_and_sum)
-    _correct(tiles, scores, rules, _offsets(tiles.groups, sums), corrected)
+    _correct(tiles, rules, _offsets(tiles.groups, sums))
     return sums
 
 
-def _correct(
-    tiles: "_Tiles",
-    scores: np.ndarray,
-    rules: np.ndarray,
-    offsets: np.ndarray,
-    corrected: np.ndarray,
-) -> None:
+def _correct(tiles: "_Tiles", rules: np.ndarray, offsets: np.ndarray) -> None:
     """Cells are assigned by their place in `corrected`, which then gets the new one."""
+    scores, corrected = tiles.scores, tiles.corrected
 
     def correct(tile: _Tile) -> None:
         units, own = _unit(tile, tile.read(corrected)), tile.groups
@@ -321,7 +300,10 @@ class _Tiles:
     A tile's work is then a stack of matrix products, however many groups it holds.
     """
 
-    def __init__(self, groups: _Groups, device: Device, n_comps: int, n_clusters: int) -> None:
+    def __init__(
+        self, groups: _Groups, device: Device, scores: Array, corrected: Array, n_clusters: int
+    ) -> None:
+        self.scores, self.corrected, n_comps = scores, corrected, scores.shape[1]
         self.groups, self._device, self._shape = groups, device, (n_clusters, n_comps + 1)
         length = min(BLOCK_LENGTHS, key=lambda n: (n + BLOCK_COST) * (-(-groups.sizes // n)).sum())
         n_blocks = -(-groups.sizes // length)

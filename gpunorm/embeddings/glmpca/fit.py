@@ -391,9 +391,8 @@ def _null_of_sample(sample: RowMatrix, genes: Genes, cells: Cells) -> tuple[Gene
     totals = group_sums(stored(sample).taking(in_order), batches).T
     sizes = np.exp(device.to_host(cells.terms[:, 0]).astype(np.float64))
     parameters = genes.parameters.copy()
-    parameters[:, : genes.n_batches] = device.asarray(
-        _null_intercepts(totals, sizes, cells.batches)
-    )
+    intercepts = _null_intercepts(totals, sizes, cells.batches)
+    parameters[:, : genes.n_batches] = device.asarray(intercepts)
     return replace(genes, parameters=parameters), totals.sum(axis=1)
 
 

@@ -29,6 +29,8 @@ COLLINEAR = 1e-6
 # The genes' information is found afresh when the average gene's log means have moved this far, or
 # when balancing has rescaled a component by this factor, which the penalty does not follow.
 MOST_DRIFT, MOST_RESCALING = 0.1, 1.25
+#: Gives each gene's loss under these parameters.
+Losses = Callable[[Genes], Array]
 
 
 class Tables(NamedTuple):
@@ -248,11 +250,7 @@ class GeneStep:
         return cls(genes, penalty, values, device.xp.concatenate([own, shared]).T, slopes)
 
     def take(
-        self,
-        counts: RowMatrix,
-        cells: Cells,
-        length: float,
-        first_trial: Callable[[Genes], Array] | None,
+        self, counts: RowMatrix, cells: Cells, length: float, first_trial: Losses | None
     ) -> tuple[Genes, Array, bool]:
         """Better parameters, each gene's loss there, and whether all genes kept their whole step.
 

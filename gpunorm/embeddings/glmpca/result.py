@@ -57,10 +57,7 @@ class Fitted(Model):
         def on_chunk(rows: Rows, terms: Array, batches: Array) -> tuple[Array, int]:
             solved, scoring = terms.copy(), CellScoring.of(rows.device, genes, penalty, 1.0)
             n_moving = sum_over_tiles(
-                lambda tile: scoring.settle(tile, solved, SMALLEST_GAIN, MOST_STEPS),
-                genes,
-                rows,
-                batches,
+                lambda t: scoring.settle(t, solved, SMALLEST_GAIN, MOST_STEPS), genes, rows, batches
             )
             return solved[:, -n_comps:].copy(), n_moving
 

@@ -26,7 +26,7 @@ from gpunorm.matrix import Counts, Rows, View
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.disk.writing import to_scratch
 from gpunorm.matrix.row_ops import sums_by_group
-from gpunorm.matrix.rows import columns_of
+from gpunorm.matrix.rows import columns_of, rows_from_dense
 from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.view import Chunk, Split, Transform
@@ -238,11 +238,9 @@ def as_sparse(view: View) -> Any:
         device = chunk.rows.device
 
         def of_part(part: slice) -> Any:
-            tile = chunk[part].tile(dtype)
-            places = device.xp.flatnonzero(tile != 0)
-            values, places = device.to_host(tile.ravel()[places]), device.to_host(places)
-            offsets = np.searchsorted(places, np.arange(len(tile) + 1) * tile.shape[1])
-            return scipy.sparse.csr_matrix((values, places % tile.shape[1], offsets), tile.shape)
+            rows, _ = rows_from_dense(device, tile := chunk[part].tile(dtype))
+            values, genes, ends = map(device.to_host, (rows.values, rows.genes, rows.ends))
+            return scipy.sparse.csr_matrix((values, genes, np.append(0, ends)), tile.shape)
 
         return scipy.sparse.vstack(device.map(of_part, chunk.parts(dtype)), format="csr")
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextvars import Context, copy_context
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from uuid import uuid4
 
@@ -35,7 +35,6 @@ class Scheduler:
 
     def __init__(self, device: Device, task_bytes: int | None = None) -> None:
         self._get = get_scheduler() or dask.threaded.get
-        self._options: dict[str, int] = {}
         #: How many tasks run at once, and how many threads each of them may use.
         self.slots, self.threads = numba.get_num_threads(), 1
         #: The memory in which cells may be gathered, over all workers. In this process, running
@@ -45,34 +44,24 @@ class Scheduler:
         self.is_in_process = self._get in (dask.threaded.get, dask.get)
         self._client = _current_client()
         if self._client is not None:
-            self._fit_cluster(self._client)
+            workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
+            self.slots = max(sum(worker["nthreads"] for worker in workers), 1)
+            limits = [worker["memory_limit"] for worker in workers]
+            if limits and all(limits):
+                self.gathering_bytes = sum(limits) // 4  # workers spill to disk from 60% on
         elif self._get is dask.threaded.get:
-            self._fit_this_process(device, task_bytes)
-
-    def _fit_cluster(self, client: Any) -> None:
-        workers = client.scheduler_info(n_workers=-1)["workers"].values()
-        self.slots = max(sum(worker["nthreads"] for worker in workers), 1)
-        limits = [worker["memory_limit"] for worker in workers]
-        if limits and all(limits):
-            self.gathering_bytes = sum(limits) // 4  # workers spill to disk from 60% on
-
-    def _fit_this_process(self, device: Device, task_bytes: int | None) -> None:
-        all_threads = min(self.slots, dask.config.get("num_workers", None) or self.slots)
-        if task_bytes is None or device.kind == "cuda":
+            all_threads = min(self.slots, dask.config.get("num_workers", None) or self.slots)
             self.slots = 1
-        else:
-            self.slots = max(min(all_threads, self.gathering_bytes // max(task_bytes, 1)), 1)
-        self.threads = all_threads // self.slots
-        if self.slots == 1:
-            self._get = dask.get
-        else:
-            self._options = {"num_workers": self.slots}
+            if task_bytes is not None and device.kind != "cuda":
+                self.slots = max(min(all_threads, self.gathering_bytes // max(task_bytes, 1)), 1)
+            self.threads = all_threads // self.slots
+            self._get = dask.get if self.slots == 1 else partial(self._get, num_workers=self.slots)
 
     def compute(self, tasks: dict[Any, Any], results: list[TaskRef]) -> list[Any]:
         keys = [result.key for result in results]
         if self._client is not None:
             return _results_of(self._client, self._client.get(tasks, keys, sync=False))
-        return list(self._get(tasks, keys, **self._options))
+        return list(self._get(tasks, keys))
 
 
 class Graph:

@@ -51,9 +51,10 @@ class DaskSource(Source):
         self._inputs, self._runs = blocks.plan_runs(array)
         is_tall = max(given.chunks[0]) > max(array.chunks[0]) and self.home.kind == "cpu"
         self._in_columns = given if is_tall else None
-        # Dask does not know the size of a sparse block, so the first pass measures these.
+        # Dask does not know the size of a sparse block, so the first pass measures these. A task
+        # takes a block, and as much again for what is made from it.
         self._piece_bytes: np.ndarray | None = None
-        self._block_bytes: int | None = None
+        self._task_bytes: int | None = None
 
     def row_bytes(self) -> np.ndarray:
         if self._piece_bytes is None:
@@ -68,24 +69,16 @@ class DaskSource(Source):
         self._opener = replace(self._opener, has_duplicates=True)
 
     def map(self, function: RowFunction, per_cell: CellArrays) -> Iterator[Any]:
-        measure = self._piece_bytes is None
-        work = partial(map_and_measure if measure else map_run, self._opener, function)
-        scheduler, graph, results = self._over_runs(work, per_cell)
-        parts = scheduler.compute(self._inputs | graph.tasks, results)
-        if measure:
-            parts, sizes, block_bytes = map(list, zip(*parts, strict=True))
-            self._piece_bytes, self._block_bytes = np.concatenate(sizes), max(block_bytes)
+        if self._piece_bytes is not None:
+            work = partial(self._opener.gathered, list, function)
+            return chain.from_iterable(self._results(work, per_cell))
+        measured = self._results(partial(map_and_measure, self._opener, function), per_cell)
+        parts, sizes, block_bytes = zip(*measured, strict=True)
+        self._piece_bytes, self._task_bytes = np.concatenate(sizes), 2 * max(block_bytes)
         return chain.from_iterable(parts)
 
     def sum(self, function: RowFunction, per_cell: CellArrays) -> Any:
-        work = partial(sum_run, self._opener, function)
-        scheduler, graph, terms = self._over_runs(work, per_cell)
-        while len(terms) > 1:
-            terms = [
-                graph.add((graph.name("sum"), len(graph.tasks)), sum, List(*terms[part]))
-                for part in slices_of(len(terms), TERMS_IN_SUM)
-            ]
-        return scheduler.compute(self._inputs | graph.tasks, terms)[0]
+        return self._results(partial(self._opener.gathered, sum, function), per_cell, add=True)[0]
 
     def accumulate(
         self, function: RowFunction, shape: tuple[int, ...], per_cell: CellArrays
@@ -105,7 +98,7 @@ class DaskSource(Source):
         bytes_per_group: int,
     ) -> Iterator[Any]:
         sizes = np.add.reduceat(self.row_bytes()[cells], offsets[:-1])
-        cluster = Scheduler(self.device, self._task_bytes())
+        cluster = Scheduler(self.device, self._task_bytes)
         in_pass = min(int(sizes.sum()), cluster.gathering_bytes)
         bundle_bytes = min(in_pass // (BUNDLES_PER_SLOT * cluster.slots), LARGEST_BUNDLE_BYTES)
         bundles = slices_within(sizes, bundle_bytes)
@@ -140,10 +133,9 @@ class DaskSource(Source):
     ) -> Iterator[Any]:
         return computed_blocks(self.computed(function, width, per_cell))
 
-    def _over_runs(
-        self, work: RowFunction, per_cell: CellArrays
-    ) -> tuple[Scheduler, Graph, list[TaskRef]]:
-        scheduler = Scheduler(self.device, self._task_bytes())
+    def _results(self, work: RowFunction, per_cell: CellArrays, *, add: bool = False) -> list[Any]:
+        """The result of `work(run, per_cell)` for each run; or with `add`, only their sum."""
+        scheduler = Scheduler(self.device, self._task_bytes)
         if self._in_columns is not None and scheduler.is_in_process:
             self._array = blocks.through_scratch(self._in_columns, self._array)
             (self._inputs, self._runs), self._in_columns = blocks.plan_runs(self._array), None
@@ -153,7 +145,12 @@ class DaskSource(Source):
             graph.call((name, index), shared, run.argument, self._on_host(per_cell, run.cells))
             for index, run in enumerate(self._runs)
         ]
-        return scheduler, graph, results
+        while add and len(results) > 1:
+            results = [
+                graph.add((graph.name("sum"), len(graph.tasks)), sum, List(*results[part]))
+                for part in slices_of(len(results), TERMS_IN_SUM)
+            ]
+        return scheduler.compute(self._inputs | graph.tasks, results)
 
     def _pieces(self, graph: Graph, bundles: list[np.ndarray]) -> list[list[TaskRef]]:
         """For the cells of each bundle, the pieces that hold them in ascending order."""
@@ -173,18 +170,10 @@ class DaskSource(Source):
                 pieces[bundle].append(graph.add(key, getitem, cut, bundle))
         return pieces
 
-    def _task_bytes(self) -> int | None:
-        """The memory of a task: a block, and as much again for what is made from it."""
-        return None if self._block_bytes is None else 2 * self._block_bytes
-
     def _on_host(self, per_cell: CellArrays, cells: slice) -> CellArrays:
         """Copy these cells' values, since a lazy result must not follow later changes to them."""
-        return tuple(
-            array[cells].copy()
-            if isinstance(array, np.ndarray)
-            else self.device.to_host(array[cells])
-            for array in per_cell
-        )
+        parts, to_host = (array[cells] for array in per_cell), self.device.to_host
+        return tuple(p.copy() if isinstance(p, np.ndarray) else to_host(p) for p in parts)
 
 
 # What the tasks do on the workers.
@@ -210,17 +199,10 @@ class Opener:
             yield source, tuple(array[start:stop] for array in per_cell)
             start = stop
 
-    def results(self, function: RowFunction, run: Any, per_cell: CellArrays) -> Iterator[Any]:
-        for source, arrays in self.each(run, per_cell):
-            yield from source.map(function, arrays)
-
-
-def map_run(opener: Opener, function: RowFunction, run: Any, per_cell: CellArrays) -> list[Any]:
-    return list(opener.results(function, run, per_cell))
-
-
-def sum_run(opener: Opener, function: RowFunction, run: Any, per_cell: CellArrays) -> Any:
-    return sum(opener.results(function, run, per_cell))
+    def gathered(self, gather: Any, function: RowFunction, run: Any, per_cell: CellArrays) -> Any:
+        """The `list` or the `sum` of the results for a run's chunks."""
+        results = (source.map(function, arrays) for source, arrays in self.each(run, per_cell))
+        return gather(chain.from_iterable(results))
 
 
 def map_and_measure(
