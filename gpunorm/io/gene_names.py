@@ -26,6 +26,7 @@ STABLE_ID = re.compile(r"(?:.*_)?(ENS[A-Z]*G|FBgn|WBGene|AT(?=\dG))\d")
 VERSION = re.compile(r"(?:(?<=[GT]\d{11})|(?<=[NX][MR]_\d{6})|(?<=[NX][MR]_\d{9}))\.\d+")
 #: Samples that share less of the shorter list are of other species, or name their genes otherwise.
 LEAST_SHARE = 0.2
+PEAK_NAME = re.compile(r"[\w.]+:\d+-\d+$|chr[\w.]+[_-]\d+[_-]\d+$")
 MISSING = {"", "nan", "None", "<NA>", "NA"}
 PLACEHOLDER = re.compile(r"(nan|None|NA)[-_.]\d+")
 #: No table of features is longer, whereas Entrez ids run to hundreds of millions.
@@ -136,6 +137,7 @@ def match(lists: Sequence[GeneList], paths: Sequence[Path]) -> Matching:
     places = {key: place for place, key in enumerate(order)}
     columns = {n: np.array([places[key] for key in own], np.int32) for n, own in keys.items()}
     names, each = [labels[key] for key in order], [columns[id(genes)] for genes in lists]
+    _require_common_peaks(each, names, paths)
     _require_overlap(each, names, lists, paths)
     return Matching(names, [key if key in ids else None for key in order], each)
 
@@ -296,6 +298,20 @@ def _require_one_species(lists: Sequence[GeneList], paths: Sequence[Path]) -> No
             f"{paths[species.index(odd)]} is of another species than {paths[species.index(usual)]}"
             f": its genes' ids start with {odd}, not {usual}. Give each species a run of its own."
         )
+
+
+def _require_common_peaks(
+    columns: list[np.ndarray], names: list[str], paths: Sequence[Path]
+) -> None:
+    """Peaks that were called for each sample alone share their exact bounds only by chance."""
+    is_peak = np.array([bool(PEAK_NAME.match(name)) for name in names], bool)
+    first, *others = (each[is_peak[each]] for each in columns)
+    for path, own in zip(paths[1:], others, strict=True):
+        if (n_shared := np.isin(own, first).sum()) < LEAST_SHARE * min(len(own), len(first)):
+            raise InputError(
+                f"{path} shares {n_shared:,} of its {len(own):,} peaks with {paths[0]}. Count the "
+                "fragments of all samples in one set of peaks, as Cell Ranger's aggr does."
+            )
 
 
 def _require_overlap(
