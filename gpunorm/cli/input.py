@@ -27,7 +27,9 @@ from gpunorm.matrix import Counts
 from gpunorm.matrix.disk.budget import temporary_folder, writing_scratch
 from gpunorm.matrix.disk.files import check_all_stored, is_on_disk, is_sparse_on_disk
 from gpunorm.matrix.subset import Subset
+from gpunorm.methods.registry import MADE_FOR
 from gpunorm.pp._read import check_sample
+from gpunorm.pp.feature_types import type_spelt
 from gpunorm.pp.options import batch_or_samples
 from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import counts_of
@@ -63,6 +65,8 @@ def with_settings(arguments: argparse.Namespace) -> AbstractContextManager[None]
 def opened(arguments: argparse.Namespace) -> Iterator[Input]:
     """Opens the input, and says what was read."""
     options = {name: getattr(arguments, name) for name in READING_OPTIONS}
+    if options["feature_types"] is None and _asks_for_other_features(arguments):
+        options["feature_types"] = False  # all types, in a format that has a choice
     if (study := study_of(arguments.inputs)) is not None:
         with opened_study(study, arguments, options) as found:
             yield _announced(found, arguments.inputs)
@@ -78,6 +82,12 @@ def opened(arguments: argparse.Namespace) -> Iterator[Input]:
     with opened_anndata(path, kind) as found:
         check_all_stored(found.root, read_later=[element_named(arguments.layer, arguments.raw)])
         yield _announced(replace(found, require_unchanged=require_unchanged), arguments.inputs)
+
+
+def _asks_for_other_features(arguments: argparse.Namespace) -> bool:
+    method, embedded = (getattr(arguments, name, None) for name in ("method", "embed_type"))
+    types = method if isinstance(method, Mapping) else [MADE_FOR.get(str(method))]
+    return any(type_spelt(each) != "genes" for each in filter(None, [*types, embedded]))
 
 
 def counts_path(source: Input, arguments: argparse.Namespace) -> str:

@@ -36,6 +36,7 @@ def test_genomes_and_feature_types(run, tmp_path):
     out = run(*command, "--genome", "mm10")[1]
     assert "75 cells x 37 genes" in out
     assert "  left out 3 Antibody Capture features\n  genome mm10\n" in out
+    assert "3 antibodies: by clr" in run(*command, "--genome", "mm10", "--method", "clr")[1]
     both = "--feature-types", "Gene Expression, Antibody Capture"
     assert "75 cells x 53 genes" in run(*command, "--genome", "hg19", *both)[1]
     status, _, error = run("normalize", "out.zarr", "-o", "again.h5ad", "--genome", "hg19")
