@@ -17,10 +17,12 @@ from gpunorm.embeddings.log_pca import fit_log_pca
 from gpunorm.embeddings.sctransform import fit as sct
 from gpunorm.embeddings.sctransform.pca import fit_pca
 from gpunorm.embeddings.sctransform.residuals import as_sparse, median_of_samples, variable_genes
-from gpunorm.io.stamps import own_factors, own_genes_column
+from gpunorm.io.stamps import own_genes_column
 from gpunorm.matrix import Counts, View
+from gpunorm.matrix.scaling import Scaled
 from gpunorm.methods.registry import MADE_FOR
 from gpunorm.pp._normalize import check_target_sum, method_or_factors, normalized, with_samples
+from gpunorm.pp.by_type import counts_to_embed, stored_factors
 from gpunorm.pp.modalities import by_modality
 from gpunorm.pp.options import (
     aligned,
@@ -34,7 +36,7 @@ from gpunorm.pp.options import (
     regressors,
 )
 from gpunorm.pp.raw import accepts_raw
-from gpunorm.pp.reading import Layer, counts_of, counts_to_embed
+from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.writing import (
     check_embedding_key,
     for_all_genes,
@@ -362,7 +364,7 @@ def log_pca(
         else counts_of(adata, layer, device)
     )
     if method is None and size_factors is None:
-        size_factors = own_factors(adata)
+        size_factors = stored_factors(adata, counts)
     chosen = chosen_genes(counts, gene_option(adata, genes := genes_to_embed(adata, counts, genes)))
     design = None if regress_out is None else regressors(adata, regress_out, "regress_out")
 
@@ -371,6 +373,7 @@ def log_pca(
     result = fit_log_pca(counts, logs, chosen, n_comps, factors, design, limit, generator)
 
     parameters = {"n_comps": len(result.variance), "genes": genes, "size_factors": size_factors}
+    parameters["feature_types"] = made_for and counts.feature_type
     parameters |= {"scale": bool(scale), "max_value": max_value, "regress_out": regress_out}
     parameters |= {"method": method, "target_sum": target_sum, "layer": layer, "rng": rng} | options
     write_embedding(adata, counts, result, parameters, key_added, batch=design and design.grouping)
@@ -394,6 +397,8 @@ def log_values(
     fit, values = normalized(adata, counts, chosen, all_options, target_sum=target_sum)
     if size_factors is not None:
         return cell_sizes(counts, cell_option(adata, size_factors, "size_factors")), values
+    if name == "clr" and isinstance(values.transform, Scaled):
+        return 1 / values.per_cell[0], values
     by_totals = name == "library" and not options
     return None if by_totals else fit.factor_columns().get("size_factors"), values
 

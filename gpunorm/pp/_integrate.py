@@ -12,9 +12,10 @@ from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.embeddings import integration
 from gpunorm.embeddings.profiles import divided_by_gene
 from gpunorm.pp._embed import genes_to_embed, origin_of_genes
+from gpunorm.pp.by_type import counts_to_embed
 from gpunorm.pp.options import batch_or_samples, cell_option, gene_option
 from gpunorm.pp.raw import accepts_raw
-from gpunorm.pp.reading import Layer, counts_to_embed
+from gpunorm.pp.reading import Layer
 from gpunorm.pp.writing import check_embedding_key, record, set_aside, store_model, write_scores
 from gpunorm.stats.moments import as_batches
 
@@ -101,7 +102,7 @@ def integrate(
     key, column = key_added or "X_integrated", next(iter(names), None)
     fit = replace(fit, further_batch_columns=np.array(names[1:]) if names[1:] else None)
     if key_added is None:
-        set_aside(adata, key, counts)
+        set_aside(adata, key, counts.feature_type)
     write_scores(adata, key, fit.scores)
     adata.varm[f"{key_added or 'batch'}_factors"] = factors.T
     store_model(adata, divided_by_gene(counts, factors, batches.codes), fit, key, column)

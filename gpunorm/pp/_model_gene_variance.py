@@ -7,7 +7,7 @@ from anndata import AnnData
 
 from gpunorm.base.options import as_count
 from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.io.stamps import own_factors
+from gpunorm.pp.by_type import stored_factors
 from gpunorm.pp.options import cell_option, gene_option
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of
@@ -72,7 +72,7 @@ def model_gene_variance(
     n_top_genes = as_count(n_top_genes, "n_top_genes")
     counts = counts_of(adata, layer, device)
     if size_factors is None:
-        size_factors = own_factors(adata)
+        size_factors = stored_factors(adata, counts)
     eligible = chosen_genes(counts, gene_option(adata, genes))
     factors = cell_option(adata, size_factors, "size_factors")
     found = gene_variance(counts, size_factors=factors, batch=cell_option(adata, batch, "batch"))

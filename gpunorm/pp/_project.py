@@ -17,6 +17,7 @@ from gpunorm.io.gene_names import places_among
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
 from gpunorm.pp._integrate import batch_columns, column_names
+from gpunorm.pp.by_type import counts_to_embed
 from gpunorm.pp.options import (
     batch_or_samples,
     cell_option,
@@ -26,7 +27,7 @@ from gpunorm.pp.options import (
     loaded,
 )
 from gpunorm.pp.raw import accepts_raw
-from gpunorm.pp.reading import Layer, counts_of, counts_to_embed
+from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.writing import check_embedding_key, record, remove_key, write_scores
 from gpunorm.stats.fit import cell_sizes
 from gpunorm.stats.moments import as_batches

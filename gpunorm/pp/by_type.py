@@ -13,6 +13,8 @@ from anndata import AnnData
 from gpunorm.base.errors import InputError, NotCountsError, listed, warn
 from gpunorm.base.options import as_gene_mask
 from gpunorm.base.settings import settings
+from gpunorm.device import DeviceLike
+from gpunorm.io.stamps import own_factors
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.counts import REMEDY, Survey, check_counts
 from gpunorm.matrix.checks.normalized import LARGEST_LOG, MOST_SAMPLED
@@ -21,9 +23,9 @@ from gpunorm.matrix.opening import survey_on_host
 from gpunorm.matrix.row_ops import selected
 from gpunorm.matrix.rows import FRACTIONAL, NEGATIVE
 from gpunorm.methods.registry import MADE_FOR, Method, method_named
-from gpunorm.pp.feature_types import feature_types_of, type_spelt
+from gpunorm.pp.feature_types import type_spelt, type_to_embed
 from gpunorm.pp.options import known_spike_ins, spike_in_option
-from gpunorm.pp.reading import unshared_genes
+from gpunorm.pp.reading import Layer, counts_of, unshared_genes
 
 #: Spike-ins are normalized with the main type.
 NORMALIZED = "genes", "peaks", "antibodies", "hashtags", "guides", "others"
@@ -94,14 +96,24 @@ def features_by_type(
     adata: AnnData, counts: Counts, spike_ins: Any = None
 ) -> dict[str, np.ndarray]:
     """The mask of each type that the matrix has, the main one first."""
-    types = feature_types_of(adata) if counts.column_types is None else counts.column_types
-    if (is_gene := types == "genes").all():
+    if (is_gene := counts.column_types == "genes").all():
         return {"genes": is_gene}
     is_spike_in = known_spike_ins(adata)
     if spike_ins is not None:
         is_spike_in |= as_gene_mask(spike_in_option(adata, spike_ins), adata.n_vars, "spike_ins")
-    masks = {kind: (types == kind) & ~is_spike_in for kind in NORMALIZED}
+    masks = {kind: (counts.column_types == kind) & ~is_spike_in for kind in NORMALIZED}
     return {kind: mask for kind, mask in masks.items() if mask.any()} or {"genes": is_gene}
+
+
+def counts_to_embed(
+    adata: AnnData, layer: Layer, device: DeviceLike, given: Any, preferred: str | None = None
+) -> Counts:
+    """The counts of the `type_to_embed`."""
+    whole = counts_of(adata, layer, device)
+    if (kind := type_to_embed(adata, given, preferred)) == "genes":
+        return whole
+    counts = counts_of_type(adata, whole, kind, whole.column_types == kind)
+    return counts.restricted_to(_usable(adata, whole, counts.genes))
 
 
 def counts_of_type(adata: AnnData, counts: Counts, kind: str, features: np.ndarray) -> Counts:
@@ -109,8 +121,7 @@ def counts_of_type(adata: AnnData, counts: Counts, kind: str, features: np.ndarr
     if kind == "genes":
         return counts
     if kind == "peaks":  # the methods for antibodies find each sample's panel themselves
-        used = counts.genes if (features & counts.genes).any() else ~unshared_genes(adata)
-        features = features & used if (features & used).any() else features
+        features = used if (used := _usable(adata, counts, features)).any() else features
         if np.array_equal(features, counts.genes):
             return replace(counts, feature_type=kind)
     numbers = np.where(features, np.arange(counts.n_genes, dtype=np.int32), -1)
@@ -130,3 +141,17 @@ def counts_of_type(adata: AnnData, counts: Counts, kind: str, features: np.ndarr
     except NotCountsError as error:
         raise NotCountsError(f"The {kind} are not counts. {error}") from None
     return own
+
+
+def _usable(adata: AnnData, counts: Counts, features: np.ndarray) -> np.ndarray:
+    """Those that every sample measured and, if they stand in for genes, that still count."""
+    return features & (counts.genes if (features & counts.genes).any() else ~unshared_genes(adata))
+
+
+def stored_factors(adata: AnnData, counts: Counts) -> str | None:
+    """The column of the main type's size factors. A part of a joint matrix inherits all columns."""
+    kind = next(iter(features_by_type(adata, counts)))
+    made = adata.uns.get("gpunorm", {}).get("size_factors", {"feature_type": kind})
+    if made.get("feature_type", "genes") == kind:
+        return own_factors(adata)
+    return column if (column := f"size_factors_{kind}") in adata.obs else None

@@ -22,7 +22,7 @@ from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.subset import Subset
 from gpunorm.pp.options import gene_option, is_list_of_names, loaded
 from gpunorm.pp.reading import refuse_backed_view
-from gpunorm.pp.writing import fit_keys, remove_key, write_scores
+from gpunorm.pp.writing import embedded_type, fit_keys, remove_key, set_aside, write_scores
 
 Parameters = ParamSpec("Parameters")
 #: These choose genes, among those of their `genes`.
@@ -131,6 +131,9 @@ def carry_back(
         if slot in ("var", "varm"):
             value = for_genes_of_x(value, places)
         elif slot == "obsm" and not _keeps_fit(name, counted, adata):
+            if name in ("X_pca", "X_integrated"):
+                moved = set_aside(adata, name, embedded_type(counted, name))
+                counted.uns["gpunorm"].get("models", {}).update(moved)
             write_scores(adata, name, value)  # `counted` did not have what these outdate
         elif slot == "layers":
             is_deferred, value = isinstance(value, View), in_genes_of_x(value, places)

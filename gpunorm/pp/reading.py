@@ -15,7 +15,7 @@ from gpunorm.io.study import MEASURED
 from gpunorm.matrix import Counts, Matrix, as_counts
 from gpunorm.matrix.checks.counts import Check, check_counts
 from gpunorm.matrix.disk.files import is_on_disk
-from gpunorm.pp.feature_types import feature_types_of, type_to_embed
+from gpunorm.pp.feature_types import feature_types_of
 from gpunorm.pp.options import (
     batch_or_samples,
     cell_option,
@@ -39,21 +39,13 @@ Layer: TypeAlias = str | OpenedLayer | None
 
 
 def counts_of(
-    adata: AnnData,
-    layer: Layer,
-    device: DeviceLike,
-    check: Check | None = None,
-    feature_type: str = "genes",
+    adata: AnnData, layer: Layer, device: DeviceLike, check: Check | None = None
 ) -> Counts:
-    """The counts, in which only the cell's own genes count, or the features of another type."""
+    """The counts, in which only the cell's own genes count."""
     require_anndata(adata)
-    if isinstance(layer, OpenedLayer) and feature_type == "genes":
-        return layer.counts
-    genes = own_genes(adata, feature_type, types := feature_types_of(adata))
     if isinstance(layer, OpenedLayer):
-        if (layer.counts.genes & genes).any():
-            return replace(layer.counts.restricted_to(genes), feature_type=feature_type)
-        layer = layer.name  # the other features have not been checked
+        return layer.counts
+    genes = own_genes(adata, types := feature_types_of(adata))
     refuse_backed_view(adata)
     if layer is not None and layer not in _layers(adata):
         raise InputError(f"There is no layer {layer!r}. The layers are: {listed(_layers(adata))}.")
@@ -72,15 +64,7 @@ def counts_of(
             f"{where} does not hold counts. {error} {_other_counts(adata, layer, device)}"
         ) from None
     samples = cell_option(adata, batch_or_samples(adata, None), "batch")
-    return replace(counts, feature_type=feature_type, samples=samples, column_types=types)
-
-
-def counts_to_embed(
-    adata: AnnData, layer: Layer, device: DeviceLike, given: Any, preferred: str | None = None
-) -> Counts:
-    """The counts of the `type_to_embed`."""
-    kind = type_to_embed(adata, given, preferred) if isinstance(adata, AnnData) else "genes"
-    return counts_of(adata, layer, device, feature_type=kind)
+    return replace(counts, samples=samples, column_types=types)
 
 
 def refuse_backed_view(adata: AnnData) -> None:
@@ -122,11 +106,9 @@ def _is_counts(matrix: Matrix, device: DeviceLike, genes: Any = None) -> bool:
     return True
 
 
-def own_genes(adata: AnnData, kind: str = "genes", types: Any = None) -> np.ndarray:
-    """The mask of the features that count as the cells' own genes, or as those of another type."""
-    others = (feature_types_of(adata) if types is None else types) != kind
-    others &= kind != "genes" or not others.all()  # a matrix without any gene is taken as it is
-    return ~(known_spike_ins(adata) | others | unshared_genes(adata))
+def own_genes(adata: AnnData, types: np.ndarray | None = None) -> np.ndarray:
+    """The mask of the features that count as the cells' own genes."""
+    return ~(known_spike_ins(adata) | other_features(adata, types) | unshared_genes(adata))
 
 
 def unshared_genes(adata: AnnData) -> np.ndarray:
@@ -136,12 +118,12 @@ def unshared_genes(adata: AnnData) -> np.ndarray:
     return ~gene_option(adata, MEASURED)
 
 
-def other_features(adata: AnnData) -> np.ndarray:
+def other_features(adata: AnnData, types: np.ndarray | None = None) -> np.ndarray:
     """The features that `var` marks as not genes or, without a type, that are named so.
 
     A matrix without any gene, such as one of antibodies alone, is taken as it is.
     """
-    others = feature_types_of(adata) != "genes"
+    others = (feature_types_of(adata) if types is None else types) != "genes"
     return others & ~others.all()
 
 

@@ -78,7 +78,8 @@ def store_fit(
     places = {"fit": own, **fit.notes()}
     if factors and not prefix:
         stamp_factors(adata, counts.totals)
-        record(adata, "size_factors", parameters, **places)
+        of_type = {} if counts.feature_type == "genes" else {"feature_type": counts.feature_type}
+        record(adata, "size_factors", parameters, **places, **of_type)
     return parameters, places | ({"factors": f"{prefix}size_factors"} if factors else {})
 
 
@@ -165,7 +166,7 @@ def write_embedding(
     """Writes an embedding under scanpy's keys, and stores its model."""
     by_column = isinstance(parameters["genes"], str) and parameters["genes"] == "highly_variable"
     if key is None:
-        set_aside(adata, "X_pca", counts)
+        set_aside(adata, "X_pca", counts.feature_type)
     write_pca(adata, fit, fit.genes, "highly_variable" if by_column else None, key)
     adata.uns[key or "pca"]["params"] |= storable(parameters)
     store_model(adata, counts, fit, key or "X_pca", batch)
@@ -191,23 +192,33 @@ def write_pca(
     adata.uns[key or "pca"] = {"params": usual | parameters, **summary}
 
 
-def set_aside(adata: AnnData, key: str, counts: Counts) -> None:
-    """Keeps what a usual key holds of other features than `counts`, as `"<key>_<their type>"`."""
-    notes = adata.uns.get("gpunorm", {})
-    fit = notes.get("models", {}).get(key)
-    stored_type = str(np.asarray((fit or {}).get("model", {}).get("feature_type")))
-    if key not in adata.obsm or stored_type == counts.feature_type:
-        return
-    kind, new = (type_to_embed(adata, None, each) for each in (stored_type, counts.feature_type))
+def set_aside(adata: AnnData, key: str, new_type: str) -> dict[str, Any]:
+    """Keeps what a usual key holds of another type of feature, as `"<key>_<that type>"`.
+
+    Returns the stored fit that has moved, by its new key.
+    """
+    if key not in adata.obsm or (held := embedded_type(adata, key)) == new_type:
+        return {}
+    kind, new = (type_to_embed(adata, None, each) for each in (held, new_type))
     if kind == new:
-        return
+        return {}
     write_scores(adata, aside := f"{key}_{kind}", adata.obsm[key])
     for place, name in (path.split("/") for path in COMPANIONS[key]):
         if name in (table := getattr(adata, place)):
             table[aside + "_factors" * name.endswith("_factors")] = table[name]
-    if fit is not None:
-        adata.uns["gpunorm"] = {**notes, "models": {**notes["models"], aside: fit}}
+    models = (notes := adata.uns.get("gpunorm", {})).get("models", {})
+    moved = {aside: models[key]} if key in models else {}
+    adata.uns["gpunorm"] = {**notes, "models": {**models, **moved}}
     warn(f"obsm[{key!r}] held the embedding of the {kind}, which is now obsm[{aside!r}].")
+    return moved
+
+
+def embedded_type(adata: AnnData, key: str) -> str:
+    """The type of feature that the scores under a usual key were made of."""
+    if key == "X_pca" and "pca" in adata.uns:  # scanpy replaces this, but would leave a model
+        return str(adata.uns["pca"].get("params", {}).get("feature_types", "genes"))
+    fit = adata.uns.get("gpunorm", {}).get("models", {}).get(key, {})
+    return str(np.asarray(fit.get("model", {}).get("feature_type", "genes")))
 
 
 def write_scores(adata: AnnData, key: str, scores: np.ndarray) -> None:

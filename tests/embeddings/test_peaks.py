@@ -93,6 +93,31 @@ def test_each_type_of_a_joint_matrix_keeps_its_embedding():
     assert adata.varm["X_pca_genes"][:300].any()
 
 
+@pytest.mark.filterwarnings("ignore:.*is now obsm")
+@pytest.mark.parametrize("use_raw", [False, True])
+def test_no_type_overwrites_another(use_raw):
+    adata, options = joint(), {"use_raw": use_raw, "device": "cpu"}
+    adata.raw = adata.copy()
+    gn.pp.embed(adata, 3, **options)
+    scores, loadings = adata.obsm["X_pca"], adata.varm["PCs"]
+    for _ in range(2):  # these fits have no model to tell their type
+        gn.pp.log_pca(adata, 2, method="clr", across="cells", **options)
+    assert sorted(adata.obsm) == ["X_pca", "X_pca_genes"]
+    np.testing.assert_array_equal(adata.obsm["X_pca_genes"], scores)
+    np.testing.assert_array_equal(adata.varm["X_pca_genes"], loadings)
+    placed = gn.load_fit(adata, key="X_pca_genes").transform(adata.X, device="cpu")
+    np.testing.assert_allclose(placed, scores, atol=1e-3)
+
+
+def test_samples_with_peaks_of_their_own_are_refused(tmp_path):
+    for n in range(2):  # the genes, which they share, outnumber the peaks
+        names = [f"gene{k}" for k in range(30)] + [f"chr1:{k}00-{k}5{n}" for k in range(1, 11)]
+        sample = anndata.AnnData(PEAKS.X[:, :40], var=pd.DataFrame(index=names))
+        sample.write_h5ad(tmp_path / f"{n}.h5ad")
+    with pytest.raises(gn.InputError, match="shares 0 of its 10 peaks"):
+        gn.read(tmp_path)
+
+
 def test_batches_of_peaks_are_joined_and_mapped():
     adata, query = (simulated(400, 6000, 1000, seed, batch_effect=0.4) for seed in (0, 1))
     gn.pp.integrate(adata, "batch", 10, device="cpu")

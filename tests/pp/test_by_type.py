@@ -119,6 +119,25 @@ def test_antibodies_that_were_transformed_are_copied(shift):
     assert_close(values[:, HASHTAGS], clr(X[:, HASHTAGS]))
     with pytest.raises(gn.InputError, match="antibodies are not counts"):
         gn.pp.normalize(adata, method="clr")
+    for each in adata, adata[:, ANTIBODIES].copy():
+        with pytest.raises(gn.InputError, match=r"not (hold )?counts"):
+            gn.pp.embed(each, feature_types="antibodies")
+
+
+def test_antibodies_that_are_taken_out_leave_the_factors_of_the_genes_behind():
+    layer_of(adata := joint())
+    gn.pp.log_pca(part := adata[:, ANTIBODIES].copy(), 2, device="cpu")
+    assert part.uns["pca"]["params"]["size_factors"] == "size_factors_antibodies"
+    layer_of(part)
+    gn.pp.log_pca(part, 2, device="cpu")
+    assert part.uns["pca"]["params"]["size_factors"] == "size_factors"
+
+
+def test_new_cells_are_placed_among_centred_log_ratios():
+    gn.pp.log_pca(adata := joint(), 2, method="clr", device="cpu")
+    sizes = np.exp(np.log1p(adata.X[:, ANTIBODIES].toarray()).mean(axis=1))
+    gn.pp.project(query := joint(), adata, size_factors=sizes, max_novelty=None, device="cpu")
+    np.testing.assert_allclose(query.obsm["X_pca"], adata.obsm["X_pca"], atol=1e-3)
 
 
 def plain_dsb(cells, empties):
