@@ -16,6 +16,7 @@ SUITES = [
     "cells",
     "scorecard",
     "embedding",
+    "sampled_axes",
     "mapping",
     "peaks",
     "antibodies",

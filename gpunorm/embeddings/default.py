@@ -52,6 +52,8 @@ LEAST_SIGNAL, LEAST_SIGNAL_OF_PEAKS = 0.1, 0.02
 EVENING = 0.3
 # Each peak says little, so all are used that vary and have this many counts.
 FEWEST_COUNTS = 3
+# Sparse products score cells faster, but a small job would spend longer in compiling them.
+MOST_SCORED_DENSELY = 50_000
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ def embed(
     size_factors
         Each cell's size. By default its total over all genes.
     rng
-        A seed, which changes only the last digits of the result.
+        A seed. From 450,000 cells on it draws those that give the axes, which hold 99.9% of the
+        exact ones' variance. With fewer, it changes only the last digits of the result.
     device
         `"auto"`, `"cpu"` or `"cuda"`.
 
@@ -243,7 +246,8 @@ class Saturation(Placeable):
         unpulled = sizes, np.ones_like(sizes), self._per_cell(sizes, batches)[-1]
         values, is_wide = View(matrix, self, unpulled), self.width > MOST_GENES_FOR_COVARIANCE
         values = without_offsets(values) if is_wide else values
-        axes = principal_axes(values, n_comps, rng, _say_in_axes(sizes), exact=not of_peaks)
+        weights = _say_in_axes(sizes)
+        axes = principal_axes(values, n_comps, rng, weights, exact=not of_peaks, may_sample=True)
         axes = replace(axes, mean=axes.mean - self.offsets) if is_wide else axes
         relative = np.maximum(axes.variance / max(axes.variance[0], 1e-300), 1e-12)
         least = LEAST_SIGNAL_OF_PEAKS if of_peaks else LEAST_SIGNAL
@@ -258,10 +262,10 @@ class Saturation(Placeable):
         return centred.scores(values, axes.loadings, None)
 
     def scores(self, values: View, loadings: np.ndarray, mean: np.ndarray | None) -> np.ndarray:
-        if self.width <= MOST_GENES_FOR_COVARIANCE:
+        if self.width <= MOST_GENES_FOR_COVARIANCE and values.shape[0] <= MOST_SCORED_DENSELY:
             return project(values, loadings, mean)
-        multipliers = values.per_cell[1][:, None]
-        return project(without_offsets(values), loadings, self.offsets) * multipliers
+        scores = project(without_offsets(values), loadings, self.offsets)
+        return np.multiply(scores, values.per_cell[1][:, None], out=scores)
 
     @property
     def width(self) -> int:
@@ -305,6 +309,7 @@ class _SparseSaturation(SparseTransform):
     """For cells whose multipliers are 1."""
 
     uncentred: Saturation
+    is_local = True
 
     def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
         kernels = rows.device.kernels(_cpu, _cuda)

@@ -149,6 +149,14 @@ def gather_chosen(
     return n_found
 
 
+@inner_kernel
+def list_chosen(rows: RowArrays, columns: Array, values: Array, genes: Array, ends: Array) -> None:
+    filled = np.uint64(0)
+    for row in range(len(rows.starts)):
+        filled += gather_chosen(rows, row, columns, values[filled:], genes[filled:])
+        ends[row] = filled
+
+
 def count_chosen(rows: Rows, columns: Array) -> Array:
     lengths = np.empty(len(rows), np.int64)
     for_rows(_count_chosen, rows, (lengths,), columns)
@@ -306,9 +314,9 @@ def _for_runs(device: Device, compiled: Callable[..., None], values: Array, *per
 def _scale_rows(rows: RowArrays, multipliers: Array, take_log: bool, out: Array) -> None:
     for row in range(len(rows.starts)):
         multiplier = multipliers[row]
-        if take_log:
+        if take_log:  # in the result's precision, as on a GPU
             for entry in range(rows.starts[row], rows.ends[row]):
-                out[entry] = log1p(rows.values[entry] * multiplier)
+                out[entry] = log1p(out.dtype.type(rows.values[entry] * multiplier))
         else:
             for entry in range(rows.starts[row], rows.ends[row]):
                 out[entry] = rows.values[entry] * multiplier
@@ -324,7 +332,7 @@ def _spread_rows(
         multiplier, line = multipliers[row], out[row]
         if take_log:
             for index in range(n_found):
-                found[index] = log1p(found[index] * multiplier)
+                found[index] = log1p(out.dtype.type(found[index] * multiplier))
         line[:] = 0
         for index in range(n_found):
             line[places[index]] = found[index] if take_log else found[index] * multiplier

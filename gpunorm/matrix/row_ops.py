@@ -25,6 +25,17 @@ def selected(rows: Rows, columns: Array | None, width: int) -> Rows:
     return result
 
 
+def chosen_entries(rows: Rows, columns: Array) -> Rows:
+    """A few rows without the genes whose `columns` are -1. The others keep their numbers."""
+    xp = rows.device.xp
+    numbers = xp.where(columns < 0, columns, xp.arange(rows.n_genes, dtype=np.int32))
+    if rows.device.kind != "cpu":
+        return selected(rows, numbers, rows.n_genes)
+    room = empty_rows(rows, rows.ends - rows.starts, rows.n_genes)  # which spares counting them
+    _cpu.list_chosen(rows.numba_arrays, numbers, room.values, room.genes, room.ends)
+    return replace(room, values=room.values[: room.ends[-1]], genes=room.genes[: room.ends[-1]])
+
+
 def empty_rows(like: Rows, lengths: Array, n_genes: int) -> Rows:
     """Room for rows of these lengths, with the device and the type of values of `like`."""
     xp, offsets = like.device.xp, device_offsets(like.device, lengths)

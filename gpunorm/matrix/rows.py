@@ -1,6 +1,6 @@
 """The one form in which kernels see counts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +59,8 @@ class Rows:
         return len(self.starts)
 
     def __getitem__(self, rows: slice | Array) -> "Rows":
-        return replace(self, starts=self.starts[rows], ends=self.ends[rows])
+        bounds = self.starts[rows], self.ends[rows]
+        return Rows(self.device, self.n_genes, self.values, self.genes, *bounds)
 
     @property
     def n_rows(self) -> int:

@@ -68,6 +68,7 @@ class Scaled(SparseTransform):
     """Each cell's values times its multiplier; with `log`, the log of 1 plus that."""
 
     log: bool
+    is_local = True
 
     def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
         rows.device.kernels(_cpu, _cuda).scale_rows(rows, per_cell[0], self.log, out)

@@ -18,7 +18,8 @@ from gpunorm.base.progress import step
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.device.base import sum_over
-from gpunorm.matrix.counts import map_sample
+from gpunorm.matrix.counts import map_sample, offsets_of_reads
+from gpunorm.matrix.row_ops import chosen_entries
 from gpunorm.matrix.rows import N_TEMPORARIES, Rows, columns_of, entries_of, tiles_of
 from gpunorm.matrix.source import CellArrays, Matrix, RowFunction, RowMatrix
 
@@ -29,6 +30,8 @@ class Transform(ABC):
 
     #: The advice for a user whose memory cannot hold all values.
     remedy = "Choose fewer genes."
+    #: Whether zeros stay zero, and no entry's value depends on the cell's other entries.
+    is_local = False
 
     @property
     @abstractmethod
@@ -158,6 +161,12 @@ class Chunk:
     def tile(self, dtype: Any = np.float32) -> Array:
         return self.transform.tile(self.rows, self.per_cell, dtype)
 
+    def entries(self, dtype: Any = np.float32) -> Rows:
+        """The non-zeros of a local transform's columns. Other genes are dropped first."""
+        assert isinstance(self.transform, SparseTransform)
+        rows = chosen_entries(self.rows, self.transform.columns)
+        return self.transform.rewritten(rows, self.per_cell, dtype)
+
     def parts(self, dtype: Any = np.float32) -> list[slice]:
         """The slices of cells whose tiles have a handy size, and enough rows to be fast."""
         device, row_bytes = self.rows.device, 2 * np.dtype(dtype).itemsize * self.transform.width
@@ -209,9 +218,13 @@ class View:
 
         return on_chunk
 
-    def sum(self, function: RowFunction, *per_cell: Array) -> Any:
-        """The sum of `function(chunk, *per_cell)` over the chunks."""
-        return self.matrix.sum(self.on_rows(function), *self.per_cell, *per_cell)
+    def sum(self, function: RowFunction, *per_cell: Array, cells: np.ndarray | None = None) -> Any:
+        """The sum of `function(chunk, *per_cell)` over the chunks, of all cells or of these."""
+        work, per_cell = self.on_rows(function), (*self.per_cell, *per_cell)
+        if cells is None:
+            return self.matrix.sum(work, *per_cell)
+        members = cells, offsets_of_reads(len(cells)), *(each[cells] for each in per_cell)
+        return sum(self.matrix.map_groups(lambda rows, _, *own: work(rows, *own), *members))
 
     def sum_tiles(
         self, function: Callable[..., Array], *per_cell: Array, dtype: Any = np.float32

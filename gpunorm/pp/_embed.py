@@ -105,7 +105,8 @@ def embed(
     key_added
         As in scanpy: write to this key of `obsm`, `varm` and `uns` instead.
     rng
-        A seed, which changes only the last digits of the result; or, of peaks, its noise.
+        A seed. From 450,000 cells on it draws those that give the axes, which hold 99.9% of the
+        exact ones' variance. With fewer, it changes only the last digits; or, of peaks, the noise.
     layer
         The layer with the counts. By default they are in `X`.
     use_raw

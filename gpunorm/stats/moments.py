@@ -12,9 +12,11 @@ from gpunorm.base.options import Labels, as_labels
 from gpunorm.base.progress import step
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
+from gpunorm.device.base import sum_over
 from gpunorm.matrix import Rows, View
 from gpunorm.matrix.disk.budget import Budget, require_for_groups
 from gpunorm.matrix.row_ops import add_by_group, sums_by_group, weighted_gene_sums
+from gpunorm.matrix.rows import tiles_of
 from gpunorm.matrix.source import RowMatrix
 from gpunorm.matrix.view import Chunk, SparseTransform
 from gpunorm.stats import _cpu, _cuda
@@ -134,8 +136,15 @@ def sums_in_passes(
 ) -> Iterator[np.ndarray]:
     """The sums of `of_rows` over a sparse transform's values, for some groups in each pass."""
     n_groups, device, dtype = len(groups.names), view.device, view.dtype
+    drops_genes = n_groups == 1 and view.transform.is_local and view.shape[1] < view.matrix.n_genes
 
     def add_up(wanted: slice, chunk: Chunk, weights: Array, codes: Array) -> Array:
+        def of_part(part: slice) -> Array:
+            own = chunk[part].entries(dtype)
+            return of_rows(own, weights[part], np.array([0, len(own)]))
+
+        if drops_genes:
+            return sum_over(chunk.rows.device, of_part, tiles_of(chunk.rows), TILES_PER_TASK)
         assert isinstance(chunk.transform, SparseTransform)
         rows = chunk.transform.rewritten(chunk.rows, chunk.per_cell, dtype)
         order, offsets = in_batch_order(rows.device, codes, n_groups)

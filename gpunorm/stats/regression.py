@@ -14,7 +14,7 @@ from gpunorm.base.slices import slices_of
 from gpunorm.device import Array
 from gpunorm.matrix import Rows, View
 from gpunorm.matrix.disk.budget import require_for_groups
-from gpunorm.matrix.scaling import fill_as_stored
+from gpunorm.matrix.scaling import Scaled, Stored
 from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.view import SparseTransform, Transform
 from gpunorm.stats import _cpu, _cuda
@@ -84,26 +84,42 @@ def _scaled(view: View, scales: np.ndarray, limits: np.ndarray) -> View:
 
 @dataclass(frozen=True)
 class Capped(SparseTransform):
-    """min(value * scale, limit), for limits above 0. Each cell has a group."""
+    """min(value * scale, limit), for limits above 0. Each cell's last array is its group."""
 
+    inner: SparseTransform
     #: Both are groups x all genes.
     scales: Array
     limits: Array
+    is_local = True
 
     def rewrite(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
+        rows = self.inner.rewritten(rows, per_cell[:-1], out.dtype)
         tables = (each.astype(out.dtype) for each in (self.scales, self.limits))
-        rows.device.kernels(_cpu, _cuda).capped_entries(rows, *per_cell, *tables, out)
+        rows.device.kernels(_cpu, _cuda).capped_entries(rows, per_cell[-1], *tables, out)
 
     def fill(self, rows: Rows, per_cell: CellArrays, out: Array) -> None:
-        fill_as_stored(rows, self.columns, out)
-        places = per_cell[0][:, None], rows.device.asarray(self.genes)
+        replace(self.inner, genes=self.genes, columns=self.columns).fill(rows, per_cell[:-1], out)
+        groups = per_cell[-1][:, None] if len(self.scales) > 1 else 0
+        places = groups, rows.device.asarray(self.genes)
         out[...] = rows.device.xp.minimum(out * self.scales[places], self.limits[places])
 
 
 def capped(view: View, scales: np.ndarray, limits: np.ndarray, groups: np.ndarray) -> View:
-    """A view of all stored values under `Capped`."""
-    tables = (np.array(each, np.float64) for each in np.broadcast_arrays(scales, limits))
-    return View.sparse(view.matrix, Capped, *tables, per_cell=(groups,))
+    """Stored or scaled values under `Capped`. The tables are groups x the view's columns."""
+    inner, per_cell = view.transform, (*view.per_cell, groups)
+    assert isinstance(inner, Scaled | Stored)
+    scales, limits = np.array(np.broadcast_arrays(scales, limits), float).take(inner.columns, -1)
+    return View(view.matrix, Capped(inner.genes, inner.columns, inner, scales, limits), per_cell)
+
+
+def without_shifts(view: View) -> tuple[View, np.ndarray | float]:
+    """Standardized values in a form that keeps zeros zero, if they have one; and what it lacks."""
+    if isinstance(whole := view.transform, Affine) and whole.coefficients.shape[:2] == (1, 1):
+        shifts, limit = whole.coefficients[0] * whole.scales, whole.limits[0]
+        if isinstance(whole.inner, Scaled) and np.abs(shifts).max() < limit:  # no zero is clipped
+            inner = View(view.matrix, whole.inner, view.per_cell[:-2])
+            return capped(inner, whole.scales, limit - shifts, view.per_cell[-1]), shifts[0]
+    return view, 0
 
 
 @dataclass(frozen=True)

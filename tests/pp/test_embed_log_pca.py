@@ -48,6 +48,14 @@ def test_it_equals_the_dense_route(adata, options, most_genes, fast_device, monk
     assert (counts != adata.X).nnz == 0
 
 
+def test_a_limit_that_clips_no_zeros(adata, fast_device):
+    adata.var["highly_variable"] &= (dense(adata.X) > 0).mean(axis=0) < 0.5
+    values = expected_values(adata, scale=True, max_value=2)
+    assert -2 < values.min() < values.max() == 2
+    gn.pp.log_pca(adata, 4, scale=True, max_value=2, device=fast_device)
+    assert_exact_components(adata, values, adata.var["highly_variable"])
+
+
 @pytest.mark.parametrize("storage", STORAGES)
 def test_every_storage(adata, storage, tmp_path):
     with in_storage(adata, storage, tmp_path) as stored:

@@ -330,10 +330,11 @@ def by_standardized_variance(
     n_cells, means, variances = found.n_cells, found.means, found.sample_variances
     names = batches.names.tolist() if len(batches.names) > 1 else [None]
     expected = np.array([_trend(*each, span) for each in zip(means, variances, names, strict=True)])
-    limits = means + np.sqrt(expected * n_cells)
-    clipped = gene_moments(capped(counts, np.ones(1), limits, batches.codes), batches)
+    limits, squares = means + np.sqrt(expected * n_cells), n_cells * found.variances
+    above = np.flatnonzero((variances > expected).any(axis=0))  # no other gene reaches its limit
+    clipped = gene_moments(capped(counts, np.ones(1), limits, batches.codes).taking(above), batches)
     # The deviations are those from the mean before clipping.
-    squares = n_cells * (clipped.variances + (clipped.means - means) ** 2)
+    squares[:, above] = n_cells * (clipped.variances + (clipped.means - means[:, above]) ** 2)
     standardized = squares / ((n_cells - 1) * expected)
 
     n_batches, ranks = ranks_among_top(standardized, n_top)

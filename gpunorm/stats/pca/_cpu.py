@@ -29,16 +29,14 @@ LANCZOS_FROM = 12
 TOLERANCE = 1e-6
 # Products in float32 resolve eigenvalues down to this share of the largest.
 SMALLEST_IN_FLOAT32 = 1e-4
-# A panel's row is summed in registers, and a whole panel stays in the L1 cache.
-PANEL_WIDTH = 64
-PANEL_HEIGHT = 96
-BANDS_PER_TILE, MOST_SLOTS = 2, 32
-WORD = 32
+# A panel's row is summed in registers, and a whole panel stays in the nearest caches.
+PANEL_WIDTH, PANEL_HEIGHT = 64, 192
+MOST_SLOTS, WORD = 32, 32
 # A sparse transform is multiplied with so many vectors at a time, in registers.
 LANES = 64
 # It is cut into blocks of rows and strips of columns. A strip's part of the vectors stays in the L2
 # cache, however many peaks there are. Short sums keep float32's rounding small.
-BLOCK_HEIGHT, STRIP_WIDTH, BLOCKS_PER_SUM = 512, 1024, 16
+BLOCK_HEIGHT, STRIP_WIDTH, BLOCKS_PER_SUM, WIDEST_WITHOUT_STRIPS = 512, 1024, 16, 5000
 
 
 def leading_eigenpairs(
@@ -84,7 +82,7 @@ class Gram:
     BLAS's `syrk`. The threads share out strips of the result, so their number changes no rounding.
     """
 
-    tile_height = BANDS_PER_TILE * PANEL_HEIGHT
+    tile_height = PANEL_HEIGHT
 
     def __init__(self, device: Device, width: int) -> None:
         self._device = device
@@ -92,17 +90,16 @@ class Gram:
         self._strips = aligned_zeros((-(-width // PANEL_WIDTH), width, PANEL_WIDTH))
         self._panels = aligned_zeros((len(self._strips), PANEL_HEIGHT, PANEL_WIDTH))
         self._tiles: dict[int, Array] = {}
-        bands = self.n_slots, BANDS_PER_TILE
-        # Each band's non-zeros, by column.
+        # Each tile's non-zeros, by column.
         self._lists = (
-            np.empty((*bands, width + 1), np.int64),
-            np.empty((*bands, PANEL_HEIGHT * width), np.uint16),
-            np.empty((*bands, PANEL_HEIGHT * width), np.float32),
+            np.empty((self.n_slots, width + 1), np.int64),
+            np.empty((self.n_slots, PANEL_HEIGHT * width), np.uint16),
+            np.empty((self.n_slots, PANEL_HEIGHT * width), np.float32),
         )
 
     def put(self, slot: int, tile: Array) -> None:
         self._tiles[slot] = tile
-        _list_bands(tile, *(part[slot] for part in self._lists))
+        _list_non_zeros(tile, *(part[slot] for part in self._lists))
 
     def add(self, n_slots: int) -> None:
         slots = [(self._tiles[n], *(part[n] for part in self._lists)) for n in range(n_slots)]
@@ -144,11 +141,26 @@ def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
 
 
 @kernel
-def _list_bands(tile: Array, bounds: Array, places: Array, weights: Array) -> None:
-    masks = np.empty((PANEL_HEIGHT // WORD, tile.shape[1]), np.uint32)
-    for index, first in enumerate(range(0, len(tile), PANEL_HEIGHT)):
-        band = tile[first : first + PANEL_HEIGHT]
-        _list_non_zeros(band, masks, bounds[index], places[index], weights[index])
+def _list_non_zeros(tile: Array, bounds: Array, places: Array, weights: Array) -> None:
+    """Lists the non-zeros column by column, and where their rows start in a panel."""
+    n_rows, width = tile.shape
+    masks = np.zeros((PANEL_HEIGHT // WORD, width), np.uint32)
+    for row in range(n_rows):
+        values, words, bit = tile[row], masks[row // WORD], np.uint32(1 << (row % WORD))
+        for column in range(width):
+            words[column] |= bit if values[column] != np.float32(0) else np.uint32(0)
+    n_listed = np.uint64(0)
+    for column in range(width):
+        bounds[column] = n_listed
+        for word in range(len(masks)):
+            mask = np.uint64(masks[word, column])
+            while mask:
+                row = np.uint64(word * WORD) + trailing_zeros(mask)
+                value = tile[row, column]
+                places[n_listed], weights[n_listed] = row * np.uint64(PANEL_WIDTH), value
+                n_listed += np.uint64(1)
+                mask &= mask - np.uint64(1)
+    bounds[width] = n_listed
 
 
 @inner_kernel
@@ -161,49 +173,9 @@ def _add_tile(
     strip: Array,
     first: int,
 ) -> None:
-    for band, top in enumerate(range(0, len(tile), PANEL_HEIGHT)):
-        rows = tile[top : top + PANEL_HEIGHT]
-        _add_band(rows, bounds[band], places[band], weights[band], panel, strip, first)
-
-
-@inner_kernel
-def _list_non_zeros(
-    band: Array, masks: Array, bounds: Array, places: Array, weights: Array
-) -> None:
-    """Lists the non-zeros column by column, and where their rows start in a panel."""
-    n_rows, width = band.shape
-    masks[:] = 0
+    n_rows, width = tile.shape
     for row in range(n_rows):
-        values, words, bit = band[row], masks[row // WORD], np.uint32(1 << (row % WORD))
-        for column in range(width):
-            words[column] |= bit if values[column] != np.float32(0) else np.uint32(0)
-    n_listed = np.uint64(0)
-    for column in range(width):
-        bounds[column] = n_listed
-        for word in range(len(masks)):
-            mask = np.uint64(masks[word, column])
-            while mask:
-                row = np.uint64(word * WORD) + trailing_zeros(mask)
-                value = band[row, column]
-                places[n_listed], weights[n_listed] = row * np.uint64(PANEL_WIDTH), value
-                n_listed += np.uint64(1)
-                mask &= mask - np.uint64(1)
-    bounds[width] = n_listed
-
-
-@inner_kernel
-def _add_band(
-    band: Array,
-    bounds: Array,
-    places: Array,
-    weights: Array,
-    panel: Array,
-    strip: Array,
-    first: int,
-) -> None:
-    n_rows, width = band.shape
-    for row in range(n_rows):
-        source, target = band[row, first:], panel[row]
+        source, target = tile[row, first:], panel[row]
         for lane in range(min(PANEL_WIDTH, width - first)):
             target[lane] = source[lane]
     for column in range(first, width):
@@ -244,7 +216,33 @@ class _Block(NamedTuple):
 
 def projected(vectors: Array, origin: Array, chunk: Chunk) -> Array:
     """values @ vectors - origin, in float32."""
-    return np.concatenate(_map_blocks(lambda block, _: _times(block, vectors), chunk)) - origin
+    assert isinstance(chunk.transform, SparseTransform)
+    if len(vectors) > WIDEST_WITHOUT_STRIPS or not chunk.transform.is_local:
+        return np.concatenate(_map_blocks(lambda block, _: _times(block, vectors), chunk)) - origin
+    columns, width = chunk.transform.columns, vectors.shape[1]
+    panels = aligned_zeros((-(-width // LANES), len(vectors), LANES))
+    for panel, first in zip(panels, range(0, width, LANES), strict=True):
+        panel[:, : width - first] = vectors[:, first : first + LANES]
+
+    def of_block(cells: slice) -> Array:
+        rows = chunk[cells].entries()
+        scores = np.zeros((len(rows), len(panels), LANES), np.float32)
+        _add_rows_times(rows.numba_arrays, columns, panels, scores)
+        return scores.reshape(len(rows), -1)[:, :width] - origin
+
+    return np.concatenate(chunk.rows.device.map(of_block, slices_of(len(chunk.rows), BLOCK_HEIGHT)))
+
+
+@kernel
+def _add_rows_times(rows: RowArrays, columns: Array, panels: Array, scores: Array) -> None:
+    places = np.empty(panels.shape[1], np.uint16)
+    for row in range(len(scores)):
+        entries = slice(rows.starts[row], rows.ends[row])
+        genes, values = rows.genes[entries], rows.values[entries]
+        for index in range(len(genes)):
+            places[index] = columns[genes[index]]
+        for index in range(len(panels)):
+            _combine(scores[row, index], panels[index], places, values, 0, len(genes), False)
 
 
 def scatter_times(vectors: Array, origin: Array, chunk: Chunk, weights: Array, out: Array) -> None:

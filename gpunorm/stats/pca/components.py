@@ -17,10 +17,16 @@ from gpunorm.matrix.view import SparseTransform
 from gpunorm.stats.moments import NOT_FINITE, power_sums
 from gpunorm.stats.pca import _cpu, _cuda
 from gpunorm.stats.pca.covariance import scatter_matrix, with_split
+from gpunorm.stats.regression import without_shifts
 
 N_COMPS = 50
 #: Beyond this, the genes x genes covariance takes too much memory.
 MOST_GENES_FOR_COVARIANCE = 5000
+# Axes from a sample may miss this share of the variance that the exact ones hold. It is below 0.1%
+# because the loss is foreseen too low, by up to 40%, where the last components are noise.
+MOST_LOSS = 6e-4
+# A sample starts with so many cells and then doubles, so it pays only among three times as many.
+FIRST_SAMPLE, SAMPLE_MARGIN = 150_000, 1.2
 
 
 @dataclass(frozen=True)
@@ -67,16 +73,20 @@ def principal_axes(
     *,
     centre: bool = True,
     exact: bool = True,
+    may_sample: bool = False,
 ) -> Axes:
     """The leading axes. With `weights`, variances are weighted means, not sample variances.
 
     Without `centre`, the axes are those of a truncated SVD, and no cell is taken off the divisor.
     Without `exact`, passes stop before they have told apart the components of noise.
+    With `may_sample`, which needs `centre`, very many cells are represented by a sample.
     """
     divisor = view.shape[0] - centre if weights is None else float(weights.sum())
     weights = np.ones(view.shape[0]) if weights is None else weights
     by_passes = partial(_by_passes, tolerance=TOLERANCE if exact else LOOSE_TOLERANCE)
-    leading = _by_covariance if view.shape[1] <= MOST_GENES_FOR_COVARIANCE else by_passes
+    used = FIRST_SAMPLE if may_sample and len(weights) >= 3 * FIRST_SAMPLE else len(weights)
+    by_covariance = partial(_by_covariance, used=used)
+    leading = by_covariance if view.shape[1] <= MOST_GENES_FOR_COVARIANCE else by_passes
     mean, total, values, vectors = leading(view, weights, n_comps, rng, centre)
     if not centre:
         values = values - weights.sum() * (mean @ vectors) ** 2
@@ -86,9 +96,8 @@ def principal_axes(
 @step("Scoring the cells")
 def project(view: View, axes: np.ndarray, mean: np.ndarray | None = None) -> np.ndarray:
     """The cells' scores on the axes, as cells x components in float32."""
-    narrow = view.device.asarray(axes, np.float32)
-    shift = np.zeros(axes.shape[1]) if mean is None else mean @ axes
-    origin = view.device.asarray(shift, np.float32)
+    (view, shifts), mean = without_shifts(view), np.zeros(len(axes)) if mean is None else mean
+    narrow, origin = (view.device.asarray(a, np.float32) for a in (axes, (mean - shifts) @ axes))
     work = view.on_rows(partial(_products(view).projected, narrow, origin))
     return view.matrix.stack(work, *view.per_cell)
 
@@ -100,18 +109,37 @@ def _products(view: View) -> Any:
 
 
 def _by_covariance(
-    view: View, weights: np.ndarray, n_comps: int, rng: np.random.Generator, centre: bool
+    view: View, weights: np.ndarray, n_comps: int, rng: np.random.Generator, centre: bool, used: int
 ) -> tuple[np.ndarray, float, np.ndarray, np.ndarray]:
-    """The mean; and the trace and the leading eigenpairs of the scatter matrix."""
-    device, (view, split) = view.device, with_split(view)
-    mean, scatter = scatter_matrix(view, split, weights)
+    """The mean; and the trace and the leading eigenpairs of the scatter matrix.
+
+    Of very many cells, `used` are drawn at first, and then as many more as the axes need. The
+    variance that the axes of s among n cells miss is proportional to 1/s - 1/n. So what they gained
+    from the last cells tells what the others would add.
+    """
+    device, (view, split), n_cells = view.device, with_split(view), len(weights)
+    eigenpairs, wanted = device.kernels(_cpu, _cuda).leading_eigenpairs, min(2 * used, n_cells)
+    order = rng.permutation(n_cells) if used < n_cells else np.arange(n_cells)
+    mean, scatter = scatter_matrix(view, split, weights, order[:used])
     if not np.isfinite(trace := float(scatter.trace())):
         raise InputError(NOT_FINITE)
     if not centre:
         scatter += float(weights.sum()) * mean[:, None] * mean
-    values, vectors = device.kernels(_cpu, _cuda).leading_eigenpairs(device, scatter, n_comps, rng)
+    values, vectors = eigenpairs(device, scatter, n_comps, rng)
+    while used < wanted:
+        new_mean, new_scatter = scatter_matrix(view, split, weights, order[used:wanted])
+        old, new = (float(part.sum()) for part in np.split(weights[order[:wanted]], [used]))
+        gap, earlier = new_mean - mean, device.asarray(vectors)
+        mean += new / (old + new) * gap
+        scatter += new_scatter + old * new / (old + new) * gap[:, None] * gap
+        trace, (values, vectors) = float(scatter.trace()), eigenpairs(device, scatter, n_comps, rng)
+        gain = 1 - float((scatter @ earlier * earlier).sum()) / values.sum()
+        rate, used = gain / (1 / used - 1 / wanted), wanted
+        if rate * (1 / used - 1 / n_cells) > MOST_LOSS:
+            wanted = min(int(SAMPLE_MARGIN / (MOST_LOSS / rate + 1 / n_cells)), n_cells)
     back = np.argsort(split.order)  # far cheaper on these than on the matrix
-    return device.to_host(mean)[back], trace, values, vectors[back]
+    mean, to_all = device.to_host(mean)[back], weights.sum() / weights[order[:used]].sum()
+    return mean, trace * to_all, values * to_all, vectors[back]
 
 
 def _by_passes(

@@ -22,14 +22,17 @@ ROWS_PER_SUM = 32_768
 CELLS_PER_BASIS = 65_536
 
 
-def scatter_matrix(view: View, split: Split, weights: np.ndarray) -> tuple[Array, Array]:
+def scatter_matrix(
+    view: View, split: Split, weights: np.ndarray, cells: np.ndarray | None = None
+) -> tuple[Array, Array]:
     """The weighted mean, and the weighted sum of the products of the deviations from it.
 
-    Both are in float64 on the device, and in the split's order.
+    Both are in float64 on the device, and in the split's order. They are of all cells, or these.
     """
-    xp, width, total = view.device.xp, view.shape[1], float(weights.sum())
+    xp, width, total = view.device.xp, view.shape[1], float(weights[cells].sum())
     coefficients = np.zeros((1, 1, width)) if split.coefficients is None else split.coefficients
     at_nodes = view.device.asarray(coefficients)
+    cells = None if cells is None or len(cells) == len(weights) else np.sort(cells)
     (n_batches, n_terms), basis = at_nodes.shape[:2], split.basis
     is_weighted = bool((weights != 1).any())
 
@@ -45,7 +48,7 @@ def scatter_matrix(view: View, split: Split, weights: np.ndarray) -> tuple[Array
         parts = ((chunk[p], terms[p], batches[p]) for p in slices_of(n_rows, ROWS_PER_SUM))
         return reduce(iadd, (_products(*part, n_batches, is_weighted) for part in parts))
 
-    sums = replace(view, transform=split.sparse).sum(add_up, np.sqrt(weights))
+    sums = replace(view, transform=split.sparse).sum(add_up, np.sqrt(weights), cells=cells)
     cross = sums[width:].astype(np.float64).reshape(n_batches, n_terms, -1)
     with_s, with_basis = cross[:, :, :width], cross[:, :, width:]
     with_z = with_basis @ at_nodes
