@@ -36,8 +36,8 @@ class GpunormWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn, pointing at the line that called into gpunorm."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("gpunorm."):
+    frame, level, own = sys._getframe(), 1, ("gpunorm.", "contextlib")  # which runs our decorators
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(own):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, GpunormWarning, stacklevel=level)
 

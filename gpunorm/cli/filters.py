@@ -18,7 +18,7 @@ from gpunorm.io.h5ad import Input, with_all_that_follows_axes
 from gpunorm.io.samples import SAMPLE
 from gpunorm.io.slots import MAPPINGS, TABLES, Snapshot, elements_of, subset_of
 from gpunorm.matrix.disk.source import decompress_once
-from gpunorm.pp._qc import failures_of
+from gpunorm.pp._qc import by_sample
 from gpunorm.pp.mitochondria import mitochondrial_genes
 from gpunorm.pp.options import known_spike_ins, samples_of
 from gpunorm.pp.raw import carry_back, places_of
@@ -134,7 +134,7 @@ def _account_for(barcodes: pd.DataFrame, genes: np.ndarray, adata: AnnData, give
     table = barcodes.groupby(["sample", "reason"], observed=False).size().unstack()
     table = table.set_axis(list(table.index)).set_axis(list(table), axis=1)  # as plain text
     if given["qc"]:
-        failures = failures_of(adata)
+        failures = by_sample(adata, "qc", "failure")
         lines = table.to_string(formatters=[" {:,}".format] * table.shape[1]).splitlines()
         for line, name in zip(lines, [None, *table.index], strict=True):
             print(f"  {line}  FAILED: {failures[name]}" if name in failures else f"  {line}")

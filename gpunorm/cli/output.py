@@ -34,7 +34,7 @@ from gpunorm.io.output import check_output, replacing
 from gpunorm.io.slots import TABLES, Snapshot
 from gpunorm.io.write import Arrangement, save, save_results
 from gpunorm.pp.options import batch_or_samples, known_spike_ins, samples_of
-from gpunorm.pp.raw import carry_back, in_genes_of_x, places_in_raw
+from gpunorm.pp.raw import OF_DROPLETS, carry_back, in_genes_of_x, places_in_raw
 from gpunorm.pp.reading import OpenedLayer, other_features
 from gpunorm.pp.writing import record
 from gpunorm.stats.neighbours import LOW_MIXING, mixing_by_batch
@@ -97,13 +97,15 @@ class Job:
         arguments, adata = self._arguments, self.adata
         counts = self.layer.counts
         _record_command(adata, arguments.line, counts.device)
-        results = list(self._before.changed(adata))
+        results = self._before.changed(adata)
         mixing = list(_on_mixing(arguments, adata, results, counts.device))
         with _reporting(arguments, self.source, adata, counts.totals, results, mixing):
             if arguments.results_only:
-                results = [path for path in results if not path.startswith("layers/")]
+                if arguments.qc:  # which ran before this job began
+                    results |= {f"varm/{n}": adata.varm[n] for n in OF_DROPLETS if n in adata.varm}
+                results = {n: each for n, each in results.items() if not n.startswith("layers/")}
                 with self._writing(adata, results) as partial:
-                    save_results(adata, self._before, partial, arguments.compression)
+                    save_results(adata, results, partial, arguments.compression)
             else:
                 self._write_all()
         written = adata if arguments.results_only else self.source.adata

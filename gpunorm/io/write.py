@@ -73,15 +73,13 @@ def save(
 
 
 def save_results(
-    adata: anndata.AnnData, before: Snapshot, path: Path, compression: str | None
+    adata: anndata.AnnData, results: dict[str, Any], path: Path, compression: str | None
 ) -> None:
-    """Writes the tables of cells and genes and what is new, without any matrix of cells x genes."""
+    """Writes the tables of cells and genes, and the other results by their paths."""
     options = {"compression": compression} if compression else {}
     elements: dict[str, Any] = {table: getattr(adata, table) for table in TABLES}
     elements |= {mapping: {} for mapping in MAPPINGS}
-    for name, value in before.changed(adata).items():
-        if not name.startswith(("obs/", "var/", "layers/")):
-            elements[name] = value
+    elements |= {name: each for name, each in results.items() if name.split("/")[0] not in TABLES}
     _write_whole(path, elements, (), options)
 
 

@@ -21,7 +21,7 @@ from gpunorm.base import __version__
 from gpunorm.comparison.table import SCORES, Details, could_not_run, verdict
 from gpunorm.pl import methods, quality
 from gpunorm.pl.methods import TSNE_CELLS, details_of, label_colours, sized
-from gpunorm.pp._qc import failures_of
+from gpunorm.pp._qc import by_sample
 
 #: A run's page draws this many cells, names so many genes, and starts with a table up to so long.
 MOST_CELLS, N_NAMED_GENES, MOST_ROWS_ON_TOP = 6000, 40, 12
@@ -196,18 +196,12 @@ def _summary(run: Run, method: str) -> Iterator[str]:
         yield f"Why this method: {reason}."
     if run.barcodes is not None:
         given = {name: value for name, value in record["filter"]["params"].items() if value}
-        flags = (
-            ", ".join(f"--{name} {given[name]}" for name in given)
-            .replace("_", "-")
-            .replace(" True", "")
-        )
-        n_cells, n_genes = (
-            len(run.barcodes) - adata.n_obs,
-            record["filter"]["n_genes"] - adata.n_vars,
-        )
+        flags = ", ".join(f"--{name.replace('_', '-')} {given[name]}" for name in given)
+        flags, n_cells = flags.replace("--qc True", "--qc"), len(run.barcodes) - adata.n_obs
+        n_genes = record["filter"]["n_genes"] - adata.n_vars
         unit = "barcodes" if "qc" in given else "cells"
         yield f"The filters ({flags}) left out {n_cells:,} {unit} and {n_genes:,} genes."
-        if "qc" in given and (failed := failures_of(adata)):
+        if "qc" in given and (failed := by_sample(adata, "qc", "failure")):
             yield f"These samples seem to have failed: {', '.join(failed)}."
     else:
         yield "No cell or gene was filtered out."
@@ -312,8 +306,9 @@ class Scale:
 
 def _quality(adata: AnnData, barcodes: pd.DataFrame) -> str:
     """For each sample, what it has lost, and the panels of `gpunorm.pl.qc`."""
-    filters, thresholds = adata.uns["gpunorm"]["filter"], quality.thresholds_of(adata)
-    failures, samples = failures_of(adata) if filters["params"]["qc"] else {}, filters["samples"]
+    filters = adata.uns["gpunorm"]["filter"]
+    samples, thresholds = filters["samples"], by_sample(adata, "find_doublets", "threshold")
+    failures = by_sample(adata, "qc", "failure") if filters["params"]["qc"] else {}
     points = quality.points_of(barcodes, min(quality.MOST_POINTS, ALL_POINTS // len(samples)))
     cells, scales, parts = points[points["reason"] != "empty_droplet"], {}, []
     for x, y in quality.panels_of(points):

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from gpunorm.base.errors import InputError, listed
 from gpunorm.matrix.counts import evenly
 from gpunorm.pl.methods import PLAIN, sized
+from gpunorm.pp._qc import by_sample
 from gpunorm.pp.options import samples_of
 
 #: Each panel's columns across and up, and its name. The first is the barcode-rank curve.
@@ -54,7 +55,8 @@ def qc(adata: AnnData, samples: Any = None, *, figure: Figure | None = None) -> 
     barcodes = adata.obs.filter([up for _, up in PANELS]).assign(sample=labels)
     removed = [notes["filter"]["removed"]] if "removed" in notes.get("filter", {}) else []
     barcodes = pd.concat([barcodes.assign(reason=adata.obs["qc_reason"]), *removed])
-    points, thresholds = points_of(barcodes, MOST_POINTS), thresholds_of(adata)
+    points = points_of(barcodes, MOST_POINTS)
+    thresholds = by_sample(adata, "find_doublets", "threshold")
     known = list(dict.fromkeys([*labels.categories, *points["sample"]]))
     names = known[:MOST_SAMPLES] if samples is None else list(map(str, np.atleast_1d(samples)))
     if not names or set(names) - set(known):
@@ -83,11 +85,6 @@ def points_of(barcodes: pd.DataFrame, most: int) -> pd.DataFrame:
     for own in ranked.groupby(["sample", "reason"], observed=True).indices.values():
         is_drawn[evenly(np.asarray(own), most)] = True
     return ranked[is_drawn]
-
-
-def thresholds_of(adata: AnnData) -> dict[str, float]:
-    found = adata.uns["gpunorm"].get("find_doublets", {}).get("samples", {})
-    return dict(zip(found.get("sample", ()), found.get("threshold", ()), strict=True))
 
 
 def panels_of(points: pd.DataFrame) -> list[tuple[str, str]]:

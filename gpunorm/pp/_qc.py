@@ -1,4 +1,4 @@
-"""`qc`, and its steps `find_outliers` and `find_doublets`, which share one reading of a sample."""
+"""`qc` and its steps: `call_cells`, `find_outliers` and `find_doublets`."""
 
 from typing import Any
 
@@ -10,13 +10,13 @@ from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.base.options import Seed, as_generator, as_number, as_switch, require_choice
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Counts
-from gpunorm.matrix.checks.droplets import as_samples, barcodes_of, refuse_empty_droplets
-from gpunorm.pp._call_cells import store_cell_calls
+from gpunorm.matrix.checks.droplets import as_samples, barcodes_of, number_in, refuse_empty_droplets
+from gpunorm.pp.background import called_cells, store_background
 from gpunorm.pp.mitochondria import mitochondrial_genes
 from gpunorm.pp.options import batch_or_samples, cell_option, known_spike_ins
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of, other_features
-from gpunorm.pp.writing import record
+from gpunorm.pp.writing import record, remove_key
 from gpunorm.quality import cells, outliers
 from gpunorm.quality.doublets import rate_and_threshold
 from gpunorm.quality.samples import Task, failures, measure
@@ -47,7 +47,8 @@ def qc(
 
     Writes what those three write, `obs["qc_pass"]`, the first test that a barcode failed to
     `obs["qc_reason"]`, and a table of the samples to `uns["gpunorm"]["qc"]["samples"]`. Nothing is
-    dropped. A warning names the samples that seem to have failed.
+    dropped. A warning names the samples that seem to have failed. In a matrix that looks filtered,
+    an earlier `obs["is_cell"]` stands.
 
     Parameters
     ----------
@@ -66,10 +67,14 @@ def qc(
     counts, batch = counts_of(adata, layer, device), batch_or_samples(adata, batch)
     require_choice(method, METHODS, "method")
     rate, doublets = _as_rate(doublet_rate), as_switch(doublets, "doublets")
-    options = {"batch": batch, "layer": layer, "rng": rng}
+    options, doubtful = {"batch": batch, "layer": layer, "rng": rng}, np.False_
     if as_switch(call_cells, "call_cells"):
         calls = cells.call_cells(counts, batch=cell_option(adata, batch, "batch"), fdr=fdr, rng=rng)
-        store_cell_calls(adata, counts, calls, options | {"fdr": fdr})
+        # Earlier calls were made with more to go by, such as the droplets that are now gone.
+        if calls.ambient is not None or called_cells(adata) is None:
+            _store_calls(adata, calls, options | {"fdr": fdr})
+            doubtful = calls.samples["doubtful"]
+    store_background(adata, counts, batch)
     found = _Samples(adata, counts, options | {"method": method, "mito": mito}, doublets)
     first_flag = _store_outliers(adata, found)
     tests = [~found.is_cell, *(first_flag == each for each in range(len(outliers.REASONS)))]
@@ -78,14 +83,70 @@ def qc(
     adata.obs["qc_pass"] = codes == 0
     adata.obs["qc_reason"] = pd.Categorical.from_codes(codes, pd.Index(REASONS))
 
-    tally = np.zeros((len(found.names), len(REASONS)), np.int64)
-    np.add.at(tally, (found.codes, codes), 1)
-    table = {"sample": found.names, "n_barcodes": tally.sum(axis=1)}
-    table |= {f"n_{reason}": column for reason, column in zip(REASONS, tally.T, strict=True)}
-    table |= failures(found.metrics, found.cells, first_flag >= 0)
+    tally = {f"n_{why}": number_in(found.samples, codes == n) for n, why in enumerate(REASONS)}
+    table = {"sample": found.names, "n_barcodes": sum(tally.values()), **tally}
+    table |= failures(found.metrics, found.cells, first_flag >= 0, doubtful)
     record(adata, "qc", options | {"call_cells": call_cells, "doublets": doublets}, samples=table)
-    if failed := [f"{name}: {why}" for name, why in failures_of(adata).items()]:
+    if failed := [f"{name}: {why}" for name, why in by_sample(adata, "qc", "failure").items()]:
         warn(f"Samples that seem to have failed: {listed(failed, 5)}.")
+
+
+@on_gpu_of_data
+@accepts_raw
+def call_cells(
+    adata: AnnData,
+    *,
+    fdr: float = 0.001,
+    batch: Any = None,
+    ambient_total: int | None = None,
+    layer: Layer = None,
+    use_raw: bool = False,
+    rng: Seed = 0,
+    device: DeviceLike = "auto",
+) -> None:
+    """Tell cells from empty droplets in each sample, by EmptyDrops (Lun et al. 2019).
+
+    Writes `obs["is_cell"]`, the adjusted p-values to `obs["cell_fdr"]`, the genes' shares of the
+    ambient RNA to `var["ambient"]`, and a table of the samples to `uns["gpunorm"]["call_cells"]`.
+    Nothing is dropped. In a sample that is already filtered, every barcode with counts is a cell.
+
+    Parameters
+    ----------
+    adata
+        Holds raw counts, such as Cell Ranger's raw matrix.
+    fdr
+        The share of empty droplets to accept among the cells.
+    batch
+        A column of `obs`, or one label a barcode. By default, the samples of a study.
+    ambient_total
+        Barcodes with at most this total are empty, even in a sample that looks filtered. By
+        default it is 100, or more where the empty droplets hold more.
+    layer
+        The layer with the counts. By default they are in `X`.
+    use_raw
+        The counts are in `raw.X`, which may have more genes than `X`.
+    rng
+        The seed of the simulated droplets.
+    device
+        `"auto"`, `"cpu"` or `"cuda"`.
+
+    Examples
+    --------
+    >>> import anndata, numpy as np, gpunorm as gn
+    >>> cells = gn.simulate(n_cells=100, n_genes=500).X.toarray()
+    >>> empties = np.random.default_rng(0).poisson(cells.mean(axis=0) / 50, (2000, 500))
+    >>> adata = anndata.AnnData(np.vstack([cells, empties]))
+    >>> gn.pp.call_cells(adata)
+    >>> print(adata.obs["is_cell"].sum())
+    100
+    """
+    counts, batch = counts_of(adata, layer, device), batch_or_samples(adata, batch)
+    options: dict[str, Any] = {"fdr": fdr, "ambient_total": ambient_total, "rng": rng}
+    calls = cells.call_cells(counts, batch=cell_option(adata, batch, "batch"), **options)
+    _store_calls(adata, calls, options | {"batch": batch, "layer": layer})
+    store_background(adata, counts, batch)
+    if calls.ambient is None:
+        warn("The matrix is already filtered, so every barcode with counts is taken as a cell.")
 
 
 @on_gpu_of_data
@@ -174,19 +235,29 @@ class _Samples:
 
     def __init__(self, adata: AnnData, counts: Counts, options: dict[str, Any], doublets: bool):
         batch, method = cell_option(adata, options["batch"], "batch"), options.get("method")
-        samples, self.is_cell = as_samples(batch, counts.n_cells), np.ones(counts.n_cells, bool)
-        if "is_cell" in adata.obs and (calls := cell_option(adata, "is_cell", "")).dtype == bool:
-            self.is_cell = calls.to_numpy()
-        elif method != "mad" or doublets:
+        if (calls := called_cells(adata)) is None and (method != "mad" or doublets):
             refuse_empty_droplets(counts, batch)
-        self.names, self.codes = samples.names.astype(str).astype(object), samples.codes
-        self.cells, self.options = barcodes_of(samples, self.is_cell), options
+        self.is_cell = np.ones(counts.n_cells, bool) if calls is None else calls
+        self.samples, self.options = as_samples(batch, counts.n_cells), options
+        self.names = self.samples.names.astype(str).astype(object)
+        self.cells = barcodes_of(self.samples, self.is_cell)
         # A sample is judged by itself, so its genes count even if other samples lack them.
         genes = ~(known_spike_ins(adata) | other_features(adata))
         self.mito = mitochondrial_genes(adata, options.get("mito")) & genes
         seed = int(as_generator(options.get("rng", 0)).integers(1 << 62))
         task = Task(genes, self.mito, method == "neighbours", doublets, seed)
         self.metrics, self.usual, self.doublet_scores = measure(counts, self.cells, task)
+
+
+def _store_calls(adata: AnnData, calls: cells.CellCalls, parameters: dict[str, Any]) -> None:
+    record(adata, "call_cells", parameters, samples=calls.samples)
+    adata.obs["is_cell"], adata.obs["cell_fdr"] = calls.is_cell, calls.fdr
+    adata.var["ambient"] = np.full(adata.n_vars, np.nan)
+    remove_key(adata, "varm/ambient")
+    if calls.ambient is not None:
+        adata.var["ambient"] = calls.ambient[~calls.samples["filtered"]].mean(axis=0)
+        if len(calls.ambient) > 1:
+            adata.varm["ambient"] = calls.ambient.T
 
 
 def _store_outliers(adata: AnnData, found: _Samples) -> np.ndarray:
@@ -222,14 +293,14 @@ def _store_doublets(adata: AnnData, found: _Samples, rate: float | None) -> np.n
     table = {"sample": found.names, "expected_rate": rates, "threshold": thresholds}
     record(adata, "find_doublets", {"doublet_rate": rate} | found.options, samples=table)
     adata.obs["doublet_score"] = scores
-    adata.obs["predicted_doublet"] = is_doublet = scores > thresholds[found.codes]
+    adata.obs["predicted_doublet"] = is_doublet = scores > thresholds[found.samples.codes]
     return is_doublet
 
 
-def failures_of(adata: AnnData) -> dict[Any, str]:
-    """The samples that `qc` found to have failed, and why."""
-    table = adata.uns["gpunorm"]["qc"]["samples"]
-    return {name: why for name, why in zip(table["sample"], table["failure"], strict=True) if why}
+def by_sample(adata: AnnData, step: str, column: str) -> dict[str, Any]:
+    """The entries that are not blank in a column of a step's table, such as `qc`'s failures."""
+    table = adata.uns["gpunorm"].get(step, {}).get("samples", {"sample": (), column: ()})
+    return {name: each for name, each in zip(table["sample"], table[column], strict=True) if each}
 
 
 def _as_rate(rate: float | None) -> float | None:

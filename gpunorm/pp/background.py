@@ -76,11 +76,16 @@ def store_background(adata: AnnData, counts: Counts, batch: Any) -> None:
         record(adata, "background", {"batch": column}, samples=found.samples.astype(object))
 
 
-def _no_cells(adata: AnnData) -> np.ndarray | None:
+def called_cells(adata: AnnData) -> np.ndarray | None:
+    """`obs["is_cell"]`, unless some barcodes have no call, as after joining uncalled samples."""
     if "is_cell" not in adata.obs:
         return None
-    is_cell = cell_option(adata, "is_cell", "is_cell").to_numpy(bool)
-    return None if is_cell.all() else ~is_cell
+    calls = cell_option(adata, "is_cell", "is_cell")
+    return calls.to_numpy(bool) if set(calls.unique()) <= {False, True} else None
+
+
+def _no_cells(adata: AnnData) -> np.ndarray | None:
+    return None if (is_cell := called_cells(adata)) is None or is_cell.all() else ~is_cell
 
 
 def _of_droplets(counts: Counts, empties: np.ndarray, batch: Any) -> Background:

@@ -27,6 +27,8 @@ from gpunorm.pp.writing import embedded_type, fit_keys, remove_key, set_aside, w
 Parameters = ParamSpec("Parameters")
 #: These choose genes, among those of their `genes`.
 MARKING = ("highly_deviant_genes", "model_gene_variance")
+#: What cell calling keeps in `varm`, where it outlasts the empty droplets.
+OF_DROPLETS = ("ambient", "background_mean", "background_deviation")
 
 
 def accepts_raw(function: Callable[Parameters, None]) -> Callable[Parameters, None]:
@@ -91,7 +93,7 @@ def raw_counts(adata: AnnData, layer: Any) -> tuple[AnnData, str]:
             var[name] = column.reindex(range(len(var))).array
     uns = {name: adata.uns[name] for name in ["gpunorm"] if name in adata.uns}
     counted = AnnData(obs=loaded(adata.obs), var=var, uns=uns, layers={RAW_LAYER: raw.X})
-    for name in (name for name in adata.varm if name.startswith("background_")):  # for dsb
+    for name in (name for name in OF_DROPLETS if name in adata.varm):
         counted.varm[name] = for_genes_of_x(adata.varm[name], places_of(var, loaded(adata.var)))
     return counted, RAW_LAYER
 

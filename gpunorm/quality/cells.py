@@ -45,7 +45,7 @@ def call_cells(
     samples, totals = droplets.as_samples(batch, counts.n_cells), counts.totals
     # One seed serves all samples, so that a sample's calls do not depend on the others.
     seed, n_samples = int(as_generator(rng).integers(1 << 62)), len(samples.names)
-    limits, knees = _limits_and_knees(counts, samples, ambient_total)
+    (limits, knees), doubtful = _limits_and_knees(counts, samples, ambient_total)
     concentrations, raw = np.full(n_samples, np.nan), np.flatnonzero(~np.isnan(limits))
     is_cell, adjusted = totals > 0, np.full(counts.n_cells, np.nan)
     ambient = np.zeros((n_samples, counts.n_genes), np.float32)
@@ -68,11 +68,24 @@ def call_cells(
             adjusted[large] = _benjamini_hochberg(adjusted[large])
         is_cell[members[sample]] = adjusted[members[sample]] <= fdr
         ambient[sample, counts.genes], concentrations[sample] = model.shares, model.concentration
+        # Without cells, the empty droplets are the highest cliff, above the stray barcodes.
+        if len(called := totals[large[is_cell[large]]]) >= droplets.FEWEST_DROPLETS:
+            doubtful[sample] = np.median(called) <= droplets.HIGHEST_PLATEAU
+    if doubtful.any():
+        where = f" of {listed(samples.names[doubtful].tolist(), 5)}" * (n_samples > 1)
+        usual = np.median(totals[is_cell & doubtful[samples.codes]])
+        limit = max(int(usual), droplets.AMBIENT_TOTAL)
+        warn(
+            f"Most barcodes{where} that are kept are as shallow as empty droplets, and no cells "
+            "stand apart from them. That is right for spatial data. If these are droplets, the "
+            f"sample may have failed: gn.pp.call_cells(adata, ambient_total={limit}) tests them."
+        )
     table = {
         "sample": samples.names.astype(str).astype(object),
         "n_barcodes": np.bincount(samples.codes, minlength=n_samples),
         "n_cells": droplets.number_in(samples, is_cell),
         "filtered": np.isnan(limits),
+        "doubtful": doubtful,
         "ambient_limit": limits,
         "knee": knees,
         "concentration": concentrations,
@@ -80,8 +93,11 @@ def call_cells(
     return CellCalls(is_cell, adjusted, ambient if len(raw) else None, table)
 
 
-def _limits_and_knees(counts: Counts, samples: Labels, ambient_total: int | None) -> np.ndarray:
-    """Each sample's largest ambient total and its knee, or NaN where it passes through."""
+def _limits_and_knees(
+    counts: Counts, samples: Labels, ambient_total: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's largest ambient total and its knee, or NaN where it passes through; and
+    whether it does so although nearly all its barcodes are that small."""
     found, totals = np.full((2, len(samples.names)), np.nan), counts.totals
     is_given = ambient_total is not None
     limit = as_count(ambient_total, "ambient_total") if is_given else droplets.AMBIENT_TOTAL
@@ -97,14 +113,7 @@ def _limits_and_knees(counts: Counts, samples: Labels, ambient_total: int | None
         for sample in np.flatnonzero(doubtful).tolist():
             knees = [knee for _, knee in droplets.cliffs_of(np.sort(totals[members[sample]]))]
             found[:, sample] = limit, max([LEAST_KNEE_OVER_LIMIT * limit, *knees])
-    elif doubtful.any():
-        where = f" of {listed(samples.names[doubtful].tolist(), 5)}" * (len(samples.names) > 1)
-        warn(
-            f"Most barcodes{where} have at most {limit} counts, but no cells stand apart from "
-            "them, so all are kept. That is right for spatial data. If these are droplets, the "
-            f"sample may have failed: gn.pp.call_cells(adata, ambient_total={limit}) tests them."
-        )
-    return found
+    return found, doubtful & np.isnan(found[0])
 
 
 def _benjamini_hochberg(p_values: np.ndarray) -> np.ndarray:

@@ -28,7 +28,8 @@ def among_neighbours(metrics: np.ndarray, usual: np.ndarray) -> tuple[np.ndarray
     own, fold = levels(metrics), np.log(LEAST_FOLD)
     typical = np.median(own[metrics[:, 0] > 0] if metrics.any() else own, axis=0)
     excess = own - np.where(np.isnan(usual), typical, usual)
-    least = [min(_limit(each, -N_MADS), -fold) for each in excess[metrics[:, 0] > 0, :2].T]
+    # The spread is that of the cells beyond suspicion, or many poor ones would hide each other.
+    least = [min(-fold, _limit(each[each > -fold], -N_MADS)) for each in excess[:, :2].T]
     shares = mito_shares(metrics)
     most = max(_limit(shares, N_MADS), HARMLESS_SHARE)
     # Halfway to its neighbours' size, lest a sound type lose its smaller cells.

@@ -112,7 +112,7 @@ class _HeldRows(Source):
 
 
 def failures(
-    metrics: np.ndarray, samples: list[np.ndarray], is_outlier: np.ndarray
+    metrics: np.ndarray, samples: list[np.ndarray], is_outlier: np.ndarray, doubtful: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Each sample's medians, and whether and why it failed: by itself, or beside the others."""
     figures = np.zeros((len(samples), 5))
@@ -124,6 +124,7 @@ def failures(
     typical = np.median(figures[n_cells > 0], axis=0) if n_cells.any() else np.zeros(5)
     tests = {
         "no cells": n_cells == 0,
+        "its cells may be empty droplets": doubtful,
         "over a third of its cells are outliers": lost > 1 / 3,
         "most cells have a high mitochondrial share": mito > np.clip(3 * typical[4], 15, 50),
         "under a tenth of the typical sample's cells": n_cells < typical[0] / 10,

@@ -139,6 +139,9 @@ def test_dsb_takes_the_background_of_the_dropped_droplets(run):
             each.layers["normalized"][:, 300:] for each in (gn.read("out.h5ad"), adata)
         )
         np.testing.assert_allclose(found.toarray(), expected.toarray(), atol=1e-3)
+        assert run(*command, "--results-only")[0] == 0
+        kept = gn.read("out.h5ad").varm["background_mean"]
+        np.testing.assert_allclose(kept, adata.varm["background_mean"], atol=1e-5)
 
 
 def test_the_other_commands_and_a_cluster_take_it(run):

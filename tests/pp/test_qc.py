@@ -1,3 +1,4 @@
+import re
 from functools import cache
 
 import numpy as np
@@ -6,11 +7,12 @@ import pytest
 import scipy.sparse as sp
 
 import gpunorm as gn
+from gpunorm.matrix.checks import droplets
 from gpunorm.pp.mitochondria import mitochondrial_genes
 from gpunorm.quality import samples
 from gpunorm.quality.doublets import rate_and_threshold
 from tests.annotated import in_storage
-from tests.matrices import real_adata, with_empty_droplets
+from tests.matrices import drawn_from, real_adata, totals, with_empty_droplets
 
 anndata = pytest.importorskip("anndata")
 
@@ -148,6 +150,40 @@ def test_only_called_cells_are_judged():
     assert not empties["outlier"].any()
     np.testing.assert_array_equal(raw.obs["total_counts"], raw.X.sum(axis=1).A1)
     assert raw.obs["qc_pass"].sum() > 160
+
+    # What is left of the droplets no longer shows them to be empty, but the calls stand.
+    for dtype in bool, "boolean", int:
+        cut = raw[:210].copy()
+        cut.obs["is_cell"] = cut.obs["is_cell"].astype(dtype)
+        gn.pp.qc(cut)
+        assert cut.obs["qc_reason"].equals(raw.obs["qc_reason"][:210])
+        assert cut.obs["cell_fdr"].equals(raw.obs["cell_fdr"][:210])
+        assert cut.var["ambient"].equals(raw.var["ambient"])
+    raw.obs["is_cell"] = raw.obs["is_cell"].where(np.arange(raw.n_obs) < 100)
+    with pytest.raises(gn.InputError, match="unfiltered"):
+        gn.pp.find_doublets(raw)
+
+
+def test_a_well_of_large_empty_droplets_without_cells_has_failed(monkeypatch):
+    monkeypatch.setattr(droplets, "FEWEST_DROPLETS", 400)
+    raw = annotated(drawn_from(tissue().X, totals((500, 300, 0.2), (6000, 2, 0.5))))
+    with pytest.warns(gn.GpunormWarning) as seen:
+        gn.pp.qc(raw, doublets=False)
+    assert table(raw, "qc")["failure"].item() == "its cells may be empty droplets"
+    advised = int(re.search(r"ambient_total=(\d+)", str(seen[0].message))[1])
+    with pytest.warns(gn.GpunormWarning, match="no cells"):  # noqa: PT031
+        gn.pp.call_cells(raw, ambient_total=advised)
+        gn.pp.qc(raw, call_cells=False, mito=False)
+
+
+def test_many_damaged_cells_do_not_hide_each_other():
+    X, kinds = drawn()
+    X, rng = X[np.isin(kinds, ["first", "second"])], np.random.default_rng(0)
+    is_damaged = np.arange(len(X)) % 10 < 3
+    kept = np.where(is_damaged, 0.12, 1) * rng.lognormal(-1, 0.35, len(X))
+    gn.pp.find_outliers(adata := annotated(rng.binomial(X, kept.clip(0, 1)[:, None])), mito=False)
+    assert adata.obs["outlier"][is_damaged].mean() > 0.85
+    assert adata.obs["outlier"][~is_damaged].mean() < 0.03
 
 
 @pytest.mark.parametrize("method", ["neighbours", "mad"])

@@ -92,8 +92,9 @@ def test_thirty_cells_of_one_type(n_genes):
 
 
 def test_a_sample_without_cells_is_pointed_out_and_can_be_tested():
-    with pytest.warns(GpunormWarning, match="no cells stand apart.*ambient_total=100"):
+    with pytest.warns(GpunormWarning, match="no cells stand apart.*ambient_total=100") as seen:
         assert calls(RAW[120:]).samples["filtered"].all()
+    assert seen[0].filename == __file__
     assert not calls(RAW[120:], ambient_total=100).is_cell.any()
     found = calls(sp.vstack([RAW, RAW[120:]], "csr"), batch=np.arange(6120) >= 3120)
     assert found.samples["n_cells"].tolist() == [calls(RAW).is_cell.sum(), 0]
