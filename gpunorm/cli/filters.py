@@ -114,7 +114,7 @@ def _apply(
     for name, metric, values, misses in zip(LIMITS, METRICS, metrics.T, missed, strict=False):
         if misses[passed].all():
             _refuse("cell", name, limits[name], values[passed])
-        barcodes[metric] = values
+        barcodes[metric] = barcodes.get(metric, values)  # those of --qc count unshared genes too
         if name in limits:
             reasons = barcodes["reason"].cat.add_categories(name)
             barcodes["reason"], passed = reasons.mask(passed & misses, name), passed & ~misses
