@@ -136,6 +136,12 @@ def as_number(value: Any, option: str, *, zero: bool = True, infinity: bool = Fa
     return float(value)
 
 
+def as_share(value: Any, option: str, *, zero: bool = True) -> float:
+    if as_number(value, option, zero=zero) >= 1:
+        raise InputError(f"`{option}` is a share, such as 0.05 for 5%; not {value!r}.")
+    return float(value)
+
+
 def as_switch(value: Any, option: str) -> bool:
     if not isinstance(value, bool | np.bool_ | Integral):
         raise InputError(f"`{option}` must be True or False, not {value!r}.")

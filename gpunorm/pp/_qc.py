@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from gpunorm.base.errors import InputError, listed, warn
-from gpunorm.base.options import Seed, as_generator, as_number, as_switch, require_choice
+from gpunorm.base.errors import listed, warn
+from gpunorm.base.options import Seed, as_generator, as_share, as_switch, require_choice
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import as_samples, barcodes_of, number_in, refuse_empty_droplets
@@ -66,8 +66,9 @@ def qc(
     """
     counts, batch = counts_of(adata, layer, device), batch_or_samples(adata, batch)
     require_choice(method, METHODS, "method")
-    rate, doublets = _as_rate(doublet_rate), as_switch(doublets, "doublets")
-    options, doubtful = {"batch": batch, "layer": layer, "rng": rng}, np.False_
+    rate = None if doublet_rate is None else as_share(doublet_rate, "doublet_rate")
+    doublets, doubtful = as_switch(doublets, "doublets"), np.array(False)
+    options = {"batch": batch, "layer": layer, "rng": rng}
     if as_switch(call_cells, "call_cells"):
         calls = cells.call_cells(counts, batch=cell_option(adata, batch, "batch"), fdr=fdr, rng=rng)
         # Earlier calls were made with more to go by, such as the droplets that are now gone.
@@ -225,8 +226,9 @@ def find_doublets(
     >>> gn.pp.find_doublets(adata)
     >>> singlets = adata[~adata.obs["predicted_doublet"]].copy()
     """
-    counts, rate = counts_of(adata, layer, device), _as_rate(doublet_rate)
-    options = {"batch": batch_or_samples(adata, batch), "layer": layer, "rng": rng}
+    rate = None if doublet_rate is None else as_share(doublet_rate, "doublet_rate")
+    counts, batch = counts_of(adata, layer, device), batch_or_samples(adata, batch)
+    options = {"batch": batch, "layer": layer, "rng": rng}
     _store_doublets(adata, _Samples(adata, counts, options, doublets=True), rate)
 
 
@@ -301,9 +303,3 @@ def by_sample(adata: AnnData, step: str, column: str) -> dict[str, Any]:
     """The entries that are not blank in a column of a step's table, such as `qc`'s failures."""
     table = adata.uns["gpunorm"].get(step, {}).get("samples", {"sample": (), column: ()})
     return {name: each for name, each in zip(table["sample"], table[column], strict=True) if each}
-
-
-def _as_rate(rate: float | None) -> float | None:
-    if rate is not None and as_number(rate, "doublet_rate") >= 1:
-        raise InputError(f"`doublet_rate` is a share, such as 0.05 for 5%; not {rate!r}.")
-    return rate

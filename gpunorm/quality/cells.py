@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.errors import InputError, listed, warn
-from gpunorm.base.options import Labels, Seed, as_count, as_generator, as_number
+from gpunorm.base.options import Labels, Seed, as_count, as_generator, as_share
 from gpunorm.base.progress import step
 from gpunorm.matrix import Counts
 from gpunorm.matrix.ambient.model import Ambient
@@ -40,8 +40,7 @@ def call_cells(
     rng: Seed = 0,
 ) -> CellCalls:
     """Tests the unfiltered samples or, given `ambient_total`, all that have barcodes so small."""
-    if as_number(fdr, "fdr", zero=False) >= 1:
-        raise InputError(f"`fdr` must be a share between 0 and 1, not {fdr!r}.")
+    fdr = as_share(fdr, "fdr", zero=False)
     samples, totals = droplets.as_samples(batch, counts.n_cells), counts.totals
     # One seed serves all samples, so that a sample's calls do not depend on the others.
     seed, n_samples = int(as_generator(rng).integers(1 << 62)), len(samples.names)

@@ -10,12 +10,11 @@ import numpy as np
 
 from gpunorm.device import Device
 from gpunorm.stats.neighbours import nearest
+from gpunorm.stats.variance import MAD_TO_SD
 
 #: In the order in which they are given for a cell that has several.
 REASONS = "high_mito", "low_counts", "few_genes"
 N_NEIGHBOURS, N_MADS = 15, 3
-# This makes the median absolute deviation of normal values their standard deviation.
-MAD_SCALE = 1.4826
 # However alike the cells are, one is not low or high unless it differs by this factor.
 LEAST_FOLD = 2.5
 # Nuclei have next to no mitochondrial counts, and a few more are no damage.
@@ -69,4 +68,4 @@ def _limit(values: np.ndarray, n_mads: float) -> float:
     if not len(values := values[~np.isnan(values)]):
         return np.nan
     median = np.median(values)
-    return float(median + n_mads * MAD_SCALE * np.median(np.abs(values - median)))
+    return float(median + n_mads * MAD_TO_SD * np.median(np.abs(values - median)))
