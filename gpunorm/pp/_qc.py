@@ -13,17 +13,19 @@ from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import as_samples, barcodes_of, number_in, refuse_empty_droplets
 from gpunorm.pp.background import called_cells, store_background
 from gpunorm.pp.mitochondria import mitochondrial_genes
-from gpunorm.pp.options import batch_or_samples, cell_option, known_spike_ins
+from gpunorm.pp.options import batch_or_samples, cell_option, holds_batches, known_spike_ins
 from gpunorm.pp.raw import accepts_raw
 from gpunorm.pp.reading import Layer, counts_of, other_features
 from gpunorm.pp.writing import record, remove_key
 from gpunorm.quality import cells, outliers
 from gpunorm.quality.doublets import rate_and_threshold
-from gpunorm.quality.samples import Task, failures, measure
+from gpunorm.quality.samples import MOST_LOST, Task, failures, measure
 
 METHODS = "neighbours", "mad"
 METRICS = "total_counts", "n_genes_by_counts", "total_counts_mt"
 REASONS = "pass", "empty_droplet", *outliers.REASONS, "doublet"
+#: Where `anndata.concat` and Seurat usually leave the names of the samples.
+SAMPLE_COLUMNS = "sample", "sample_id", "batch", "orig.ident"
 
 
 @on_gpu_of_data
@@ -278,7 +280,9 @@ def _store_outliers(adata: AnnData, found: _Samples) -> np.ndarray:
     for name, values in zip(METRICS, columns, strict=True):
         adata.obs[name], adata.obs[f"log1p_{name}"] = values, np.log1p(values)
     adata.obs["pct_counts_mt"] = 100 * outliers.mito_shares(metrics)
-    adata.obs["outlier"] = is_outlier = flags.any(axis=1)
+    adata.obs["outlier"] = is_outlier = np.asarray(flags.any(axis=1))
+    if options["batch"] is None:
+        _warn_of_joined_samples(adata, found.is_cell, is_outlier)
     if metrics[:, 2].any():
         adata.var["mt"] = found.mito
     elif options["mito"] is not False:
@@ -287,6 +291,19 @@ def _store_outliers(adata: AnnData, found: _Samples) -> np.ndarray:
             "and genes alone. Name those genes with `mito`, or pass mito=False (--mito none)."
         )
     return np.where(is_outlier, flags.argmax(axis=1), -1)
+
+
+def _warn_of_joined_samples(adata: AnnData, is_cell: np.ndarray, is_outlier: np.ndarray) -> None:
+    """Beside deeper samples, a shallow one looks like so many damaged cells."""
+    for name in (name for name in SAMPLE_COLUMNS if holds_batches(adata, name)):
+        samples = as_samples(cell_option(adata, name, name), adata.n_obs)
+        losing = number_in(samples, is_outlier) > number_in(samples, is_cell) * MOST_LOST
+        if len(samples.names) > 1 and losing.any():
+            warn(
+                f"Many cells of {listed(samples.names[losing].tolist(), 5)} in obs[{name!r}] are "
+                "outliers beside the others. If these are samples, judge each by itself with "
+                f"batch={name!r} (--batch {name})."
+            )
 
 
 def _store_doublets(adata: AnnData, found: _Samples, rate: float | None) -> np.ndarray:

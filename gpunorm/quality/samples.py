@@ -25,6 +25,8 @@ MOST_CELLS = 10_000
 # Among fewer cells, no types can be told apart.
 FEWEST_CELLS = 20
 N_GENES, N_COMPS = 1000, 20
+#: No sound sample has a larger share of outliers.
+MOST_LOST = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ def failures(
     tests = {
         "no cells": n_cells == 0,
         "its cells may be empty droplets": doubtful,
-        "over a third of its cells are outliers": lost > 1 / 3,
+        "over a third of its cells are outliers": lost > MOST_LOST,
         "most cells have a high mitochondrial share": mito > np.clip(3 * typical[4], 15, 50),
         "under a tenth of the typical sample's cells": n_cells < typical[0] / 10,
         "under a fifth of the typical sample's genes a cell": n_genes < typical[3] / 5,

@@ -185,6 +185,12 @@ def test_many_damaged_cells_do_not_hide_each_other():
     assert adata.obs["outlier"][is_damaged].mean() > 0.85
     assert adata.obs["outlier"][~is_damaged].mean() < 0.03
 
+    adata.obs["sample"] = np.where(is_damaged, "shallow", "deep")
+    with pytest.warns(gn.GpunormWarning, match="of 'shallow' .* batch='sample'"):
+        gn.pp.find_outliers(adata, mito=False)
+    gn.pp.find_outliers(adata, mito=False, batch="sample")
+    assert adata.obs["outlier"].mean() < 0.05
+
 
 @pytest.mark.parametrize("method", ["neighbours", "mad"])
 def test_failed_samples_are_named_and_stop_nothing(method, tmp_path):
