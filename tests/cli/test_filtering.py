@@ -210,7 +210,7 @@ def test_a_compressed_input_is_decompressed_once(run, monkeypatch):
 
     def counting(dataset, start, out):
         n_read[dataset.name] += len(out)
-        inflate(dataset, start, out)
+        return inflate(dataset, start, out)
 
     monkeypatch.setattr(files, "_inflate", counting)
     status, _, err = run("normalize", "in.h5ad", "-o", "out.h5ad", *LIMITS, "--memory", "300kB")

@@ -90,34 +90,33 @@ def read_flat(array: Any, part: slice = slice(None), memory: Recycler = FRESH) -
     if is_zarr(array) or start == stop or _is_never_filled(array):
         return array[part]
     values = memory.empty(stop - start, array.dtype)  # indexing would first zero it
-    if array.compression == "gzip" and _n_filters(array) == 1 + array.shuffle:
-        _inflate(array, start, values)
-    else:
-        array.read_direct(values, part)
+    is_gzip = array.compression == "gzip" and _n_filters(array) == 1 + array.shuffle
+    if not (is_gzip and _inflate(array, start, values)):
+        array.read_direct(values, part)  # HDF5 also tells an unwritten chunk from a damaged one
     return values
 
 
-def _inflate(dataset: Any, start: int, out: np.ndarray) -> None:
-    """Fills `out` from `start` on, by libdeflate on all threads. HDF5 has only zlib, on one."""
+def _inflate(dataset: Any, start: int, out: np.ndarray) -> bool:
+    """Tries to fill `out` from `start` on, by libdeflate on all threads. HDF5 has zlib, on one."""
     from deflate import DeflateError, zlib_decompress
 
-    (length,), stop, is_shuffled = dataset.chunks, start + len(out), dataset.shuffle
+    (length,), size, is_shuffled = dataset.chunks, out.itemsize, dataset.shuffle
 
-    def read_chunk(first: int) -> None:
-        low, high = max(first, start), min(first + length, stop)
-        target, plain = out[low - start : high - start], None
-        with suppress(RuntimeError, OSError, DeflateError):
-            skipped_filters, stored = dataset.id.read_direct_chunk((first,))
-            plain = zlib_decompress(stored, length * out.itemsize)
-        if plain is None or skipped_filters or out.itemsize > 8:
-            target[:] = dataset[low:high]  # HDF5 tells an unwritten chunk from a damaged one
-        elif is_shuffled:
-            planes = np.frombuffer(plain, np.uint8, length * out.itemsize)
-            _unshuffle(planes[low - first :], length, target.view(f"u{out.itemsize}"))
+    def inflate(first: int) -> None:
+        plain = np.frombuffer(zlib_decompress(stored[first][1], size * length), out.dtype, length)
+        skipped, target = max(start - first, 0), out[max(first - start, 0) : first + length - start]
+        if is_shuffled:
+            _unshuffle(plain.view(np.uint8)[skipped:], length, target.view(f"u{size}"))
         else:
-            target[:] = np.frombuffer(plain, out.dtype, length)[low - first : high - first]
+            target[:] = plain[skipped : skipped + len(target)]
 
-    CpuDevice().map(read_chunk, range(start - start % length, stop, length))
+    firsts = range(start - start % length, start + len(out), length)
+    with suppress(RuntimeError, OSError, DeflateError):  # h5py stays on this thread: it has a lock
+        stored = {first: dataset.id.read_direct_chunk((first,)) for first in firsts}
+        if size <= 8 and not any(skipped_filters for skipped_filters, _ in stored.values()):
+            CpuDevice().map(inflate, stored)
+            return True
+    return False
 
 
 @inner_kernel

@@ -1,5 +1,6 @@
 """Flat arrays under gzip read and write as they do through HDF5 itself."""
 
+import threading
 import zlib
 
 import numpy as np
@@ -41,6 +42,20 @@ def test_whole_chunks_do_not_go_through_hdf5s_filters(file, shuffle, monkeypatch
     np.testing.assert_array_equal(read_flat(array), NUMBERS)
 
 
+def test_other_threads_leave_h5py_alone(file):
+    """It holds its lock while it visits a file, so they would wait for ever."""
+    array, callers = file.create_dataset("values", (10**5,), np.int64, **GZIP), set()
+    array[::100] = 1
+
+    class Watched:
+        def __getattr__(self, name):
+            callers.add(threading.get_ident())
+            return getattr(array, name)
+
+    assert read_flat(Watched()).sum() == 1000
+    assert callers == {threading.get_ident()}
+
+
 def test_chunks_that_are_unwritten_or_not_compressed(file):
     array = file.create_dataset("values", (300,), np.int64, fillvalue=7, **GZIP)
     array[:100] = NUMBERS[:100]
@@ -60,12 +75,13 @@ def test_a_damaged_chunk_is_an_error(file, damage):
         StoredArray(array, np.int64).read(slice(0, 1050), FRESH)
 
 
-def test_blocks_that_end_inside_chunks_are_written_whole(tmp_path, monkeypatch):
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_blocks_that_end_inside_chunks_are_written_whole(tmp_path, monkeypatch, shuffle):
     monkeypatch.setattr("gpunorm.matrix.disk.writing.STORED_CHUNK_BYTES", 400)
     X = sp.random(90, 50, 0.3, "csr", np.float32, 0)
     blocks = [X[:1], X[1:2], X[2:40], X[40:41] * 0, X[41:]]
     blocks[3].eliminate_zeros()
     with hdf5_writer(tmp_path / "out.h5") as writer:
-        write_blocks(writer, "X", blocks, X.shape, {"compression": "gzip"})
+        write_blocks(writer, "X", blocks, X.shape, {"compression": "gzip", "shuffle": shuffle})
     with h5py.File(tmp_path / "out.h5") as written:
         assert (anndata.io.read_elem(written["X"]) != sp.vstack(blocks)).nnz == 0
