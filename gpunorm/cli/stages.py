@@ -14,11 +14,10 @@ from numba.core.event import Listener, install_listener
 from gpunorm.base.progress import is_watched
 
 #: Numba compiles on one core, so a second process fills the cache for the stages after pooling.
-LATER_STAGES = """import gpunorm as gn
-adata = gn.simulate(n_cells=600, n_genes=3000, depth=0.1, device="cpu")
+LATER_STAGES = """from gpunorm import pp, simulate
+adata = simulate(n_cells=600, n_genes=3000, depth=0.1, device="cpu")
 adata.X = adata.X.astype("float32")
-gn.pp.embed(adata, n_top_genes=2000, device="cpu"), gn.pp.highly_deviant_genes(adata, device="cpu")
-"""
+pp.embed(adata, n_top_genes=2000, device="cpu"), pp.highly_deviant_genes(adata, device="cpu")"""
 
 
 @contextmanager
