@@ -26,7 +26,7 @@ STABLE_ID = re.compile(r"(?:.*_)?(ENS[A-Z]*G|FBgn|WBGene|AT(?=\dG))\d")
 VERSION = re.compile(r"(?:(?<=[GT]\d{11})|(?<=[NX][MR]_\d{6})|(?<=[NX][MR]_\d{9}))\.\d+")
 #: Samples that share less of the shorter list are of other species, or name their genes otherwise.
 LEAST_SHARE = 0.2
-PEAK_NAME = re.compile(r"[\w.]+:\d+-\d+$|chr[\w.]+[_-]\d+[_-]\d+$")
+PEAK_NAME = re.compile(r"chr[\w.]+[:_-]\d+[_-]\d+$|[\w.]+:\d+-\d+$")
 MISSING = {"", "nan", "None", "<NA>", "NA"}
 PLACEHOLDER = re.compile(r"(nan|None|NA)[-_.]\d+")
 #: No table of features is longer, whereas Entrez ids run to hundreds of millions.

@@ -191,7 +191,8 @@ def residual_pca(
     check_embedding_key(key_added)
     counts = counts_of(adata, layer, device)
     options = {"family": family, "kind": kind, "theta": theta, "clip": clip, "rng": rng}
-    given = {"genes": _default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
+    genes = genes_to_embed(adata, counts, genes)
+    given = {"genes": genes, "batch": batch, "size_factors": size_factors}
     found = looked_up(adata, residuals.residual_pca, options | given)
     result = residuals.residual_pca(counts, n_comps, **found)
 
@@ -264,7 +265,8 @@ def glm_pca(
     options: dict[str, Any] = {"family": family, "penalty": penalty}
     options |= {"theta": aligned(theta, adata.var_names)}
     options |= {"max_iter": max_iter, "tol": tol, "rng": rng}
-    given = {"genes": _default_genes(adata, genes), "batch": batch, "size_factors": size_factors}
+    genes = genes_to_embed(adata, counts, genes)
+    given = {"genes": genes, "batch": batch, "size_factors": size_factors}
     table = covariate_table(adata, covariates)
     found = looked_up(adata, glmpca.glm_pca, given)
     result = glmpca.glm_pca(counts, n_comps, covariates=table, **options, **found)
@@ -359,11 +361,7 @@ def log_pca(
     if max_value is not None and not scale:
         raise InputError("`max_value` clips scaled values. Add `scale=True`, or leave it out.")
     generator, made_for = as_generator(rng), MADE_FOR.get(str(method))
-    counts = (
-        counts_to_embed(adata, layer, device, None, made_for)
-        if made_for
-        else counts_of(adata, layer, device)
-    )
+    counts = counts_to_embed(adata, layer, device, None, made_for or "genes")
     if method is None and size_factors is None:
         size_factors = stored_factors(adata, counts)
     chosen = chosen_genes(counts, gene_option(adata, genes := genes_to_embed(adata, counts, genes)))
@@ -510,16 +508,12 @@ def sctransform(
         adata.uns["gpunorm"]["sctransform"]["samples"] = samples.names.astype(str).astype(object)
 
 
-def _default_genes(adata: AnnData, genes: Any) -> Any:
-    return own_genes_column(adata) if genes is None else genes
-
-
 def genes_to_embed(
     adata: AnnData, counts: Counts, genes: Any, n_top_genes: int | None = None
 ) -> Any:
     """Marks in `var` are not taken unasked for other features: a few thousand peaks are too few."""
-    is_open = n_top_genes is None and counts.feature_type == "genes"
-    return _default_genes(adata, genes) if is_open else genes
+    is_open = genes is None and n_top_genes is None and counts.feature_type == "genes"
+    return own_genes_column(adata) if is_open else genes
 
 
 def origin_of_genes(

@@ -27,7 +27,7 @@ from gpunorm.pp.options import (
     loaded,
 )
 from gpunorm.pp.raw import accepts_raw
-from gpunorm.pp.reading import Layer, counts_of
+from gpunorm.pp.reading import Layer
 from gpunorm.pp.writing import check_embedding_key, record, remove_key, write_scores
 from gpunorm.stats.fit import cell_sizes
 from gpunorm.stats.moments import as_batches
@@ -115,10 +115,7 @@ def project(
     known = None if labels is None else _labels_of(reference, labels)
     if size_factors is not None and not model.with_size_factors:
         raise InputError("The reference was fitted without `size_factors`, so leave them out.")
-    if model.feature_type == "genes":  # as which older fits took a matrix without any
-        counts = counts_of(query, layer, device)
-    else:
-        counts = counts_to_embed(query, layer, device, None, model.feature_type)
+    counts = counts_to_embed(query, layer, device, None, model.feature_type)
     refuse_empty_droplets(counts)
     fitted_genes = _matched(query, counts, fit)
     counts = counts.restricted_to(fitted_genes >= 0)

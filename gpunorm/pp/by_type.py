@@ -108,9 +108,9 @@ def features_by_type(
 def counts_to_embed(
     adata: AnnData, layer: Layer, device: DeviceLike, given: Any, preferred: str | None = None
 ) -> Counts:
-    """The counts of the `type_to_embed`."""
+    """The counts of the `type_to_embed`. Preferred genes are taken as by `counts_of`."""
     whole = counts_of(adata, layer, device)
-    if (kind := type_to_embed(adata, given, preferred)) == "genes":
+    if preferred == "genes" or (kind := type_to_embed(adata, given, preferred)) == "genes":
         return whole
     counts = counts_of_type(adata, whole, kind, whole.column_types == kind)
     return counts.restricted_to(_usable(adata, whole, counts.genes))

@@ -8,6 +8,7 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed
+from gpunorm.io.gene_names import PEAK_NAME
 from gpunorm.pp.options import gene_column, gene_names
 
 #: CELLxGENE keeps biotypes, such as "lncRNA" and "spike-in", under the last two names. Joining
@@ -27,7 +28,7 @@ SPELLINGS = {
 }
 #: How Cell Ranger ARC, BioLegend, BD, Xenium, MERSCOPE and CosMx name features that are no genes.
 NAMES = {
-    "peaks": r"chr[\w.]+[:_-]\d+[_-]\d+$|[\w.]+:\d+-\d+$",
+    "peaks": PEAK_NAME.pattern,
     "antibodies": r".+[-_]TotalSeq[ABC]$|.+\|pAbO$",
     "others": r"(NegControlProbe|NegControlCodeword|UnassignedCodeword|DeprecatedCodeword)[-_]"
     r"|(BLANK|Blank)[-_]\d+$|(NegPrb|Negative|SystemControl|FalseCode)\d+$",
