@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from anndata import AnnData
+from anndata.io import read_elem
 
 from gpunorm import pp
 from gpunorm.base.errors import InputError
@@ -20,11 +21,12 @@ from gpunorm.cli.normalize import (
 from gpunorm.cli.output import rewriting
 from gpunorm.cli.stages import stage
 from gpunorm.device import Device, resolve_device
+from gpunorm.io.h5ad import Input
 from gpunorm.methods.registry import EMBEDDINGS, method_named
 from gpunorm.pp._integrate import batch_columns
 from gpunorm.pp.feature_types import type_to_embed
 from gpunorm.pp.reading import Layer, OpenedLayer
-from gpunorm.pp.writing import write_top_genes
+from gpunorm.pp.writing import embedded_type, write_top_genes
 from gpunorm.stats.deviance import N_TOP_GENES
 
 #: For each --embedding of the most deviant genes: the function of `pp`, and its name in a sentence.
@@ -47,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         kind = type_to_embed(adata, arguments.embed_type)
         if kind != type_to_embed(adata) and arguments.embedding != "default":
             raise InputError("--embed-type needs the default --embedding.")
+        _load_other_types(job.source, kind, bool(arguments.integrate))
         add_normalized_layer(adata, layer, device, for_factors)
         job.write_ahead(arguments.key_added)
         if arguments.embedding == "sctransform":
@@ -65,6 +68,15 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.integrate:
             _integrate(adata, layer, device, arguments)
     return 0
+
+
+def _load_other_types(source: Input, kind: str, integrates: bool) -> None:
+    """Loads the input's embeddings of other features, so that they are set aside, not replaced."""
+    stored = source.root.get("obsm", ()) if source.root is not None else ()
+    for key in ["X_pca"] + ["X_integrated"] * integrates:
+        is_unread = key in stored and key not in source.adata.obsm
+        if is_unread and embedded_type(source.adata, key) != kind:
+            source.adata.obsm[key] = read_elem(source.root["obsm"][key])
 
 
 def _rank_by_deviance(

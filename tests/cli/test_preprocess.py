@@ -35,6 +35,17 @@ def test_peaks_are_embedded_alone_or_beside_genes(run, adata, tmp_path, n_genes,
     np.testing.assert_allclose(found, adata.obsm["X_pca"], atol=1e-4)
 
 
+@pytest.mark.parametrize("options", [[], ["--min-genes", "1"], ["--raw"]])
+def test_the_genes_embedding_outlasts_that_of_the_peaks(run, adata, tmp_path, options):
+    adata.var["feature_types"] = ["Gene Expression"] * 100 + ["Peaks"] * 200
+    adata.raw = adata.copy()
+    gn.pp.embed(adata, 2)
+    adata.write_h5ad(tmp_path / "in.h5ad")
+    run("preprocess", "in.h5ad", "-o", "out.h5ad", "--embed-type", "peaks", *options)
+    fit = gn.load_fit(anndata.read_h5ad(tmp_path / "out.h5ad"), key="X_pca_genes")
+    np.testing.assert_array_equal(fit.scores, adata.obsm["X_pca"])
+
+
 @pytest.mark.parametrize("memory", ["2GB", "1MB"])
 @pytest.mark.parametrize("embedding", EMBEDDINGS)
 def test_it_gives_what_the_functions_give_in_memory(run, adata, embedding, memory):
