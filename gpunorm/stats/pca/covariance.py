@@ -11,6 +11,7 @@ import numpy as np
 
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array
+from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.matrix import View
 from gpunorm.matrix.counts import spread_cells
 from gpunorm.matrix.view import Chunk, Split
@@ -63,6 +64,7 @@ def scatter_matrix(
     return mean, half + half.T
 
 
+@single_threaded_blas()  # once, and not for each of the many small tasks
 def _products(
     chunk: Chunk, terms: Array, batches: Array, n_batches: int, is_weighted: bool
 ) -> Array:
