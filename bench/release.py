@@ -14,9 +14,9 @@ from pathlib import Path
 from bench.measure import report
 
 CHECKOUT = Path(__file__).parents[1]
-COMMITS = {"0.2.0": "2f3b18e", "0.3.0": "fb068f4"}
-#: The one with which the suites compare, unless they name another.
-RELEASE = "0.2.0"
+#: The last release, with which the suites compare.
+RELEASE = "0.3.0"
+COMMITS = {RELEASE: "fb068f4"}
 PRINT_PEAK = """
 import re
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])

@@ -14,7 +14,7 @@ from bench.suites.atlas import CELLS_PER_BLOCK, write_grown
 START = """
 import sys, warnings
 import anndata, h5py, numpy as np
-from gpunorm.cli.timing import stage
+from gpunorm.cli.stages import stage
 warnings.simplefilter("ignore")
 def run(pp, name, **options):
     with stage(name):

@@ -84,8 +84,7 @@ def beside_release(n_cells):
         for (case, words), old, new in zip(CASES.items(), before, now, strict=True):
             theirs, ours = (np.load(folder / f"{release}-{case}.npy") for release in (True, False))
             note = f"{old / new:.2f} times {RELEASE} ({old:.3f} s)"
-            if case != "batches":  # the release always pools
-                note += f"; factors within {np.abs(ours / theirs - 1).max():.0e}"
+            note += f"; factors within {np.abs(ours / theirs - 1).max():.0e}"
             report(f"{n_cells:,} cells, one thread: {words}", f"{new:.3f} s", note)
     note = f"{RELEASE}: {before[3] / before[2]:.2f}"
     report(f"  {N_BATCHES} batches over one", f"{now[3] / now[2]:.2f}", note)

@@ -11,10 +11,9 @@ import numpy as np
 
 from bench.grown import grow
 from bench.measure import report
-from bench.release import in_new_process
+from bench.release import RELEASE, in_new_process
 from bench.suites.atlas import ON_DISK, read_into_cache, write_grown
 
-LAST_RELEASE = "0.3.0"
 N_CELLS, N_ON_DISK, N_ROUNDS = 30_000, 200_000, 3
 STEPS = """
 import sys, time, warnings
@@ -73,16 +72,16 @@ def functions(folder):
     X, labels = grow(N_CELLS)
     adata = anndata.AnnData(X, {"label": labels.astype(str)})
     adata.write_h5ad(counts := folder / "counts.h5ad")
-    times = {LAST_RELEASE: {}, None: {}}
+    times = {RELEASE: {}, None: {}}
     for release in list(times) * (N_ROUNDS + 1):  # the first round compiles
         run = in_new_process(STEPS, counts, folder / f"{release}.npz", release=release, threads=1)
         for name, seconds in (line.split("\t") for line in run.lines):
             times[release].setdefault(name, []).append(float(seconds))
-    with np.load(folder / f"{LAST_RELEASE}.npz") as old, np.load(folder / "None.npz") as new:
+    with np.load(folder / f"{RELEASE}.npz") as old, np.load(folder / "None.npz") as new:
         for name in old:
             difference = np.nanmax(np.abs(new[name] - old[name])) / np.nanmax(np.abs(old[name]))
             note = f"results differ by {difference:.0e} of the largest"
-            report_ratio(name, times[None][name], times[LAST_RELEASE][name], note)
+            report_ratio(name, times[None][name], times[RELEASE][name], note)
 
 
 def commands(folder):
@@ -93,7 +92,7 @@ def commands(folder):
         (f"preprocess, {N_ON_DISK:,} cells", large),
         (f"preprocess --results-only, {N_ON_DISK:,} cells", large, "--results-only"),
     ):
-        times = {LAST_RELEASE: [], None: []}
+        times = {RELEASE: [], None: []}
         for release in list(times) * N_ROUNDS:
             (output := folder / "out.h5ad").unlink(missing_ok=True)
             read_into_cache(counts)
@@ -105,5 +104,5 @@ def commands(folder):
 
 
 def report_ratio(name, new, old, *notes):
-    ratio = f"{min(new) / min(old):.2f} times as long as in {LAST_RELEASE}"
+    ratio = f"{min(new) / min(old):.2f} times as long as in {RELEASE}"
     report(name, f"{min(new):.3f} s", "; ".join([ratio, *notes]))

@@ -37,7 +37,7 @@ FROM_DISK = """
 import sys
 import anndata
 import gpunorm as gn
-from gpunorm.cli.timing import stage
+from gpunorm.cli.stages import stage
 adata = anndata.read_h5ad(sys.argv[1], backed="r")
 with stage("the call"):
     gn.pp.{}(adata, device="cpu")

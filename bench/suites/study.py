@@ -17,7 +17,7 @@ import pandas as pd
 
 from bench.grown import grow, seed_cells
 from bench.measure import report
-from bench.release import in_new_process
+from bench.release import RELEASE, in_new_process
 from bench.suites.atlas import report_difference
 
 CELLS_PER_SAMPLE = 5000
@@ -35,7 +35,9 @@ def run(n_samples=200):
         measure(Path(folder), 2)  # compiles
     with tempfile.TemporaryDirectory() as folder:
         runs = measure(Path(folder), n_samples, reports=True)
-    (one, _, expected), (many, peak, found), (with_qc, peak_with_qc, _) = runs
+    (one, _, expected), (many, peak, found), (with_qc, peak_with_qc, _), *before = runs
+    for name, now, then in zip(("one file", "many files"), (one, many), before, strict=True):
+        report(f"{name}, against release {RELEASE}", f"{then[0] / now:.2f} times as fast")
     report("many files against one", f"{many / one:.2f} times", "the bar is 1.5")
     report("peak for many files", f"{peak:.2f} GB", "the bar is 2.5 GB")
     report("with --qc against without", f"{with_qc / many:.2f} times", "the bar is 2")
@@ -53,12 +55,14 @@ def measure(folder, n_samples, reports=False):
         partial.rename(inputs)
     samples, joined, output = inputs / "samples", inputs / "joined.h5ad", folder / "out.h5ad"
     runs = []
-    for name, path, *options in (
-        (f"{n_samples * CELLS_PER_SAMPLE:,} cells in one compressed h5ad", joined),
-        (f"the same as {n_samples} Cell Ranger h5 files", samples),
-        ("those files with --qc", samples, "--qc"),
+    for name, release, path, *options in (
+        (f"{n_samples * CELLS_PER_SAMPLE:,} cells in one compressed h5ad", None, joined),
+        (f"the same as {n_samples} Cell Ranger h5 files", None, samples),
+        ("those files with --qc", None, samples, "--qc"),
+        (f"the h5ad, release {RELEASE}", RELEASE, joined),
+        (f"the files, release {RELEASE}", RELEASE, samples),
     ):
-        run = in_new_process(COMMAND, path, output, *options)
+        run = in_new_process(COMMAND, path, output, *options, release=release)
         if reports:
             run.report(name)
         with h5py.File(output) as file:
