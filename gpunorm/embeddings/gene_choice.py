@@ -63,11 +63,11 @@ class Variation:
         # Antibodies are deep, and most are markers. So equal fold changes weigh the same.
         if self.feature_type == "antibodies":
             return 1 / (1 + self.means)
-        # All peaks are rare, and more so in shallow cells. So rare means below the average peak.
-        is_peaks = self.feature_type == "peaks"
-        least = self.means[self.means > 0].mean() if is_peaks else LEAST_VARIANCE
+        # All peaks are rare, so rare means below the median one. No few of them can decide all.
+        if self.feature_type == "peaks":
+            return 1 / (self.trend * np.sqrt(np.median(self.means[self.means > 0]) + self.means))
         excess = np.maximum(self.ratios / self.trend, 1) ** EXCESS_POWER
-        return 1 / (self.trend * excess * np.sqrt(least + self.means))
+        return 1 / (self.trend * excess * np.sqrt(LEAST_VARIANCE + self.means))
 
     def best(self, eligible: np.ndarray, most: int) -> np.ndarray:
         """At most so many of these column numbers, from the best down.
