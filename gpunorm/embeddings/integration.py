@@ -193,7 +193,8 @@ def _fitted_factors(
     # can, but they would also join sorted lineages. So only batches that are built alike get them.
     fit(chosen, as_batches(None, len(cells)), START_PRIOR * len(cells) / n_batches)
     scores, shrinkage = embedded()
-    if not (alike := _are_built_alike(scores / shrinkage, own)).all():
+    # Among peaks, a component of noise belongs to a few cells, and so to one batch.
+    if not (alike := _are_built_alike(scores / (1 if plan.of_peaks else shrinkage), own)).all():
         factors[~alike] = 1
         scores = embedded()[0]
     fit(chosen, clustered(scores, FIRST_ROUNDS))

@@ -118,8 +118,9 @@ def test_samples_with_peaks_of_their_own_are_refused(tmp_path):
         gn.read(tmp_path)
 
 
-def test_batches_of_peaks_are_joined_and_mapped():
-    adata, query = (simulated(400, 6000, 1000, seed, batch_effect=0.4) for seed in (0, 1))
+@pytest.mark.parametrize("seeds", [(0, 1), (2, 3)])
+def test_batches_of_peaks_are_joined_and_mapped(seeds):
+    adata, query = (simulated(400, 6000, 1000, seed, batch_effect=0.4) for seed in seeds)
     gn.pp.integrate(adata, "batch", 10, device="cpu")
     assert mixing(adata.obsm["X_integrated"], adata.obs["batch"].to_numpy() == 0) > 0.7
     assert kappa(adata.obsm["X_integrated"], adata.obs["label"]) > 0.95
