@@ -1,4 +1,4 @@
-"""GLM-PCA of a million cells on disk, beside release 0.2.0. It needs 9 GB of temporary room."""
+"""GLM-PCA of a million cells on disk, beside the last release. It needs 9 GB of room."""
 
 import tempfile
 from pathlib import Path
