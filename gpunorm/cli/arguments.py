@@ -29,16 +29,17 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     normalize = command("normalize", "add size factors and a normalized layer to a file of counts")
-    _add_files(normalize)
+    any_output = "a name in .h5ad or .zarr; or .h5mu, to normalize by modality"
+    _add_files(normalize, any_output)
     _add_size_factor_options(normalize)
 
     preprocess = command("preprocess", "normalize, choose genes, and embed the cells")
-    _add_files(preprocess)
+    _add_files(preprocess, any_output)
     _add_size_factor_options(preprocess)
     _add_embedding_options(preprocess)
 
     project = command("project", "place new cells in a reference's embedding, and label them")
-    _add_files(project)
+    _add_files(project, "a name in .h5ad or .zarr")
     _add_reference_options(project)
 
     compare = command("compare", "score the methods on a file of counts, and write a report")
@@ -69,8 +70,8 @@ def _group(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
     return partial(_add, parser.add_argument_group(title))
 
 
-def _add_files(parser: argparse.ArgumentParser) -> None:
-    _add_input_and_output(parser, "a name in .h5ad or .zarr; or .h5mu, to normalize by modality")
+def _add_files(parser: argparse.ArgumentParser, output: str) -> None:
+    _add_input_and_output(parser, output)
     _add(parser, "--compression", "smaller, slower h5ad", choices=["gzip", "lzf"])
     _add(parser, "--scheduler ADDRESS", "work on this Dask cluster")
     meaning = "write the per-cell and per-gene results and the embedding, without the counts"

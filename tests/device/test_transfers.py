@@ -31,7 +31,7 @@ def test_batches_arrive_whole_and_in_order(device):
 def test_a_large_array_goes_in_pieces_that_threads_stage(gpu, monkeypatch, shape):
     monkeypatch.setattr(cuda, "MOST_BYTES_PER_PIECE", 1000)
     monkeypatch.setattr(transfers, "BYTES_PER_THREAD", 100)
-    monkeypatch.setattr(transfers.numba, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(transfers, "_copying_threads", lambda: 3)
     array = np.asfortranarray(np.random.default_rng(0).integers(99, size=shape))
     np.testing.assert_array_equal(gpu.upload(array, np.float32).get(), array)
 
