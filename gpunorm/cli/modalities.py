@@ -1,6 +1,7 @@
 """Writes an h5mu file, by running a command on each modality of one or each type of a matrix."""
 
 import argparse
+from contextlib import nullcontext
 from pathlib import Path
 
 import h5py
@@ -54,7 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _of_matrix(source: Input, arguments: argparse.Namespace, path: Path) -> dict[str, Input]:
     """Splits a filtered matrix by type, and begins the file with what the modalities share."""
     adata = (source := filtered(source, arguments, resolve_device(arguments.device))).adata
-    with mu.import_mudata().set_options(pull_on_update=False):
+    # Before version 0.4, mudata copies the modalities' columns unless it is told not to.
+    set_options = getattr(mu.import_mudata(), "set_options", None)
+    with set_options(pull_on_update=False) if set_options else nullcontext():
         mu.mudata_of(AnnData(obs=adata.obs, var=adata.var)).write(path)
     return {name: cut(source, *masks) for name, masks in mu.masks_by_modality(adata).items()}
 
