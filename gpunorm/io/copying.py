@@ -19,7 +19,7 @@ import zarr
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.progress import step
-from gpunorm.base.settings import ThreadPool
+from gpunorm.base.settings import ThreadPool, settings
 from gpunorm.device.transfers import background
 from gpunorm.io.h5ad import Input
 from gpunorm.io.output import temporary_beside
@@ -148,7 +148,8 @@ class Duplicate:
         self._steps: list[Future[None]] = []
         for name, value in source.filtered.items():
             if isinstance(value, Subset) and name.startswith(("X", "layers/", "raw/X")):
-                self._write_ahead(name, value)
+                with settings.override(memory=Budget.current().in_background().total):
+                    self._write_ahead(name, value)
         if not source.filtered:
             files = Path(root.store.root if isinstance(root, zarr.Group) else root.filename)
             self._steps.append(pool.submit(_copy, files, path, source.is_temporary, self.abandoned))

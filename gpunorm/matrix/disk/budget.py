@@ -52,6 +52,10 @@ class Budget:
         """The share of consecutive cells. Several chunks are read, used and written at once."""
         return min(self.total // 32, LARGEST_CHUNK_BYTES)
 
+    def in_background(self) -> "Budget":
+        """That of a thread that writes the output, whose chunks come on top of the others."""
+        return Budget(max(self.total // 4, SMALLEST_BYTES))
+
     def require(self, needed: int, purpose: str) -> None:
         if needed > self.total:
             raise InputError(

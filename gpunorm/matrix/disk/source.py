@@ -194,8 +194,7 @@ def as_stored(matrix: Any, dtype: np.dtype) -> StoredRows:
 def _packed(
     chunks: Iterable[Chunk], shape: tuple[int, int], dtype: np.dtype, budget: Budget
 ) -> StoredRows:
-    # Half of the share, since the rows may be copied once more into one piece.
-    in_memory = min(budget.kept // 2, most_bytes(math.prod(shape), dtype))
+    in_memory = min(budget.packed, most_bytes(math.prod(shape), dtype))
     packed, lengths = PackedRows(dtype, shape[0], in_memory), []
     with progress("Converting", shape[0]) as advance:
         for values, genes, offsets in chunks:
@@ -277,7 +276,7 @@ class PackedMatrix(BlockMatrix):
 def joined_if_small(blocks: Iterator[Any], shape: Any, dtype: np.dtype, room: int) -> Any:
     """Joins CSR blocks of unknown size: in memory if they fit the room, and otherwise packed."""
     chunks = ((block.data, block.indices, block.indptr) for block in blocks)
-    rows = _packed(chunks, shape, value_dtype(dtype), Budget(max(room, 0)))
+    rows = _packed(chunks, shape, value_dtype(dtype), Budget(2 * max(room, 0)))
     matrix = as_csr_dataset(PackedMatrix)(rows, shape, dtype)
     fits = rows.n_entries * (dtype.itemsize + 4) <= room
     return joined(matrix.blocks(), shape, dtype, rows.n_entries) if fits else matrix
@@ -336,7 +335,7 @@ class DiskSource(Source):
             return None
         source = copy.copy(self)
         source._stored = self._stored.without_packing()
-        source._budget = Budget(self._budget.total // 4)  # its chunks come on top of the caller's
+        source._budget = self._budget.in_background()
         return source
 
     def row_bytes(self) -> np.ndarray:
