@@ -1,8 +1,10 @@
 """The output of a command: the input with its results, a report, and the closing lines."""
 
 import argparse
+import ctypes
 import platform
 import shlex
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
@@ -57,11 +59,18 @@ def rewriting(arguments: argparse.Namespace, device: Device) -> Iterator["Job"]:
             source = getattr(arguments, "modality", None)
             source = source or filtered(stack.enter_context(opened(arguments)), arguments, device)
             job = Job(arguments, source, device)
+            _give_back_free_memory()
         if not (arguments.results_only or "modality" in arguments):
             copying = duplicating(job.source, arguments.output, arguments.compression)
             job.duplicate = stack.enter_context(copying)
         yield job
         job.finish()
+
+
+def _give_back_free_memory() -> None:
+    """glibc keeps what joining and filtering have freed, which can be hundreds of megabytes."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 class Job:
