@@ -70,6 +70,11 @@ class Rows:
     def arrays(self) -> RowArrays:
         return RowArrays(self.values, self.genes, self.starts, self.ends)
 
+    def csr_arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """CSR's three arrays on the host, of rows that follow each other from the first entry."""
+        values, genes, ends = map(self.device.to_host, (self.values, self.genes, self.ends))
+        return values, genes, np.append(0, ends)
+
     @property
     def numba_arrays(self) -> RowArrays:
         """The arrays for a Numba kernel, as read-only views with unsigned indices.

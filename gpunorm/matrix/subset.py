@@ -337,5 +337,4 @@ class _Restricted(Source):
 
 def _chosen_on_host(rows: Rows, columns: Array) -> tuple[np.ndarray, ...]:
     """The values, genes and offsets of the entries whose genes' `columns` are not -1."""
-    values, genes, _, ends = map(rows.device.to_host, selected(rows, columns, rows.n_genes).arrays)
-    return values, genes, np.append(0, ends)
+    return selected(rows, columns, rows.n_genes).csr_arrays()

@@ -239,8 +239,7 @@ def as_sparse(view: View) -> Any:
 
         def of_part(part: slice) -> Any:
             rows, _ = rows_from_dense(device, tile := chunk[part].tile(dtype))
-            values, genes, ends = map(device.to_host, (rows.values, rows.genes, rows.ends))
-            return scipy.sparse.csr_matrix((values, genes, np.append(0, ends)), tile.shape)
+            return scipy.sparse.csr_matrix(rows.csr_arrays(), tile.shape)
 
         return scipy.sparse.vstack(device.map(of_part, chunk.parts(dtype)), format="csr")
 

@@ -234,8 +234,7 @@ def cut_run(opener: Opener, run: Any, cells: np.ndarray, bundles: np.ndarray) ->
     for rows in (rows for source in sources for _, rows, _ in source.chunks(())):
         first, last = np.searchsorted(cells, [start, start + len(rows)])
         order = first + np.argsort(bundles[first:last], kind="stable")
-        values, genes, ends = map(rows.device.to_host, (rows.values, rows.genes, rows.ends))
-        picked = _csr(values, genes, np.append(0, ends), rows.n_genes)[cells[order] - start]
+        picked = _csr(*rows.csr_arrays(), rows.n_genes)[cells[order] - start]
         values, genes = narrowed(picked.data), narrowed(picked.indices)
         present, sizes = np.unique(bundles[order], return_counts=True)
         bounds = offsets_of(sizes)

@@ -407,9 +407,8 @@ class DiskSource(Source):
         row_bytes = (width or self.shape[1] * (not self._is_sparse)) * self.float_dtype.itemsize
         for cells, rows, arrays in self.chunks(per_cell, row_bytes):
             if width == NEW_ENTRIES:
-                values, genes, _, ends = map(self.device.to_host, function(rows, *arrays).arrays)
                 shape = len(rows), self.shape[1]
-                csr = scipy.sparse.csr_matrix((values, genes, np.append(0, ends)), shape)
+                csr = scipy.sparse.csr_matrix(function(rows, *arrays).csr_arrays(), shape)
                 yield csr.sorted_indices() if self._is_sparse else csr.toarray()
                 continue
             block = np.empty((len(rows), width) if width else len(rows.values), self.float_dtype)
