@@ -46,8 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         for_factors = with_batch(for_factors, adata)
         arguments.batch = batch_column(arguments, adata)
         batch_columns(adata, arguments.integrate or [], "--integrate")  # a mistake shows early
-        kind = type_to_embed(adata, arguments.embed_type)
-        if kind != type_to_embed(adata) and arguments.embedding != "default":
+        arguments.embed_type = kind = type_to_embed(adata, arguments.embed_type)
+        if arguments.embedding != "default" and kind != type_to_embed(adata):
             raise InputError("--embed-type needs the default --embedding.")
         _load_other_types(job.source, kind, bool(arguments.integrate))
         add_normalized_layer(adata, layer, device, for_factors)
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
             _sctransform(adata, layer, device, arguments)
         elif arguments.embedding == "default" and kind != "genes":
             with stage(f"Embedded the cells by depth-free PCA of the {kind}"):
-                pp.embed(adata, layer=layer, device=device, **_options_of_default(adata, arguments))
+                pp.embed(adata, layer=layer, device=device, **_options_of_default(arguments))
             _announce_components(adata, "X_pca")
         elif arguments.embedding == "default":
             _rank_by_deviance(adata, layer, device, arguments)
@@ -97,7 +97,7 @@ def _embed(
 ) -> None:
     """Runs the default embedding, and marks the genes that it has chosen."""
     with stage("Chose the genes and embedded the cells by depth-free PCA"):
-        pp.embed(adata, layer=layer, device=device, **_options_of_default(adata, arguments))
+        pp.embed(adata, layer=layer, device=device, **_options_of_default(arguments))
     fit = adata.uns["gpunorm"]["models"]["X_pca"]
     write_top_genes(adata, layer.counts, fit["genes"][np.argsort(fit["gene_ranks"])])
     adata.uns["pca"]["params"] |= {"use_highly_variable": True, "mask_var": "highly_variable"}
@@ -106,15 +106,15 @@ def _embed(
 
 
 def _integrate(adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace) -> None:
-    options = _options_of_default(adata, arguments) | {"batch": arguments.integrate}
+    options = _options_of_default(arguments) | {"batch": arguments.integrate}
     with stage(f"Integrated the batches of {', '.join(arguments.integrate)}"):
         pp.integrate(adata, layer=layer, device=device, **options)
     print(f'  varm["batch_factors"]: {adata.varm["batch_factors"].shape[1]:,} batches')
     _announce_components(adata, "X_integrated")
 
 
-def _options_of_default(adata: AnnData, arguments: argparse.Namespace) -> dict[str, Any]:
-    kind = type_to_embed(adata, arguments.embed_type)
+def _options_of_default(arguments: argparse.Namespace) -> dict[str, Any]:
+    kind = arguments.embed_type
     n_top_genes = arguments.n_top_genes or (N_TOP_GENES if kind == "genes" else None)
     options = {"n_comps": arguments.n_comps, "n_top_genes": n_top_genes, "feature_types": kind}
     return options | {"batch": arguments.batch or False, "rng": arguments.seed or 0}

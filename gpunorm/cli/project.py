@@ -8,6 +8,7 @@ from anndata import AnnData
 from gpunorm import pp
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import as_number
+from gpunorm.cli.input import batch_column
 from gpunorm.cli.output import rewriting
 from gpunorm.cli.stages import stage
 from gpunorm.device import resolve_device
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     names = "key", "labels", "n_neighbors", "max_novelty", "batch", "key_added"
     options = {name: getattr(arguments, name) for name in names}
     with rewriting(arguments, device) as job:
-        if arguments.batch == "none" and "none" not in job.adata.obs:
+        if arguments.batch is not None and batch_column(arguments, job.adata) is None:
             options["batch"] = False
         with stage(f"Placed the cells in {arguments.reference}"):
             pp.project(job.adata, reference, layer=job.layer, device=device, **options)
