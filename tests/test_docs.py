@@ -22,9 +22,9 @@ import scipy.io
 import gpunorm as gn
 from gpunorm.cli import main
 from gpunorm.methods import registry
-from gpunorm.stats.neighbours import LOW_MIXING, batch_mixing
+from gpunorm.stats.neighbours import LOW_MIXING
 from tests.annotated import assert_exact_components, in_storage
-from tests.embeddings.measures import kappa
+from tests.embeddings.measures import batch_mixing, kappa
 from tests.matrices import SHARED
 from tests.pp.test_by_type import ANTIBODIES, GENES, PEAKS, joint
 

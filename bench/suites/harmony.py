@@ -11,7 +11,8 @@ from bench.grown import grow
 from bench.measure import best_seconds, report
 from gpunorm.device import CpuDevice
 from gpunorm.embeddings.harmony import harmony
-from gpunorm.stats.neighbours import batch_mixing, nearest
+from gpunorm.stats.neighbours import nearest
+from tests.embeddings.measures import batch_mixing
 
 # A batch keeps a share of each gene's molecules, which is log-normal about this median.
 MEDIAN_SHARE, SPREAD_OF_SHARES = 0.6, 0.4

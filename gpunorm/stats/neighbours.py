@@ -184,19 +184,15 @@ def _in_order(
     return indices, squares
 
 
-def batch_mixing(scores: np.ndarray, batches: np.ndarray, device: Device | None = None) -> float:
-    """The share of the cells' neighbours from other batches, over what a perfect mix would give.
+def mixing_by_batch(
+    scores: np.ndarray, batches: np.ndarray, device: Device | None = None
+) -> tuple[float, np.ndarray]:
+    """The share of a draw of cells' neighbours from other batches, over what a perfect mix would
+    give: for all of them, and for those of each batch.
 
     It is near 0 where batches lie apart, and 1 where they cannot be told apart. Cells with a
     negative batch, or with scores of 0 as empty cells have, are left out. NaN for one batch.
     """
-    return mixing_by_batch(scores, batches, device)[0]
-
-
-def mixing_by_batch(
-    scores: np.ndarray, batches: np.ndarray, device: Device | None = None
-) -> tuple[float, np.ndarray]:
-    """`batch_mixing`, and the same for the cells of each batch. Both come from a draw of cells."""
     n_batches = int(batches.max(initial=-1)) + 1
     used = np.flatnonzero((batches >= 0) & scores.any(axis=1))
     sizes, by_batch = np.bincount(batches[used], minlength=n_batches), np.full(n_batches, np.nan)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpunorm.stats.neighbours import mixing_by_batch
 from tests.matrices import real_adata, thinned
 
 N_NEIGHBOURS = 15
@@ -43,3 +44,7 @@ def at_two_depths(X, seed=0):
 def mixing(scores, shallow):
     """Twice the share of neighbours that come from the other half."""
     return 2 * (shallow[neighbours(scores)] != shallow[:, None]).mean()
+
+
+def batch_mixing(scores, batches, device=None):
+    return mixing_by_batch(scores, batches, device)[0]

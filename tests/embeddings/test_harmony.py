@@ -7,7 +7,8 @@ import pytest
 from gpunorm.device import CpuDevice
 from gpunorm.embeddings import harmony as module
 from gpunorm.embeddings.harmony import harmony, place
-from gpunorm.stats.neighbours import LOW_MIXING, batch_mixing, nearest
+from gpunorm.stats.neighbours import LOW_MIXING, nearest
+from tests.embeddings.measures import batch_mixing
 
 CPU = CpuDevice()
 TYPES = 4 * np.random.default_rng(0).normal(size=(5, 12))

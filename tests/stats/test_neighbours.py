@@ -5,7 +5,8 @@ from scipy.spatial.distance import cdist
 
 from gpunorm.base.errors import InputError
 from gpunorm.stats import neighbours
-from gpunorm.stats.neighbours import batch_mixing, mixing_by_batch, nearest
+from gpunorm.stats.neighbours import mixing_by_batch, nearest
+from tests.embeddings.measures import batch_mixing
 
 
 def clouds(n_points, width=10, seed=0):
