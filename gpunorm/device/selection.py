@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any, Literal, ParamSpec, TypeAlias
 
 from gpunorm.base.anndata_internals import viewed
+from gpunorm.base.docstrings import completed
 from gpunorm.base.errors import DeviceError, InputError, warn
 from gpunorm.base.progress import step
 from gpunorm.device.base import Device, Result
@@ -82,6 +83,7 @@ def on_gpu_of_data(function: Callable[Parameters, Result]) -> Callable[Parameter
         with device.in_use(number), step(function.__name__):
             return function(*args, **kwargs)
 
+    placed.__doc__ = completed(function)
     return placed
 
 
