@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import gpunorm as gn
+from gpunorm.base.docstrings import DATA, IMPORT, USUAL
 from gpunorm.comparison.table import Details
 from gpunorm.embeddings.fit import PCAFit, StoredFit
 from gpunorm.stats.fit import Fit
@@ -19,19 +20,10 @@ Matrices are cells x genes, in any [accepted form](input.md). The options
 of each `method=` are under [Normalization methods](methods.md). `python -m docs.make_api` writes
 this page from the docstrings."""
 #: Lines with which many examples start. The page gives them once.
-SET_UP = (
-    ">>> import gpunorm as gn",
-    ">>> adata = gn.simulate(n_cells=200, n_genes=500)",
-    ">>> counts = gn.simulate(n_cells=200, n_genes=500).X",
-)
+SET_UP = (IMPORT, *DATA.values())
 #: Rows that many entries have word for word. The page gives each once.
 COMMON = {
-    "X": "Raw counts, cells x genes.",
-    "adata": "Holds raw counts.",
-    "device": '`"auto"`, `"cpu"` or `"cuda"`.',
-    "layer": "The layer with the counts. By default they are in `X`.",
-    "use_raw": "The counts are in `raw.X`, which may have more genes than `X`.",
-    "copy": "Change and return a copy.",
+    **{name: USUAL[name] for name in ("X", "adata", "device", "layer", "use_raw", "copy")},
     "table": "From `gpunorm.compare`, or some of its rows.",
     "figure": "The matplotlib figure to draw in. By default a new one of pyplot's.",
 }

@@ -10,7 +10,7 @@ from anndata import AnnData
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import Seed, as_count, as_generator, as_number, as_switch
 from gpunorm.base.progress import is_watched
-from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.device import DeviceLike
 from gpunorm.embeddings import default, residuals
 from gpunorm.embeddings.glmpca import fit as glmpca
 from gpunorm.embeddings.log_pca import fit_log_pca
@@ -35,7 +35,7 @@ from gpunorm.pp.options import (
     looked_up,
     regressors,
 )
-from gpunorm.pp.raw import accepts_raw
+from gpunorm.pp.raw import takes_counts
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.writing import (
     check_embedding_key,
@@ -54,8 +54,7 @@ CORRECTED = "sct_counts"
 
 
 @by_modality
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def embed(
     adata: AnnData,
     n_comps: int | None = None,
@@ -102,22 +101,12 @@ def embed(
         none.
     size_factors
         A column of `obs`, or one number a cell. By default the cells' totals.
-    key_added
-        As in scanpy: write to this key of `obsm`, `varm` and `uns` instead.
     rng
         A seed. From 450,000 cells on it draws those that give the axes, which hold 99.9% of the
         exact ones' variance. With fewer, it changes only the last digits; or, of peaks, the noise.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.embed(adata)
     >>> adata.obsm["X_pca"].shape
     (200, 30)
@@ -137,8 +126,7 @@ def embed(
     record(adata, "embed", parameters | {"key_added": key_added}, genes_from=origin)
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def residual_pca(
     adata: AnnData,
     n_comps: int | None = None,
@@ -164,28 +152,11 @@ def residual_pca(
 
     Parameters
     ----------
-    adata
-        Holds raw counts.
-    n_comps
-        The number of components. By default 50, or fewer if there are too few genes or cells.
-    genes
-        A boolean column of `var`, gene names, a mask or column numbers. By default
-        `var["highly_variable"]` where it exists, and otherwise all genes.
     family, kind, batch, size_factors, theta, clip, rng
         As for `gpunorm.residual_pca`. `batch` and `size_factors` may name a column of `obs`.
-    key_added
-        Write to this key of `obsm`, `varm` and `uns` instead.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.residual_pca(adata, 10)
     """
     check_embedding_key(key_added)
@@ -201,8 +172,7 @@ def residual_pca(
     record(adata, "residual_pca", parameters | {"key_added": key_added})
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def glm_pca(
     adata: AnnData,
     n_comps: int | None = None,
@@ -231,31 +201,16 @@ def glm_pca(
 
     Parameters
     ----------
-    adata
-        Holds raw counts.
     n_comps
         The number of components. By default 30, or as many as a small panel or few cells support.
-    genes
-        A boolean column of `var`, gene names, a mask or column numbers. By default
-        `var["highly_variable"]` where it exists, and otherwise all genes.
     covariates
         Columns of `obs`, or a table or array with a row a cell. A column of labels becomes an
         indicator for each label but the first.
     family, theta, size_factors, batch, penalty, max_iter, tol, rng
         As for `gpunorm.glm_pca`. `batch` and `size_factors` may name a column of `obs`.
-    key_added
-        Write to this key of `obsm`, `varm` and `uns` instead.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.glm_pca(adata, 3)
     >>> adata.obsm["X_glmpca"].shape
     (200, 3)
@@ -287,8 +242,7 @@ def glm_pca(
     record(adata, "glm_pca", parameters | {"key_added": key_added})
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def log_pca(
     adata: AnnData,
     n_comps: int | None = None,
@@ -315,13 +269,6 @@ def log_pca(
 
     Parameters
     ----------
-    adata
-        Holds raw counts.
-    n_comps
-        The number of components. By default 50, or fewer if there are too few genes or cells.
-    genes
-        A boolean column of `var`, gene names, a mask or column numbers. By default
-        `var["highly_variable"]` where it exists, and otherwise all genes.
     size_factors
         A column of `obs`, or one number a cell. They are scaled to average 1. By default
         `obs["size_factors"]` where that exists, and otherwise the cells' totals.
@@ -336,23 +283,11 @@ def log_pca(
         the SVD of all peaks' uncentred values, with standardized scores.
     target_sum
         As for `gpunorm.pp.normalize`. With the totals as factors, 1e4 gives scanpy's usual values.
-    key_added
-        As in scanpy: write to this key of `obsm`, `varm` and `uns` instead.
-    rng
-        A seed, which changes only the last digits of the result.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
     **options
         Those of `method`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.log_pca(adata, 10, target_sum=1e4, scale=True, max_value=10)
     """
     check_embedding_key(key_added)
@@ -402,8 +337,7 @@ def log_values(
     return None if by_totals else fit.factor_columns().get("size_factors"), values
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def sctransform(
     adata: AnnData,
     *,
@@ -431,8 +365,6 @@ def sctransform(
 
     Parameters
     ----------
-    adata
-        Holds raw counts.
     n_top_genes
         The number of variable genes: those of highest residual variance.
     batch
@@ -443,28 +375,16 @@ def sctransform(
     regress_out
         Columns of `obs`, with numbers or labels, whose linear effects are removed from the
         residuals before the PCA: Seurat's `vars.to.regress`.
-    n_comps
-        The number of components. By default 50, or fewer if there are too few genes or cells.
     corrected_counts
         Also write the sparse `layers["sct_counts"]`: the counts as they would be at the median
         total. With `batch`, at the lowest of the samples' medians, as by `PrepSCTFindMarkers`.
     n_cells, n_genes
         The most cells and genes of a sample that are drawn to estimate its model.
-    key_added
-        As in scanpy: write the components to this key of `obsm`, `varm` and `uns` instead.
     rng
         The seed of those draws.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.sctransform(adata, n_top_genes=50, n_comps=10)
     >>> print(adata.var["highly_variable"].sum())
     50

@@ -6,17 +6,16 @@ import numpy as np
 from anndata import AnnData
 
 from gpunorm.base.options import as_count
-from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.device import DeviceLike
 from gpunorm.pp.options import batch_or_samples, cell_option, gene_option
-from gpunorm.pp.raw import accepts_raw
+from gpunorm.pp.raw import takes_counts
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.writing import record, write_top_genes
 from gpunorm.stats.deviance import N_TOP_GENES, gene_deviance, most_deviant
 from gpunorm.stats.fit import chosen_genes
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def highly_deviant_genes(
     adata: AnnData,
     *,
@@ -37,8 +36,6 @@ def highly_deviant_genes(
 
     Parameters
     ----------
-    adata
-        Holds raw counts.
     n_top_genes
         The most genes to mark.
     genes
@@ -49,17 +46,9 @@ def highly_deviant_genes(
     batch
         A column of `obs`, or one label a cell. Differences between batches do not count. By
         default the samples of a study that `gpunorm.read` joined; `False` for none.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.highly_deviant_genes(adata, n_top_genes=50)
     >>> print(adata.var["highly_variable"].sum())
     50

@@ -8,20 +8,19 @@ from anndata import AnnData
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import Labels, Seed, as_generator
-from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.device import DeviceLike
 from gpunorm.embeddings import integration
 from gpunorm.embeddings.profiles import divided_by_gene
 from gpunorm.pp._embed import genes_to_embed, origin_of_genes
 from gpunorm.pp.by_type import counts_to_embed
 from gpunorm.pp.options import batch_or_samples, cell_option, gene_option
-from gpunorm.pp.raw import accepts_raw
+from gpunorm.pp.raw import takes_counts
 from gpunorm.pp.reading import Layer
 from gpunorm.pp.writing import check_embedding_key, record, set_aside, store_model, write_scores
 from gpunorm.stats.moments import as_batches
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def integrate(
     adata: AnnData,
     batch: Any = None,
@@ -50,8 +49,6 @@ def integrate(
 
     Parameters
     ----------
-    adata
-        Holds raw counts.
     batch
         A column of `obs`, a list of such columns, or one label a cell. By default the samples of a
         study that `gpunorm.read` joined. Each combination of several columns has its own factors.
@@ -66,17 +63,9 @@ def integrate(
         Write to this key of `obsm` instead, and the factors to `varm[key_added + "_factors"]`.
     rng
         The seed of the sample to which the factors are fitted, and of the clusters.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> adata.obs["donor"] = ["a", "b"] * 100
     >>> gn.pp.integrate(adata, "donor")
     >>> adata.obsm["X_integrated"].shape, adata.varm["batch_factors"].shape

@@ -6,10 +6,10 @@ import numpy as np
 from anndata import AnnData
 
 from gpunorm.base.options import as_count
-from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.device import DeviceLike
 from gpunorm.pp.by_type import stored_factors
 from gpunorm.pp.options import cell_option, gene_option
-from gpunorm.pp.raw import accepts_raw
+from gpunorm.pp.raw import takes_counts
 from gpunorm.pp.reading import Layer, counts_of
 from gpunorm.pp.writing import record, write_top_genes
 from gpunorm.stats.deviance import N_TOP_GENES
@@ -17,8 +17,7 @@ from gpunorm.stats.fit import chosen_genes
 from gpunorm.stats.variance import gene_variance
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def model_gene_variance(
     adata: AnnData,
     *,
@@ -41,8 +40,6 @@ def model_gene_variance(
 
     Parameters
     ----------
-    adata
-        Holds raw counts.
     size_factors
         A column of `obs`, or one number a cell. They are scaled to average 1. By default
         `obs["size_factors"]` where that exists, and otherwise the cells' totals.
@@ -54,17 +51,9 @@ def model_gene_variance(
     genes
         The genes to choose from: a boolean column of `var`, gene names, a mask or column numbers.
         The others still count in the totals and the trend.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.model_gene_variance(adata, n_top_genes=50)
     >>> print(adata.var["highly_variable"].sum())
     50

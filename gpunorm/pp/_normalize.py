@@ -10,7 +10,7 @@ from anndata import AnnData
 from gpunorm.base.errors import InputError, NotCountsError, listed, warn
 from gpunorm.base.options import as_gene_mask, as_number
 from gpunorm.base.settings import settings
-from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.device import DeviceLike
 from gpunorm.factors.simple import given_size_factors
 from gpunorm.matrix import Counts, View
 from gpunorm.matrix.checks.counts import REMEDY
@@ -21,14 +21,13 @@ from gpunorm.pp.background import with_background
 from gpunorm.pp.by_type import MAIN, Choice, counts_of_type, features_by_type
 from gpunorm.pp.modalities import by_modality
 from gpunorm.pp.options import batch_or_samples, looked_up
-from gpunorm.pp.raw import accepts_raw
+from gpunorm.pp.raw import takes_counts
 from gpunorm.pp.reading import Layer, OpenedLayer, counts_of
 from gpunorm.pp.writing import check_key, record, store_fit, store_types
 from gpunorm.stats.fit import Fit, in_genes, require_any_counts
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def size_factors(
     adata: AnnData,
     *,
@@ -47,19 +46,11 @@ def size_factors(
 
     Parameters
     ----------
-    adata
-        Holds raw counts.
     method
         `"pooled"` (Lun, Bach and Marioni 2016), `"refined"`, `"library"`, `"deseq"`, `"tmm"` or
         `"spike_in"`. `"auto"` is `"pooled"` where the counts support that, and otherwise
         `"refined"` or, for few cells or genes, `"library"`. The one that ran is recorded as
         the parameter `method`, and why under `reason`.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
     **options
         As for `gpunorm.size_factors`. `clusters`, `batch` and `scaling` may name a column of `obs`,
         and `genes` may name a boolean column of `var` or be a list of gene names. So may
@@ -69,8 +60,6 @@ def size_factors(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.size_factors(adata, method="pooled", clusters="label")
     """
     chosen = size_factor_method(method)
@@ -87,8 +76,7 @@ def size_factors(
 
 
 @by_modality
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def normalize(
     adata: AnnData,
     *,
@@ -131,14 +119,8 @@ def normalize(
     target_sum
         For methods that divide by size factors: scale the values so that the cells' totals average
         this. With `"library"` every cell has this total, and 1e4 gives Seurat's LogNormalize.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
     key_added
         The layer to write.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
     **options
         The method's own, as for `gpunorm.pp.size_factors`. `conditions` may name a column of `obs`.
         `spike_concentration` is an array, a column of `var` (by default the one of that name), a
@@ -146,8 +128,6 @@ def normalize(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.normalize(adata)
     >>> adata.layers["normalized"].shape
     (200, 500)

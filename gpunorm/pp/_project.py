@@ -8,7 +8,7 @@ from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.base.options import as_count, as_number
-from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.device import DeviceLike
 from gpunorm.embeddings.fit import NewCells, StoredFit
 from gpunorm.embeddings.integration import combined
 from gpunorm.embeddings.mapping import map_cells
@@ -26,7 +26,7 @@ from gpunorm.pp.options import (
     holds_batches,
     loaded,
 )
-from gpunorm.pp.raw import accepts_raw
+from gpunorm.pp.raw import takes_counts
 from gpunorm.pp.reading import Layer
 from gpunorm.pp.writing import check_embedding_key, record, remove_key, write_scores
 from gpunorm.stats.fit import cell_sizes
@@ -37,8 +37,7 @@ UNKNOWN = "unknown"
 USUAL_KEYS = {"glm_pca": "X_glmpca", "integrate": "X_integrated"}
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def project(
     query: AnnData,
     reference: Any,
@@ -93,17 +92,9 @@ def project(
         to be the fitted ones' average.
     key_added
         Write to this key of `obsm` instead.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> reference, query = adata[:150].copy(), adata[150:].copy()
     >>> gn.pp.embed(reference)
     >>> gn.pp.project(query, reference, labels="label")  # obs["predicted_label"], obs["novelty"]

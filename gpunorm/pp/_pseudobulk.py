@@ -46,12 +46,8 @@ def pseudobulk(
         `"sum"`, or `"mean"` for each gene's mean count in the group's cells.
     min_cells
         Groups of fewer cells are left out.
-    layer
-        The layer with the counts. By default they are in `X`.
     use_raw
         The counts are in `raw.X`. The result then has raw's genes.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Returns
     -------
@@ -65,8 +61,6 @@ def pseudobulk(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.pseudobulk(adata, "label").shape
     (3, 500)
     """

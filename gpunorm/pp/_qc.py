@@ -8,13 +8,13 @@ from anndata import AnnData
 
 from gpunorm.base.errors import listed, warn
 from gpunorm.base.options import Seed, as_generator, as_share, as_switch, require_choice
-from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.device import DeviceLike
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import as_samples, barcodes_of, number_in, refuse_empty_droplets
 from gpunorm.pp.background import called_cells, store_background
 from gpunorm.pp.mitochondria import mitochondrial_genes
 from gpunorm.pp.options import batch_or_samples, cell_option, holds_batches, known_spike_ins
-from gpunorm.pp.raw import accepts_raw
+from gpunorm.pp.raw import takes_counts
 from gpunorm.pp.reading import Layer, counts_of, other_features
 from gpunorm.pp.writing import record, remove_key
 from gpunorm.quality import cells, outliers
@@ -28,8 +28,7 @@ REASONS = "pass", "empty_droplet", *outliers.REASONS, "doublet"
 SAMPLE_COLUMNS = "sample", "sample_id", "batch", "orig.ident"
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def qc(
     adata: AnnData,
     *,
@@ -61,8 +60,6 @@ def qc(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.qc(adata, mito=False)
     >>> good = adata[adata.obs["qc_pass"]].copy()
     """
@@ -94,8 +91,7 @@ def qc(
         warn(f"Samples that seem to have failed: {listed(failed, 5)}.")
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def call_cells(
     adata: AnnData,
     *,
@@ -124,14 +120,8 @@ def call_cells(
     ambient_total
         Barcodes with at most this total are empty, even in a sample that looks filtered. By
         default it is 100, or more where the empty droplets hold more.
-    layer
-        The layer with the counts. By default they are in `X`.
-    use_raw
-        The counts are in `raw.X`, which may have more genes than `X`.
     rng
         The seed of the simulated droplets.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
@@ -152,8 +142,7 @@ def call_cells(
         warn("The matrix is already filtered, so every barcode with counts is taken as a cell.")
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def find_outliers(
     adata: AnnData,
     *,
@@ -183,8 +172,6 @@ def find_outliers(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.find_outliers(adata, mito=adata.var_names[:13])
     >>> sound = adata[~adata.obs["outlier"]].copy()
     """
@@ -194,8 +181,7 @@ def find_outliers(
     _store_outliers(adata, _Samples(adata, counts, options, doublets=False))
 
 
-@on_gpu_of_data
-@accepts_raw
+@takes_counts
 def find_doublets(
     adata: AnnData,
     *,
@@ -223,8 +209,6 @@ def find_doublets(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.find_doublets(adata)
     >>> singlets = adata[~adata.obs["predicted_doublet"]].copy()
     """

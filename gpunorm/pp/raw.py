@@ -13,7 +13,7 @@ from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.base.options import as_gene_indices, as_switch
-from gpunorm.device import Device, resolve_device
+from gpunorm.device import Device, on_gpu_of_data, resolve_device
 from gpunorm.io.gene_names import places_among
 from gpunorm.io.slots import RAW_LAYER, Snapshot
 from gpunorm.io.study import MEASURED
@@ -31,9 +31,10 @@ MARKING = ("highly_deviant_genes", "model_gene_variance")
 OF_DROPLETS = ("ambient", "background_mean", "background_deviation")
 
 
-def accepts_raw(function: Callable[Parameters, None]) -> Callable[Parameters, None]:
-    """For a function that declares `use_raw`: runs it on `raw_counts`, and keeps its results."""
+def takes_counts(function: Callable[Parameters, None]) -> Callable[Parameters, None]:
+    """Runs a public function on its data's GPU; with `use_raw`, on the `raw_counts`."""
 
+    @on_gpu_of_data
     @wraps(function)
     def on_counts(*args: Any, **options: Any) -> None:
         if not as_switch(options.pop("use_raw", False), "use_raw"):

@@ -5,7 +5,6 @@ into that form, and `Places` follows `use` and `out`, which are text or anndata'
 """
 
 import inspect
-import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.anndata_internals import is_lazy_table, replace_contents
+from gpunorm.base.docstrings import completed
 from gpunorm.base.errors import InputError, listed
 from gpunorm.device import CpuDevice, device_holding, on_gpu_of_data
 from gpunorm.io.slots import from_slots, slots_of
@@ -38,13 +38,6 @@ OLDER: dict[str, tuple[str, Any, Callable[[Any], Any] | None]] = {
     "mask_var": ("mask", ..., None),
     "use_highly_variable": ("mask", None, lambda wanted: "highly_variable" if wanted else None),
     "random_state": ("rng", 0, None),
-}
-#: What is added to a docstring that does not describe these.
-DESCRIPTIONS = {
-    "use": 'The matrix, such as `"layers.counts"` or `A.layers["counts"]`. By default `X`.',
-    "out": 'Where the result goes, such as `"layers.new"`; by default to `use`. True returns it.',
-    "copy": "Change and return a copy.",
-    "device": '`"auto"`, `"cpu"` or `"cuda"`.',
 }
 Function = Callable[..., Any]
 
@@ -84,19 +77,12 @@ def dropin(*older: str, reads: tuple[str, ...] = MATRICES) -> Callable[[Function
                 raise
             return options[first] if copies else result
 
-        translated.__doc__ = _completed(inspect.getdoc(function) or "", list(signature.parameters))
         translated.__signature__ = signature  # type: ignore[attr-defined]
+        spelt = ", ".join(name for name in older if name != "copy")
+        translated.__doc__ = completed(translated, f"{spelt}\n    As in scanpy 1.12.")
         return translated
 
     return decorate
-
-
-def _completed(doc: str, parameters: list[str]) -> str:
-    lacking = [n for n in parameters if not re.search(rf"^(\w+, )*{n}(, \w+)*$", doc, re.M)]
-    rows = [f"{name}\n    {DESCRIPTIONS[name]}" for name in lacking if name in DESCRIPTIONS]
-    older = ", ".join(name for name in lacking if name not in DESCRIPTIONS)
-    rows.append(f"{older}\n    As in scanpy 1.12.")
-    return re.sub(r"(?=\n\n(Returns|Examples)\n)", "\n".join(["", *rows]), doc, count=1)
 
 
 def _in_new_spelling(

@@ -54,8 +54,6 @@ def filter_cells(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.filter_cells(adata, min_genes=200)
     """
     bounds = {"min_counts": min_counts, "min_genes": min_genes}
@@ -97,8 +95,6 @@ def filter_genes(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.filter_genes(adata, min_cells=3)
     """
     bounds = {"min_counts": min_counts, "min_cells": min_cells}

@@ -115,8 +115,6 @@ def highly_variable_genes(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.highly_variable_genes(adata, flavor="seurat_v3", n_top_genes=50)
     >>> print(adata.var["highly_variable"].sum())
     50

@@ -54,11 +54,11 @@ def normalize_total(
         Leave out of the totals every gene that has more than this share of some cell.
     out
         Where the results go: `normalized`, by default to `use`, and the divisors `norm_factor`.
+    key_added
+        A column of `obs` for the divisors.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.normalize_total(adata, target_sum=1e4)
     >>> round(float(adata.X[0].sum()))
     10000
@@ -114,8 +114,6 @@ def log1p(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.normalize_total(adata)
     >>> gn.pp.log1p(adata)
     """
@@ -160,8 +158,6 @@ def normalize_pearson_residuals(
 
     Parameters
     ----------
-    adata
-        Holds raw counts.
     theta
         The variance is mean + mean² / theta. `numpy.inf` gives the Poisson model.
     clip
@@ -171,8 +167,6 @@ def normalize_pearson_residuals(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.normalize_pearson_residuals(adata)
     """
     places = Places(adata, use, out, values=use)
@@ -208,14 +202,10 @@ def normalize_pearson_residuals_pca(
 
     Parameters
     ----------
-    adata
-        Holds raw counts.
     theta, clip, check_values, use
         As for `normalize_pearson_residuals`.
     n_comps
         None means 50, or as many as the data allow.
-    rng
-        A seed, which changes only the last digits of the result.
     kwargs_pca
         Only `zero_center=True` is supported.
     mask
@@ -226,8 +216,6 @@ def normalize_pearson_residuals_pca(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.normalize_pearson_residuals_pca(adata, n_comps=10)
     """
     if not isinstance(kwargs_pca, Mapping):

@@ -52,16 +52,12 @@ def pca(
     ----------
     data
         An AnnData; or a matrix, for which the scores are returned.
-    n_comps
-        By default 50, or fewer if there are too few genes or cells.
     out
         Where `embedding` and `loadings` go: `"obsm.new"` names all three keys. True returns them.
     zero_center
         If false, the genes' means are not taken off, which gives a truncated SVD.
     svd_solver, chunked, chunk_size
         Accepted and without effect: the result is always exact, and always computed in chunks.
-    rng
-        A seed, which changes only the last digits of the result.
     return_info
         For a matrix: also return the components, their shares of the variance, and their variances.
     mask
@@ -72,8 +68,6 @@ def pca(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.normalize_total(adata)
     >>> gn.pp.log1p(adata)
     >>> gn.pp.pca(adata, 10)

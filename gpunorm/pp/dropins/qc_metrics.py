@@ -66,8 +66,6 @@ def calculate_qc_metrics(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.calculate_qc_metrics(adata, out=False)
     >>> deep = adata[adata.obs["total_counts"] > 500]
     """

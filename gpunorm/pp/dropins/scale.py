@@ -52,8 +52,6 @@ def scale(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.normalize_total(adata)
     >>> gn.pp.log1p(adata)
     >>> gn.pp.scale(adata, max_value=10)
@@ -99,8 +97,6 @@ def regress_out(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.normalize_total(adata)
     >>> gn.pp.log1p(adata)
     >>> gn.pp.regress_out(adata, "label")
