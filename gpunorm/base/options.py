@@ -38,6 +38,14 @@ class Labels:
     #: The distinct labels: sorted, or in a categorical's own order.
     names: np.ndarray
 
+    def number_in(self, chosen: np.ndarray) -> np.ndarray:
+        return np.bincount(self.codes[chosen], minlength=len(self.names))
+
+    def members(self, chosen: np.ndarray) -> list[np.ndarray]:
+        """For each label, the numbers of its cells that are in the mask."""
+        cells = np.flatnonzero(chosen)[np.argsort(self.codes[chosen], kind="stable")]
+        return np.split(cells, np.cumsum(self.number_in(chosen))[:-1])
+
 
 def as_labels(labels: Any, n_cells: int, option: str) -> Labels:
     import pandas as pd

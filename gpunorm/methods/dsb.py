@@ -9,7 +9,6 @@ from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import CellOption, GeneOption, Labels, as_gene_mask
 from gpunorm.device import Array
 from gpunorm.matrix import Counts, Rows, View
-from gpunorm.matrix.checks.droplets import barcodes_of
 from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.scaling import divided, fill_as_stored
 from gpunorm.matrix.source import CellArrays
@@ -89,7 +88,7 @@ def dsb(
         scaled, seen = values.taking(antibodies), deviations[:, antibodies] > 0
         covariates = _covariates(scaled, is_cell, seen, np.flatnonzero(is_isotype[antibodies]))
         places = np.cumsum(is_cell) - 1
-        for cells in barcodes_of(samples, is_cell):
+        for cells in samples.members(is_cell):
             noise[cells] = _first_component(covariates[places[cells]])
         squares = np.bincount(samples.codes, noise**2)[:, None]
         terms[2][:, antibodies] = group_sums(scaled, samples, noise) / np.maximum(squares, 1)

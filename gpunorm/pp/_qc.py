@@ -10,7 +10,7 @@ from gpunorm.base.errors import listed, warn
 from gpunorm.base.options import Seed, as_generator, as_share, as_switch, require_choice
 from gpunorm.device import DeviceLike
 from gpunorm.matrix import Counts
-from gpunorm.matrix.checks.droplets import as_samples, barcodes_of, number_in, refuse_empty_droplets
+from gpunorm.matrix.checks.droplets import as_samples, refuse_empty_droplets
 from gpunorm.pp.background import called_cells, store_background
 from gpunorm.pp.mitochondria import mitochondrial_genes
 from gpunorm.pp.options import batch_or_samples, cell_option, holds_batches, known_spike_ins
@@ -83,7 +83,7 @@ def qc(
     adata.obs["qc_pass"] = codes == 0
     adata.obs["qc_reason"] = pd.Categorical.from_codes(codes, pd.Index(REASONS))
 
-    tally = {f"n_{why}": number_in(found.samples, codes == n) for n, why in enumerate(REASONS)}
+    tally = {f"n_{why}": found.samples.number_in(codes == n) for n, why in enumerate(REASONS)}
     table = {"sample": found.names, "n_barcodes": sum(tally.values()), **tally}
     table |= failures(found.metrics, found.cells, first_flag >= 0, doubtful)
     record(adata, "qc", options | {"call_cells": call_cells, "doublets": doublets}, samples=table)
@@ -228,7 +228,7 @@ class _Samples:
         self.is_cell = np.ones(counts.n_cells, bool) if calls is None else calls
         self.samples, self.options = as_samples(batch, counts.n_cells), options
         self.names = self.samples.names.astype(str).astype(object)
-        self.cells = barcodes_of(self.samples, self.is_cell)
+        self.cells = self.samples.members(self.is_cell)
         # A sample is judged by itself, so its genes count even if other samples lack them.
         genes = ~(known_spike_ins(adata) | other_features(adata))
         self.mito = mitochondrial_genes(adata, options.get("mito")) & genes
@@ -281,7 +281,7 @@ def _warn_of_joined_samples(adata: AnnData, is_cell: np.ndarray, is_outlier: np.
     """Beside deeper samples, a shallow one looks like so many damaged cells."""
     for name in (name for name in SAMPLE_COLUMNS if holds_batches(adata, name)):
         samples = as_samples(cell_option(adata, name, name), adata.n_obs)
-        losing = number_in(samples, is_outlier) > number_in(samples, is_cell) * MOST_LOST
+        losing = samples.number_in(is_outlier) > samples.number_in(is_cell) * MOST_LOST
         if len(samples.names) > 1 and losing.any():
             warn(
                 f"Many cells of {listed(samples.names[losing].tolist(), 5)} in obs[{name!r}] are "

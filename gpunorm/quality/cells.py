@@ -48,7 +48,7 @@ def call_cells(
     concentrations, raw = np.full(n_samples, np.nan), np.flatnonzero(~np.isnan(limits))
     is_cell, adjusted = totals > 0, np.full(counts.n_cells, np.nan)
     ambient = np.zeros((n_samples, counts.n_genes), np.float32)
-    members = droplets.barcodes_of(samples, is_cell & ~np.isnan(limits)[samples.codes])
+    members = samples.members(is_cell & ~np.isnan(limits)[samples.codes])
     below_knees = [members[each][totals[members[each]] < knees[each]] for each in raw]
     read = groups_on_host(counts, below_knees)
     for sample, below, X in zip(raw, below_knees, read, strict=False):
@@ -82,7 +82,7 @@ def call_cells(
     table = {
         "sample": samples.names.astype(str).astype(object),
         "n_barcodes": np.bincount(samples.codes, minlength=n_samples),
-        "n_cells": droplets.number_in(samples, is_cell),
+        "n_cells": samples.number_in(is_cell),
         "filtered": np.isnan(limits),
         "doubtful": doubtful,
         "ambient_limit": limits,
@@ -104,11 +104,11 @@ def _limits_and_knees(
     for sample, cliff in cliffs.items():
         own_limit = max(limit, cliff.plateau)
         found[:, sample] = own_limit, max(cliff.knee, own_limit + 1)
-    n_small = droplets.number_in(samples, (totals > 0) & (totals <= limit))
-    least = 0 if is_given else droplets.EMPTY_PER_CELL * droplets.number_in(samples, totals > limit)
+    n_small = samples.number_in((totals > 0) & (totals <= limit))
+    least = 0 if is_given else droplets.EMPTY_PER_CELL * samples.number_in(totals > limit)
     doubtful = np.isnan(found[0]) & (n_small > least)
     if is_given or cliffs:  # beside raw samples of droplets, these are failed ones
-        members = droplets.barcodes_of(samples, doubtful[samples.codes] & (totals > 0))
+        members = samples.members(doubtful[samples.codes] & (totals > 0))
         for sample in np.flatnonzero(doubtful).tolist():
             knees = [knee for _, knee in droplets.cliffs_of(np.sort(totals[members[sample]]))]
             found[:, sample] = limit, max([LEAST_KNEE_OVER_LIMIT * limit, *knees])

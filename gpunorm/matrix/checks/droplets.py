@@ -96,25 +96,14 @@ def as_samples(batch: Any, n_cells: int) -> Labels:
     return batch if isinstance(batch, Labels) else as_labels(batch, n_cells, "batch")
 
 
-def barcodes_of(samples: Labels, chosen: np.ndarray) -> list[np.ndarray]:
-    """For each sample, the numbers of its barcodes that are in the mask."""
-    numbers = np.flatnonzero(chosen)
-    by_sample = numbers[np.argsort(samples.codes[numbers], kind="stable")]
-    return np.split(by_sample, np.cumsum(number_in(samples, chosen))[:-1])
-
-
-def number_in(samples: Labels, chosen: np.ndarray) -> np.ndarray:
-    return np.bincount(samples.codes[chosen], minlength=len(samples.names))
-
-
 def unfiltered_samples(counts: Counts, samples: Labels) -> dict[int, Cliff]:
     """The samples that are mostly empty droplets, by number, with the cliff above those."""
     totals = counts.totals
-    n_low = number_in(samples, (totals > 0) & (totals <= HIGHEST_PLATEAU))
-    if not (may_be := n_low > number_in(samples, totals > HIGHEST_PLATEAU)).any():
+    n_low = samples.number_in((totals > 0) & (totals <= HIGHEST_PLATEAU))
+    if not (may_be := n_low > samples.number_in(totals > HIGHEST_PLATEAU)).any():
         return {}
     found, suspects, groups = {}, [], []
-    for sample, own in enumerate(barcodes_of(samples, may_be[samples.codes] & (totals > 0))):
+    for sample, own in enumerate(samples.members(may_be[samples.codes] & (totals > 0))):
         depths = totals[own]
         for cliff in suspect_cliffs(np.sort(depths)):
             if cliff.is_sure:
