@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gpunorm.embeddings.glmpca.result import GLMPCA
     from gpunorm.embeddings.log_pca import LogPCA
     from gpunorm.embeddings.residuals import ResidualPCA, null_residuals, residual_pca
-    from gpunorm.embeddings.sctransform.pca import SctransformPCA
+    from gpunorm.embeddings.sctransform.fit import SctransformPCA
     from gpunorm.embeddings.store import load_fit
     from gpunorm.factors.pooling.pooled import PooledFactors, pooled_size_factors
     from gpunorm.factors.pooling.refined import refined_size_factors
@@ -33,7 +33,7 @@ _MODULE_OF = {
     "LogPCA": "embeddings.log_pca",
     "PooledFactors": "factors.pooling.pooled",
     "ResidualPCA": "embeddings.residuals",
-    "SctransformPCA": "embeddings.sctransform.pca",
+    "SctransformPCA": "embeddings.sctransform.fit",
     "compare": "comparison",
     "Embedding": "embeddings.default",
     "embed": "embeddings.default",

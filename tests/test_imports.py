@@ -38,7 +38,6 @@ SHARED = (
     "embeddings.integration.Integration",
     "embeddings.profiles",
     "embeddings.protocol",
-    "embeddings.soundness",
     "embeddings.store",
     "embeddings.tfidf.TfIdf",
     "factors.antibodies.default_factors",

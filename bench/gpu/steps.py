@@ -8,8 +8,7 @@ import numpy as np
 import gpunorm as gn
 from bench.gpu.plain import count_models, embedding, glmpca, pooling, scaling, sctransform
 from gpunorm.base.options import on_host
-from gpunorm.embeddings.sctransform.fit import N_CELLS, N_GENES, fit_samples, random_draws
-from gpunorm.embeddings.sctransform.pca import fit_pca
+from gpunorm.embeddings.sctransform.fit import N_CELLS, N_GENES, fit_pca, fit_samples, random_draws
 from gpunorm.embeddings.sctransform.residuals import variable_genes
 from gpunorm.matrix import as_counts
 from gpunorm.stats.moments import as_batches

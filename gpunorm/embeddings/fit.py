@@ -100,7 +100,8 @@ class StoredFit(ABC):
         _require_as_in_fit(size_factors, model.with_size_factors, "size_factors")
         _require_as_in_fit(batch, model.batch_names is not None, "batch")
         sizes, codes = cell_sizes(counts, size_factors), model.batch_codes(batch, counts.n_cells)
-        return model.scores(NewCells(counts, sizes, model.columns, codes, covariates))
+        genes = np.arange(counts.n_genes)
+        return model.scores(NewCells(counts, sizes, genes, model.columns, codes, covariates))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the fit as plain arrays, in NumPy's npz format, for `gpunorm.load_fit`.
@@ -168,7 +169,8 @@ class NewCells:
     counts: Counts
     #: Their totals over the fit's genes or, if the fit had size factors, those on its scale.
     sizes: np.ndarray
-    #: For each of their genes, the model's column or -1.
+    #: For each of their genes, its column or -1: in the fitted matrix, and in the model.
+    fitted_genes: np.ndarray
     columns: np.ndarray
     #: Each one's place in `Model.batch_names`, as int32; one past the end for any other batch.
     batches: np.ndarray
@@ -381,18 +383,10 @@ class Sizes:
         return np.clip(sizes, by_total / LARGEST_CORRECTION, by_total * LARGEST_CORRECTION)
 
     def gene_weights(self, fitted_genes: np.ndarray) -> np.ndarray:
-        """What a count of each gene adds to a new cell's size, for a fit that had size factors."""
-        weights = self._weights(fitted_genes[fitted_genes >= 0], self._per_count(fitted_genes))
-        return np.where(fitted_genes >= 0, weights[fitted_genes], 0)
-
-    def _per_count(self, fitted_genes: np.ndarray) -> float:
-        coverage = self.gene_shares[fitted_genes[fitted_genes >= 0]].sum() / self.gene_shares.sum()
-        return self.factor_per_count / coverage
-
-    def _weights(self, measured: np.ndarray, per_count: float) -> np.ndarray:
-        """Each fitted gene's weight if only the `measured` count, shrunk toward `per_count`."""
+        """What a count of each gene adds to a new cell's size, shrunk toward `_per_count`."""
         assert self.abundant is not None
         assert self.moments is not None
+        measured, per_count = fitted_genes[fitted_genes >= 0], self._per_count(fitted_genes)
         terms = np.full(len(self.gene_shares), len(self.abundant))
         terms[self.abundant] = np.arange(len(self.abundant))
         # The part of each term that is measured: all or none of a gene, and some of the others.
@@ -402,7 +396,12 @@ class Sizes:
         # The moments of the measured terms, and of what `per_count` leaves of the factor.
         mixing = np.diag(np.append(parts, 1))
         mixing[-1, :-1] = -per_count * parts
-        return per_count + _ridge(mixing @ self.moments @ mixing.T, self.n_cells)[terms]
+        weights = per_count + _ridge(mixing @ self.moments @ mixing.T, self.n_cells)[terms]
+        return np.where(fitted_genes >= 0, weights[fitted_genes], 0)
+
+    def _per_count(self, fitted_genes: np.ndarray) -> float:
+        coverage = self.gene_shares[fitted_genes[fitted_genes >= 0]].sum() / self.gene_shares.sum()
+        return self.factor_per_count / coverage
 
 
 def _ridge(moments: np.ndarray, n_cells: int) -> np.ndarray:

@@ -81,16 +81,14 @@ def harmony(
 
 
 def place(
-    scores: np.ndarray, batches: np.ndarray | None, clusters: Clusters, device: Device
+    scores: np.ndarray, batches: np.ndarray, clusters: Clusters, device: Device
 ) -> np.ndarray:
     """New cells' scores, moved batch by batch to where the reference's corrected cells lie.
 
-    `scores` are on the axes that Harmony was given. `batches` is as for `harmony`, or None for one
-    batch.
+    `scores` are on the axes that Harmony was given. `batches` is as for `harmony`.
     """
     scores = np.asarray(scores, np.float32)
-    groups = _Groups.of(np.zeros(len(scores), int) if batches is None else batches, scores)
-    corrected = scores.copy()
+    groups, corrected = _Groups.of(batches, scores), scores.copy()
     if not groups.n_cells or not len(clusters.sizes):
         return corrected
     tiles = _Tiles(groups, device, scores, corrected, len(clusters.sizes))

@@ -7,7 +7,7 @@ of types out of them. Harmony then removes what is left, such as effects that di
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -71,18 +71,10 @@ class Integration(Embedding):
             'gpunorm.pp.project(query, reference, key="X_integrated").'
         )
 
-    def joined(self, scores: np.ndarray, batches: np.ndarray | None, device: Device) -> np.ndarray:
+    def joined(self, scores: np.ndarray, batches: np.ndarray, device: Device) -> np.ndarray:
         """The model's scores of new batches, moved to where like fitted cells lie."""
         clusters = Clusters(self.cluster_centres, self.cluster_sizes, self.cluster_sums)
         return place(scores, batches, clusters, device)
-
-
-class Integrated(NamedTuple):
-    fit: Integration
-    #: Of several columns, each combination that occurs is a batch.
-    batches: Labels
-    #: Batches x genes, in float32.
-    factors: np.ndarray
 
 
 def integrate(
@@ -94,8 +86,11 @@ def integrate(
     genes: Any = None,
     n_top_genes: int | None = None,
     size_factors: Any = None,
-) -> Integrated:
-    """The integrated embedding. Each of `columns` has a kind of batch, with no unused name."""
+) -> tuple[Integration, Labels, np.ndarray]:
+    """The integrated embedding, the `combined` batches, and their factors as batches x genes.
+
+    Each of `columns` has a kind of batch, with no unused name.
+    """
     batches, codes = combined(columns), np.column_stack([each.codes for each in columns])
     sizes = _steady_totals(counts) if size_factors is None else size_factors
     plan = Plan.of(counts, genes, n_top_genes, batches, sizes)
@@ -113,7 +108,7 @@ def integrate(
     fields |= {f"cluster_{name}": part for name, part in clusters._asdict().items()}
     fields["scores"] = scores
     fields["_model"] = replace(fields["_model"], with_size_factors=size_factors is not None)
-    return Integrated(Integration(**fields), batches, factors)
+    return Integration(**fields), batches, factors
 
 
 def combined(columns: list[Labels]) -> Labels:

@@ -14,15 +14,15 @@ import scipy.sparse
 from scipy.special import expit
 
 from gpunorm.base.errors import InputError
+from gpunorm.base.options import Labels
 from gpunorm.base.progress import step
-from gpunorm.base.slices import offsets_of, slices_of
+from gpunorm.base.slices import slices_of
 from gpunorm.device import Array
 from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.embeddings.default import embed
 from gpunorm.embeddings.fit import Model, NewCells, PCAFit, StoredFit
 from gpunorm.embeddings.integration import Integration
 from gpunorm.embeddings.profiles import (
-    Profiles,
     directions,
     divided_by_gene,
     drawn_from_each,
@@ -65,7 +65,6 @@ class Mapped(NamedTuple):
 def map_cells(
     fit: StoredFit,
     cells: NewCells,
-    fitted_genes: np.ndarray,
     batches: np.ndarray,
     labels: np.ndarray | None,
     n_neighbours: int,
@@ -73,20 +72,17 @@ def map_cells(
 ) -> Mapped:
     """New cells' scores, novelty and labels. Only an integration's scores allow for the protocol.
 
-    `fitted_genes` has each gene's column in the fit, and `batches` each cell's batch in the query.
-    `labels` has a code for each of the fit's scores, and -1 for a cell that has no label.
+    `batches` has each cell's batch in the query. `labels` has a code for each of the fit's scores,
+    and -1 for a cell that has no label.
     """
     model, counts, is_joined = fit.model, cells.counts, isinstance(fit, Integration)
     novelty, query = np.full(counts.n_cells, np.nan, np.float32), None
     is_corrected = is_joined or labels is not None
     if (is_corrected or with_novelty) and fit.profiles is not None and counts.totals.any():
-        query = Query.of(counts, fitted_genes, batches, fit.profiles, fit.scores, labels, is_joined)
+        query = Query.of(fit, cells, batches, labels)
         novelty = query.novelty
 
-    if query and is_corrected:
-        corrected = query.scores(model, cells, fitted_genes)
-    else:
-        corrected = model.scores(cells)
+    corrected = query.scores(model, cells) if query and is_corrected else model.scores(cells)
     scores = model.scores(cells) if query and is_corrected and not is_joined else corrected
     if model.feature_type == "peaks" and isinstance(fit, PCAFit):
         corrected = corrected / _share_of_others(fit)
@@ -134,28 +130,22 @@ class Query:
     @classmethod
     @step("Comparing with the reference")
     def of(
-        cls,
-        counts: Counts,
-        fitted_genes: np.ndarray,
-        batches: np.ndarray,
-        profiles: Profiles,
-        known: np.ndarray,
-        labels: np.ndarray | None,
-        in_full: bool,
+        cls, fit: StoredFit, cells: NewCells, batches: np.ndarray, labels: np.ndarray | None
     ) -> "Query":
-        """`known` are the scores of the cells that the reference now has."""
+        counts, profiles, in_full = cells.counts, fit.profiles, isinstance(fit, Integration)
+        assert profiles is not None
         rng, genes = np.random.default_rng(0), summed_genes(counts)
-        clusters = profiles.clusters_of(known if labels is None else known[labels >= 0])
+        clusters = profiles.clusters_of(fit.scores if labels is None else fit.scores[labels >= 0])
         labels = clusters if labels is None else labels[labels >= 0]
         batches = _without_small(batches, counts.totals > 0)
-        pools, pools_per_batch = _pooled(counts, batches, rng)
-        shape = len(pools_per_batch), counts.n_genes
+        pools, offsets = _pooled(counts, Labels(batches, np.arange(batches.max() + 1)), rng)
+        shape = len(offsets) - 1, counts.n_genes
         require_for_groups(shape[0], 8 * shape[0] * shape[1])
 
         factors, found = np.ones(shape, np.float32), []
         with single_threaded_blas():  # so that the result is the same on any number of threads
-            reference = Reference.of(profiles, fitted_genes[genes], clusters, labels)
-        for batch, own in enumerate(_summed(counts, genes, pools, pools_per_batch, rng)):
+            reference = Reference.of(profiles, cells.fitted_genes[genes], clusters, labels)
+        for batch, own in enumerate(_summed(counts, genes, pools, offsets, rng)):
             with single_threaded_blas():
                 comparison = compare(own, reference, in_full=in_full)
             factors[batch, genes] = comparison.factors
@@ -163,7 +153,7 @@ class Query:
         excess = _excess_of_cells(counts, genes, pools, found)
         return cls(batches, factors, pools, (excess / (1 + excess)).astype(np.float32))
 
-    def scores(self, model: Model, cells: NewCells, fitted_genes: np.ndarray) -> np.ndarray:
+    def scores(self, model: Model, cells: NewCells) -> np.ndarray:
         """The scores that the cells would have in the reference's protocol."""
         counts, factors, batches = cells.counts, self.factors, self.batches
         if model.batch_names is not None:  # a model allows for its own batches already
@@ -178,7 +168,7 @@ class Query:
         # A size changes as the total does that it stands for, which may be a weighted one.
         before, after = counts.totals, (totals := divided_totals(counts.genes))
         if model.sizes is not None and model.sizes.moments is not None:
-            weights = np.maximum(model.sizes.gene_weights(fitted_genes), 0)
+            weights = np.maximum(model.sizes.gene_weights(cells.fitted_genes), 0)
             before, after = counts.weighted_totals(weights), divided_totals(weights)
         sizes = cells.sizes * np.divide(after, before, out=np.ones(len(after)), where=before > 0)
         divided = divided_by_gene(counts, factors, batches, cells.columns >= 0)
@@ -203,9 +193,9 @@ def _without_small(batches: np.ndarray, has_counts: np.ndarray) -> np.ndarray:
 
 
 def _pooled(
-    counts: Counts, batches: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's pool, numbered batch by batch; and each batch's number of pools.
+    counts: Counts, batches: Labels, rng: np.random.Generator
+) -> tuple[np.ndarray, list[int]]:
+    """Each cell's pool, numbered batch by batch; and the offsets of the batches among the pools.
 
     They come from the query's own embedding, since the reference's lacks a new type's markers.
     """
@@ -213,24 +203,18 @@ def _pooled(
         scores = embed(counts).scores
     except InputError:  # too few cells or genes differ
         scores = np.zeros((counts.n_cells, 1), np.float32)
-    cells = np.flatnonzero(counts.totals > 0)
-    cells = cells[np.argsort(batches[cells], kind="stable")]
-    size, height = max(CELLS_PER_POOL, len(cells) // MOST_POOLS), height_of(scores, "euclidean")
-    pools, numbers, n_before = np.full(counts.n_cells, -1, np.int32), [], 0
-    for own in np.split(cells, offsets_in(batches[cells])[1:-1]):
+    has_counts, height = counts.totals > 0, height_of(scores, "euclidean")
+    size = max(CELLS_PER_POOL, int(has_counts.sum()) // MOST_POOLS)
+    pools, offsets = np.full(counts.n_cells, -1, np.int32), [0]
+    for own in batches.members(has_counts):
         centres, clusters = small_clusters(scores[own], height, size, rng)
-        pools[own] = n_before + clusters
-        numbers.append(len(centres))
-        n_before += len(centres)
-    return pools, np.array(numbers)
+        pools[own] = offsets[-1] + clusters
+        offsets.append(offsets[-1] + len(centres))
+    return pools, offsets
 
 
 def _summed(
-    counts: Counts,
-    genes: np.ndarray,
-    pools: np.ndarray,
-    pools_per_batch: np.ndarray,
-    rng: np.random.Generator,
+    counts: Counts, genes: np.ndarray, pools: np.ndarray, offsets: list, rng: np.random.Generator
 ) -> Iterator[Pools]:
     """The sums of one batch after another, from one reading of some of their cells."""
 
@@ -240,7 +224,7 @@ def _summed(
 
     cells = np.flatnonzero(pools >= 0)
     cells = cells[drawn_from_each(pools[cells], MOST_SUMMED, rng)]
-    n_cells, offsets = np.bincount(pools[cells]), offsets_of(pools_per_batch)
+    n_cells, pools_per_batch = np.bincount(pools[cells]), np.diff(offsets)
     batch, table = 0, np.zeros((2, pools_per_batch[0], len(genes)), np.float32)
     for own, part in map_clusters(counts, cells, pools[cells], add_up):
         for pool, sums in enumerate(part, own[0]):

@@ -95,7 +95,8 @@ def compare(pools: Pools, reference: "Reference", *, in_full: bool) -> Compariso
 
     # Another protocol, donor or handling leaves some excess in every type. But a known type's pool
     # is a mixture of like profiles, while a new type is patched together from unlike ones.
-    allowance = ALLOWANCE / np.maximum(batch.patchwork(), LEAST_PATCHWORK) ** 2
+    patchwork = _variances(batch.mixtures, reference.places)
+    allowance = ALLOWANCE / np.maximum(patchwork, LEAST_PATCHWORK) ** 2
     if max(unit, reference.counts_per_molecule) > MOST_PER_MOLECULE:
         allowance *= ALLOWANCE_FOR_READS
     limits = OWN_LIMIT + allowance * min(factors.spread / FOREIGN_SPREAD, 1) ** 2
@@ -146,9 +147,8 @@ class Reference:
         table, centres = table[present], profiles.centres[present]
         means = profiles.means(genes)[present]
         per_cell = np.maximum(means.sum(axis=1), np.float32(1e-3))
-        depths = per_cell * (profiles.n_summed[present] / profiles.counts_per_molecule).astype(
-            np.float32
-        )
+        summed = (profiles.n_summed[present] / profiles.counts_per_molecule).astype(np.float32)
+        depths = per_cell * summed
         weights = (table.sum(axis=1) / table.sum()).astype(np.float32)
         overall = weights @ means / (weights @ per_cell)
 
@@ -206,10 +206,8 @@ class _Batch:
     ) -> None:
         self.in_full = in_full
         self.reference, self.n_cells = reference, pools.n_cells.astype(np.float32)
-        self.sums, self.shares = (
-            pools.sums.take(genes, axis=1),
-            reference.shares.take(genes, axis=1),
-        )
+        self.sums = pools.sums.take(genes, axis=1)
+        self.shares = reference.shares.take(genes, axis=1)
         self.variances = reference.variances[genes]
         self.telling = np.argsort(reference.ranks[genes])[:N_MIXED_GENES]
         # A sum less two standard errors, as if two more cells had none. So it is 0 for what one
@@ -255,10 +253,6 @@ class _Batch:
         shares = beyond * self.gene_weights
         whole = shares.sum(axis=1)
         return np.minimum(whole, 4 * (whole - shares.max(axis=1))), beyond > 0
-
-    def patchwork(self) -> np.ndarray:
-        """For each pool, the variance of the places of the profiles in its mixture."""
-        return _variances(self.mixtures, self.reference.places)
 
     def factors(self, before: _Factors, trust: np.ndarray) -> _Factors:
         logs, noise = self._ratios(np.exp(before.logs), trust)

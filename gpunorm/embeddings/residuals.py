@@ -149,15 +149,9 @@ def residual_pca(
     options = {"size_factors": size_factors, "theta": theta, "clip": clip}
     view = fit_null_model(counts, family=family, kind=kind, genes=genes, batch=batch, **options)
     found = principal_components(counts, view, n_comps, rng)
-    model = _projection(counts, view, found, batch, size_factors)
-    return ResidualPCA.of(found, chosen_genes(counts, genes), model)
 
-
-def _projection(
-    counts: Counts, residuals: View, found: Components, batch: Any, size_factors: Any
-) -> Projection:
-    """A new batch gets the genes' shares, and the trials for each unit of size, of all cells."""
-    model, (trials, codes) = residuals.transform, residuals.per_cell
+    # A new batch gets the genes' shares, and the trials for each unit of size, of all cells.
+    model, (trials, codes) = view.transform, view.per_cell
     assert isinstance(model, NullModel)
     given, in_batch = cell_sizes(counts, size_factors), np.bincount(codes, trials)
     sums = np.append(in_batch, in_batch.sum()), np.append(np.bincount(codes, given), given.sum())
@@ -166,7 +160,8 @@ def _projection(
     names = None if batch is None else as_batches(batch, counts.n_cells).names
     # Residuals grow with depth, so like cells are nearest by angle.
     fields = {"transform": model, "size_scales": _divide(*sums), "metric": "cosine"}
-    return Projection.of(counts, sizes, found, batches=names, **fields)
+    projection = Projection.of(counts, sizes, found, batches=names, **fields)
+    return ResidualPCA.of(found, chosen_genes(counts, genes), projection)
 
 
 def principal_components(

@@ -15,7 +15,6 @@ from gpunorm.embeddings import default, residuals
 from gpunorm.embeddings.glmpca import fit as glmpca
 from gpunorm.embeddings.log_pca import fit_log_pca
 from gpunorm.embeddings.sctransform import fit as sct
-from gpunorm.embeddings.sctransform.pca import fit_pca
 from gpunorm.embeddings.sctransform.residuals import as_sparse, median_of_samples, variable_genes
 from gpunorm.io.stamps import own_genes_column
 from gpunorm.matrix import Counts, View
@@ -402,7 +401,7 @@ def sctransform(
 
     models = sct.fit_samples(counts, samples, draws)
     top = variable_genes(models.residual_variance, n_top_genes, np.asarray(gene_names(adata), str))
-    result = fit_pca(counts, samples, models, top, n_comps, design, generator)
+    result = sct.fit_pca(counts, samples, models, top, n_comps, design, generator)
     if corrected_counts:
         adata.layers[CORRECTED] = as_sparse(models.corrected(counts, samples.codes))
 

@@ -121,11 +121,11 @@ def project(
     codes = model.batch_codes(named if is_named else None, query.n_obs)
     columns = np.where(fitted_genes >= 0, model.columns[fitted_genes], -1).astype(np.int32)
     covariates = covariates_named(query, names) if (names := model.covariates) else None
-    cells = NewCells(counts, sizes, columns, codes, covariates)
+    cells = NewCells(counts, sizes, fitted_genes, columns, codes, covariates)
 
     batches = as_batches(named, query.n_obs).codes
     voters, with_novelty = None if known is None else known.codes, max_novelty is not None
-    mapped = map_cells(fit, cells, fitted_genes, batches, voters, n_neighbors, with_novelty)
+    mapped = map_cells(fit, cells, batches, voters, n_neighbors, with_novelty)
 
     _write_projected(query, key_added or key, mapped.scores, fit)
     _write_novelty(query, mapped.novelty if with_novelty else None)

@@ -16,8 +16,7 @@ from gpunorm.base.settings import settings
 from gpunorm.device import DeviceLike
 from gpunorm.io.stamps import own_factors
 from gpunorm.matrix import Counts
-from gpunorm.matrix.checks.counts import REMEDY, Survey, check_counts
-from gpunorm.matrix.checks.normalized import LARGEST_LOG, MOST_SAMPLED
+from gpunorm.matrix.checks.counts import LARGEST_LOG, MOST_SAMPLED, REMEDY, Survey, check_counts
 from gpunorm.matrix.counts import sample_of_genes
 from gpunorm.matrix.opening import survey_on_host
 from gpunorm.matrix.row_ops import selected

@@ -47,9 +47,10 @@ def nearest(
     device, among_themselves = device or CpuDevice(), queries is None
     known, queries = _prepared(known, queries, metric)
     k = min(k + among_themselves, len(known))
+    is_large = len(known) > MOST_KNOWN_EXACT and len(queries) > MOST_QUERIES_EXACT
     if k == 0 or len(queries) == 0:
         indices = np.zeros((len(queries), k), np.int32)
-    elif device.kind == "cpu" and _is_large(known, queries):
+    elif device.kind == "cpu" and is_large:
         indices = _from_index(known, queries, k, device)
     else:
         indices = _from_all_pairs(known, queries, k, device)
@@ -73,10 +74,6 @@ def _prepared(
     centre = sets[0].sum(axis=0, dtype=np.float64) / max(len(known), 1)
     sets = [np.subtract(each, centre, out=np.empty(each.shape, np.float32)) for each in sets]
     return sets[0], sets[-1]
-
-
-def _is_large(known: np.ndarray, queries: np.ndarray) -> bool:
-    return len(known) > MOST_KNOWN_EXACT and len(queries) > MOST_QUERIES_EXACT
 
 
 def _from_all_pairs(known: np.ndarray, queries: np.ndarray, k: int, device: Device) -> np.ndarray:

@@ -115,28 +115,37 @@ def density_mode(values: np.ndarray, margin: float) -> float:
 def density(values: np.ndarray, margin: float) -> tuple[np.ndarray, np.ndarray]:
     """Points that span the values and `margin` bandwidths more, and a Gaussian kernel estimate at
     them, up to a constant. It is binned as by R's `density`. The values must differ."""
-    low, high, bandwidth = values.min(), values.max(), _bandwidth(values)
+    low, high, bandwidth = values.min(), values.max(), _bandwidth(values, 0.9)
     points = np.linspace(low - margin * bandwidth, high + margin * bandwidth, N_POINTS)
     first, last = points[0] - NODE_MARGIN * bandwidth, points[-1] + NODE_MARGIN * bandwidth
-
     places = (values - first) / (last - first) * (N_POINTS - 1)
-    left = np.minimum(places.astype(np.intp), N_POINTS - 2)
-    shares = places - left
-    masses = np.bincount(left, 1 - shares, N_POINTS) + np.bincount(left + 1, shares, N_POINTS)
-
     # Slightly less than the nodes' true spacing, as in R 4.2.
-    spacing = 2 * (last - first) / (2 * N_POINTS - 1)
-    kernel = np.exp(-0.5 * (np.arange(1 - N_POINTS, N_POINTS) * spacing / bandwidth) ** 2)
-    heights = np.convolve(kernel, masses, "valid")
+    heights = _smeared(places, 2 * (last - first) / (2 * N_POINTS - 1), bandwidth)
     return points, np.interp(points, np.linspace(first, last, N_POINTS), heights)
 
 
-def _bandwidth(values: np.ndarray) -> float:
-    """Silverman's rule of thumb."""
-    lower, upper = np.quantile(values, [0.25, 0.75])
-    deviation = values.std(ddof=1)
-    spread = min(deviation, (upper - lower) / 1.34) if upper > lower else deviation
-    return float(0.9 * spread * len(values) ** -0.2)
+def density_at_values(values: np.ndarray) -> np.ndarray:
+    """A Gaussian kernel estimate at the values themselves, up to a factor."""
+    if np.ptp(values) == 0:
+        return np.ones(len(values))
+    points, spacing = np.linspace(values.min(), values.max(), N_POINTS, retstep=True)
+    heights = _smeared((values - points[0]) / spacing, spacing, _bandwidth(values, 1.06))
+    return np.interp(values, points, heights)
+
+
+def _smeared(places: np.ndarray, spacing: float, bandwidth: float) -> np.ndarray:
+    """The estimate at evenly spaced nodes, of which the nearest two share each place's mass."""
+    left = np.minimum(places.astype(np.intp), N_POINTS - 2)
+    shares = places - left
+    masses = np.bincount(left, 1 - shares, N_POINTS) + np.bincount(left + 1, shares, N_POINTS)
+    kernel = np.exp(-0.5 * (np.arange(1 - N_POINTS, N_POINTS) * spacing / bandwidth) ** 2)
+    return np.convolve(kernel, masses, "valid")
+
+
+def _bandwidth(values: np.ndarray, factor: float) -> float:
+    """The rule of thumb: Silverman's with a factor of 0.9, and Scott's with 1.06."""
+    deviation, quartiles = values.std(ddof=1), np.ptp(np.quantile(values, [0.25, 0.75]))
+    return float(factor * min(deviation, quartiles / 1.34 or deviation) * len(values) ** -0.2)
 
 
 def density_weights(means: np.ndarray) -> np.ndarray:

@@ -85,14 +85,15 @@ def gene_variance(counts: Counts, *, size_factors: Any = None, batch: Any = None
     means, totals = means / np.log(2), totals / np.log(2) ** 2
     techs, log_p = np.empty_like(means), np.full_like(means, np.nan)
     for i, name in enumerate(names):
-        trend = fit_trend(means[i], totals[i], "" if batch is None else f" in batch {name!r}")
-        techs[i], seen = trend.variances, trend.variances > 0
-        log_p[i, seen] = log_ndtr((1 - totals[i, seen] / techs[i, seen]) / trend.spread)
-    distances = np.array(list(map(distance_to_median, *moments(log=False))))
+        place = "" if batch is None else f" in batch {name!r}"
+        techs[i], spread = fit_trend(means[i], totals[i], place)
+        seen = techs[i] > 0
+        log_p[i, seen] = log_ndtr((1 - totals[i, seen] / techs[i, seen]) / spread)
+    distances = np.ma.masked_invalid(list(map(distance_to_median, *moments(log=False))))
 
     columns = np.full((5, counts.n_genes), np.nan)
     averages = (each.mean(axis=0) for each in (means, totals, techs))
-    columns[:, counts.genes] = *averages, _combined_p(log_p), _mean_of_known(distances)
+    columns[:, counts.genes] = *averages, _combined_p(log_p), distances.mean(axis=0).filled(np.nan)
     return GeneVariance(*columns)
 
 
@@ -126,21 +127,13 @@ def _combined_p(log_p: np.ndarray) -> np.ndarray:
     return np.where(n_tests > 0, combined, np.nan)
 
 
-def _mean_of_known(values: np.ndarray) -> np.ndarray:
-    n_known = np.count_nonzero(~np.isnan(values), axis=0)
-    return np.nansum(values, axis=0) / np.where(n_known > 0, n_known, np.nan)
+def fit_trend(
+    means: np.ndarray, variances: np.ndarray, place: str = ""
+) -> tuple[np.ndarray, float]:
+    """Each gene's variance without any biology, and the robust deviation of the ratios to it.
 
-
-@dataclass(frozen=True)
-class Trend:
-    #: The variance that each gene would have without any biology.
-    variances: np.ndarray
-    #: The robust standard deviation of the genes' ratios to it.
-    spread: float
-
-
-def fit_trend(means: np.ndarray, variances: np.ndarray, place: str = "") -> Trend:
-    """The trend: a curve, times a lowess of what the curve leaves. `place` is for the message."""
+    The trend is a curve, times a lowess of what the curve leaves. `place` is for the message.
+    """
     used = np.flatnonzero((means >= LEAST_MEAN) & (variances > LEAST_VARIANCE))
     if len(used) < FEWEST_GENES:
         raise InputError(
@@ -159,7 +152,7 @@ def fit_trend(means: np.ndarray, variances: np.ndarray, place: str = "") -> Tren
     ratios = y / unscaled[used]
     scale = weighted_median(ratios, weights)
     spread = MAD_TO_SD * weighted_median(np.abs(ratios / scale - 1), weights)
-    return Trend(scale * unscaled, max(spread, LEAST_SPREAD))
+    return scale * unscaled, max(spread, LEAST_SPREAD)
 
 
 def curve(means: np.ndarray, parameters: np.ndarray) -> np.ndarray:

@@ -147,5 +147,5 @@ def test_new_batches_are_placed_among_the_reference(device):
     assert batch_mixing(np.vstack([reference, scores[new]]), is_new) < LOW_MIXING
     assert batch_mixing(np.vstack([reference, placed]), is_new) > 0.9
     assert (types[old][nearest(reference, placed, 1).indices[:, 0]] == types[new]).mean() > 0.99
-    alone = place(scores[batches == 3], None, clusters, device)
+    alone = place(scores[batches == 3], batches[batches == 3], clusters, device)
     np.testing.assert_allclose(alone, placed[batches[new] == 3], atol=1e-3)

@@ -1,3 +1,5 @@
+from collections import namedtuple
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -29,11 +31,13 @@ def study(n_cells, depth=1.0):
     return rng.poisson(sizes[:, None] * levels[types] * factors[batches]), types, batches, factors
 
 
+Integrated = namedtuple("Integrated", ["fit", "batches", "factors"])
+
+
 def integrated(X, *columns, device="cpu", **options):
     labels = [as_batches(each, X.shape[0]) for each in columns]
-    return integration.integrate(
-        as_counts(X, device), labels, 5, np.random.default_rng(0), **options
-    )
+    counts, rng = as_counts(X, device), np.random.default_rng(0)
+    return Integrated(*integration.integrate(counts, labels, 5, rng, **options))
 
 
 def assert_joined(scores, types, batches):

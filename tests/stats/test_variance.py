@@ -120,8 +120,8 @@ def test_a_trend_through_few_or_tied_means_is_finite(n_genes, n_distinct):
     rng = np.random.default_rng(0)
     for _ in range(3):
         means = rng.choice(rng.uniform(0.1, 12, n_distinct), n_genes)
-        fitted = variance.fit_trend(means, rng.lognormal(0, 1, n_genes))
-        assert np.isfinite([*np.log(fitted.variances), np.log(fitted.spread)]).all()
+        trend, spread = variance.fit_trend(means, rng.lognormal(0, 1, n_genes))
+        assert np.isfinite([*np.log(trend), np.log(spread)]).all()
 
 
 def test_the_curve_is_recovered_or_else_its_start_is_used(monkeypatch):

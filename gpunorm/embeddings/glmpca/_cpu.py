@@ -1,7 +1,7 @@
 """GLM-PCA's work on a tile of cells x genes, in Numba. `model.py` has the formulas."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.device.jit import inlined, kernel, reordering_kernel
 from gpunorm.device.simd import add_in_any_order, exp, log1p
+
+if TYPE_CHECKING:
+    from gpunorm.embeddings.glmpca.model import Tile
 
 # As float32 they widen nothing that they are combined with.
 ZERO, ONE, LIMIT, SHIFT = np.float32(0), np.float32(1), np.float32(50), np.float32(3 / 8)
@@ -21,23 +24,16 @@ GENES_AT_ONCE = 128
 
 
 def likelihood_terms(
-    device: Device,
-    log_means: Array,
-    intercepts: Array,
-    codes: Array,
-    counts: Array,
-    thetas: Array,
-    derivatives: bool,
-    residuals: Array,
+    tile: "Tile", log_means: Array, derivatives: bool, residuals: Array
 ) -> tuple[Array, Array]:
-    """The loss by row and by column, where each row's log means lack `intercepts[its code]`.
+    """The loss by row and by column, where each row's log means lack its batch's intercepts.
 
     With `derivatives` it also writes the residuals, and the weights in place of the log means.
     No thetas means Poisson.
     """
-    by_row, by_column = np.zeros(len(counts)), np.zeros(counts.shape[1])
-    model = log_means, intercepts, codes
-    _likelihood_terms(*model, counts, thetas, derivatives, LIMIT, residuals, by_row, by_column)
+    by_row, by_column = map(np.zeros, tile.counts.shape)
+    arrays = log_means, tile.intercepts, tile.codes, tile.counts, tile.thetas
+    _likelihood_terms(*arrays, derivatives, LIMIT, residuals, by_row, by_column)
     return by_row, by_column
 
 
@@ -74,7 +70,7 @@ def eliminate(
     """
     arrays = of_batch, own_gradients, inverses, information, gradients
     parts = slices_of(gradients.shape[1], GENES_AT_ONCE)
-    device.map(lambda part: _eliminate(*arrays, part.start, part.stop), parts)
+    device.map(lambda part: _eliminate(arrays, part.start, part.stop), parts)
 
 
 def substitute(device: Device, of_batch: Array, steps: Array) -> Array:
@@ -83,10 +79,9 @@ def substitute(device: Device, of_batch: Array, steps: Array) -> Array:
     return sums
 
 
-def constant_terms(device: Device, counts: Array, thetas: Array) -> Array:
+def constant_terms(tile: "Tile") -> Array:
     """By column: the loss at means equal to the counts, and the normalizer."""
-    sums = np.zeros((2, counts.shape[1]))
-    _constant_terms(counts, thetas, sums)
+    _constant_terms(tile.counts, tile.thetas, sums := np.zeros((2, tile.counts.shape[1])))
     return sums
 
 
@@ -115,14 +110,14 @@ def _likelihood_terms(
         for first in range(0, width, COLUMNS_PER_SUM):
             part = slice(first, first + COLUMNS_PER_SUM)
             own = intercepts[codes[row], part]
-            arrays = log_means[row, part], own, counts[row, part], partial[part]
             out = residuals[row if derivatives else 0, part]
+            run = log_means[row, part], own, counts[row, part], partial[part], out
             if len(thetas):
-                by_row[row] += _negative_binomial_run(*arrays, out, thetas[part], log_thetas[part])
+                by_row[row] += _negative_binomial_run(run, thetas[part], log_thetas[part])
             elif derivatives:
-                by_row[row] += _poisson_run(*arrays, out, limit, True)
+                by_row[row] += _poisson_run(run, limit, True)
             else:
-                by_row[row] += _poisson_run(*arrays, out, limit, False)
+                by_row[row] += _poisson_run(run, limit, False)
         if (row + 1) % ROWS_PER_SUM == 0 or row + 1 == n_rows:
             for column in range(width):
                 by_column[column] += partial[column]
@@ -130,15 +125,8 @@ def _likelihood_terms(
 
 
 @inlined
-def _poisson_run(
-    log_means: Array,
-    own: Array,
-    counts: Array,
-    sums: Array,
-    residuals: Array,
-    limit: float,
-    derivatives: bool,
-) -> Any:
+def _poisson_run(run: tuple[Array, ...], limit: float, derivatives: bool) -> Any:
+    log_means, own, counts, sums, residuals = run
     total = ZERO
     for column in range(len(counts)):
         log_mean, count = log_means[column] + own[column], counts[column]
@@ -153,15 +141,8 @@ def _poisson_run(
 
 
 @inlined
-def _negative_binomial_run(
-    log_means: Array,
-    own: Array,
-    counts: Array,
-    sums: Array,
-    residuals: Array,
-    thetas: Array,
-    log_thetas: Array,
-) -> Any:
+def _negative_binomial_run(run: tuple[Array, ...], thetas: Array, log_thetas: Array) -> Any:
+    log_means, own, counts, sums, residuals = run
     total = ZERO
     for column in range(len(counts)):
         count, theta = counts[column], thetas[column]
@@ -221,15 +202,8 @@ def _add_constants(value: float, times: Any, thetas: Array, column: int, sums: A
 
 
 @kernel
-def _eliminate(
-    of_batch: Array,
-    own_gradients: Array,
-    inverses: Array,
-    information: Array,
-    gradients: Array,
-    first: int,
-    stop: int,
-) -> None:
+def _eliminate(arrays: tuple[Array, ...], first: int, stop: int) -> None:
+    of_batch, own_gradients, inverses, information, gradients = arrays
     packed, cross = information[:, first:stop].copy(), np.empty((len(gradients), stop - first))
     scaled = np.empty(stop - first)
     for batch in range(len(of_batch)):

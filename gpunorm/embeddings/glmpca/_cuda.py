@@ -1,12 +1,15 @@
 """Launches kernels/glmpca.cu."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpunorm.device import Array, Device
 from gpunorm.matrix.row_ops import sums_by_group
+
+if TYPE_CHECKING:
+    from gpunorm.embeddings.glmpca.model import Tile
 
 FILE = "glmpca.cu"
 # That file has the same values.
@@ -16,19 +19,12 @@ TABLE_LENGTH = 64
 
 
 def likelihood_terms(
-    device: Device,
-    log_means: Array,
-    intercepts: Array,
-    codes: Array,
-    counts: Array,
-    thetas: Array,
-    derivatives: bool,
-    residuals: Array,
+    tile: "Tile", log_means: Array, derivatives: bool, residuals: Array
 ) -> tuple[Array, Array]:
-    xp, (n_rows, width), grid = device.xp, counts.shape, _slabs(counts)
+    xp, (n_rows, width), grid = tile.device.xp, tile.counts.shape, _slabs(tile.counts)
     by_row, by_slab = xp.empty(n_rows), xp.empty((grid["blocks"], width), np.float32)
-    arguments = log_means, intercepts, codes, derivatives, residuals, by_row, by_slab
-    device.launch(FILE, "likelihood_terms", _tile(counts, thetas), *arguments, **grid)
+    arguments = log_means, tile.intercepts, tile.codes, derivatives, residuals, by_row, by_slab
+    tile.device.launch(FILE, "likelihood_terms", _struct(tile), *arguments, **grid)
     return by_row, by_slab.sum(axis=0, dtype=np.float64)
 
 
@@ -75,12 +71,12 @@ def substitute(device: Device, of_batch: Array, steps: Array) -> Array:
     return sums
 
 
-def constant_terms(device: Device, counts: Array, thetas: Array) -> Array:
-    (n_rows, width), tile, grid = counts.shape, _tile(counts, thetas), _slabs(counts)
-    table = device.xp.empty((min(TABLE_LENGTH, n_rows), 2, width))
-    device.launch(FILE, "constant_table", tile, table, blocks=len(table), threads=grid["threads"])
+def constant_terms(tile: "Tile") -> Array:
+    device, (n_rows, width), grid = tile.device, tile.counts.shape, _slabs(tile.counts)
+    struct, table = _struct(tile), device.xp.empty((min(TABLE_LENGTH, n_rows), 2, width))
+    device.launch(FILE, "constant_table", struct, table, blocks=len(table), threads=grid["threads"])
     sums = device.xp.empty((grid["blocks"], 2, width))
-    device.launch(FILE, "constant_terms", tile, table, len(table), sums, **grid)
+    device.launch(FILE, "constant_terms", struct, table, len(table), sums, **grid)
     return sums.sum(axis=0)
 
 
@@ -89,9 +85,9 @@ def solve_systems(device: Device, matrices: Array, vectors: Array, smallest_pivo
     device.launch(FILE, "solve_systems", *arguments, blocks=-(-vectors.shape[1] // 64), threads=64)
 
 
-def _tile(counts: Array, thetas: Array) -> SimpleNamespace:
-    shape = {"n_rows": len(counts), "width": counts.shape[1]}
-    return SimpleNamespace(counts=counts, thetas=thetas, poisson=thetas.size == 0, **shape)
+def _struct(tile: "Tile") -> SimpleNamespace:
+    shape = {"n_rows": len(tile.counts), "width": tile.counts.shape[1]}
+    return SimpleNamespace(**vars(tile), **shape, poisson=tile.thetas.size == 0)
 
 
 def _columns(width: int) -> dict[str, int]:

@@ -24,17 +24,9 @@ from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.device.cuda import product
 from gpunorm.embeddings.fit import Sizes
 from gpunorm.embeddings.glmpca import _cpu, _cuda
-from gpunorm.embeddings.glmpca.cell_step import CellScoring, Pool, step_cells
-from gpunorm.embeddings.glmpca.gene_step import (
-    BatchSums,
-    Change,
-    Curvature,
-    GeneStep,
-    GeneSums,
-    rebalance,
-)
 from gpunorm.embeddings.glmpca.model import (
     FIRST_LENGTHS,
+    BatchSums,
     Cells,
     Genes,
     History,
@@ -49,6 +41,16 @@ from gpunorm.embeddings.glmpca.model import (
     sum_over_tiles,
 )
 from gpunorm.embeddings.glmpca.result import GLMPCA, Fitted, as_result
+from gpunorm.embeddings.glmpca.steps import (
+    CellScoring,
+    Change,
+    Curvature,
+    GeneStep,
+    GeneSums,
+    Pool,
+    rebalance,
+    step_cells,
+)
 from gpunorm.matrix import Matrix, RowMatrix, Rows, as_counts
 from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.scaling import stored

@@ -9,7 +9,7 @@ The residual is minus its derivative by log(mean), and the weight is the Fisher 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,7 @@ LEAST_EXCESS = 0.02
 
 # Step lengths are multiples of Newton's.
 FIRST_LENGTHS, LONGEST, SWING = (1.0, 1.3, 1.4), 1.7, 0.6
+_triangle: Any = partial(np.linalg.qr, mode="r")
 
 
 @dataclass(frozen=True)
@@ -142,16 +143,14 @@ class Tile:
         """The losses at these terms. Residuals and weights last until the next evaluation."""
         log_means, residuals = (self.room[index, : len(terms)] for index in range(2))
         product(self.device, terms, self.side.T, log_means)
-        arrays = log_means, self.intercepts, self.codes, self.counts, self.thetas
         likelihood_terms = self.device.kernels(_cpu, _cuda).likelihood_terms
-        by_row, by_column = likelihood_terms(self.device, *arrays, derivatives, residuals)
+        by_row, by_column = likelihood_terms(self, log_means, derivatives, residuals)
         return Evaluation(by_row, by_column, residuals, log_means)
 
     def constants(self) -> Array:
         """For each gene: the loss at means equal to the counts, and the normalizer, which is the
         part of the negative log-likelihood that has theta but no mean."""
-        constant_terms = self.device.kernels(_cpu, _cuda).constant_terms
-        return constant_terms(self.device, self.counts, self.thetas)
+        return self.device.kernels(_cpu, _cuda).constant_terms(self)
 
     def only(self, picked: Array) -> "Tile":
         """Some of the cells, as a tile that cannot be summed by batch."""
@@ -194,6 +193,41 @@ def sum_over_cells(
         return sum_over_tiles(lambda tile: function(tile, terms[tile.places]), genes, rows, batches)
 
     return counts.sum(on_chunk, cells.terms, cells.batches)
+
+
+@dataclass(frozen=True)
+class BatchSums:
+    """Tables that are yet to be added up, each for the ascending batches beside it.
+
+    Adding them one by one would copy the rows of all batches for the sake of a tile's few.
+    """
+
+    device: Device
+    pieces: list[tuple[np.ndarray, tuple[Array, ...]]]
+
+    def __add__(self, other: "BatchSums") -> "BatchSums":
+        both = BatchSums(self.device, self.pieces + other.pieces)
+        n_rows = sum(len(own) for own, _ in both.pieces)
+        return both if n_rows < 2 * len(both.batches()) else both.added_up()
+
+    def added_up(self) -> "BatchSums":
+        return BatchSums(self.device, [(self.batches(), self.tables())])
+
+    def batches(self) -> np.ndarray:
+        return np.unique(np.concatenate([own for own, _ in self.pieces]))
+
+    def tables(self) -> tuple[Array, ...]:
+        device, batches, first = self.device, self.batches(), self.pieces[0][1]
+        if len(self.pieces) == 1:
+            return first
+        sums = tuple(device.xp.zeros((len(batches), *t.shape[1:]), t.dtype) for t in first)
+        for own, piece in self.pieces:
+            places = np.searchsorted(batches, own)
+            is_run = places[-1] - places[0] < len(places)
+            rows = slice(int(places[0]), int(places[-1]) + 1) if is_run else device.asarray(places)
+            for total, table in zip(sums, piece, strict=True):
+                total[rows] += table
+        return sums
 
 
 @dataclass(frozen=True)
@@ -276,10 +310,6 @@ def make_design(
     if kept:
         whitening[kept] = np.linalg.inv(_triangle(reduced[:, kept]))
     return Design(batches.names, names, means, whitening)
-
-
-def _triangle(columns: np.ndarray) -> Any:
-    return np.linalg.qr(columns, mode="r")
 
 
 def first_thetas(theta: Any, chosen: np.ndarray, n_genes: int) -> np.ndarray:

@@ -7,8 +7,8 @@ import numpy as np
 from gpunorm.base.errors import warn
 from gpunorm.device import Array, Device
 from gpunorm.embeddings.fit import Model, NewCells, StoredFit
-from gpunorm.embeddings.glmpca.cell_step import CellScoring
 from gpunorm.embeddings.glmpca.model import Design, Genes, History, sum_over_tiles
+from gpunorm.embeddings.glmpca.steps import CellScoring
 from gpunorm.matrix import Rows
 
 # A new cell's steps end when one gains less than this, in units of log-likelihood.

@@ -1,6 +1,7 @@
 """The passes over the counts and each gene's own fit, in Numba. residuals.py has the formulas."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -219,20 +220,8 @@ class Summaries(NamedTuple):
     n_genes: int
 
 
-def fit_intercepts(device: Device, genes: Summaries, dispersions: Array, intercepts: Array) -> None:
-    """Newton's method for each intercept at a fixed dispersion, from the value that it holds."""
-    _for_genes(device, _fit_intercepts, genes, dispersions, intercepts)
-
-
-def fit_dispersions(
-    device: Device, genes: Summaries, intercepts: Array, dispersions: Array
-) -> None:
-    """Climbs from the value that each dispersion holds to the nearest maximum."""
-    _for_genes(device, _fit_dispersions, genes, intercepts, dispersions)
-
-
 def _for_genes(
-    device: Device, compiled: Callable[..., None], genes: Summaries, *arrays: Array
+    compiled: Callable[..., None], device: Device, genes: Summaries, *arrays: Array
 ) -> None:
     parts = slices_of(genes.n_genes, GENES_PER_TASK)
     device.map(lambda part: compiled(genes, part.start, part.stop, *arrays), parts)
@@ -242,6 +231,7 @@ def _for_genes(
 def _fit_intercepts(
     genes: Summaries, first: int, end: int, dispersions: Array, intercepts: Array
 ) -> None:
+    """Newton's method for each intercept at a fixed dispersion, from the value that it holds."""
     for gene in range(first, end):
         a, b, low, high = dispersions[gene], intercepts[gene], -np.inf, np.inf
         for _ in range(MOST_STEPS):
@@ -265,6 +255,7 @@ def _fit_intercepts(
 def _fit_dispersions(
     genes: Summaries, first: int, end: int, intercepts: Array, dispersions: Array
 ) -> None:
+    """Climbs from the value that each dispersion holds to the nearest maximum."""
     for gene in range(first, end):
         rate, at = np.exp(intercepts[gene]), np.log(dispersions[gene])
         if not _score(genes, gene, rate, NEAR_POISSON) >= 0:
@@ -288,6 +279,10 @@ def _fit_dispersions(
                 there *= 1 - following / here if following / here < 1 else 0.5
             at, here = at + step, following
         dispersions[gene] = np.exp(at)
+
+
+fit_intercepts = partial(_for_genes, _fit_intercepts)
+fit_dispersions = partial(_for_genes, _fit_dispersions)
 
 
 @reordering_kernel

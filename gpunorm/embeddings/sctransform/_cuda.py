@@ -1,5 +1,6 @@
 """Launches kernels/sctransform.cu and kernels/sctransform_fits.cu."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,16 +44,10 @@ def _in(precision: Any, model: Parameters) -> Parameters:
     return Parameters(*(each.astype(precision, copy=False) for each in model))
 
 
-def fit_intercepts(device: Device, genes: Summaries, dispersions: Array, intercepts: Array) -> None:
-    _for_genes(device, "fit_intercepts", genes, dispersions, intercepts)
-
-
-def fit_dispersions(
-    device: Device, genes: Summaries, intercepts: Array, dispersions: Array
-) -> None:
-    _for_genes(device, "fit_dispersions", genes, intercepts, dispersions)
-
-
-def _for_genes(device: Device, kernel: str, genes: Summaries, *arrays: Array) -> None:
+def _for_genes(kernel: str, device: Device, genes: Summaries, *arrays: Array) -> None:
     blocks, threads = -(-genes.n_genes // WARPS_PER_BLOCK), 32 * WARPS_PER_BLOCK
     device.launch("sctransform_fits.cu", kernel, genes, *arrays, blocks=blocks, threads=threads)
+
+
+fit_intercepts = partial(_for_genes, "fit_intercepts")
+fit_dispersions = partial(_for_genes, "fit_dispersions")

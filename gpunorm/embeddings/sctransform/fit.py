@@ -1,4 +1,4 @@
-"""Fits sctransform's model to each sample.
+"""Fits sctransform's model to each sample, and the PCA of its residuals.
 
 One pass surveys all genes. Some of them are then fitted one by one, in some of the cells, and every
 gene gets the parameters that are usual at its abundance.
@@ -15,6 +15,7 @@ from gpunorm.base.errors import InputError
 from gpunorm.base.options import CellOption, Labels, Seed, as_count, as_generator
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array
+from gpunorm.embeddings.fit import PCAFit, Projection, Sizes
 from gpunorm.embeddings.sctransform import _cpu, _cuda
 from gpunorm.embeddings.sctransform._cpu import Summaries
 from gpunorm.embeddings.sctransform.residuals import (
@@ -27,18 +28,20 @@ from gpunorm.matrix import Counts, Rows, View
 from gpunorm.matrix.counts import map_sample, rows_on_host
 from gpunorm.matrix.disk.budget import require_for_groups
 from gpunorm.matrix.row_ops import sums_by_group
+from gpunorm.matrix.rows import columns_of
 from gpunorm.matrix.scaling import stored
+from gpunorm.matrix.subset import restricted_view
 from gpunorm.matrix.view import Chunk
 from gpunorm.stats.fit import InUns, InVar, ValueFit, cells_with_counts
 from gpunorm.stats.moments import as_batches, sums_in_passes
-from gpunorm.stats.smoothers import DepthNodes, sheather_jones
+from gpunorm.stats.pca.components import components_of
+from gpunorm.stats.regression import Regressors, regressed, regressed_apart, with_average
+from gpunorm.stats.smoothers import DepthNodes, density_at_values, sheather_jones
 
 N_CELLS, N_GENES = 5000, 2000
 #: Residuals are clipped to sqrt(cells / this).
 CELLS_PER_CLIP = 30
 NO_FLOOR = 1e-30
-#: The density of abundances is estimated at this many points.
-N_POINTS = 512
 #: A gene is kept if so many cells detect it.
 FEWEST_CELLS = 5
 #: Below this mean, a gene is taken as Poisson.
@@ -101,7 +104,8 @@ class SampleModels:
 
     def corrected(self, counts: Counts, samples: np.ndarray) -> View:
         """The corrected counts, at the shallowest sample's depth as by `PrepSCTFindMarkers`."""
-        totals = [counts.totals[own] for own in _members(counts, samples)]
+        members = Labels(samples, np.arange(len(self.floors))).members(counts.totals > 0)
+        totals = [counts.totals[own] for own in members]
         floors, total = self.floors, np.exp(np.median(np.log(totals[0])))
         if len(totals) > 1:
             floors, total = np.full(len(totals), NO_FLOOR), min(map(np.median, totals))
@@ -132,27 +136,12 @@ class RandomDraws:
             return candidates
         # The order of exponential waiting times is that of weighted draws without replacement.
         waits = np.random.default_rng([self.seed, 1]).exponential(size=len(candidates))
-        return candidates[np.argsort(waits * _density(abundances))[: self.n_genes]]
+        return candidates[np.argsort(waits * density_at_values(abundances))[: self.n_genes]]
 
 
 def random_draws(n_cells: int, n_genes: int, rng: Seed) -> RandomDraws:
     limits = as_count(n_cells, "n_cells", 5), as_count(n_genes, "n_genes", 2)
     return RandomDraws(*limits, int(as_generator(rng).integers(2**63)))
-
-
-def _density(values: np.ndarray) -> np.ndarray:
-    """A Gaussian kernel estimate at the values themselves, up to a factor."""
-    if np.ptp(values) == 0:
-        return np.ones(len(values))
-    deviation, quartiles = values.std(ddof=1), np.ptp(np.quantile(values, [0.25, 0.75]))
-    bandwidth = 1.06 * min(deviation, quartiles / 1.34 or deviation) * len(values) ** -0.2
-    points, spacing = np.linspace(values.min(), values.max(), N_POINTS, retstep=True)
-    places = (values - points[0]) / spacing
-    left = np.minimum(places.astype(np.intp), N_POINTS - 2)
-    shares = places - left
-    masses = np.bincount(left, 1 - shares, N_POINTS) + np.bincount(left + 1, shares, N_POINTS)
-    kernel = np.exp(-0.5 * (np.arange(1 - N_POINTS, N_POINTS) * spacing / bandwidth) ** 2)
-    return np.interp(values, points, np.convolve(kernel, masses, "valid"))
 
 
 @dataclass(frozen=True)
@@ -187,7 +176,7 @@ class Survey:
 
 def fit_samples(counts: Counts, samples: Labels, draws: RandomDraws) -> SampleModels:
     cells_with_counts(counts, get_factors=False)
-    members = _members(counts, samples.codes)
+    members = samples.members(counts.totals > 0)
     n_cells, found = np.array([len(own) for own in members]), []
     require_for_groups(len(n_cells), BYTES_PER_ENTRY * len(n_cells) * counts.n_genes)
     passes = sums_in_passes(stored(counts), samples, _gene_survey, np.ones(counts.n_cells))
@@ -223,12 +212,6 @@ def _fit_sample(
     genes = draws.genes(candidates, np.log10(whole.geometric_means[candidates]))
     fits = fit_genes(counts, cells, genes, drawn, whole)
     return *regularized(fits, whole), variance_floor(counts, whole, cells)
-
-
-def _members(counts: Counts, samples: np.ndarray) -> list[np.ndarray]:
-    """Each sample's cells with counts."""
-    groups = np.split(np.argsort(samples, kind="stable"), np.cumsum(np.bincount(samples))[:-1])
-    return [own[counts.totals[own] > 0] for own in groups]
 
 
 def survey_cells(counts: Counts, cells: np.ndarray) -> Survey:
@@ -410,3 +393,56 @@ def _smoothed(x: np.ndarray, curves: np.ndarray, wanted: np.ndarray) -> list[np.
         weights *= squares <= np.maximum(nearest, REACH**2)
         found[:, part] = curves @ weights / weights.sum(axis=0)
     return [np.interp(wanted, points, curve) for curve in found]
+
+
+class SctransformPCA(PCAFit):
+    """The fit of `gpunorm.pp.sctransform`, as `load_fit` returns it.
+
+    Its batches are the samples or, with one sample, the labels that were regressed out.
+    """
+
+    kind = "sctransform"
+
+
+def fit_pca(
+    counts: Counts,
+    samples: Labels,
+    models: SampleModels,
+    variable: np.ndarray,
+    n_comps: int | None,
+    regressors: Regressors | None,
+    rng: np.random.Generator,
+) -> SctransformPCA:
+    """The PCA of those `variable` genes that every sample keeps."""
+    genes = np.sort(variable[~np.isnan(models.theta[:, variable]).any(axis=0)])
+    if not len(genes):
+        raise InputError(
+            f"None of the {len(variable):,} variable genes is detected in 5 cells of every sample "
+            "of `batch`. Drop the smallest samples, or raise `n_top_genes`."
+        )
+    values, apart = models.residuals(counts, samples.codes).taking(genes), len(samples.names) > 1
+    values = restricted_view(values, genes)
+    design = regressors or Regressors.none(counts.n_cells)
+    design = _within(samples, design) if apart else design
+    if regressors is not None:
+        values = (regressed_apart if apart else regressed)(values, design.values, design.groups)
+    found = components_of(values, n_comps, rng)
+
+    n_cells = np.bincount(design.groups.codes)
+    sample_of_batch = np.arange(len(n_cells)) * apart
+    tables = 1 / models.theta[:, genes], models.intercept[:, genes], models.centres[:, genes]
+    averaged = (with_average(table[sample_of_batch], n_cells) for table in (*tables, models.floors))
+    dispersions, intercept, centres, floors = averaged
+    with np.errstate(divide="ignore"):
+        residuals = Residuals.of(1 / dispersions, intercept, floors, models.clip)
+    residuals = replace(residuals, columns=columns_of(genes, counts.n_genes), centres=centres)
+    model = Projection.of(counts, Sizes(models.gene_shares), found, transform=residuals)
+    return SctransformPCA.of(found, genes, model.regressed_as(values, design, apart))
+
+
+def _within(samples: Labels, design: Regressors) -> Regressors:
+    """The design with the samples as its groups, and its former groups as indicators."""
+    codes, labels = design.groups.codes, design.groups.names
+    values = np.column_stack([design.values, codes[:, None] == np.arange(1, len(labels))])
+    names = [*design.names, *(f"{design.grouping}={label}" for label in labels[1:])]
+    return Regressors(values, names, samples, None)

@@ -9,11 +9,10 @@ import scipy.sparse as sp
 from anndata.io import sparse_dataset, write_elem
 
 import gpunorm as gn
-from gpunorm.embeddings.glmpca import cell_step, fit, gene_step
-from gpunorm.embeddings.glmpca.cell_step import Pool, step_cells
+from gpunorm.embeddings.glmpca import fit
 from gpunorm.embeddings.glmpca.fit import nested_samples
-from gpunorm.embeddings.glmpca.gene_step import Curvature, GeneStep, rebalance
 from gpunorm.embeddings.glmpca.model import Cells, Genes, Task
+from gpunorm.embeddings.glmpca.steps import Curvature, GeneStep, Pool, rebalance, step_cells
 from gpunorm.matrix import as_counts
 from tests.embeddings.glmpca.planted import fitted_means, planted
 from tests.embeddings.glmpca.test_fit import NB, assert_sound
@@ -35,7 +34,7 @@ def sampled(monkeypatch):
             patch.setattr(fit, "SMALLEST", 100)
             patch.setattr(fit, "MANY_CELLS", 0)
             patch.setattr(fit, "nested_samples", noted)
-            patch.setattr(cell_step, "FEWEST_COMPONENTS", 1)
+            patch.setattr("gpunorm.embeddings.glmpca.steps.FEWEST_COMPONENTS", 1)
             result = gn.glm_pca(*arguments, **{"device": "cpu"} | options)
         assert run.cells
         assert result.converged
@@ -200,7 +199,7 @@ def test_kept_information_follows_the_balancing(device):
     sums, genes, cells, _, change = balanced(genes, cells)
     with pytest.MonkeyPatch.context() as patch:
         assert Curvature.of(sums).after(device.xp.zeros(12), 1, change) is None
-        patch.setattr(gene_step, "MOST_RESCALING", np.inf)
+        patch.setattr("gpunorm.embeddings.glmpca.steps.MOST_RESCALING", np.inf)
         assert Curvature.of(sums).after(device.xp.full(12, 100.0), 1, change) is None
         kept = Curvature.of(sums).after(device.xp.zeros(12), 1, change)
     sums = balanced(genes, cells)[0]

@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.special import gammaln, xlogy
 
 from gpunorm.embeddings.glmpca import _cpu, _cuda
-from gpunorm.embeddings.glmpca.scoring import DAMPING, RELATIVE_DAMPING, newton_steps
+from gpunorm.embeddings.glmpca.steps import DAMPING, RELATIVE_DAMPING, newton_steps
 
 
 @pytest.mark.parametrize("poisson", [True, False])
@@ -24,13 +26,12 @@ def test_terms_against_the_formulas(device, shape, poisson):
     kernels = device.kernels(_cpu, _cuda)
     intercepts = rng.integers(-2, 3, (3, shape[1])).astype(np.float32)
     codes = rng.integers(3, size=shape[0], dtype=np.int32)
-    weights, *of_batch = map(device.asarray, (log_means - intercepts[codes], intercepts, codes))
-    inputs = device.asarray(counts), device.asarray(thetas)
+    arrays = {"intercepts": intercepts, "codes": codes, "counts": counts, "thetas": thetas}
+    tile = SimpleNamespace(device=device, **{n: device.asarray(a) for n, a in arrays.items()})
+    weights = device.asarray(log_means - intercepts[codes])
     residuals = device.xp.empty(shape, np.float32)
-    by_row, by_column = kernels.likelihood_terms(
-        device, weights, *of_batch, *inputs, True, residuals
-    )
-    constants = kernels.constant_terms(device, *inputs)
+    by_row, by_column = kernels.likelihood_terms(tile, weights, True, residuals)
+    constants = kernels.constant_terms(tile)
     for result, expected in [
         (by_row, loss.sum(axis=1)),
         (by_column, loss.sum(axis=0)),

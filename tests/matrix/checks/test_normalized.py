@@ -6,7 +6,7 @@ import scipy.sparse as sp
 
 import gpunorm as gn
 from gpunorm.matrix import as_counts
-from gpunorm.matrix.checks.normalized import spread_widely
+from gpunorm.matrix.checks.counts import spread_widely
 from tests.matrices import real_counts, thinned
 
 DATA_SETS = ["pbmc3k", "worm_neurons", "mixology_celseq2", "osmfish_cortex", "islam2011"]
