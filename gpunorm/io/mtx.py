@@ -26,6 +26,8 @@ SPECIES = "hg|mm|rn|dm|ce|GRC[a-z]|Rnor_|BDGP|WBcel|danRer|galGal"
 ASSEMBLY = re.compile(rf"({SPECIES})\d")
 # Symbols, as in ACTB_ENSG00000075624, are shared by far fewer genes than a genome's name is.
 LEAST_GENES = 50
+#: The last table of genes, by its file's content. Samples mostly repeat it, and it parses slowly.
+_last_genes: dict[tuple[bytes, bool], pd.DataFrame] = {}
 
 
 class Convention(NamedTuple):
@@ -223,10 +225,20 @@ def _read_cells(path: Path, may_have_header: bool = True) -> pd.DataFrame:
 
 def _gene_table(path: Path, may_have_header: bool = True) -> pd.DataFrame:
     """The table of genes, with the symbols of a separate file, and the genomes that ids show."""
-    var = _read_genes(path, may_have_header)
+    with inputs.open_bytes(path) as file:
+        key = file.read(), may_have_header
+    if (known := _last_genes.get(key)) is None:
+        known = _with_genomes(_read_genes(path, may_have_header))
+        _last_genes.clear()
+        _last_genes[key] = known
+    var = known.copy()
     name = plain_name(path).lower().removesuffix(".txt") + ".names.txt"  # as kb-python writes it
     if symbols := files_in(path.parent, re.escape(name)).get(name):
         var.index = pd.Index(_read_names(symbols, False).iloc[:, 0].to_numpy())
+    return var
+
+
+def _with_genomes(var: pd.DataFrame) -> pd.DataFrame:
     is_gene = (var["feature_types"] == GENE_EXPRESSION).to_numpy()
     if "genome" not in var and (genomes := _genome_prefixes(var["gene_ids"][is_gene])) is not None:
         var["genome"] = ""

@@ -311,7 +311,7 @@ def fields_of(lines: Lines, separator: str) -> list[Row]:
 
 
 def are_numbers(column: pd.Series) -> bool:
-    return bool(column.str.fullmatch(r"-?[\d.]+").all())
+    return all(re.fullmatch(r"-?[\d.]+", text) for text in column)
 
 
 def are_names(column: pd.Series) -> bool:

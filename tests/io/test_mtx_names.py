@@ -86,3 +86,14 @@ def test_a_first_name_like_a_header(tmp_path, first):
     names = [first, "Y", "Z"]
     assert list(read(tmp_path / "a", "features.tsv", lines(names)).var_names) == names
     assert list(read(tmp_path / "b", "barcodes.tsv", lines(names)).obs_names) == names
+
+
+def test_a_repeated_list_of_genes_is_parsed_once_and_not_shared(tmp_path, monkeypatch):
+    first = read(tmp_path / "first", "features.tsv", lines(IDS, SYMBOLS))
+    first.var.iloc[0, 0] = "changed"
+    with monkeypatch.context() as patch:
+        patch.setattr("gpunorm.io.mtx._read_genes", None)
+        second = read(tmp_path / "second", "features.tsv", lines(IDS, SYMBOLS))
+    assert list(second.var["gene_ids"]) == IDS
+    rewritten = read(tmp_path / "second", "features.tsv", lines(IDS, SYMBOLS[::-1]))
+    assert list(rewritten.var_names) == list(SYMBOLS[::-1])
