@@ -17,8 +17,8 @@ from gpunorm.device.cuda import CudaDevice
 DeviceLike: TypeAlias = Literal["auto", "cpu", "cuda"] | Device
 Parameters = ParamSpec("Parameters")
 INSTALL_HINT = (
-    'Install gpunorm with `pip install ".[cuda12]"`; or with ".[cuda13]" if `nvidia-smi` prints '
-    "CUDA 13 and the card is newer than a V100"
+    'Run `pip install "cupy-cuda12x[ctk]>=14.2"`, with cuda13x in place of cuda12x if `nvidia-smi` '
+    "prints CUDA 13 and the card is newer than a V100"
 )
 
 

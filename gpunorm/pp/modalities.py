@@ -123,5 +123,5 @@ def masks_by_modality(adata: AnnData) -> dict[str, list[np.ndarray]]:
 
 def import_mudata() -> Any:
     if find_spec("mudata") is None:
-        raise InputError('This needs mudata. Install gpunorm with `pip install ".[mudata]"`.')
+        raise InputError("This needs mudata. Run `pip install mudata`.")
     return import_module("mudata")
