@@ -61,7 +61,7 @@ def _describe(adata: AnnData, labels: str | None) -> None:
         print(f'  obs["novelty"]: above {used["max_novelty"]:g} in {is_novel.sum():,} cells')
     if labels is not None:
         found = adata.obs[column := f"predicted_{labels}"].value_counts().loc[lambda n: n > 0]
-        commonest = ", ".join(f"{n:,} {name}" for name, n in found.head(5).items())
+        commonest = ", ".join(f"{name} ({n:,} cells)" for name, n in found.head(5).items())
         print(f'  obs["{column}"]: {commonest}{", ..." * (len(found) > 5)}')
         n_unsure = (adata.obs[f"{column}_confidence"][~is_novel] <= UNSURE).sum()
         print(f'  obs["{column}_confidence"]: {UNSURE} or less in {n_unsure:,} of the others')
