@@ -7,6 +7,7 @@ batch's factors before any model sees them, which serves all embeddings alike.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from gpunorm.base.errors import InputError
 from gpunorm.base.options import Labels
 from gpunorm.base.progress import step
 from gpunorm.base.slices import slices_of
-from gpunorm.device import Array
+from gpunorm.device import Array, CpuDevice
 from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.embeddings.default import embed
 from gpunorm.embeddings.fit import Model, NewCells, PCAFit, StoredFit
@@ -42,8 +43,8 @@ from gpunorm.stats.neighbours import nearest
 CELLS_PER_POOL, MOST_POOLS = 25, 4000
 # At most this many of a pool's cells are summed, so a large query is judged as a small one is.
 MOST_SUMMED = 80
-# Smaller batches are compared as one.
-FEWEST_IN_BATCH = 20
+# Smaller batches are compared as one. Each that is compared at a time takes up to 100 MB or so.
+FEWEST_IN_BATCH, BATCHES_AT_ONCE = 20, 4
 # From this excess on, a pool's cells are judged one by one.
 LEAST_EXCESS = 0.25
 # A cell is like its pool with these log odds, until its own counts are seen.
@@ -142,14 +143,14 @@ class Query:
         shape = len(offsets) - 1, counts.n_genes
         require_for_groups(shape[0], 8 * shape[0] * shape[1])
 
-        factors, found = np.ones(shape, np.float32), []
+        factors, found = np.ones(shape, np.float32), list[Comparison]()
         with single_threaded_blas():  # so that the result is the same on any number of threads
             reference = Reference.of(profiles, cells.fitted_genes[genes], clusters, labels)
-        for batch, own in enumerate(_summed(counts, genes, pools, offsets, rng)):
-            with single_threaded_blas():
-                comparison = compare(own, reference, in_full=in_full)
-            factors[batch, genes] = comparison.factors
-            found.append(replace(comparison, marked=scipy.sparse.csr_array(comparison.marked)))
+        summed = _summed(counts, genes, pools, offsets, rng)
+        while some := list(islice(summed, BATCHES_AT_ONCE)):
+            for each in CpuDevice().map(lambda own: compare(own, reference, in_full=in_full), some):
+                factors[len(found), genes] = each.factors
+                found.append(replace(each, marked=scipy.sparse.csr_array(each.marked)))
         excess = _excess_of_cells(counts, genes, pools, found)
         return cls(batches, factors, pools, (excess / (1 + excess)).astype(np.float32))
 
@@ -218,16 +219,22 @@ def _summed(
 ) -> Iterator[Pools]:
     """The sums of one batch after another, from one reading of some of their cells."""
 
-    def add_up(rows: Rows, own: np.ndarray) -> np.ndarray:
-        sums = powers_of_rows(rows, rows.device.xp.ones(len(rows)), offsets_in(own))
-        return rows.device.to_host(sums).take(genes, axis=1).astype(np.float32)
+    def add_up(rows: Rows, own: np.ndarray) -> list[np.ndarray]:
+        device, bounds, ones = rows.device, offsets_in(own), rows.device.xp.ones(len(rows))
+
+        def of_pools(some: slice) -> np.ndarray:
+            sums = powers_of_rows(rows, ones, bounds[some.start : some.stop + 1])
+            return device.to_host(sums.astype(np.float32)).take(genes, axis=1)
+
+        per_tile = device.tile_bytes() // (32 * rows.n_genes)
+        return device.map(of_pools, slices_of(len(bounds) - 1, per_tile))
 
     cells = np.flatnonzero(pools >= 0)
     cells = cells[drawn_from_each(pools[cells], MOST_SUMMED, rng)]
     n_cells, pools_per_batch = np.bincount(pools[cells]), np.diff(offsets)
     batch, table = 0, np.zeros((2, pools_per_batch[0], len(genes)), np.float32)
     for own, part in map_clusters(counts, cells, pools[cells], add_up):
-        for pool, sums in enumerate(part, own[0]):
+        for pool, sums in enumerate(chain(*part), own[0]):
             if pool == offsets[batch + 1]:
                 yield Pools(table[0], table[1], n_cells[offsets[batch] : pool])
                 batch += 1
@@ -299,5 +306,8 @@ def _vote(voters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         offsets = np.arange(0, len(weights) + 1, k)
         votes = scipy.sparse.csr_array((weights, voters[part].flatten(), offsets))
         votes.sum_duplicates()
-        winners[part] = votes.argmax(axis=1)
+        starts = votes.indptr[:-1]  # SciPy's own argmax goes through the rows in Python
+        most = np.maximum.reduceat(votes.data, starts).repeat(np.diff(votes.indptr))
+        best = np.flatnonzero(votes.data == most)
+        winners[part] = votes.indices[best[best.searchsorted(starts)]]
     return winners, (voters == winners[:, None]).mean(axis=1)
