@@ -10,7 +10,7 @@ from sklearn.metrics import average_precision_score
 import gpunorm as gn
 from bench.grown import DATA, grow
 from bench.measure import best_seconds, report
-from gpunorm.pp.mitochondria import mitochondrial_genes
+from gpunorm.pp.feature_types import mitochondrial_genes
 
 LABELLED = "pbmc3k", "pbmc4k_with_soup", "pancreas_baron_donor1", "pbmc_facs", "xenium_breast"
 MARKED = "demuxlet_pbmc_1a", "hashing_cell_lines", "eccite_pbmc_hashed"

@@ -14,6 +14,8 @@ from gpunorm.base.errors import InputError
 from gpunorm.base.settings import as_bytes
 from gpunorm.methods.registry import COMPARED_BY_DEFAULT, METHODS
 
+OVERWRITE = "-f --force --overwrite", "replace the output if it exists"
+
 
 def build_parser() -> argparse.ArgumentParser:
     summary = "Normalize single-cell RNA-seq counts, on the GPU or the CPU."
@@ -48,7 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = command("demo", "normalize simulated counts, and plot the estimates against the truth")
     _add(demo, "-o --output OUTPUT", "the plot (default: gpunorm-demo.png)", as_path)
-    _add_overwrite(demo)
+    _add(demo, *OVERWRITE)
     _add(demo, "--seed SEED", "of the simulation", not_negative, default=0)
 
     command("check", "name the device, and run every GPU routine against the CPU")
@@ -86,7 +88,7 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
     )
     _add(parser, "inputs IN", meaning, as_path, nargs="+")
     _add(parser, "-o --output OUT", output, as_path, required=True)
-    _add_overwrite(parser)
+    _add(parser, *OVERWRITE)
     counts = parser.add_mutually_exclusive_group()
     _add(counts, "--layer LAYER", "the layer that holds the counts (default: X)")
     _add(counts, "--raw", "the counts are in raw.X")
@@ -124,10 +126,6 @@ def _add_input_and_output(parser: argparse.ArgumentParser, output: str) -> None:
     add("--memory SIZE", "for counts read from disk (default: 2GB)", as_size)
     add("--gpu-memory SIZE", "(default: all that is free)", as_size)
     add("--scratch FOLDER", "for temporary files (default: the output's)", as_path)
-
-
-def _add_overwrite(parser: argparse.ArgumentParser) -> None:
-    _add(parser, "-f --force --overwrite", "replace the output if it exists")
 
 
 def _add_size_factor_options(parser: argparse.ArgumentParser) -> None:
@@ -204,10 +202,8 @@ def _add_reference_options(parser: argparse.ArgumentParser) -> None:
     add("--n-neighbors N", meaning, at_least_one, default=15)
     meaning = "cells above it are labelled unknown (default: 0.5; 1 for none)"
     add("--max-novelty SHARE", meaning, float, default=0.5)
-    add(
-        "--batch COLUMN",
-        "of the new cells' obs, or none (default: as in the reference, or the samples)",
-    )
+    meaning = "of the new cells' obs, or none (default: as in the reference, or the samples)"
+    add("--batch COLUMN", meaning)
     add("--key-added NAME", "in obsm (default: the reference's)", as_key)
 
 

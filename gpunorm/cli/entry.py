@@ -8,8 +8,8 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib import import_module
 
 from gpunorm.base.errors import ConvergenceError, DeviceError, InputError
@@ -63,20 +63,11 @@ def _report(kind: str, message: object) -> None:
     print(f"gpunorm: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
-@contextmanager
-def _termination_as_exit() -> Iterator[None]:
+def _termination_as_exit() -> ExitStack:
     """Let a job's end or a closed terminal unwind the stack, which removes unfinished output."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    numbers = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
-    previous = {
-        number: signal.signal(number, lambda number, _: sys.exit(128 + number))
-        for number in numbers
-        if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
-    }
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    restoring, is_main = ExitStack(), threading.current_thread() is threading.main_thread()
+    for number in (each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")):
+        if is_main and signal.getsignal(number) is not signal.SIG_IGN:  # as it is under nohup
+            previous = signal.signal(number, lambda number, _: sys.exit(128 + number))
+            restoring.callback(signal.signal, number, previous)
+    return restoring

@@ -19,7 +19,7 @@ from gpunorm.io.samples import SAMPLE
 from gpunorm.io.slots import MAPPINGS, TABLES, Snapshot, elements_of, subset_of
 from gpunorm.matrix.disk.source import decompress_once
 from gpunorm.pp._qc import by_sample
-from gpunorm.pp.mitochondria import mitochondrial_genes
+from gpunorm.pp.feature_types import mitochondrial_genes
 from gpunorm.pp.options import known_spike_ins, samples_of
 from gpunorm.pp.raw import carry_back, places_of
 from gpunorm.pp.reading import Layer, OpenedLayer, counts_of, other_features, own_genes

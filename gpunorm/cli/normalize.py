@@ -14,13 +14,13 @@ from gpunorm.base.errors import InputError, warn
 from gpunorm.cli.input import batch_column
 from gpunorm.cli.output import LOG_LAYER, rewriting
 from gpunorm.cli.stages import announce
-from gpunorm.device import Device, resolve_device
+from gpunorm.device import resolve_device
 from gpunorm.io.spike_table import read_spike_table
 from gpunorm.methods.registry import METHODS, method_named
 from gpunorm.pp._normalize import check_target_sum
 from gpunorm.pp.by_type import Choice
 from gpunorm.pp.options import gene_option
-from gpunorm.pp.reading import Layer, OpenedLayer
+from gpunorm.pp.reading import OpenedLayer
 from gpunorm.pp.writing import record
 
 #: What to cite for the method that `auto` chose.
@@ -29,18 +29,38 @@ NO_METHOD = {"none": "not divided", "copied": "no counts, so copied as they are"
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = resolve_device(arguments.device)
-    check_options(for_factors := without_unused(arguments) if arguments.qc else arguments)
+    device, options = resolve_device(arguments.device), method_options(arguments, arguments.qc)
     with rewriting(arguments, device) as job:
         layer = without_excluded_genes(job.adata, job.layer, arguments.exclude_genes)
-        add_normalized_layer(job.adata, layer, device, with_batch(for_factors, job.adata))
+        add_normalized_layer(job.adata, layer, arguments, with_batch(options, arguments, job.adata))
     return 0
 
 
-def check_options(arguments: argparse.Namespace) -> None:
-    """Checks the options before the input is read, which can take minutes."""
-    choice = Choice.of(arguments.method, method_options(arguments))
-    check_target_sum(arguments.target_sum, choice.of_genes)
+def method_options(arguments: argparse.Namespace, has_other_stages: bool) -> dict[str, Any]:
+    """The method's options, which are checked before the input is read, as that can take minutes.
+
+    Other stages have a use for batches and a seed even where the method has none.
+    """
+    takes = Choice.of(arguments.method, {}).takes
+    is_batch_spare = has_other_stages or arguments.batch == "none"
+    given = {
+        "clusters": arguments.clusters,
+        "batch": None if is_batch_spare and not takes("batch") else arguments.batch,
+        "min_mean": arguments.min_mean,
+        "standard_errors": arguments.standard_errors or None,
+        "rng": None if has_other_stages and not takes("rng") else arguments.seed,
+        "conditions": arguments.conditions,
+        "spike_ins": arguments.spike_ins,
+        "spike_concentration": concentrations(arguments),
+    }
+    options = {name: value for name, value in given.items() if value is not None}
+    if arguments.clusters == "none":
+        options["clusters"] = None
+    for name, value in arguments.option:
+        if name in options:
+            raise InputError(f"The option `{name}` is given twice.")
+        options[name] = value
+    check_target_sum(arguments.target_sum, Choice.of(arguments.method, options).of_genes)
     others = {
         "--no-log": arguments.no_log,
         "--key-added": arguments.key_added != "normalized",
@@ -48,6 +68,15 @@ def check_options(arguments: argparse.Namespace) -> None:
     }
     for flag in filter(others.get, others) if arguments.log_in_x else ():
         raise InputError(f"--log-in-x writes the log values to X, which {flag} rules out.")
+    return options
+
+
+def with_batch(options: dict[str, Any], arguments: argparse.Namespace, adata: AnnData) -> dict:
+    """The options with the command's batches. False keeps a study's samples from standing in."""
+    if "batch" in dict(arguments.option) or not Choice.of(arguments.method, {}).takes("batch"):
+        return options
+    column = batch_column(arguments, adata)
+    return options | {"batch": False if column is None else column}
 
 
 def without_excluded_genes(adata: AnnData, layer: OpenedLayer, given: list[str]) -> OpenedLayer:
@@ -80,38 +109,13 @@ def _named_like(adata: AnnData, pattern: str) -> np.ndarray:
     return np.array([any(matches(str(name)) for name in both) for both in names])
 
 
-def takes(arguments: argparse.Namespace, option: str) -> bool:
-    return Choice.of(arguments.method, {}).takes(option)
-
-
-def without_unused(arguments: argparse.Namespace) -> argparse.Namespace:
-    """Other stages have a use for batches and a seed even where the size factors have none."""
-    shared = {"batch": "batch", "seed": "rng"}
-    unused = {flag: None for flag, name in shared.items() if not takes(arguments, name)}
-    return argparse.Namespace(**vars(arguments) | unused)
-
-
-def with_batch(arguments: argparse.Namespace, adata: AnnData) -> argparse.Namespace:
-    """The arguments for the size factors, whose method may have no use for the default batch."""
-    is_wanted = takes(arguments, "batch") and "batch" not in dict(arguments.option)
-    batch = batch_column(arguments, adata) if is_wanted else None
-    return argparse.Namespace(**vars(arguments) | {"batch": batch})
-
-
 def add_normalized_layer(
-    adata: AnnData, layer: Layer, device: Device, arguments: argparse.Namespace
+    adata: AnnData, layer: OpenedLayer, arguments: argparse.Namespace, options: dict[str, Any]
 ) -> None:
-    started = time.perf_counter()
-    pp.normalize(
-        adata,
-        method=arguments.method,
-        log=not arguments.no_log,
-        target_sum=arguments.target_sum,
-        layer=layer,
-        key_added=LOG_LAYER if arguments.log_in_x else arguments.key_added,
-        device=device,
-        **method_options(arguments),
-    )
+    started, device = time.perf_counter(), layer.counts.device
+    form = {"log": not arguments.no_log, "target_sum": arguments.target_sum}
+    form["key_added"] = LOG_LAYER if arguments.log_in_x else arguments.key_added
+    pp.normalize(adata, method=arguments.method, layer=layer, device=device, **form, **options)
     notes = adata.uns["gpunorm"]
     method = (made := notes["normalize"])["params"]["method"]
     divides = method in METHODS and method_named(method).divides
@@ -145,30 +149,6 @@ def _describe_factors(adata: AnnData, column: str) -> None:
         print(f'  obs["{stem}_status"]: ' + ", ".join(f"{n:,} {name}" for name, n in statuses))
     if f"{stem}_se" in adata.obs:
         print(f'  obs["{stem}_se"]: median {adata.obs[f"{stem}_se"].median():.3g}')
-
-
-def method_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {
-        "clusters": arguments.clusters,
-        "batch": arguments.batch
-        if takes(arguments, "batch") or arguments.batch != "none"
-        else None,
-        "min_mean": arguments.min_mean,
-        "standard_errors": arguments.standard_errors or None,
-        "rng": arguments.seed,
-        "conditions": arguments.conditions,
-        "spike_ins": arguments.spike_ins,
-        "spike_concentration": concentrations(arguments),
-    }
-    options = {name: value for name, value in given.items() if value is not None}
-    if arguments.clusters == "none":
-        options["clusters"] = None
-    for name, value in arguments.option:
-        if name in options:
-            raise InputError(f"The option `{name}` is given twice.")
-        options[name] = value
-    # The command has settled on its batches, so a study's samples are not taken in their place.
-    return {"batch": False} | options if takes(arguments, "batch") else options
 
 
 def concentrations(arguments: argparse.Namespace) -> dict[str, float] | None:

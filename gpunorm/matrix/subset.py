@@ -18,19 +18,13 @@ from gpunorm.base.progress import current_step, progress
 from gpunorm.base.slices import slices_of, slices_within
 from gpunorm.device import Array, CpuDevice, Device, device_holding
 from gpunorm.device.transfers import ahead
+from gpunorm.matrix import row_ops
 from gpunorm.matrix.counts import offsets_of_reads
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.disk.files import BlockMatrix, is_on_disk, reading
 from gpunorm.matrix.disk.source import DiskSource, as_stored, joined_if_small, stored_rows
 from gpunorm.matrix.disk.writing import joined, to_scratch
 from gpunorm.matrix.memory import SparseSource, lies_by_gene, sparse_type, transposed
-from gpunorm.matrix.row_ops import (
-    columns_of_mask,
-    copy_selected,
-    device_offsets,
-    selected,
-    selected_lengths,
-)
 from gpunorm.matrix.rows import Rows, value_dtype
 from gpunorm.matrix.source import CellArrays, Matrix, RowMatrix, Source
 from gpunorm.matrix.view import View
@@ -180,22 +174,23 @@ def _of_csr(X: Matrix, home: Device, cells: np.ndarray, genes: np.ndarray) -> Ma
     """The kept entries are counted first, so that each chunk is copied straight to its place."""
     xp, kind = home.xp, sparse_type(X, home, "csr")
     source = SparseSource(_as_movable(X, home), home, home)
-    columns, parts = columns_of_mask(home, genes), source.cut(0)
+    shape = int(cells.sum()), int(genes.sum())
+    columns, parts = row_ops.columns_of_mask(home, genes), source.cut(0)
 
     def kept(part: slice) -> Rows:
         return source.read(part)[home.asarray(np.flatnonzero(cells[part]))]
 
-    lengths = [selected_lengths(kept(part), columns) for part in parts]
-    offsets, shape = device_offsets(home, xp.concatenate(lengths)), (cells.sum(), genes.sum())
+    lengths = [row_ops.selected_lengths(kept(part), columns) for part in parts]
+    offsets = row_ops.device_offsets(home, xp.concatenate(lengths))
     n_entries = int(offsets[-1])  # synchronizes
     values, indices = xp.empty(n_entries, _moved_as(X.dtype)), xp.empty(n_entries, np.int32)
-    out, filled = Rows.of(home, int(shape[1]), values, indices, offsets), 0
+    out, filled = Rows.of(home, shape[1], values, indices, offsets), 0
     for part, own in zip(parts, lengths, strict=True):
-        copy_selected(kept(part), columns, out[filled : filled + len(own)])
+        row_ops.copy_selected(kept(part), columns, out[filled : filled + len(own)])
         filled += len(own)
     values = values.view(X.dtype) if X.dtype.itemsize >= 4 else values.astype(X.dtype)
     offsets = offsets.astype(np.int32) if n_entries < 2**31 else offsets
-    return kind((values, indices, offsets), shape=(int(shape[0]), int(shape[1])))
+    return kind((values, indices, offsets), shape=shape)
 
 
 def _moved_as(dtype: np.dtype) -> np.dtype:
@@ -274,9 +269,8 @@ class _Restricted(Source):
         self, whole: Source, device: Device, columns: np.ndarray, cells: np.ndarray | None
     ) -> None:
         shape = whole.shape if cells is None else (len(cells), whole.shape[1])
-        super().__init__(
-            SimpleNamespace(shape=shape, dtype=whole.float_dtype), whole.device, device
-        )
+        matrix = SimpleNamespace(shape=shape, dtype=whole.float_dtype)
+        super().__init__(matrix, whole.device, device)
         self._whole, self._columns, self._cells = whole, columns, cells
         self._row_bytes = whole.row_bytes() if cells is None else whole.row_bytes()[cells]
         if self.sends_to_gpu:
@@ -291,10 +285,9 @@ class _Restricted(Source):
         return self._whole.is_at_hand
 
     def on_host(self) -> Source | None:
-        is_resent = self.sends_to_gpu
-        return (
-            _Restricted(self._whole, self.home, self._columns, self._cells) if is_resent else None
-        )
+        if not self.sends_to_gpu:
+            return None
+        return _Restricted(self._whole, self.home, self._columns, self._cells)
 
     def row_bytes(self) -> np.ndarray:
         return self._row_bytes
@@ -337,4 +330,4 @@ class _Restricted(Source):
 
 def _chosen_on_host(rows: Rows, columns: Array) -> tuple[np.ndarray, ...]:
     """The values, genes and offsets of the entries whose genes' `columns` are not -1."""
-    return selected(rows, columns, rows.n_genes).csr_arrays()
+    return row_ops.selected(rows, columns, rows.n_genes).csr_arrays()

@@ -1,15 +1,13 @@
 """Functions on AnnData: each reads the counts from `X` or a layer, and writes its results."""
 
 from gpunorm.pp._embed import embed, glm_pca, log_pca, residual_pca, sctransform
-from gpunorm.pp._highly_deviant_genes import highly_deviant_genes
+from gpunorm.pp._genes import highly_deviant_genes, model_gene_variance
 from gpunorm.pp._integrate import integrate
-from gpunorm.pp._model_gene_variance import model_gene_variance
 from gpunorm.pp._normalize import normalize, size_factors
 from gpunorm.pp._project import project
 from gpunorm.pp._pseudobulk import pseudobulk
 from gpunorm.pp._qc import call_cells, find_doublets, find_outliers, qc
 from gpunorm.pp._to_gpu import to_gpu, to_host
-from gpunorm.pp.dropins.filter import filter_cells, filter_genes
 from gpunorm.pp.dropins.highly_variable_genes import highly_variable_genes
 from gpunorm.pp.dropins.normalize import (
     log1p,
@@ -18,7 +16,7 @@ from gpunorm.pp.dropins.normalize import (
     normalize_total,
 )
 from gpunorm.pp.dropins.pca import pca
-from gpunorm.pp.dropins.qc_metrics import calculate_qc_metrics
+from gpunorm.pp.dropins.qc_metrics import calculate_qc_metrics, filter_cells, filter_genes
 from gpunorm.pp.dropins.scale import regress_out, scale
 
 __all__ = [

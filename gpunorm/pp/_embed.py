@@ -20,6 +20,7 @@ from gpunorm.io.stamps import own_genes_column
 from gpunorm.matrix import Counts, View
 from gpunorm.matrix.scaling import Scaled
 from gpunorm.methods.registry import MADE_FOR
+from gpunorm.pp import writing
 from gpunorm.pp._normalize import check_target_sum, method_or_factors, normalized, with_samples
 from gpunorm.pp.by_type import counts_to_embed, stored_factors
 from gpunorm.pp.modalities import by_modality
@@ -36,16 +37,7 @@ from gpunorm.pp.options import (
 )
 from gpunorm.pp.raw import takes_counts
 from gpunorm.pp.reading import Layer, counts_of
-from gpunorm.pp.writing import (
-    check_embedding_key,
-    for_all_genes,
-    record,
-    storable,
-    store_model,
-    write_embedding,
-    write_scores,
-    write_top_genes,
-)
+from gpunorm.pp.writing import check_embedding_key, options_in, record, write_embedding
 from gpunorm.stats.fit import cell_sizes, chosen_genes
 from gpunorm.stats.moments import as_batches
 
@@ -110,19 +102,17 @@ def embed(
     >>> adata.obsm["X_pca"].shape
     (200, 30)
     """
+    parameters = options_in(locals())
     check_embedding_key(key_added)
     counts = counts_to_embed(adata, layer, device, feature_types)
-    batch = batch_or_samples(adata, batch)
-    used = genes_to_embed(adata, counts, genes, n_top_genes)
-    given = {"genes": used, "n_top_genes": n_top_genes}
-    given |= {"batch": batch, "size_factors": size_factors}
-    result = default.embed(counts, n_comps, rng=rng, **looked_up(adata, default.embed, given))
+    batch, used = batch_or_samples(adata, batch), genes_to_embed(adata, counts, genes, n_top_genes)
+    given = {"genes": used, "batch": batch, "size_factors": size_factors}
+    found = looked_up(adata, default.embed, given)
+    result = default.embed(counts, n_comps, n_top_genes=n_top_genes, rng=rng, **found)
 
-    parameters = {"n_comps": result.scores.shape[1], "layer": layer, "rng": rng, **given}
-    parameters["feature_types"] = counts.feature_type
-    write_embedding(adata, counts, result, parameters, key_added, batch)
+    parameters |= given | {"feature_types": counts.feature_type}
     origin = origin_of_genes(adata, result, used, batch, asked=genes is not None)
-    record(adata, "embed", parameters | {"key_added": key_added}, genes_from=origin)
+    write_embedding(adata, counts, result, parameters, batch, genes_from=origin)
 
 
 @takes_counts
@@ -158,17 +148,13 @@ def residual_pca(
     --------
     >>> gn.pp.residual_pca(adata, 10)
     """
+    parameters = options_in(locals())
     check_embedding_key(key_added)
     counts = counts_of(adata, layer, device)
-    options = {"family": family, "kind": kind, "theta": theta, "clip": clip, "rng": rng}
-    genes = genes_to_embed(adata, counts, genes)
-    given = {"genes": genes, "batch": batch, "size_factors": size_factors}
-    found = looked_up(adata, residuals.residual_pca, options | given)
+    parameters["genes"] = genes_to_embed(adata, counts, genes)
+    found = looked_up(adata, residuals.residual_pca, _passed_on(parameters))
     result = residuals.residual_pca(counts, n_comps, **found)
-
-    parameters = {"n_comps": result.scores.shape[1], "layer": layer, **options, **given}
-    write_embedding(adata, counts, result, parameters, key_added, batch)
-    record(adata, "residual_pca", parameters | {"key_added": key_added})
+    write_embedding(adata, counts, result, parameters, batch)
 
 
 @takes_counts
@@ -214,30 +200,28 @@ def glm_pca(
     >>> adata.obsm["X_glmpca"].shape
     (200, 3)
     """
+    parameters = options_in(locals())
     check_embedding_key(key_added)
     counts = counts_of(adata, layer, device)
-    options: dict[str, Any] = {"family": family, "penalty": penalty}
-    options |= {"theta": aligned(theta, adata.var_names)}
-    options |= {"max_iter": max_iter, "tol": tol, "rng": rng}
-    genes = genes_to_embed(adata, counts, genes)
-    given = {"genes": genes, "batch": batch, "size_factors": size_factors}
+    parameters["genes"] = genes_to_embed(adata, counts, genes)
     table = covariate_table(adata, covariates)
-    found = looked_up(adata, glmpca.glm_pca, given)
-    result = glmpca.glm_pca(counts, n_comps, covariates=table, **options, **found)
+    found = looked_up(adata, glmpca.glm_pca, _passed_on(parameters))
+    found["theta"] = aligned(theta, adata.var_names)
+    result = glmpca.glm_pca(counts, n_comps, covariates=table, **found)
 
-    parameters = {"n_comps": result.scores.shape[1], "layer": layer, "covariates": covariates}
-    parameters |= options | given
+    parameters |= {"n_comps": result.scores.shape[1], "key_added": None}
     kept = ["deviance", "objective", "converged", "genes"]
     kept += ["intercepts", "batch_effects", "coefficients", "theta"]
-    summary = {"params": storable(parameters), "batches": [str(name) for name in result.batches]}
+    summary: dict[str, Any] = {"params": writing.storable(parameters)}
+    summary["batches"] = [str(name) for name in result.batches]
     summary |= {name: each for name in kept if (each := getattr(result, name)) is not None}
     if isinstance(table, pd.DataFrame):
         summary["covariates"] = [str(name) for name in table]
-    loadings = for_all_genes(result.loadings, result.genes, counts.n_genes)
-    write_scores(adata, key_added or "X_glmpca", result.scores)
+    loadings = writing.for_all_genes(result.loadings, result.genes, counts.n_genes)
+    writing.write_scores(adata, key_added or "X_glmpca", result.scores)
     adata.varm[key_added or "glmpca_loadings"] = loadings
     adata.uns[key_added or "glmpca"] = summary
-    store_model(adata, counts, result, key_added or "X_glmpca", batch)
+    writing.store_model(adata, counts, result, key_added or "X_glmpca", batch)
     record(adata, "glm_pca", parameters | {"key_added": key_added})
 
 
@@ -289,8 +273,9 @@ def log_pca(
     --------
     >>> gn.pp.log_pca(adata, 10, target_sum=1e4, scale=True, max_value=10)
     """
+    parameters = options_in(locals()) | options
     check_embedding_key(key_added)
-    limit: float | None = np.inf if max_value is None else max_value
+    limit = np.inf if max_value is None else max_value
     limit = as_number(limit, "max_value", zero=False, infinity=True)
     if max_value is not None and not scale:
         raise InputError("`max_value` clips scaled values. Add `scale=True`, or leave it out.")
@@ -302,15 +287,12 @@ def log_pca(
     design = None if regress_out is None else regressors(adata, regress_out, "regress_out")
 
     factors, logs = log_values(adata, counts, method, size_factors, target_sum, options)
-    limit = limit if scale else None
-    result = fit_log_pca(counts, logs, chosen, n_comps, factors, design, limit, generator)
+    clip = limit if scale else None
+    result = fit_log_pca(counts, logs, chosen, n_comps, factors, design, clip, generator)
 
-    parameters = {"n_comps": len(result.variance), "genes": genes, "size_factors": size_factors}
+    parameters |= {"genes": genes, "size_factors": size_factors, "scale": bool(scale)}
     parameters["feature_types"] = made_for and counts.feature_type
-    parameters |= {"scale": bool(scale), "max_value": max_value, "regress_out": regress_out}
-    parameters |= {"method": method, "target_sum": target_sum, "layer": layer, "rng": rng} | options
-    write_embedding(adata, counts, result, parameters, key_added, batch=design and design.grouping)
-    record(adata, "log_pca", parameters | {"key_added": key_added})
+    write_embedding(adata, counts, result, parameters, design and design.grouping)
 
 
 def log_values(
@@ -388,6 +370,7 @@ def sctransform(
     >>> print(adata.var["highly_variable"].sum())
     50
     """
+    parameters = options_in(locals())
     check_embedding_key(key_added)
     n_top_genes, generator = as_count(n_top_genes, "n_top_genes"), as_generator(rng)
     draws, name = sct.random_draws(n_cells, n_genes, generator), getattr(layer, "name", layer)
@@ -412,19 +395,19 @@ def sctransform(
             adata.varm[key] = table.T.copy()
         elif key in adata.varm:
             del adata.varm[key]
-    write_top_genes(adata, counts, top)
+    writing.write_top_genes(adata, counts, top)
 
-    parameters = {"n_comps": len(result.variance), "n_top_genes": n_top_genes, "batch": batch}
-    parameters |= {"regress_out": regress_out, "n_cells": n_cells, "n_genes": n_genes}
-    parameters |= {"layer": layer, "rng": rng}
     grouping = batch if len(samples.names) > 1 else design and design.grouping
-    write_embedding(
-        adata, counts, result, parameters | {"genes": "highly_variable"}, key_added, grouping
-    )
-    output = {"corrected_counts": corrected_counts, "key_added": key_added, "clip": models.clip}
-    record(adata, "sctransform", parameters | output)
-    if batch is not None:
-        adata.uns["gpunorm"]["sctransform"]["samples"] = samples.names.astype(str).astype(object)
+    of_pca = parameters | {"genes": "highly_variable", "corrected_counts": None}
+    write_embedding(adata, counts, result, of_pca, grouping)
+    parameters |= {"n_comps": len(result.variance), "clip": models.clip}
+    notes = {} if batch is None else {"samples": samples.names.astype(str).astype(object)}
+    record(adata, "sctransform", parameters, **notes)
+
+
+def _passed_on(parameters: dict[str, Any]) -> dict[str, Any]:
+    others = "n_comps", "covariates", "key_added", "layer"
+    return {name: value for name, value in parameters.items() if name not in others}
 
 
 def genes_to_embed(

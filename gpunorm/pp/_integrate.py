@@ -11,12 +11,13 @@ from gpunorm.base.options import Labels, Seed, as_generator
 from gpunorm.device import DeviceLike
 from gpunorm.embeddings import integration
 from gpunorm.embeddings.profiles import divided_by_gene
+from gpunorm.pp import writing
 from gpunorm.pp._embed import genes_to_embed, origin_of_genes
 from gpunorm.pp.by_type import counts_to_embed
 from gpunorm.pp.options import batch_or_samples, cell_option, gene_option
 from gpunorm.pp.raw import takes_counts
 from gpunorm.pp.reading import Layer
-from gpunorm.pp.writing import check_embedding_key, record, set_aside, store_model, write_scores
+from gpunorm.pp.writing import check_embedding_key, options_in, record
 from gpunorm.stats.moments import as_batches
 
 
@@ -71,6 +72,7 @@ def integrate(
     >>> adata.obsm["X_integrated"].shape, adata.varm["batch_factors"].shape
     ((200, 30), (500, 2))
     """
+    parameters = options_in(locals())
     check_embedding_key(key_added)
     if key_added == "X_pca":
         raise InputError('obsm["X_pca"] is for uncorrected components. Choose another `key_added`.')
@@ -78,34 +80,23 @@ def integrate(
     batch = batch_or_samples(adata, batch)
     names = column_names(adata, batch)
     used = genes_to_embed(adata, counts, genes, n_top_genes)
-    fit, batches, factors = integration.integrate(
-        counts,
-        batch_columns(adata, names or [batch]),
-        n_comps,
-        as_generator(rng),
-        genes=gene_option(adata, used),
-        n_top_genes=n_top_genes,
-        size_factors=cell_option(adata, size_factors, "size_factors"),
-    )
+    columns, generator = batch_columns(adata, names or [batch]), as_generator(rng)
+    given = {"genes": gene_option(adata, used), "n_top_genes": n_top_genes}
+    given["size_factors"] = cell_option(adata, size_factors, "size_factors")
+    fit, batches, factors = integration.integrate(counts, columns, n_comps, generator, **given)
 
     key, column = key_added or "X_integrated", next(iter(names), None)
     fit = replace(fit, further_batch_columns=np.array(names[1:]) if names[1:] else None)
     if key_added is None:
-        set_aside(adata, key, counts.feature_type)
-    write_scores(adata, key, fit.scores)
+        writing.set_aside(adata, key, counts.feature_type)
+    writing.write_scores(adata, key, fit.scores)
     adata.varm[f"{key_added or 'batch'}_factors"] = factors.T
-    store_model(adata, divided_by_gene(counts, factors, batches.codes), fit, key, column)
-    parameters = {"batch": ", ".join(names) or batch, "n_comps": fit.scores.shape[1], "genes": used}
-    parameters |= {"n_top_genes": n_top_genes, "size_factors": size_factors, "layer": layer}
-    record(
-        adata,
-        "integrate",
-        parameters | {"rng": rng, "key_added": key_added, "feature_types": counts.feature_type},
-        batches=batches.names.astype(str).astype(object),
-        genes_from=origin_of_genes(
-            adata, fit, used, ", ".join(names) or batch, asked=genes is not None
-        ),
-    )
+    writing.store_model(adata, divided_by_gene(counts, factors, batches.codes), fit, key, column)
+    parameters |= {"batch": ", ".join(names) or batch, "n_comps": fit.scores.shape[1]}
+    parameters |= {"genes": used, "feature_types": counts.feature_type}
+    origin = origin_of_genes(adata, fit, used, parameters["batch"], asked=genes is not None)
+    labels = batches.names.astype(str).astype(object)
+    record(adata, "integrate", parameters, batches=labels, genes_from=origin)
 
 
 def batch_columns(adata: AnnData, columns: list[Any], option: str = "batch") -> list[Labels]:

@@ -196,9 +196,8 @@ def _other_type(
     method = named or method_named("auto")
     options = choice.options_of(named) if named else {"batch": choice.options.get("batch")}
     with settings.override(assume_cells=True):  # the main type tells cells from empty droplets
-        return *normalized(
-            adata, counts, method, with_samples(adata, options), log=log
-        ), method.name
+        fit, values = normalized(adata, counts, method, with_samples(adata, options), log=log)
+    return fit, values, method.name
 
 
 def _without(counts: Counts, empties: np.ndarray) -> Counts:

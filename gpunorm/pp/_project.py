@@ -7,9 +7,9 @@ import pandas as pd
 from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed, warn
-from gpunorm.base.options import as_count, as_number
+from gpunorm.base.options import as_count, as_labels, as_number
 from gpunorm.device import DeviceLike
-from gpunorm.embeddings.fit import NewCells, StoredFit
+from gpunorm.embeddings.fit import NewCells, StoredFit, label_text
 from gpunorm.embeddings.integration import combined
 from gpunorm.embeddings.mapping import map_cells
 from gpunorm.embeddings.store import load_fit, name_of_fit, score_checksums, stored_key
@@ -18,17 +18,10 @@ from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
 from gpunorm.pp._integrate import batch_columns, column_names
 from gpunorm.pp.by_type import counts_to_embed
-from gpunorm.pp.options import (
-    batch_or_samples,
-    cell_option,
-    covariates_named,
-    gene_names,
-    holds_batches,
-    loaded,
-)
+from gpunorm.pp.options import batch_or_samples, cell_option, gene_names, holds_batches, loaded
 from gpunorm.pp.raw import takes_counts
 from gpunorm.pp.reading import Layer
-from gpunorm.pp.writing import check_embedding_key, record, remove_key, write_scores
+from gpunorm.pp.writing import check_embedding_key, options_in, record, remove_key, write_scores
 from gpunorm.stats.fit import cell_sizes
 from gpunorm.stats.moments import as_batches
 
@@ -99,6 +92,7 @@ def project(
     >>> gn.pp.embed(reference)
     >>> gn.pp.project(query, reference, labels="label")  # obs["predicted_label"], obs["novelty"]
     """
+    parameters = options_in(locals())
     check_embedding_key(key_added)
     fit, key = _fit_of(reference, key)
     model, n_neighbors = fit.model, as_count(n_neighbors, "n_neighbors")
@@ -120,7 +114,7 @@ def project(
     batch, named = _batches_of(query, fit, batch)
     codes = model.batch_codes(named if is_named else None, query.n_obs)
     columns = np.where(fitted_genes >= 0, model.columns[fitted_genes], -1).astype(np.int32)
-    covariates = covariates_named(query, names) if (names := model.covariates) else None
+    covariates = _covariates_named(query, names) if (names := model.covariates) else None
     cells = NewCells(counts, sizes, fitted_genes, columns, codes, covariates)
 
     batches = as_batches(named, query.n_obs).codes
@@ -133,9 +127,7 @@ def project(
         is_novel = mapped.novelty > limit
         query.obs[f"predicted_{labels}"] = _named(mapped.labels, known.dtype, is_novel)
         query.obs[f"predicted_{labels}_confidence"] = np.where(is_novel, 0, mapped.confidence)
-    parameters = {"key": key, "labels": labels, "n_neighbors": n_neighbors, "batch": batch}
-    parameters |= {"size_factors": size_factors, "key_added": key_added, "layer": layer}
-    parameters |= {"max_novelty": max_novelty}
+    parameters |= {"key": key, "batch": batch}
     shared = {"n_genes": int((model.columns >= 0).sum()), "n_shared": int((columns >= 0).sum())}
     record(query, "project", parameters | shared, kind=fit.kind)
 
@@ -146,9 +138,7 @@ def _batches_of(query: AnnData, fit: StoredFit, batch: Any) -> tuple[Any, Any]:
         batch = fit.batch_column
     elif batch is None:
         further = () if fit.further_batch_columns is None else fit.further_batch_columns.tolist()
-        batch = [
-            name for name in (fit.batch_column, *further) if holds_batches(query, name)
-        ] or None
+        batch = [n for n in (fit.batch_column, *further) if holds_batches(query, n)] or None
     batch = batch_or_samples(query, batch)
     names = [] if batch is None else column_names(query, batch)
     if len(names) > 1:
@@ -233,9 +223,8 @@ def _named(codes: np.ndarray, kind: pd.CategoricalDtype, is_novel: np.ndarray) -
 def _matched(query: AnnData, counts: Counts, fit: StoredFit) -> np.ndarray:
     """For each of the query's genes, its column in the fit; or -1 if either leaves it out."""
     others = {"gene_ids": fit.gene_ids, "gene_symbols": fit.gene_symbols}
-    fitted = pd.DataFrame(
-        {n: each for n, each in others.items() if each is not None}, fit.gene_names
-    )
+    others = {column: each for column, each in others.items() if each is not None}
+    fitted = pd.DataFrame(others, fit.gene_names)
     places, used = places_among(loaded(query.var), fitted), fit.model.columns >= 0
     places = np.where(counts.genes & fit.model.genes_in_totals[places], places, -1)
     if (n_shared := used[places[places >= 0]].sum()) < LEAST_SHARED * used.sum():
@@ -246,3 +235,27 @@ def _matched(query: AnnData, counts: Counts, fit: StoredFit) -> np.ndarray:
             "or embed the reference on the genes that both have."
         )
     return places
+
+
+def _covariates_named(query: AnnData, names: list[str]) -> pd.DataFrame:
+    """The columns that `covariate_table` gave these names in the reference."""
+    columns, present = {}, list(map(str, query.obs.columns))
+    for name in names:
+        # A column's name may itself hold a "=", and so may a label.
+        sources = [each for each in present if f"{name}=".startswith(f"{each}=")]
+        source = max(sources, key=len, default=name.rpartition("=")[0] or name)
+        label = None if source == name else name[len(source) + 1 :]
+        if source not in query.obs:
+            raise InputError(
+                f"The reference was fitted with obs[{source!r}], so the query needs it too."
+            )
+        column = cell_option(query, source, "covariates")
+        if label is not None:
+            labels = as_labels(column, query.n_obs, f"obs[{source!r}]")
+            is_label = [label in (str(each), label_text(each)) for each in labels.names]
+            columns[name] = np.array(is_label)[labels.codes]
+        elif pd.api.types.is_numeric_dtype(column):
+            columns[name] = column.to_numpy(float, na_value=np.nan)
+        else:
+            raise InputError(f"obs[{source!r}] must hold numbers, as it did in the reference.")
+    return pd.DataFrame(columns, range(query.n_obs))

@@ -15,9 +15,9 @@ from gpunorm.matrix import View
 from gpunorm.matrix.disk.budget import require_for_groups
 from gpunorm.matrix.row_ops import weighted_gene_sums
 from gpunorm.matrix.scaling import stored
-from gpunorm.pp.options import cell_option, in_memory, require_anndata
+from gpunorm.pp.options import cell_option, in_memory
 from gpunorm.pp.raw import raw_counts
-from gpunorm.pp.reading import Layer, counts_of
+from gpunorm.pp.reading import Layer, counts_of, require_anndata
 from gpunorm.pp.writing import record
 from gpunorm.stats.moments import OfRows, detections_of_rows, sums_in_passes
 

@@ -11,8 +11,7 @@ from gpunorm.matrix import Matrix
 from gpunorm.matrix.checks.structure import check_sparse
 from gpunorm.matrix.memory import as_csr
 from gpunorm.pp.dropins.arguments import Slot
-from gpunorm.pp.options import require_anndata
-from gpunorm.pp.reading import to_change
+from gpunorm.pp.reading import require_anndata, to_change
 
 LARGEST_EXACT_IN_FLOAT32 = 2**24
 

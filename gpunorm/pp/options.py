@@ -12,7 +12,6 @@ from anndata import AnnData
 
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import as_gene_mask, as_labels
-from gpunorm.embeddings.fit import label_text
 from gpunorm.io.samples import SAMPLE
 from gpunorm.io.spike_table import read_spike_table
 from gpunorm.methods.registry import axes_of, options_of
@@ -26,13 +25,9 @@ ERCC_NAME = r"ERCC-|(?:.+_)?ERCC[-._]\d{5}"
 def known_spike_ins(adata: AnnData) -> np.ndarray:
     """The mask `var["spike_in"]`, or without that column the genes that are named as ERCC's."""
     if "spike_in" in adata.var:
-        return _flags(adata.var, "spike_in")
-    named = named_as_ercc(adata)
+        return gene_option(adata, "spike_in")
+    named = named_like(adata, ERCC_NAME)
     return named & ~named.all()  # a control experiment has no other genes
-
-
-def named_as_ercc(adata: AnnData) -> np.ndarray:
-    return named_like(adata, ERCC_NAME)
 
 
 def named_like(adata: AnnData, pattern: str) -> np.ndarray:
@@ -42,12 +37,6 @@ def named_like(adata: AnnData, pattern: str) -> np.ndarray:
 @lru_cache(maxsize=4)  # each step asks, and so does each sample of a study
 def _matches(names: tuple[str, ...], pattern: str) -> np.ndarray:
     return np.asarray(pd.Index(names, object).str.match(pattern, na=False), bool)
-
-
-def require_anndata(adata: Any) -> None:
-    if not isinstance(adata, AnnData):
-        hint = "Pass one modality of a MuData. Functions at the top of gpunorm take matrices."
-        raise InputError(f"This function takes an AnnData, not {type(adata).__name__}. {hint}")
 
 
 def gene_names(adata: AnnData) -> pd.Index:
@@ -64,7 +53,8 @@ def cell_option(adata: AnnData, value: Any, option: str) -> Any:
 def batch_or_samples(adata: AnnData, batch: Any) -> Any:
     """The samples of a study are its batches, unless others are given, or `False` for none."""
     if batch is None:
-        return SAMPLE if is_study(adata) and holds_batches(adata, SAMPLE) else None
+        is_study = "study" in adata.uns.get("gpunorm", {})
+        return SAMPLE if is_study and holds_batches(adata, SAMPLE) else None
     return None if batch is False else batch
 
 
@@ -85,15 +75,10 @@ def holds_batches(adata: AnnData, name: Any) -> bool:
     return not column.hasnans and not column.is_unique
 
 
-def is_study(adata: AnnData) -> bool:
-    return "study" in adata.uns.get("gpunorm", {}) and SAMPLE in adata.obs
-
-
 def gene_option(adata: AnnData, genes: Any, option: str = "genes") -> Any:
     """A mask or column numbers, from those, from a boolean column of `var`, or from gene names."""
     if isinstance(genes, str):
-        gene_column(adata, genes, option)
-        return _flags(adata.var, genes)
+        return _flags(gene_column(adata, genes, option).astype(object), genes)
     genes = aligned(genes, names := gene_names(adata))
     if not is_list_of_names(genes):
         return genes
@@ -132,8 +117,7 @@ def _series(table: pd.DataFrame, name: str) -> pd.Series:
     return (table if isinstance(table, pd.DataFrame) else table[[name]].to_memory())[name]
 
 
-def _flags(var: pd.DataFrame, name: str) -> np.ndarray:
-    values = _series(var, name).astype(object)
+def _flags(values: pd.Series, name: str) -> np.ndarray:
     if values.isna().any() or not values.isin([False, True]).all():
         raise InputError(
             f"var[{name!r}] must be True or False for every gene, but holds "
@@ -166,7 +150,7 @@ def spike_in_option(adata: AnnData, spike_ins: Any) -> Any:
     """The spike-ins as a mask or column numbers; or None if none are given and none are found."""
     if spike_ins is None:
         marked = known_spike_ins(adata)
-        mask = marked if marked.any() else named_as_ercc(adata)
+        mask = marked if marked.any() else named_like(adata, ERCC_NAME)
         return mask if mask.any() else None
     if not isinstance(spike_ins, str) or spike_ins in adata.var:
         chosen = gene_option(adata, spike_ins, "spike_ins")
@@ -248,9 +232,8 @@ def covariate_table(adata: AnnData, covariates: Any) -> Any:
         named = dict(covariates.items())
     else:
         names = [covariates] if isinstance(covariates, str) else covariates
-        if not isinstance(names, list | tuple | pd.Index) or not all(
-            isinstance(name, str) for name in names
-        ):
+        is_list = isinstance(names, list | tuple | pd.Index)
+        if not (is_list and all(isinstance(name, str) for name in names)):
             return covariates
         named = {name: name for name in names}
     columns = {}
@@ -263,32 +246,6 @@ def covariate_table(adata: AnnData, covariates: Any) -> Any:
             for code in np.unique(labels.codes)[1:]:
                 columns[f"{name}={labels.names[code]}"] = labels.codes == code
     return pd.DataFrame(columns) if columns else None
-
-
-def covariates_named(adata: AnnData, names: list[str]) -> pd.DataFrame:
-    """The columns of `covariate_table` with these names, for other cells."""
-    columns = {}
-    for name in names:
-        # A column's name may itself hold a "=", and so may a label.
-        sources = [
-            each for each in map(str, adata.obs.columns) if f"{name}=".startswith(f"{each}=")
-        ]
-        source = max(sources, key=len, default=name.rpartition("=")[0] or name)
-        label = None if source == name else name[len(source) + 1 :]
-        if source not in adata.obs:
-            raise InputError(
-                f"The reference was fitted with obs[{source!r}], so the query needs it too."
-            )
-        column = cell_option(adata, source, "covariates")
-        if label is not None:
-            labels = as_labels(column, adata.n_obs, f"obs[{source!r}]")
-            is_label = [label in (str(each), label_text(each)) for each in labels.names]
-            columns[name] = np.array(is_label)[labels.codes]
-        elif pd.api.types.is_numeric_dtype(column):
-            columns[name] = column.to_numpy(float, na_value=np.nan)
-        else:
-            raise InputError(f"obs[{source!r}] must hold numbers, as it did in the reference.")
-    return pd.DataFrame(columns, range(adata.n_obs))
 
 
 def names_of(table: Any) -> pd.Index:

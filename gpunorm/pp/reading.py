@@ -16,13 +16,7 @@ from gpunorm.matrix import Counts, Matrix, as_counts
 from gpunorm.matrix.checks.counts import Check, check_counts
 from gpunorm.matrix.disk.files import is_on_disk
 from gpunorm.pp.feature_types import feature_types_of
-from gpunorm.pp.options import (
-    batch_or_samples,
-    cell_option,
-    gene_option,
-    known_spike_ins,
-    require_anndata,
-)
+from gpunorm.pp.options import batch_or_samples, cell_option, gene_option, known_spike_ins
 
 
 @dataclass(frozen=True)
@@ -65,6 +59,12 @@ def counts_of(
         ) from None
     samples = cell_option(adata, batch_or_samples(adata, None), "batch")
     return replace(counts, samples=samples, column_types=types)
+
+
+def require_anndata(adata: Any) -> None:
+    if not isinstance(adata, AnnData):
+        hint = "Pass one modality of a MuData. Functions at the top of gpunorm take matrices."
+        raise InputError(f"This function takes an AnnData, not {type(adata).__name__}. {hint}")
 
 
 def refuse_backed_view(adata: AnnData) -> None:

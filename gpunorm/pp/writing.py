@@ -156,20 +156,17 @@ def write_top_genes(adata: AnnData, counts: Counts, top: np.ndarray) -> None:
 
 
 def write_embedding(
-    adata: AnnData,
-    counts: Counts,
-    fit: PCAFit,
-    parameters: dict[str, Any],
-    key: str | None,
-    batch: Any = None,
+    adata: AnnData, counts: Counts, fit: PCAFit, given: dict[str, Any], batch: Any, **notes: Any
 ) -> None:
-    """Writes an embedding under scanpy's keys, and stores its model."""
-    by_column = isinstance(parameters["genes"], str) and parameters["genes"] == "highly_variable"
+    """Writes an embedding under scanpy's keys, stores its model, and records the call."""
+    parameters, key = given | {"n_comps": fit.scores.shape[1]}, given["key_added"]
+    by_column = isinstance(given["genes"], str) and given["genes"] == "highly_variable"
     if key is None:
         set_aside(adata, "X_pca", counts.feature_type)
     write_pca(adata, fit, fit.genes, "highly_variable" if by_column else None, key)
-    adata.uns[key or "pca"]["params"] |= storable(parameters)
+    adata.uns[key or "pca"]["params"] |= storable(parameters | {"key_added": None})
     store_model(adata, counts, fit, key or "X_pca", batch)
+    record(adata, fit.kind, parameters, **notes)
 
 
 def write_pca(
@@ -262,6 +259,12 @@ def check_key(key_added: Any, option: str = "key_added") -> None:
     """Refuses a key that is no name, or whose slash would make a group in the file."""
     if not isinstance(key_added, str) or not key_added or "/" in key_added:
         raise InputError(f"`{option}` must be a name without a slash, not {key_added!r}.")
+
+
+def options_in(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The parameters to record, from the `locals()` at the very start of a public function."""
+    others = "adata", "query", "reference", "use_raw", "device", "options"
+    return {name: value for name, value in arguments.items() if name not in others}
 
 
 def record(adata: AnnData, step: str, parameters: dict[str, Any], **notes: Any) -> None:

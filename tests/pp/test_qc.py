@@ -8,7 +8,7 @@ import scipy.sparse as sp
 
 import gpunorm as gn
 from gpunorm.matrix.checks import droplets
-from gpunorm.pp.mitochondria import mitochondrial_genes
+from gpunorm.pp.feature_types import mitochondrial_genes
 from gpunorm.quality import samples
 from gpunorm.quality.doublets import rate_and_threshold
 from tests.annotated import in_storage

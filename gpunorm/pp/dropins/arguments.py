@@ -20,8 +20,7 @@ from gpunorm.base.errors import InputError, listed
 from gpunorm.device import CpuDevice, device_holding, on_gpu_of_data
 from gpunorm.io.slots import from_slots, slots_of
 from gpunorm.matrix import Matrix
-from gpunorm.pp.options import require_anndata
-from gpunorm.pp.reading import to_change
+from gpunorm.pp.reading import require_anndata, to_change
 from gpunorm.pp.writing import check_embedding_key
 
 OF_GENES = ("X", "layers")

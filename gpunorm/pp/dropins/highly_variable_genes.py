@@ -28,8 +28,8 @@ from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.view import SparseTransform
 from gpunorm.pp._embed import log_values
 from gpunorm.pp.dropins.arguments import OF_GENES, as_flag, column_of, dropin
-from gpunorm.pp.dropins.filter import keep
 from gpunorm.pp.dropins.normalize import fit_pearson, pearson_counts
+from gpunorm.pp.dropins.qc_metrics import keep
 from gpunorm.pp.options import cell_option
 from gpunorm.pp.reading import counts_of, to_change
 from gpunorm.stats.moments import as_batches, gene_moments, group_detections

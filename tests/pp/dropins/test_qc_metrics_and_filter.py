@@ -13,7 +13,7 @@ import zarr
 import gpunorm as gn
 from gpunorm.matrix.disk import source
 from gpunorm.matrix.disk.files import is_on_disk
-from gpunorm.pp.dropins.filter import keep
+from gpunorm.pp.dropins.qc_metrics import keep
 from gpunorm.pp.options import in_memory
 from tests.annotated import annotated, assert_same
 from tests.matrices import dense
