@@ -23,9 +23,8 @@ this page from the docstrings."""
 SET_UP = (IMPORT, *DATA.values())
 #: Rows that many entries have word for word. The page gives each once.
 COMMON = {
-    **{name: USUAL[name] for name in ("X", "adata", "device", "layer", "use_raw", "copy")},
-    "table": "From `gpunorm.compare`, or some of its rows.",
-    "figure": "The matplotlib figure to draw in. By default a new one of pyplot's.",
+    name: USUAL[name]
+    for name in ("X", "adata", "device", "layer", "use_raw", "copy", "table", "figure")
 }
 
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from gpunorm.base.options import Function
+
 #: The meaning of each of these parameters, unless a docstring gives its own.
 USUAL = {
     "X": "Raw counts, cells x genes.",
@@ -21,6 +23,9 @@ USUAL = {
     "use": 'The matrix, such as `"layers.counts"` or `A.layers["counts"]`. By default `X`.',
     "out": 'Where the result goes, such as `"layers.new"`; by default to `use`. True returns it.',
     "copy": "Change and return a copy.",
+    "table": "From `gpunorm.compare`, or some of its rows.",
+    "legend": "Name the labels' colours.",
+    "figure": "The matplotlib figure to draw in. By default a new one of pyplot's.",
 }
 #: An example without an import starts with that of gpunorm, and with the data that it names.
 IMPORT = ">>> import gpunorm as gn"
@@ -28,6 +33,12 @@ DATA = {
     "adata": ">>> adata = gn.simulate(n_cells=200, n_genes=500)",
     "counts": ">>> counts = gn.simulate(n_cells=200, n_genes=500).X",
 }
+
+
+def documented(function: Function) -> Function:
+    """Completes a plot's docstring, as `on_gpu_of_data` does those of other functions."""
+    function.__doc__ = completed(function)
+    return function
 
 
 def completed(function: Callable[..., Any], *more_rows: str) -> str:
@@ -47,5 +58,8 @@ def completed(function: Callable[..., Any], *more_rows: str) -> str:
         data = [line for name, line in DATA.items() if re.search(rf"[( ]{name}\b", example[0])]
         return "\n".join([IMPORT, *data, example[0]])
 
+    if "\nParameters\n" not in doc and names[0] in USUAL:
+        section = f"Parameters\n----------\n{names[0]}\n    {USUAL[names[0]]}\n\n"
+        doc = re.sub(r"(?=(Returns|Examples)\n-)", section, doc, count=1)
     doc = re.sub(r"(?<=Parameters\n-{10}\n).+(\n.+)*", with_all_rows, doc)
     return re.sub(r"(?s)(?<=Examples\n-{8}\n)(?!>>> import ).+", with_set_up, doc)

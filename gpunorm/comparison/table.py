@@ -237,8 +237,6 @@ def compare(
         Only `"embed"` chooses as many in its own way.
     rng
         The seed of the sample and the splits.
-    layer
-        The layer with the counts. By default they are in `X`.
     use_raw
         The counts are in `raw.X`. All of raw's genes are compared, and options refer to those.
     device
@@ -251,8 +249,6 @@ def compare(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> table = gn.compare(adata, methods=["none", "library"], labels="label", max_cells=40)
     >>> list(table["kappa"].index)
     ['none', 'library']

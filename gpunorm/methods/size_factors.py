@@ -20,14 +20,10 @@ def size_factors(
 
     Parameters
     ----------
-    X
-        Raw counts, cells x genes.
     method
         `"auto"` is `"pooled"` (scran's) where the counts support that, and otherwise `"refined"`
         (the same with less noise) or, for few cells, `"library"` (the totals). The others are
         `"deseq"` (DESeq2's), `"tmm"` (edgeR's) and `"spike_in"` (the spike-ins' totals).
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
     **options
         For `"auto"`, `"pooled"` and `"refined"`, those of `pooled_size_factors`. For `"library"`,
         `genes`. For `"deseq"` and `"tmm"`, `genes` and `variant`. For `"spike_in"`, `spike_ins`: a
@@ -35,8 +31,6 @@ def size_factors(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> counts = gn.simulate(n_cells=200, n_genes=500).X
     >>> print(gn.size_factors(counts).mean().round(3))
     1.0
     """

@@ -8,6 +8,7 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from gpunorm.base.docstrings import documented
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import as_count, require_choice
 from gpunorm.pl.methods import PLAIN, sized
@@ -19,6 +20,7 @@ FAMILIES = ("binomial", "poisson")
 LINE_HEIGHT = 0.04
 
 
+@documented
 def gene_variance(adata: AnnData, *, n_names: int = 10, figure: Figure | None = None) -> Figure:
     """Each gene's variance against its mean, with the trend and the highly variable genes.
 
@@ -30,13 +32,9 @@ def gene_variance(adata: AnnData, *, n_names: int = 10, figure: Figure | None = 
         After `gpunorm.pp.model_gene_variance`.
     n_names
         This many of the genes furthest above the trend are named.
-    figure
-        The matplotlib figure to draw in. By default a new one of pyplot's.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.model_gene_variance(adata, n_top_genes=50)
     >>> figure = gn.pl.gene_variance(adata)
     """
@@ -54,6 +52,7 @@ def gene_variance(adata: AnnData, *, n_names: int = 10, figure: Figure | None = 
     return figure
 
 
+@documented
 def gene_deviance(
     adata: AnnData, *, family: str | None = None, n_names: int = 10, figure: Figure | None = None
 ) -> Figure:
@@ -69,13 +68,9 @@ def gene_deviance(
         `"binomial"` or `"poisson"`. By default the one by which the genes were chosen.
     n_names
         This many of the most deviant genes are named.
-    figure
-        The matplotlib figure to draw in. By default a new one of pyplot's.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.highly_deviant_genes(adata, n_top_genes=50)
     >>> figure = gn.pl.gene_deviance(adata)
     """

@@ -14,6 +14,7 @@ from matplotlib.ticker import LogFormatter, NullFormatter
 from sklearn.manifold import TSNE
 from threadpoolctl import threadpool_limits
 
+from gpunorm.base.docstrings import documented
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import Seed, as_count, as_generator
 from gpunorm.comparison.table import SCORES, Details
@@ -30,22 +31,12 @@ MOST_COLUMNS = 5
 TAKES_THE_TABLE = "The plots take the table that gpunorm.compare returns, or rows of it"
 
 
+@documented
 def pca(table: pd.DataFrame, *, legend: bool = True, figure: Figure | None = None) -> Figure:
     """Each method's first two components, coloured by label, or else by library size.
 
-    Parameters
-    ----------
-    table
-        From `gpunorm.compare`, or some of its rows.
-    legend
-        Name the labels' colours.
-    figure
-        The matplotlib figure to draw in. By default a new one of pyplot's.
-
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> table = gn.compare(adata, methods=["none", "library"], labels="label", max_cells=40)
     >>> figure = gn.pl.pca(table)
     """
@@ -55,6 +46,7 @@ def pca(table: pd.DataFrame, *, legend: bool = True, figure: Figure | None = Non
     return _maps(points, details.cells, "components 1 and 2", legend, figure)
 
 
+@documented
 def tsne(
     table: pd.DataFrame,
     *,
@@ -67,19 +59,11 @@ def tsne(
 
     Parameters
     ----------
-    table
-        From `gpunorm.compare`, or some of its rows.
     max_cells, rng
         Of more cells, a sample of this many is mapped; and its seed.
-    legend
-        Name the labels' colours.
-    figure
-        The matplotlib figure to draw in. By default a new one of pyplot's.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> table = gn.compare(adata, methods=["none", "library"], labels="label", max_cells=40)
     >>> figure = gn.pl.tsne(table)
     """
@@ -93,24 +77,14 @@ def tsne(
     return _maps(points, details.cells.iloc[chosen], caption, legend, figure)
 
 
+@documented
 def size_factors(
     table: pd.DataFrame, *, legend: bool = True, figure: Figure | None = None
 ) -> Figure:
     """Each method's size factors against the library sizes. The line is proportionality.
 
-    Parameters
-    ----------
-    table
-        From `gpunorm.compare`, or some of its rows.
-    legend
-        Name the labels' colours.
-    figure
-        The matplotlib figure to draw in. By default a new one of pyplot's.
-
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> table = gn.compare(adata, methods=["none", "library"], labels="label", max_cells=40)
     >>> figure = gn.pl.size_factors(table)
     """
@@ -136,20 +110,12 @@ def size_factors(
     return figure
 
 
+@documented
 def scores(table: pd.DataFrame, *, figure: Figure | None = None) -> Figure:
     """A panel for each score, and a point for each method. Kappa has bars of its spread.
 
-    Parameters
-    ----------
-    table
-        From `gpunorm.compare`, or some of its rows.
-    figure
-        The matplotlib figure to draw in. By default a new one of pyplot's.
-
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> table = gn.compare(adata, methods=["none", "library"], labels="label", max_cells=40)
     >>> figure = gn.pl.scores(table)
     """
@@ -172,20 +138,12 @@ def scores(table: pd.DataFrame, *, figure: Figure | None = None) -> Figure:
     return figure
 
 
+@documented
 def de_overlap(table: pd.DataFrame, *, figure: Figure | None = None) -> Figure:
     """For each pair of methods, how far they find the same differentially expressed genes.
 
-    Parameters
-    ----------
-    table
-        From `gpunorm.compare`, or some of its rows.
-    figure
-        The matplotlib figure to draw in. By default a new one of pyplot's.
-
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> table = gn.compare(adata, methods=["none", "library"], labels="label", max_cells=40)
     >>> figure = gn.pl.de_overlap(table)
     """

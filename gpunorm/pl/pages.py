@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from gpunorm.base import __version__
+from gpunorm.base.docstrings import documented
 from gpunorm.comparison.table import SCORES, Details, could_not_run, verdict
 from gpunorm.pl import methods, quality
 from gpunorm.pl.methods import TSNE_CELLS, details_of, label_colours, sized
@@ -72,20 +73,17 @@ svg .equal { stroke: #555; stroke-dasharray: 3 }
 """
 
 
+@documented
 def report(table: pd.DataFrame, *, title: str = "Normalization methods compared") -> str:
     """A verdict, the table and all plots, as the text of an HTML page that needs no other file.
 
     Parameters
     ----------
-    table
-        From `gpunorm.compare`, or some of its rows.
     title
         The page's heading.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> table = gn.compare(adata, methods=["none", "library"], labels="label", max_cells=40)
     >>> html = gn.pl.report(table)
     """

@@ -7,6 +7,7 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.figure import Figure
 
+from gpunorm.base.docstrings import documented
 from gpunorm.base.errors import InputError, listed
 from gpunorm.matrix.counts import evenly
 from gpunorm.pl.methods import PLAIN, sized
@@ -29,6 +30,7 @@ COLOURS |= {"few_genes": "#009e73", "low_counts": "#8e44ad", "high_mito": "#d55e
 MOST_SAMPLES, MOST_POINTS, N_RANKS = 10, 3000, 100
 
 
+@documented
 def qc(adata: AnnData, samples: Any = None, *, figure: Figure | None = None) -> Figure:
     """Each sample's barcode-rank curve, and its cells' genes, mitochondrial shares and doublet
     scores against their counts, coloured by the reason for which they failed.
@@ -39,13 +41,9 @@ def qc(adata: AnnData, samples: Any = None, *, figure: Figure | None = None) -> 
         After `gpunorm.pp.qc` and before anything is dropped, or the output of `--qc`.
     samples
         The names of the samples, which get a row each. By default the first ten.
-    figure
-        The matplotlib figure to draw in. By default a new one of pyplot's.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> adata = gn.simulate(n_cells=200, n_genes=500)
     >>> gn.pp.qc(adata, mito=adata.var_names[:13])
     >>> figure = gn.pl.qc(adata)
     """
