@@ -59,14 +59,6 @@ def deseq_size_factors(
     """Each cell's median ratio of its non-zero counts to their genes' geometric means.
 
     Anders and Huber (2010), Genome Biology 11:R106.
-
-    Parameters
-    ----------
-    variant
-        In the geometric means, `"poscounts"` takes zeros as 1, and `"nonzero"` skips them.
-        `"plain"` uses only the genes without a zero.
-    genes
-        A boolean mask or column numbers: the genes to use.
     """
     require_choice(variant, DESEQ_VARIANTS, "variant")
     counts = in_genes(counts, genes)
@@ -124,14 +116,6 @@ def tmm_size_factors(
     """Totals, corrected by a trimmed mean of each cell's log-ratios to a reference cell.
 
     Robinson and Oshlack (2010), Genome Biology 11:R25.
-
-    Parameters
-    ----------
-    variant
-        `"tmm"` uses the genes that both cells have. `"tmmwsp"` also pairs the counts that only one
-        of them has, by size.
-    genes
-        A boolean mask or column numbers: the genes to use.
     """
     require_choice(variant, TMM_VARIANTS, "variant")
     counts = in_genes(counts, genes)

@@ -113,24 +113,6 @@ def grm(
     """Turns counts into amounts by a curve through each cell's spike-ins.
 
     Ding et al. (2015), Bioinformatics 31:2225.
-
-    Parameters
-    ----------
-    spike_ins
-        A mask or column numbers.
-    spike_concentration
-        Each spike-in's amount. Those of 1 or less are not used, so the unit matters.
-    variant
-        `"released"` takes the amount to be gamma distributed, with a log link. `"survey"` takes
-        the log amount to be, with the identity link, as Lytal, Ran and An (2020) describe it.
-    degree
-        Of the polynomial in the log count, from 1 to 4. By default 2 for `"released"`, and for
-        `"survey"` the least noisy of those that every cell has enough spike-ins for.
-    extrapolate
-        Follow the polynomial beyond a cell's spike-ins, as the original does. By default amounts
-        there are proportional to counts.
-    log
-        Give log(1 + amount).
     """
     require_choice(variant, VARIANTS, "variant")
     family, degrees = VARIANTS[variant]

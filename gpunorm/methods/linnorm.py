@@ -69,23 +69,7 @@ def linnorm(
     cell_order: str = "fixed",
     log: bool = True,
 ) -> LinnormFit:
-    """Yip et al. (2017). Fits a power law in each cell, to genes that are stable across cells.
-
-    Parameters
-    ----------
-    variant
-        `"transformation"` is the package's `Linnorm`, which fits the scale for the logarithm.
-        `"normalization"` is `Linnorm.Norm`, on the scale of counts per million. By default the
-        first if `log`, and otherwise the second.
-    scale
-        In place of the variant's.
-    low_fraction
-        The share of the detected genes, from the least expressed, that cannot be stable ones. By
-        default it is estimated.
-    cell_order
-        That estimate depends on an order of the cells. `"fixed"` takes one from their counts.
-        `"given"` takes that of the rows, as the package does.
-    """
+    """Yip et al. (2017). Fits a power law in each cell, to genes that are stable across cells."""
     if variant is None:
         variant = "transformation" if log else "normalization"
     require_choice(cell_order, ("fixed", "given"), "cell_order")

@@ -1,7 +1,7 @@
 """The normalization methods, by name.
 
 A method is a function `f(counts, *, its options)` that returns a `Fit`. Its annotations declare
-the axis of each option, and the kind of fit.
+the axis of each option, and the kind of fit. docs/reference/methods.md describes the options.
 """
 
 from collections.abc import Callable

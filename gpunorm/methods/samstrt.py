@@ -37,20 +37,6 @@ def samstrt(
     """Scales each cell so that its spike-ins sum to their known number of molecules.
 
     Katayama et al. (2013), Bioinformatics 29:2943.
-
-    Parameters
-    ----------
-    spike_ins
-        A boolean mask or column numbers.
-    spike_molecules
-        The number of spike-in molecules in a cell. The default is the original's, for STRT.
-    resample
-        Average Poisson draws at a common depth, with uniform noise, as the original does. The
-        result is dense. Otherwise it is that average's limit without the noise, and zeros stay 0.
-    n_resamples, rng
-        The number of draws, and their seed.
-    log
-        Return log(1 + molecules).
     """
     molecules = as_number(spike_molecules, "spike_molecules", zero=False)
     n_resamples = as_count(n_resamples, "n_resamples")

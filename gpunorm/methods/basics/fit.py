@@ -128,25 +128,6 @@ def basics(
     """A Bayesian model of the genes' and the spike-ins' counts, without the regression on means.
 
     Vallejos, Marioni and Richardson (2015), PLoS Computational Biology 11:e1004333.
-
-    Parameters
-    ----------
-    spike_ins
-        A mask or column numbers.
-    spike_concentration
-        Each spike-in's amount in a cell. The priors are made for numbers of molecules.
-    batch
-        One label a cell. Each batch has its own technical overdispersion, theta.
-    genes
-        A mask or column numbers: the genes to fit. All genes are normalized.
-    estimate
-        `"mcmc"` for posterior medians with intervals, or `"mode"` for the posterior mode alone.
-    n_draws, burn_in, thin
-        The draws to keep, the sweeps before the first, and the sweeps from one to the next.
-    rng
-        The seed of the chain.
-    log
-        Give log(1 + normalized value).
     """
     require_choice(estimate, ("mcmc", "mode"), "estimate")
     n_draws = as_count(n_draws, "n_draws", FEWEST_DRAWS)

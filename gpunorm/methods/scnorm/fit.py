@@ -86,17 +86,7 @@ def scnorm(
     threshold: float = 0.1,
     log: bool = True,
 ) -> ScnormFit:
-    """Bacher et al. (2017). Gives each cell a factor for each group of genes.
-
-    Parameters
-    ----------
-    conditions
-        One label a cell. Each condition is fitted alone, and all are then brought to one scale.
-    k
-        The number of clusters of genes. By default, the least that meets `threshold`.
-    threshold
-        The largest modal slope on depth that may be left in any tenth of the genes.
-    """
+    """Bacher et al. (2017). Gives each cell a factor for each group of genes."""
     threshold = as_number(threshold, "threshold", zero=False)
     if k is not None and as_count(k, "k") > MOST_K:
         raise InputError(f"`k` must be at most {MOST_K}, not {k}.")
