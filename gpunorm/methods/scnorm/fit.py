@@ -237,8 +237,6 @@ class Curves:
     taus: np.ndarray
     #: Groups x cells.
     log_factors: np.ndarray
-    #: Groups x (degrees x taus): the slopes of all that were tried. NaN for the unusable ones.
-    scores: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -314,7 +312,7 @@ class Condition:
             fits[group * scores.shape[1] + int(choice)] - xp.quantile(pooled[group], float(tau))
             for group, (choice, tau) in enumerate(zip(chosen, taus, strict=True))
         ]
-        return Curves(degrees, taus, device.to_host(xp.stack(log_factors)), scores)
+        return Curves(degrees, taus, device.to_host(xp.stack(log_factors)))
 
     def modes(self, groups: np.ndarray, log_factors: np.ndarray) -> np.ndarray:
         """The modal slope that these factors leave in each bin of expression."""
