@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import wraps
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -122,6 +121,9 @@ def masks_by_modality(adata: AnnData) -> dict[str, list[np.ndarray]]:
 
 
 def import_mudata() -> Any:
-    if find_spec("mudata") is None:
-        raise InputError("This needs mudata. Run `pip install mudata`.")
-    return import_module("mudata")
+    try:
+        return import_module("mudata")
+    except (ImportError, TypeError) as error:  # mudata 0.4.1 raises the latter under anndata 0.14
+        raise InputError(
+            f'This needs mudata, which does not import ({error}). Run `pip install "mudata<0.4"`.'
+        ) from error

@@ -12,6 +12,7 @@ from anndata.io import read_elem
 from scipy.io import mmwrite
 
 import gpunorm as gn
+from gpunorm.pp.modalities import import_mudata
 
 try:
     import mudata
@@ -185,9 +186,17 @@ def test_a_refusal_writes_nothing(run, mdata, tmp_path, command, message):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.h5mu", "in2.h5mu"]
 
 
+def test_a_mudata_that_fails_to_import_is_named(tmp_path, monkeypatch):
+    (tmp_path / "mudata.py").write_text("raise TypeError('it does not fit anndata')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mudata")
+    with pytest.raises(gn.InputError, match=r"does not fit anndata.*pip install"):
+        import_mudata()
+
+
 def test_without_mudata(run, mdata, monkeypatch):
     mdata.write("in.h5mu")
     monkeypatch.setitem(sys.modules, "mudata", None)
-    assert "[mudata]" in run("normalize", "in.h5mu", "-o", "out.h5mu")[2]
+    assert "pip install" in run("normalize", "in.h5mu", "-o", "out.h5mu")[2]
     with pytest.raises(gn.InputError, match="needs mudata"):
         gn.read("in.h5mu")
