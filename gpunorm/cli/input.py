@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,6 +27,8 @@ from gpunorm.io.study import RAW, Study, element_named, joined, write_study
 from gpunorm.matrix import Counts
 from gpunorm.matrix.disk.budget import temporary_folder, writing_scratch
 from gpunorm.matrix.disk.files import check_all_stored, is_on_disk, is_sparse_on_disk
+from gpunorm.matrix.disk.packed import PackedRows
+from gpunorm.matrix.disk.source import share_packed
 from gpunorm.matrix.subset import Subset
 from gpunorm.methods.registry import MADE_FOR
 from gpunorm.pp._read import check_sample
@@ -127,28 +130,28 @@ def opened_study(
                 )
     kind = "zarr" if arguments.output.suffix.lower() == ".zarr" else "h5ad"
     with temporary_folder() as folder:
-        n_samples, notes = _join(found, arguments, options, path := folder / f"joined.{kind}")
+        path = folder / f"joined.{kind}"
+
+        def write(study: Study) -> PackedRows:
+            remove(path)  # which an attempt with further forms of the samples has written
+            with writing_scratch():
+                return write_study(study, path, partial(check_sample, {}))
+
+        element = element_named(arguments.layer, arguments.raw)
+        study, packed = joined(found, options, element, arguments.all_genes, write)
         with opened_anndata(path, kind) as source:
-            yield replace(source, notes=notes, n_samples=n_samples, is_temporary=True)
+            share_packed(source.adata.X, packed)
+            source = replace(source, notes=_notes_on(study), n_samples=len(study.samples))
+            del study, packed  # each sample's tables would stay in memory
+            yield source
 
 
-def _join(
-    found: Found, arguments: argparse.Namespace, options: Mapping[str, Any], path: Path
-) -> tuple[int, list[str]]:
-    """Returns the number of samples, and notes on how they were joined."""
-
-    def write(study: Study) -> None:
-        remove(path)  # which an attempt with further forms of the samples has written
-        with writing_scratch():
-            write_study(study, path, check_sample)
-
-    element = element_named(arguments.layer, arguments.raw)
-    study, _ = joined(found, options, element, arguments.all_genes, write)
+def _notes_on(study: Study) -> list[str]:
     notes = [f"genes matched by {study.uns['gpunorm']['study']['matched_by']}"]
     (warn if study.loses_many else notes.append)(study.difference)
     if study.others:
         notes.append(f"left in the samples' own files: {', '.join(study.others)}")
-    return len(study.samples), list(filter(None, [*notes, *study.losses, *study.notes]))
+    return list(filter(None, [*notes, *study.losses, *study.notes]))
 
 
 def batch_column(arguments: argparse.Namespace, adata: AnnData) -> str | None:

@@ -1,10 +1,10 @@
 """Cell Ranger's h5 files, and the choice of feature types and genomes, which mtx files share."""
 
 import re
-from collections.abc import Collection, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import h5py
 import numpy as np
@@ -15,34 +15,30 @@ from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.io.headings import is_type_of_genes
 from gpunorm.io.inputs import Reading, assemble, compact, hdf5_values
 from gpunorm.matrix.checks.structure import check_indices, check_lengths, check_offsets
-from gpunorm.matrix.disk.files import read_flat
+from gpunorm.matrix.disk.files import PARTS, read_flat
 
 MATRIX_PARTS = {"barcodes", "data", "indices", "indptr", "shape"}
 #: The columns of `var` that scanpy names otherwise than the file.
 RENAMED = {"id": "gene_ids", "feature_type": "feature_types"}
 #: None takes the genes, or all of a file that has none. False takes all, and suits any format.
 FeatureTypes: TypeAlias = str | Sequence[str] | Literal[False] | None
-#: One genome's matrix, `obs` and `var`, which has `feature_types` and, if it is known, `genome`.
-Genome: TypeAlias = tuple[Any, pd.DataFrame, pd.DataFrame]
+#: The reader of one genome's matrix, `obs`, and `var`, with `feature_types` and any known `genome`.
+Genome: TypeAlias = tuple[Callable[[], sp.csr_matrix], pd.DataFrame, pd.DataFrame]
 GENE_EXPRESSION = "Gene Expression"
 ALL = "all"
 
 
 def read_cellranger(
-    path: Path,
-    *,
-    genome: str | None = None,
-    feature_types: FeatureTypes = None,
-    names_only: bool = False,
+    path: Path, *, genome: str | None = None, feature_types: FeatureTypes = None
 ) -> Reading:
-    """Read an h5 file of any version of Cell Ranger. `names_only` leaves the matrix empty."""
+    """Read an h5 file of any version of Cell Ranger."""
     with h5py.File(path, "r") as file:
         names = matrix_groups(file)
         notes = ["Cell Ranger h5"]
         if "features" not in file[names[0]] and len(names) > 1:
             names = choose_genomes(names, genome)
             notes += [f"genome {names[0]}"] * (len(names) == 1)
-        parts = [_read_group(file[name], names_only) for name in names]
+        parts = [_read_group(file[name]) for name in names]
     return assemble_chosen(parts, notes, genome, feature_types)
 
 
@@ -52,7 +48,7 @@ def matrix_groups(file: h5py.File) -> list[str]:
     return [name for name, group in groups.items() if group.keys() >= MATRIX_PARTS]
 
 
-def _read_group(group: h5py.Group, names_only: bool) -> Genome:
+def _read_group(group: h5py.Group) -> Genome:
     obs, var = pd.DataFrame(index=hdf5_values(group["barcodes"])), _features(group)
     n_genes, n_cells = map(int, group["shape"][()])
     if (n_cells, n_genes) != (len(obs), len(var)):
@@ -60,14 +56,17 @@ def _read_group(group: h5py.Group, names_only: bool) -> Genome:
             f"{group.file.filename} is damaged: its matrix has {n_cells:,} cells and {n_genes:,} "
             f"features, but it names {len(obs):,} and {len(var):,}."
         )
-    # Genes x cells in CSC is cells x genes in CSR.
     check_lengths(group["data"], group["indices"])
-    check_offsets(offsets := group["indptr"][()], n_cells, len(group["data"]), "cell")
-    if names_only:
-        return sp.csr_matrix((n_cells, n_genes)), obs, var
-    values, genes = compact(read_flat(group["data"])), read_flat(group["indices"])
-    check_indices(genes, n_genes, "gene")
-    return sp.csr_matrix((values, genes, offsets), shape=(n_cells, n_genes)), obs, var
+    check_offsets(group["indptr"][()], n_cells, len(group["data"]), "cell")
+    return partial(_read_matrix, group.file.filename, group.name, (n_cells, n_genes)), obs, var
+
+
+def _read_matrix(path: str, name: str, shape: tuple[int, int]) -> sp.csr_matrix:
+    """Genes x cells in CSC is cells x genes in CSR."""
+    with h5py.File(path, "r") as file:
+        values, genes, offsets = (file[name][part] for part in PARTS)
+        check_indices(genes := read_flat(genes, dtype=np.int32), shape[1], "gene")
+        return sp.csr_matrix((compact(read_flat(values)), genes, offsets[()]), shape)
 
 
 def _features(group: h5py.Group) -> pd.DataFrame:
@@ -100,10 +99,10 @@ def assemble_chosen(
     parts: Sequence[Genome], notes: list[str], genome: str | None, feature_types: FeatureTypes
 ) -> Reading:
     """Join Cell Ranger 1 and 2's part for each genome, and keep the chosen genome and types."""
-    matrices, (obs, *others), genes = zip(*parts, strict=True)
+    readers, (obs, *others), genes = zip(*parts, strict=True)
     if not all(obs.index.equals(each.index) for each in others):
         raise InputError("The genomes have different cells, so they cannot be joined. Choose one.")
-    X, var = sp.hstack(matrices, format="csr") if others else matrices[0], pd.concat(genes)
+    var = pd.concat(genes)
     of_genes = var["feature_types"].isin(filter(is_type_of_genes, var["feature_types"].unique()))
     var["feature_types"] = var["feature_types"].mask(of_genes, GENE_EXPRESSION)
     kept = _of_types(var["feature_types"], feature_types)
@@ -125,9 +124,14 @@ def assemble_chosen(
             notes.append(f"genome {', '.join(chosen)}")
     elif genome not in (None, ALL):
         raise InputError(f"The genome {genome!r} was asked for, but the files name no genomes.")
-    if not kept.all():
-        X, var = X.tocsr()[:, kept], var[kept].copy()
-    return assemble(X, obs, var, notes)
+    var = var if kept.all() else var[kept].copy()
+    reading = assemble(sp.csr_matrix((len(obs), len(var))), obs, var, notes)
+    return reading._replace(read_matrix=partial(_read_chosen, readers, kept))
+
+
+def _read_chosen(readers: Sequence[Callable[[], sp.csr_matrix]], kept: np.ndarray) -> sp.csr_matrix:
+    X = sp.hstack([read() for read in readers], format="csr") if readers[1:] else readers[0]()
+    return X if kept.all() else X[:, kept]
 
 
 def choose_genomes(present: Collection[str], genome: str | None) -> list[str]:

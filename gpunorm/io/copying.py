@@ -152,7 +152,9 @@ class Duplicate:
                     self._write_ahead(name, value)
         if not source.filtered:
             files = Path(root.store.root if isinstance(root, zarr.Group) else root.filename)
-            self._steps.append(pool.submit(_copy, files, path, source.is_temporary, self.abandoned))
+            self._steps.append(
+                pool.submit(_copy, files, path, source.n_samples > 0, self.abandoned)
+            )
 
     def add(self, name: str, value: Any) -> None:
         """Has a finished result written behind the copy, if it is a matrix that streams to h5ad.

@@ -16,6 +16,8 @@ import pandas as pd
 import scipy.sparse as sp
 
 from gpunorm.base.errors import InputError
+from gpunorm.device import Array
+from gpunorm.device.jit import kernel
 from gpunorm.io.samples import Found
 
 #: Cells with fewer genes can be equal by chance, and so can a smaller share of a sample's cells.
@@ -50,8 +52,10 @@ class Sketch(NamedTuple):
     @classmethod
     def of(cls, X: sp.csr_matrix, cells: pd.Index) -> "Sketch":
         """`X` has the genes that all samples share, so a filter of genes makes no difference."""
-        hashes = X @ np.random.default_rng(0).random(X.shape[1])
-        totals, is_telling = X @ np.ones(X.shape[1], X.dtype), np.diff(X.indptr) >= LEAST_GENES
+        weights = np.random.default_rng(0).random(X.shape[1])
+        hashes, totals, of_genes = np.zeros(len(cells)), np.zeros(len(cells)), np.zeros(X.shape[1])
+        _add_up(X.data, X.indices, X.indptr, weights, hashes, totals, of_genes)
+        is_telling = np.diff(X.indptr) >= LEAST_GENES
         told = hashes[is_telling]
         if not told.size and np.count_nonzero(hashes) > 1:
             told = np.sort(hashes).sum(keepdims=True)
@@ -61,9 +65,21 @@ class Sketch(NamedTuple):
             barcode = re.search(r"[ACGT]{12,}", cells[row])  # tools add prefixes and suffixes
             name = barcode[0] if barcode else cells[row]
             deepest[name] = X.indices[first].copy(), X.data[first].copy()
-        gene_totals = (np.ones(X.shape[0], X.dtype) @ X)[:: X.shape[1] // N_TOTALS + 1].copy()
+        gene_totals = of_genes[:: X.shape[1] // N_TOTALS + 1].astype(X.dtype)
         n_repeats = len(told) - len(hashes := np.unique(told))
         return cls(len(cells), float(np.median(totals)), hashes, n_repeats, deepest, gene_totals)
+
+
+@kernel
+def _add_up(values: Array, genes: Array, offsets: Array, weights: Array, *sums: Array) -> None:
+    hashes, totals, of_genes = sums
+    for row in range(len(totals)):
+        weighted = total = 0.0
+        for entry in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            value, gene = values[entry], np.uint64(genes[entry])
+            weighted, total = weighted + value * weights[gene], total + value
+            of_genes[gene] += value
+        hashes[row], totals[row] = weighted, total
 
 
 def without_other_forms(found: Found, sketches: Sequence[Sketch]) -> Found:

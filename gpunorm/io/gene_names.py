@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
-from numba.cpython.unsafe.numbers import trailing_zeros
+from numba import int64, uint64
+from numba.extending import intrinsic
 
 from gpunorm.base.errors import InputError, listed
 from gpunorm.device import Array
@@ -335,27 +336,46 @@ def _require_overlap(
 
 def renumbered(matrix: sp.csr_matrix, places: np.ndarray, width: int) -> sp.csr_matrix:
     """Moves each column to its place, or drops it for -1. Those that meet are added up."""
-    arrays = _renumber(matrix.data, matrix.indices, matrix.indptr, places.astype(np.int32), width)
-    return sp.csr_matrix(arrays, (matrix.shape[0], width))
+    values, genes = np.zeros_like(matrix.data), np.empty(len(matrix.data), np.int32)
+    offsets, marks = np.zeros(len(matrix.indptr), np.int64), np.zeros(width // 64 + 1, np.uint64)
+    old = matrix.data, matrix.indices, matrix.indptr
+    _renumber(*old, places.astype(np.int32), marks, values, genes, offsets)
+    return sp.csr_matrix((values, genes, offsets), (matrix.shape[0], width))
 
 
 @kernel
-def _renumber(values: Array, genes: Array, offsets: Array, places: Array, width: int) -> Any:
-    """A bit for each place puts a row in order, several times faster than sorting it."""
-    new_values, new_genes = np.empty_like(values), np.empty(len(genes), np.int32)
-    sums, marks = np.zeros(width, values.dtype), np.zeros(width // 64 + 1, np.int64)
-    new_offsets, filled = np.zeros(len(offsets), np.int64), 0
+def _renumber(
+    values: Array,
+    genes: Array,
+    offsets: Array,
+    places: Array,
+    marks: Array,
+    new_values: Array,
+    new_genes: Array,
+    new_offsets: Array,
+) -> None:
+    """A row marks each place with a bit. Counting the bits before one is quicker than sorting."""
+    one, firsts, filled = uint64(1), np.empty(len(marks), np.int64), 0
     for row in range(len(offsets) - 1):
-        for entry in range(offsets[row], offsets[row + 1]):
-            place = places[genes[entry]]
+        start, stop = uint64(offsets[row]), uint64(offsets[row + 1])  # unsigned indices are quicker
+        marks[:] = 0
+        for entry in range(start, stop):
+            place = places[uint64(genes[entry])]
             if place >= 0:
-                sums[place] += values[entry]
-                marks[place >> 6] |= 1 << (place & 63)
+                marks[uint64(place >> 6)] |= one << uint64(place & 63)
         for word in range(len(marks)):
-            bits, marks[word] = marks[word], 0
-            while bits:
-                place = 64 * word + trailing_zeros(bits)
-                new_values[filled], new_genes[filled] = sums[place], place
-                sums[place], filled, bits = 0, filled + 1, bits & (bits - 1)
+            firsts[word] = filled
+            filled += _n_bits(marks[word])
+        for entry in range(start, stop):
+            place = places[uint64(genes[entry])]
+            if place >= 0:
+                before = marks[uint64(place >> 6)] & ((one << uint64(place & 63)) - one)
+                at = uint64(firsts[uint64(place >> 6)] + _n_bits(before))
+                new_values[at] += values[entry]
+                new_genes[at] = place
         new_offsets[row + 1] = filled
-    return new_values[:filled], new_genes[:filled], new_offsets
+
+
+@intrinsic
+def _n_bits(typing_context: Any, word: Any) -> Any:
+    return int64(uint64), lambda context, builder, _, words: builder.ctpop(words[0])

@@ -36,10 +36,9 @@ class Input:
     is_partial: bool = False
     #: How another format was understood, and what was left out.
     notes: Sequence[str] = ()
-    #: How many samples were joined, with their counts in X; or 0 for a single input.
+    #: How many samples were joined, with their counts in X; or 0 for a single input. Their `root`
+    #: is the command's own file, which may become the output.
     n_samples: int = 0
-    #: Whether `root` is the command's own file, which may become the output.
-    is_temporary: bool = False
     #: Raises an error if `root`, which is read several times, has changed since it was opened.
     require_unchanged: Callable[[], None] = lambda: None
     #: If it was filtered, the sample, reason and metrics of each barcode that it had.

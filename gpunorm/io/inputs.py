@@ -43,6 +43,8 @@ class Reading(NamedTuple):
     adata: AnnData
     #: For the user: how the file was understood, and what was left out or renamed.
     notes: list[str]
+    #: Where the names can be read alone, `adata.X` is left empty, and this reads it.
+    read_matrix: Callable[[], sp.csr_matrix] | None = None
 
 
 def assemble(X: Any, obs: pd.DataFrame, var: pd.DataFrame, notes: list[str]) -> Reading:
@@ -56,10 +58,15 @@ def assemble(X: Any, obs: pd.DataFrame, var: pd.DataFrame, notes: list[str]) -> 
             table["original_name"] = table.index
             table.index = make_index_unique(table.index)
             notes.append(f"{n_repeated:,} repeated {noun} names got a suffix")
+    return Reading(AnnData(canonical(X), obs=obs, var=var), notes)
+
+
+def canonical(X: Any) -> sp.csr_matrix:
+    """The matrix as compact CSR, with each row's genes in order and once."""
     X = sp.csr_matrix(X)
     X.data = compact(X.data)
     X.sum_duplicates()
-    return Reading(AnnData(X, obs=obs, var=var), notes)
+    return X
 
 
 def annotations(table: pd.DataFrame, names: pd.Series) -> pd.DataFrame:
@@ -78,7 +85,10 @@ def compact(values: np.ndarray) -> np.ndarray:
     """The values as float32, which scanpy's readers give and GPUs take, unless that rounds one."""
     with np.errstate(over="ignore"):
         single = values.astype(np.float32, copy=False)
-    return single if (single == values).all() else values.astype(np.float64, copy=False)
+    # Comparing integers with floats would take longer than finding that they are small.
+    are_small = values.dtype.kind in "iu" and 0 <= np.bitwise_or.reduce(values, None) < 2**24
+    is_exact = are_small or values.dtype == np.float32 or (single == values).all()
+    return single if is_exact else values.astype(np.float64, copy=False)
 
 
 def sparse_rows(blocks: Iterable[np.ndarray]) -> sp.csr_matrix:
@@ -92,6 +102,8 @@ def sparse_rows(blocks: Iterable[np.ndarray]) -> sp.csr_matrix:
 
 def hdf5_values(dataset: Any) -> np.ndarray:
     """A dataset's values, with text as strings."""
+    if dataset.dtype.kind == "S" and dataset.ndim == 1:  # twice as quick as by h5py
+        return np.array(list(map(bytes.decode, dataset[()].tolist())), object)
     return dataset.asstr("utf-8")[()] if dataset.dtype.kind in "SO" else dataset[()]
 
 

@@ -3,6 +3,7 @@
 import codecs
 import io
 import re
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -68,63 +69,60 @@ def read_mtx(
     genome: str | None = None,
     feature_types: FeatureTypes = None,
     cells_in_rows: bool | None = None,
-    names_only: bool = False,
 ) -> Reading:
-    """Read an mtx file or a pipeline's folder. `names_only` leaves the matrix empty."""
+    """Read an mtx file or a pipeline's folder."""
     matrices = inputs.find_matrices(path) if path.is_dir() else [path]
     folders = genome_folders(matrices)
     if by_genome := len(folders) > 1 or genome in folders:
         matrices = [folders[name] for name in choose_genomes(folders, genome)]
     parts, notes = [], []
     for matrix in matrices if by_genome else [inputs.only_matrix(matrices)]:
-        X, obs, var, own = _read_files(matrix, cells_in_rows, names_only)
-        parts.append((X, obs, var.assign(genome=matrix.parent.name) if by_genome else var))
+        read, obs, var, own = _read_files(matrix, cells_in_rows)
+        parts.append((read, obs, var.assign(genome=matrix.parent.name) if by_genome else var))
         notes += own
     return assemble_chosen(parts, notes, genome, feature_types)
 
 
-def _read_files(matrix: Path, cells_in_rows: bool | None, names_only: bool) -> Parts:
+def _read_files(matrix: Path, cells_in_rows: bool | None) -> Parts:
     convention, cell_file, gene_file = companions(matrix)
     obs, var = _read_cells(cell_file), _gene_table(gene_file)
-    X = _read_matrix(matrix, names_only)
-    if sorted(X.shape) != sorted([len(obs), len(var)]):  # a first name may look like a header
+    with inputs.open_bytes(matrix) as file:
+        shape = tuple(map(int, _head(file, matrix).splitlines()[1].split()[:2]))
+    if sorted(shape) != sorted([len(obs), len(var)]):  # a first name may look like a header
         tables = product([obs, _read_cells(cell_file, False)], [var, _gene_table(gene_file, False)])
-        obs, var = next((t for t in tables if sorted(map(len, t)) == sorted(X.shape)), (obs, var))
+        obs, var = next((t for t in tables if sorted(map(len, t)) == sorted(shape)), (obs, var))
     notes = [f"{convention.name}, {matrix}"]
     # alevin-fry's USA mode lists every gene three times.
     genes = var.index[: len(var) // 3] if convention.name == "alevin-fry" else ()
-    if list(var.index) == [gene + suffix for suffix in ("", "-U", "-A") for gene in genes]:
-        X = sp.coo_matrix((X.data, (X.row, X.col % len(genes))), (X.shape[0], X.shape[1] // 3))
-        var = var[: len(genes)].copy()
+    if is_tripled := list(var.index) == [gene + end for end in ("", "-U", "-A") for gene in genes]:
+        shape, var = (shape[0], shape[1] // 3), var[: len(genes)].copy()
         notes.append("added up each gene's spliced, unspliced and ambiguous molecules")
     shapes = {True: (len(obs), len(var)), False: (len(var), len(obs))}
     usual = convention.cells_in_rows
     for in_rows in (usual, not usual) if cells_in_rows is None else (cells_in_rows,):
-        if X.shape == shapes[in_rows]:
-            return (X if in_rows else X.T).tocsr(), obs, var, notes
+        if shape == shapes[in_rows]:
+            return partial(_read_matrix, matrix, in_rows, is_tripled), obs, var, notes
     hint = "" if cells_in_rows is None else " Or leave out `cells_in_rows`."
     raise InputError(
-        f"{matrix} has {X.shape[0]:,} rows and {X.shape[1]:,} columns, but {gene_file.name} has "
+        f"{matrix} has {shape[0]:,} rows and {shape[1]:,} columns, but {gene_file.name} has "
         f"{len(var):,} lines and {cell_file.name} has {len(obs):,}. Remove any header or title "
         f"line from these, and check that they are complete and belong to this matrix.{hint}"
     )
 
 
-def _read_matrix(path: Path, names_only: bool) -> sp.coo_matrix:
+def _read_matrix(path: Path, cells_in_rows: bool, is_tripled: bool) -> sp.csr_matrix:
     """Read the values with SciPy, which must be kept from dropping part of a number."""
     with inputs.open_bytes(path) as file:
-        head = _head(file, path)
-        if names_only:
-            size = head.splitlines()[1].split()
-            return sp.coo_matrix((int(size[0]), int(size[1])))
-        entries = _Entries(head, file, path)
+        entries = _Entries(_head(file, path), file, path)
         try:
             X = sp.coo_matrix(scipy.io.mmread(io.BufferedReader(entries, 1 << 20), spmatrix=False))
         finally:
             if entries.failure is not None:
                 raise entries.failure
     X.data = inputs.compact(X.data)
-    return X
+    if is_tripled:
+        X = sp.coo_matrix((X.data, (X.row, X.col % (n := X.shape[1] // 3))), (X.shape[0], n))
+    return (X if cells_in_rows else X.T).tocsr()
 
 
 def _head(file: IO[bytes], path: Path) -> bytes:

@@ -59,7 +59,7 @@ def temporary_beside(path: Path) -> Iterator[Path]:
     partial = path.resolve().with_name(f".gpunorm-{secrets.token_hex(4)}.partial{path.suffix}")
     done = threading.Event()
     try:
-        threading.Thread(target=_write_through, args=(partial, done), daemon=True).start()
+        threading.Thread(target=_keep_writing_through, args=(partial, done), daemon=True).start()
         yield partial
     finally:
         done.set()
@@ -73,12 +73,17 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _write_through(path: Path, done: threading.Event) -> None:
-    """Sends a growing file to the disk as it is written, and has the system reuse its memory.
+def _keep_writing_through(path: Path, done: threading.Event) -> None:
+    while not done.wait(SECONDS_BETWEEN_FLUSHES):
+        write_through(path)
+
+
+def write_through(path: Path) -> None:
+    """Sends what a growing file has so far to the disk, and has the system reuse its memory.
 
     Gigabytes would otherwise wait in the cache, push the input out of it, and be written last.
     """
-    while hasattr(os, "posix_fadvise") and not done.wait(SECONDS_BETWEEN_FLUSHES):
+    if hasattr(os, "posix_fadvise"):
         with suppress(OSError), path.open("rb", buffering=0) as file:  # it may not be a file yet
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

@@ -11,7 +11,7 @@ import h5py
 from gpunorm.base.errors import InputError
 from gpunorm.io.cellranger import matrix_groups, read_cellranger
 from gpunorm.io.h5ad import is_zarr_store, read_h5ad, read_loom, read_zarr
-from gpunorm.io.inputs import Reading, find_matrices, only_matrix, plain_name
+from gpunorm.io.inputs import Reading, canonical, find_matrices, only_matrix, plain_name
 from gpunorm.io.mtx import read_mtx
 from gpunorm.io.text import read_text
 
@@ -37,7 +37,7 @@ REMEDIES = {
 }
 
 
-def read_with_notes(path: Path, **options: Any) -> Reading:
+def read_with_notes(path: Path, names_only: bool = False, **options: Any) -> Reading:
     """Read one file with its format's reader. Options that are None count as not given."""
     path, name = reader_for(path)
     given = {key: value for key, value in options.items() if value is not None}
@@ -46,7 +46,10 @@ def read_with_notes(path: Path, **options: Any) -> Reading:
             flag = f"--{option.replace('_', '-')}"
             raise InputError(f"`{option}` ({flag}) does not apply to {path}, which is {name}.")
     with explaining_failure(path, name):
-        return READERS[name](path, **given)
+        reading = READERS[name](path, **given)
+        if reading.read_matrix is not None and not names_only:
+            reading.adata.X = canonical(reading.read_matrix())
+    return reading
 
 
 def reader_for(path: Path) -> tuple[Path, str]:

@@ -20,18 +20,23 @@ from gpunorm.base import __version__
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.progress import progress
 from gpunorm.base.slices import slices_of
-from gpunorm.device.transfers import ahead
+from gpunorm.device.transfers import ahead, background
 from gpunorm.io.forms import Sketch, without_other_forms
 from gpunorm.io.gene_names import Matching, gene_list, match, renumbered
 from gpunorm.io.h5ad import Input, opened_anndata
 from gpunorm.io.inputs import BLOCK_ENTRIES, compact, sparse_rows, watched
+from gpunorm.io.output import write_through
 from gpunorm.io.read import READERS, explaining_failure, read_with_notes, reader_for
 from gpunorm.io.samples import SAMPLE, Found, Sample, without_side_tables
 from gpunorm.io.stamps import stamp_samples
 from gpunorm.io.write import mark_as_anndata, write_element, writing
 from gpunorm.matrix.checks.structure import check_indices
+from gpunorm.matrix.disk.budget import Budget, free_scratch_bytes
 from gpunorm.matrix.disk.files import checked_offsets, is_sparse_on_disk
+from gpunorm.matrix.disk.packed import PackedRows
+from gpunorm.matrix.disk.source import as_stored
 from gpunorm.matrix.disk.writing import write_blocks
+from gpunorm.matrix.rows import value_dtype
 
 NATIVE = ("h5ad", "zarr")
 RAW = "raw/X"
@@ -76,14 +81,30 @@ def element_named(layer: str | None, use_raw: bool) -> str:
     return RAW if use_raw else f"layers/{layer}" if layer else "X"
 
 
-def write_study(study: "Study", path: Path, check: Check) -> None:
-    """Join the samples in a file, one at a time. Their counts become its X, as float32."""
-    blocks = (block.astype(np.float32, copy=False) for block in study.blocks(study.element, check))
-    with writing(path) as writer:
+def write_study(study: "Study", path: Path, check: Check) -> PackedRows:
+    """Join the samples in a file, one at a time. Their counts become its X, as float32.
+
+    Counts that will not fit the memory are also packed, so that the file need not be read again.
+    """
+    packed = PackedRows(np.dtype(np.float32), n_cells := len(study.obs), 0)
+
+    def blocks() -> Iterator[sp.csr_matrix]:
+        n_rows, n_bytes, fitting = 0, 0, Budget.current().kept
+        for block in study.blocks(study.element, check):
+            yield (block := block.astype(np.float32, copy=False))
+            # Values that are not counts hardly shrink. The output can take twice the size.
+            is_worth_it = len(packed) == n_rows and packed.n_bytes <= n_bytes / 2
+            n_rows, n_bytes = n_rows + block.shape[0], n_bytes + 8 * block.nnz
+            if is_worth_it and fitting < n_bytes * n_cells / n_rows < free_scratch_bytes() / 2:
+                packed.append(block.data, block.indices, block.indptr[:-1], block.indptr[1:])
+                flusher.submit(write_through, path)
+
+    with writing(path) as writer, background() as flusher:
         for name in "obs", "var", "obsm", "varm", "uns":
             write_element(writer, name, getattr(study, name), {})
-        write_blocks(writer, "X", blocks, (len(study.obs), len(study.var)), {})
+        write_blocks(writer, "X", blocks(), (n_cells, len(study.var)), {})
         writer.start(mark_as_anndata)
+    return packed
 
 
 class Study:
@@ -218,9 +239,10 @@ class SampleFile:
         with self._naming():
             file, self.kind = reader_for(path)
         self._require_unchanged = watched(file)
-        self._taken = signature(READERS[self.kind]).parameters
+        taken = signature(READERS[self.kind]).parameters
         #: The options of `gn.read` that apply to its format.
-        self.options = {name: value for name, value in options.items() if name in self._taken}
+        self.options = {name: value for name, value in options.items() if name in taken}
+        self._read_matrix: Callable[[], sp.csr_matrix] | None = None
         with self.opened(names_only=True) as source:
             adata, place = source.adata, self._place_of(element)
             root = source.root if source.is_partial else None
@@ -231,7 +253,8 @@ class SampleFile:
                 raise InputError(f"{path} holds no cells, or no genes.")
             if is_sparse_on_disk(matrix):
                 checked_offsets(matrix.group, indices=False)
-            self._kept = matrix if self.kind == "text" and matrix.nnz <= room else None
+            if self.kind == "text" and matrix.nnz <= room:
+                self._read_matrix = lambda: matrix
             slots = "obsm", "varm", "obsp", "varp"
             held = {name: root.get(name, {}) if root else getattr(adata, name) for name in slots}
             self.results, self.obsm = _results(adata, root, held["obsm"]), {}
@@ -246,13 +269,17 @@ class SampleFile:
             self.others = [element if name == place else name for name in others]
 
     def matrix(self, element: str, check: Check) -> sp.csr_matrix:
-        place, matrix = self._place_of(element), self._kept
-        if matrix is None:
-            with self.opened() as source:
-                matrix = _in_memory(matrix_of(source.adata, place)[0])
-                self._require_unchanged()
-                if matrix.shape != (len(self.obs), len(self.var)):
-                    raise InputError("The matrix has not as many cells and genes as it names.")
+        place = self._place_of(element)
+        with self._naming(), explaining_failure(self.path, self.kind):
+            if self._read_matrix is not None:
+                self._require_unchanged()  # since its layout was checked
+                matrix = self._read_matrix()
+            else:
+                with self.opened() as source:
+                    matrix = _in_memory(matrix_of(source.adata, place)[0])
+            self._require_unchanged()
+            if matrix.shape != (len(self.obs), len(self.var)):
+                raise InputError("The matrix has not as many cells and genes as it names.")
         check(self, place, matrix)
         return matrix
 
@@ -267,8 +294,8 @@ class SampleFile:
                 with opened_anndata(self.path, self.kind) as source:
                     yield source
             else:
-                is_quick = names_only and "names_only" in self._taken
-                reading = read_with_notes(self.path, **self.options, names_only=is_quick)
+                reading = read_with_notes(self.path, names_only, **self.options)
+                self._read_matrix = self._read_matrix or reading.read_matrix
                 yield Input(reading.adata, notes=reading.notes[1:])
 
     @contextmanager
@@ -313,10 +340,13 @@ def matrix_of(adata: AnnData, element: str) -> tuple[Any, pd.DataFrame]:
 
 def _in_memory(matrix: Any) -> sp.csr_matrix:
     """A matrix as checked CSR in memory, and as float32 unless that would round a value."""
-    matrix = matrix.to_memory() if is_sparse_on_disk(matrix) else matrix
+    if is_sparse_on_disk(matrix):
+        stored = as_stored(matrix, value_dtype(matrix.dtype))
+        rows = stored.read_csr(slice(0, len(stored.offsets) - 1))
+        matrix = rows if matrix.format == "csr" else rows.T
     if not sp.issparse(matrix):
-        rows = slices_of(matrix.shape[0], max(BLOCK_ENTRIES // matrix.shape[1], 1))
-        return sparse_rows(matrix[part] for part in rows)
+        parts = slices_of(matrix.shape[0], max(BLOCK_ENTRIES // matrix.shape[1], 1))
+        return sparse_rows(matrix[part] for part in parts)
     if matrix.format == "csc":
         check_indices(matrix.indices, matrix.shape[0], "row")
     matrix = sp.csr_matrix(matrix)

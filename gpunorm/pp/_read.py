@@ -81,7 +81,7 @@ def read(
         raise InputError(f"`genome` must be one name or 'all', not {genome!r}.")
     if not isinstance(cells_in_rows, bool | np.bool_ | None):
         raise InputError(f"`cells_in_rows` must be True, False or None, not {cells_in_rows!r}.")
-    options = {
+    options: dict[str, Any] = {
         "genome": genome,
         "feature_types": as_names(feature_types, "feature_types"),
         "cells_in_rows": None if cells_in_rows is None else bool(cells_in_rows),
@@ -142,11 +142,11 @@ def _stacked(options: Mapping[str, Any], study: Study) -> tuple[AnnData, list[st
 
 def _matrix(study: Study, element: str, must_be_counts: bool) -> sp.csr_matrix:
     """One matrix of all samples. It may hold other values than counts, but not in some only."""
-    faults = []
+    faults, check_one = [], partial(check_sample, {})
 
     def check(*sample: Any) -> None:
         try:
-            check_sample(*sample)
+            check_one(*sample)
         except NotCountsError as error:
             faults.append(str(error))
 
@@ -156,11 +156,18 @@ def _matrix(study: Study, element: str, must_be_counts: bool) -> sp.csr_matrix:
     return matrix
 
 
-def check_sample(file: SampleFile, place: str, matrix: sp.csr_matrix) -> None:
-    """Checks one sample. Among the joined cells, a normalized one could pass."""
+def check_sample(
+    masks: dict[int, np.ndarray], file: SampleFile, place: str, matrix: sp.csr_matrix
+) -> None:
+    """Checks one sample. Among the joined cells, a normalized one could pass.
+
+    `masks` gathers the own genes of each of a study's tables, which many samples share.
+    """
     check = partial(check_counts, marked_as_logs=file.is_logged and place == "X")
     # Telling genes from other features would take longer than reading a plate's single cells.
-    genes = own_genes(AnnData(var=file.var)) if len(file.obs) > 1 else None
+    if len(file.obs) > 1 and id(file.var) not in masks:
+        masks[id(file.var)] = own_genes(AnnData(var=file.var))
+    genes = masks[id(file.var)] if len(file.obs) > 1 else None
     try:
         as_counts(matrix, "cpu", check, genes)
     except NotCountsError:  # the whole file can say where the counts are

@@ -8,6 +8,7 @@ import pytest
 
 import gpunorm as gn
 from gpunorm.matrix.disk.budget import temporary_folder
+from gpunorm.matrix.disk.files import StoredArray
 from tests.studies import joined, samples, shuffled, write_all
 
 
@@ -130,3 +131,23 @@ def test_the_folder_of_a_killed_run_is_removed_by_the_next(run):
             (folder / "joined.h5ad").touch()
         assert run("normalize", *paths, "-o", "out.h5ad", "--method", "library")[0] == 0
         assert files() == [in_use.name, "out.h5ad", "s0.h5ad", "s1.h5"]
+
+
+@pytest.mark.parametrize("options", [(), ("--min-counts", 300)])
+def test_a_large_study_is_packed_as_it_is_joined_and_not_read_again(run, options, monkeypatch):
+    for n in range(3):
+        gn.simulate(n_cells=200, n_genes=300, rng=n).write_h5ad(f"s{n}.h5ad", compression="gzip")
+    command = "normalize", *files(), "--method", "library", *options
+    assert run(*command, "-o", "ref.h5ad")[0] == 0
+    read, files_read = StoredArray.read, set()
+
+    def logged(self, *arguments):
+        files_read.add(Path(self._array.file.filename).name)
+        return read(self, *arguments)
+
+    monkeypatch.setattr(StoredArray, "read", logged)
+    assert run(*command, "-o", "out.h5ad", "--memory", "200kB")[0] == 0
+    assert files_read == {"s0.h5ad", "s1.h5ad", "s2.h5ad"}
+    found, expected = gn.read("out.h5ad"), gn.read("ref.h5ad")
+    assert (found.X != expected.X).nnz == 0
+    assert (found.layers["normalized"] != expected.layers["normalized"]).nnz == 0

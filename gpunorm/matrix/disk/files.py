@@ -84,31 +84,43 @@ def _is_never_filled(dataset: Any) -> bool:
     return dataset.id.get_create_plist().get_fill_time() == h5py.h5d.FILL_TIME_NEVER
 
 
-def read_flat(array: Any, part: slice = slice(None), memory: Recycler = FRESH) -> np.ndarray:
-    """Consecutive entries of a flat array of numbers, in HDF5 or zarr."""
+def read_flat(
+    array: Any, part: slice = slice(None), memory: Recycler = FRESH, dtype: Any = None
+) -> np.ndarray:
+    """Consecutive entries of a flat array of numbers, in HDF5 or zarr, in its own type or this."""
     start, stop, _ = part.indices(array.size)
-    if is_zarr(array) or start == stop or _is_never_filled(array):
-        return array[part]
-    values = memory.empty(stop - start, array.dtype)  # indexing would first zero it
-    is_gzip = array.compression == "gzip" and _n_filters(array) == 1 + array.shuffle
-    if not (is_gzip and _inflate(array, start, values)):
+    values = memory.empty(stop - start, np.dtype(dtype or array.dtype))  # indexing would zero it
+    is_direct = not (is_zarr(array) or start == stop or _is_never_filled(array))
+    is_gzip = is_direct and array.compression == "gzip" and _n_filters(array) == 1 + array.shuffle
+    if is_gzip and _inflate(array, start, values):
+        return values
+    if is_direct and array.dtype == values.dtype:
         array.read_direct(values, part)  # HDF5 also tells an unwritten chunk from a damaged one
+    else:
+        _convert(array[part], values)
     return values
+
+
+def _convert(stored: np.ndarray, out: np.ndarray) -> None:
+    out[:] = stored
+    if out.dtype.kind == "i" and out.dtype != stored.dtype and (out != stored).any():
+        refuse("indices are out of range")  # which narrowing would have hidden
 
 
 def _inflate(dataset: Any, start: int, out: np.ndarray) -> bool:
     """Tries to fill `out` from `start` on, by libdeflate on all threads. HDF5 has zlib, on one."""
     from deflate import DeflateError, zlib_decompress
 
-    (length,), size, is_shuffled = dataset.chunks, out.itemsize, dataset.shuffle
+    (length,), dtype, is_shuffled = dataset.chunks, dataset.dtype, dataset.shuffle
+    size = dtype.itemsize
 
     def inflate(first: int) -> None:
-        plain = np.frombuffer(zlib_decompress(stored[first][1], size * length), out.dtype, length)
-        skipped, target = max(start - first, 0), out[max(first - start, 0) : first + length - start]
+        plain = np.frombuffer(zlib_decompress(stored[first][1], size * length), dtype, length)
         if is_shuffled:
-            _unshuffle(plain.view(np.uint8)[skipped:], length, target.view(f"u{size}"))
-        else:
-            target[:] = plain[skipped : skipped + len(target)]
+            planes, plain = plain.view(np.uint8).reshape(size, length), np.empty_like(plain)
+            _unshuffle(planes, plain.view(f"u{size}"))
+        target = out[max(first - start, 0) : first + length - start]
+        _convert(plain[max(start - first, 0) :][: len(target)], target)
 
     firsts = range(start - start % length, start + len(out), length)
     with suppress(RuntimeError, OSError, DeflateError):  # h5py stays on this thread: it has a lock
@@ -120,11 +132,14 @@ def _inflate(dataset: Any, start: int, out: np.ndarray) -> bool:
 
 
 @inner_kernel
-def _unshuffle(planes: Array, length: int, out: Array) -> None:
-    """A shuffled chunk has the first byte of each of its `length` entries, and then the second."""
-    for byte in range(out.itemsize):
-        plane, shift = planes[byte * length :], np.uint64(8 * byte)
+def _unshuffle(planes: Array, out: Array) -> None:
+    """A shuffled chunk has the first byte of each of its entries, and then the second."""
+    for byte in range(len(planes)):
+        plane, shift, bits = planes[byte], np.uint64(8 * byte), np.uint8(0)
         for entry in range(len(out)):
+            bits = np.uint8(bits | plane[entry])
+        # The upper bytes of counts and genes are mostly all zero.
+        for entry in range(len(out) if bits or byte == 0 else 0):
             out[entry] = (out[entry] if byte else np.uint8(0)) | np.uint64(plane[entry]) << shift
 
 
@@ -140,11 +155,7 @@ class StoredArray:
 
     def read(self, part: slice, memory: Recycler) -> np.ndarray:
         with reading():
-            stored = read_flat(self._array, part, memory)
-        values = np.asarray(stored, self._dtype)
-        if values.dtype.kind == "i" and values is not stored and (values != stored).any():
-            refuse("indices are out of range")  # which narrowing would have hidden
-        return values
+            return read_flat(self._array, part, memory, self._dtype)
 
 
 class Flattened:

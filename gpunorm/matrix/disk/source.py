@@ -179,6 +179,12 @@ def decompress_once(matrix: Any) -> None:
             _shared.setdefault(matrix, stored).remember(Budget(0))
 
 
+def share_packed(matrix: Any, packed: PackedRows) -> None:
+    """Has all readers of a CSR matrix on disk take its rows from this copy, if it is complete."""
+    if len(packed) == matrix.shape[0]:
+        _shared[matrix] = replace(as_stored(matrix, value_dtype(matrix.dtype)), packed=packed)
+
+
 def as_stored(matrix: Any, dtype: np.dtype) -> StoredRows:
     """The rows of a CSR matrix on disk, or the columns of a CSC matrix as rows."""
     if matrix in _shared and _shared[matrix].dtype == dtype:

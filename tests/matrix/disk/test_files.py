@@ -85,3 +85,13 @@ def test_blocks_that_end_inside_chunks_are_written_whole(tmp_path, monkeypatch, 
         write_blocks(writer, "X", blocks, X.shape, {"compression": "gzip", "shuffle": shuffle})
     with h5py.File(tmp_path / "out.h5") as written:
         assert (anndata.io.read_elem(written["X"]) != sp.vstack(blocks)).nnz == 0
+
+
+@pytest.mark.parametrize("filters", [{}, GZIP, GZIP | {"shuffle": True}])
+def test_indices_are_narrowed_only_if_they_fit(file, filters):
+    array = file.create_dataset("genes", data=np.arange(1050) * 256, dtype=np.int64, **filters)
+    found = read_flat(array, slice(30, 777), dtype=np.int32)
+    np.testing.assert_array_equal(found, array[30:777].astype(np.int32), strict=True)
+    array[500] = 2**32 + 1
+    with pytest.raises(InputError, match="out of range"):
+        read_flat(array, dtype=np.int32)
