@@ -79,13 +79,9 @@ class StoredFit(ABC):
             Give those that the fit had or regressed out, and no others. Size factors are on the
             fit's scale. A new batch is taken to be the fitted ones' average. Covariates are a table
             with the names in `.model.covariates`, or an array in their order.
-        device
-            `"auto"`, `"cpu"` or `"cuda"`.
 
         Examples
         --------
-        >>> import gpunorm as gn
-        >>> counts = gn.simulate(n_cells=200, n_genes=500).X
         >>> gn.embed(counts[:150], 3).transform(counts[150:]).shape
         (50, 3)
         """

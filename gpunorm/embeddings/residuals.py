@@ -68,8 +68,6 @@ def null_residuals(
 
     Parameters
     ----------
-    X
-        Raw counts, cells x genes.
     family
         `"binomial"`, `"poisson"` or `"negative_binomial"`.
     kind
@@ -85,8 +83,6 @@ def null_residuals(
         For the negative binomial, whose variance is mean + mean^2 / theta.
     clip
         Residuals are limited to plus or minus this value.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Returns
     -------
@@ -94,8 +90,6 @@ def null_residuals(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> counts = gn.simulate(n_cells=200, n_genes=500).X
     >>> gn.null_residuals(counts, genes=[0, 1, 2]).shape
     (200, 3)
     """
@@ -126,22 +120,12 @@ def residual_pca(
 
     Parameters
     ----------
-    X
-        Raw counts, cells x genes.
-    n_comps
-        The number of components. By default 50, or fewer if there are too few genes or cells.
     genes, family, kind, batch, size_factors, theta, clip
         As for `null_residuals`. Up to 5,000 genes take three passes over the counts; more take
         some tens.
-    rng
-        A seed, which changes only the last digits of the result.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> counts = gn.simulate(n_cells=200, n_genes=500).X
     >>> gn.residual_pca(counts, 10).scores.shape
     (200, 10)
     """

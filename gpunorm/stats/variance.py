@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.ndimage import median_filter
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import chdtrc, log_ndtr
 
 from gpunorm.base.errors import InputError, listed, warn
@@ -228,7 +228,7 @@ def _running_median(values: np.ndarray) -> np.ndarray:
     if half < 1:
         return values
     inner = values.copy()
-    inner[half:-half] = median_filter(values, 2 * half + 1)[half:-half]
+    inner[half:-half] = np.partition(sliding_window_view(values, 2 * half + 1), half)[:, half]
     smooth = inner.copy()
     ends = (inner, smooth), (inner[::-1], smooth[::-1])
     for source, target in ends:

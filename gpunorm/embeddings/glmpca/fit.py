@@ -97,8 +97,6 @@ def glm_pca(
 
     Parameters
     ----------
-    X
-        Raw counts, cells x genes.
     n_comps
         The number of components. By default 30, but no more than one for every 3 chosen genes that
         a typical cell detects, nor one for every 15 cells.
@@ -123,13 +121,9 @@ def glm_pca(
         It stops when a sweep improves the fit by less than this share.
     rng
         The seed of the starting point. From 200,000 cells on, that is a fit to samples of them.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> counts = gn.simulate(n_cells=200, n_genes=500).X
     >>> gn.glm_pca(counts, 3).scores.shape
     (200, 3)
     """
