@@ -238,7 +238,7 @@ def _entries(adata: AnnData) -> dict[str, Any]:
 
 def _columns(adata: AnnData) -> dict[str, Any]:
     return {
-        f"{table}/{name}": column
+        f"{table}/{name}": column.reset_index(drop=True)  # or it would keep the names alive
         for table in TABLES
         for name, column in getattr(adata, table).items()
     }
