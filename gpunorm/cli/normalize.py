@@ -1,18 +1,22 @@
 """`gpunorm normalize`."""
 
 import argparse
+import pickle
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 
 from gpunorm import pp
 from gpunorm.base.errors import InputError, warn
 from gpunorm.cli.input import batch_column
-from gpunorm.cli.output import LOG_LAYER, rewriting
+from gpunorm.cli.output import LOG_LAYER, Job, rewriting
 from gpunorm.cli.stages import announce
 from gpunorm.device import resolve_device
 from gpunorm.io.spike_table import read_spike_table
@@ -26,13 +30,14 @@ from gpunorm.pp.writing import record
 #: What to cite for the method that `auto` chose.
 SOURCES = {"pooled": " (Lun, Bach and Marioni 2016)", "refined": " (gpunorm's own method)"}
 NO_METHOD = {"none": "not divided", "copied": "no counts, so copied as they are"}
+MOST_NAMES_HELD = 2_000_000
 
 
 def run(arguments: argparse.Namespace) -> int:
     device, options = resolve_device(arguments.device), method_options(arguments, arguments.qc)
     with rewriting(arguments, device) as job:
         layer = without_excluded_genes(job.adata, job.layer, arguments.exclude_genes)
-        add_normalized_layer(job.adata, layer, arguments, with_batch(options, arguments, job.adata))
+        add_normalized_layer(job, layer, arguments, with_batch(options, arguments, job.adata))
     return 0
 
 
@@ -110,12 +115,13 @@ def _named_like(adata: AnnData, pattern: str) -> np.ndarray:
 
 
 def add_normalized_layer(
-    adata: AnnData, layer: OpenedLayer, arguments: argparse.Namespace, options: dict[str, Any]
+    job: Job, layer: OpenedLayer, arguments: argparse.Namespace, options: dict[str, Any]
 ) -> None:
-    started, device = time.perf_counter(), layer.counts.device
+    adata, started, device = job.adata, time.perf_counter(), layer.counts.device
     form = {"log": not arguments.no_log, "target_sum": arguments.target_sum}
     form["key_added"] = LOG_LAYER if arguments.log_in_x else arguments.key_added
-    pp.normalize(adata, method=arguments.method, layer=layer, device=device, **form, **options)
+    with nullcontext() if "background" in options else _names_put_away(job):  # dsb matches them
+        pp.normalize(adata, method=arguments.method, layer=layer, device=device, **form, **options)
     notes = adata.uns["gpunorm"]
     method = (made := notes["normalize"])["params"]["method"]
     divides = method in METHODS and method_named(method).divides
@@ -139,6 +145,20 @@ def add_normalized_layer(
     if not arguments.results_only:
         place = "X" if arguments.log_in_x else f'layers["{arguments.key_added}"]'
         print(f"  {place}: {values}{target}")
+
+
+@contextmanager
+def _names_put_away(job: Job) -> Iterator[None]:
+    """Pooling needs the most memory of all stages, and as Python's strings, the cells' names take
+    five times the room of their pickle. After filters or with --raw, other tables hold them too."""
+    source, obs = job.source, job.adata.obs
+    is_whole = job.adata is source.adata and source.barcodes is None and not source.filtered
+    if len(obs) <= MOST_NAMES_HELD or not (is_whole and source.is_partial):
+        yield
+        return
+    names, obs.index = pickle.dumps(obs.index), pd.RangeIndex(len(obs))
+    yield
+    job.adata.obs.index = pickle.loads(names)
 
 
 def _describe_factors(adata: AnnData, column: str) -> None:

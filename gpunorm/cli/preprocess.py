@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.embedding != "default" and kind != type_to_embed(adata):
             raise InputError("--embed-type needs the default --embedding.")
         _load_other_types(job.source, kind, bool(arguments.integrate))
-        normalize.add_normalized_layer(adata, layer, arguments, of_method)
+        normalize.add_normalized_layer(job, layer, arguments, of_method)
         job.write_ahead(arguments.key_added)
 
         shared: dict[str, Any] = {"n_comps": arguments.n_comps, "rng": arguments.seed or 0}

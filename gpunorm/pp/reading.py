@@ -58,7 +58,7 @@ def counts_of(
             f"{where} does not hold counts. {error} {_other_counts(adata, layer, device)}"
         ) from None
     samples = cell_option(adata, batch_or_samples(adata, None), "batch")
-    return replace(counts, samples=samples, column_types=types)
+    return replace(counts, samples=None if samples is None else samples.array, column_types=types)
 
 
 def require_anndata(adata: Any) -> None:

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -140,3 +141,30 @@ def test_termination_leaves_no_file(run, adata, monkeypatch, number):
     with pytest.raises(SystemExit, match=str(128 + number)):
         run("normalize", "in.h5ad", "-o", "out.h5ad")
     assert files() == ["in.h5ad"]
+
+
+@pytest.mark.parametrize("options", [[], ["--results-only"]])
+def test_very_many_cells_names_are_put_away_while_they_are_normalized(
+    run, adata, monkeypatch, options
+):
+    adata.obs_names = [f"célula {number}" for number in range(adata.n_obs)]
+    adata.obs_names.name = "barcode"
+    adata.write_h5ad("in.h5ad")
+    usual = run("preprocess", "in.h5ad", "-o", "usual.h5ad", *options)[1]
+    normalize, held = gn.pp.normalize, []
+
+    def watched(adata, **options):
+        tables = (each for each in gc.get_objects() if type(each).__name__ == "Index")
+        held.extend(each for each in tables if each.name == "barcode")
+        normalize(adata, **options)
+
+    adata.obs_names.name = None
+    gc.collect()
+    monkeypatch.setattr("gpunorm.cli.normalize.MOST_NAMES_HELD", 100)
+    monkeypatch.setattr(gn.pp, "normalize", watched)
+    out = run("preprocess", "in.h5ad", "-o", "out.h5ad", *options)[1]
+    assert held == []
+    assert ("new values" in out) == ("new values" in usual)
+    written, expected = (anndata.read_h5ad(f"{name}.h5ad").obs for name in ("out", "usual"))
+    assert written.equals(expected)
+    assert (written.index.name, written.index[1]) == ("barcode", "célula 1")
