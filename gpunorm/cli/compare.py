@@ -55,9 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _mark_spike_ins(
-    adata: AnnData, spike_ins: str | None, amounts: dict[str, float] | None
-) -> None:
+def _mark_spike_ins(adata: AnnData, spike_ins: str | None, amounts: dict | None) -> None:
     chosen = spike_in_option(adata, spike_ins)
     if spike_ins is not None:
         adata.var["spike_in"] = as_gene_mask(chosen, adata.n_vars, "spike_ins")

@@ -20,9 +20,8 @@ def overlaid(view: View, others: list[tuple[np.ndarray, View]]) -> View:
     """
     stays_sparse = isinstance(view.transform, SparseTransform)
     numbers = np.arange(view.matrix.n_genes, dtype=np.int32)
-    for mask, other in sorted(
-        others, key=lambda o: not isinstance(o[1].transform, SparseTransform)
-    ):
+    sparse_first = sorted(others, key=lambda o: not isinstance(o[1].transform, SparseTransform))
+    for mask, other in sparse_first:
         below, above, n_below = view.transform, other.transform, len(view.per_cell)
         both: Transform
         if isinstance(below, SparseTransform) and isinstance(above, SparseTransform):

@@ -15,9 +15,8 @@ from gpunorm.pp.dropins.normalize import (
     normalize_pearson_residuals_pca,
     normalize_total,
 )
-from gpunorm.pp.dropins.pca import pca
 from gpunorm.pp.dropins.qc_metrics import calculate_qc_metrics, filter_cells, filter_genes
-from gpunorm.pp.dropins.scale import regress_out, scale
+from gpunorm.pp.dropins.scale_and_pca import pca, regress_out, scale
 
 __all__ = [
     "calculate_qc_metrics",

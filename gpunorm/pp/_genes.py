@@ -57,8 +57,7 @@ def highly_deviant_genes(
     """
     n_top_genes = as_count(n_top_genes, "n_top_genes")
     counts, batch = counts_of(adata, layer, device), batch_or_samples(adata, batch)
-    eligible = np.zeros(counts.n_genes, bool)
-    eligible[chosen_genes(counts, gene_option(adata, genes))] = True
+    eligible = np.isin(np.arange(counts.n_genes), chosen_genes(counts, gene_option(adata, genes)))
     deviance = gene_deviance(counts, family=family, batch=cell_option(adata, batch, "batch"))
     top = most_deviant(deviance * eligible, n_top_genes)
 

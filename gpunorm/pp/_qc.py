@@ -167,8 +167,8 @@ def find_outliers(
     mito
         The mitochondrial genes: a boolean column of `var`, names or a mask; or False for none. By
         default those that `var["mt"]` marks, or that have the symbols or Ensembl ids of such.
-    adata, batch, layer, use_raw, device
-        As in `call_cells`.
+    batch
+        A column of `obs`, or one label a barcode. By default, the samples of a study.
 
     Examples
     --------
@@ -204,8 +204,8 @@ def find_doublets(
         well: 0.008 for each 1,000 cells, up to 0.08.
     batch
         A column of `obs`, or one label a cell: its well. By default, the samples of a study.
-    adata, layer, use_raw, rng, device
-        As in `call_cells`.
+    rng
+        The seed of the simulated pairs of cells.
 
     Examples
     --------

@@ -19,7 +19,7 @@ from gpunorm.matrix import Counts, Matrix, View, as_counts, scaling
 from gpunorm.matrix.checks.counts import Survey, check_signs
 from gpunorm.matrix.rows import FRACTIONAL
 from gpunorm.pp.dropins.arguments import OF_GENES, Places, Slot, as_flag, dropin, preset
-from gpunorm.pp.dropins.pca import chosen_genes
+from gpunorm.pp.dropins.scale_and_pca import chosen_genes
 from gpunorm.pp.reading import to_change
 from gpunorm.pp.writing import write_pca
 from gpunorm.stats.pca.components import N_COMPS

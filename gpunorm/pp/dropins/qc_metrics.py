@@ -198,9 +198,7 @@ def filter_cells(
     --------
     >>> gn.pp.filter_cells(adata, min_genes=200)
     """
-    bounds = {"min_counts": min_counts, "min_genes": min_genes}
-    bounds |= {"max_counts": max_counts, "max_genes": max_genes}
-    return _filter(data, "cells", bounds, out, copy, device)
+    return _filter("cells", **locals())
 
 
 @dropin("inplace")
@@ -239,14 +237,10 @@ def filter_genes(
     --------
     >>> gn.pp.filter_genes(adata, min_cells=3)
     """
-    bounds = {"min_counts": min_counts, "min_cells": min_cells}
-    bounds |= {"max_counts": max_counts, "max_cells": max_cells}
-    return _filter(data, "genes", bounds, out, copy, device)
+    return _filter("genes", **locals())
 
 
-def _filter(
-    data: Any, axis: str, bounds: dict[str, Any], out: Any, copy: bool, device: DeviceLike
-) -> Filtered:
+def _filter(axis: str, data: Any, out: Any, copy: bool, device: Any, **bounds: Any) -> Filtered:
     option, bound = _the_bound(bounds)
     side, unit = option.split("_")
     if copy and out is not True:
@@ -273,12 +267,9 @@ def _the_bound(bounds: dict[str, Any]) -> tuple[str, Any]:
 
 
 def _measured(X: Matrix, axis: str, totals: bool, device: DeviceLike) -> np.ndarray:
-    if axis == "cells":
-        found = tally(X, Request(cell_totals=totals, cell_detections=not totals), device)
-        numbers = found.cell_totals if totals else found.cell_detections
-    else:
-        found = tally(X, Request(gene_totals=totals, gene_detections=not totals), device)
-        numbers = found.gene_totals if totals else found.gene_detections
+    field = ("cell" if axis == "cells" else "gene") + ("_totals" if totals else "_detections")
+    wanted: dict[str, Any] = {field: True}
+    numbers = getattr(tally(X, Request(**wanted), device), field)
     return numbers.astype(_dtype_of_sums(X) if totals else np.int64)
 
 
