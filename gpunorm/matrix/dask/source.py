@@ -33,6 +33,8 @@ TERMS_IN_SUM = 4
 BUNDLES_PER_SLOT, LARGEST_BUNDLE_BYTES = 4, 128 << 20
 #: Rows in host memory, where a worker can spill them: stretches of (values, genes, row lengths).
 Piece: TypeAlias = list[tuple[np.ndarray, np.ndarray, np.ndarray]]
+#: Its first group, its members' rows in the joined pieces, its groups' offsets, and `per_member`.
+Bundle: TypeAlias = tuple[int, np.ndarray, np.ndarray, CellArrays]
 
 
 class DaskSource(Source):
@@ -46,8 +48,8 @@ class DaskSource(Source):
         self._given, given = array, blocks.as_graph(array)
         array = blocks.in_row_blocks(given)
         super().__init__(array, device_holding(array._meta, device), device)
-        self._array, self._dtype = array, value_dtype(array.dtype)
-        self._opener = Opener(as_source, device)
+        self._array = array
+        self._worker = Worker(as_source, device, self.shape[1], value_dtype(array.dtype))
         self._inputs, self._runs = blocks.plan_runs(array)
         is_tall = max(given.chunks[0]) > max(array.chunks[0]) and self.home.kind == "cpu"
         self._in_columns = given if is_tall else None
@@ -66,19 +68,19 @@ class DaskSource(Source):
         raise NotImplementedError("The rows of a Dask array stay on the workers")
 
     def add_up_duplicates(self) -> None:
-        self._opener = replace(self._opener, has_duplicates=True)
+        self._worker = replace(self._worker, has_duplicates=True)
 
     def map(self, function: RowFunction, per_cell: CellArrays) -> Iterator[Any]:
         if self._piece_bytes is not None:
-            work = partial(self._opener.gathered, list, function)
+            work = partial(self._worker.gathered, list, function)
             return chain.from_iterable(self._results(work, per_cell))
-        measured = self._results(partial(map_and_measure, self._opener, function), per_cell)
+        measured = self._results(partial(self._worker.map_and_measure, function), per_cell)
         parts, sizes, block_bytes = zip(*measured, strict=True)
         self._piece_bytes, self._task_bytes = np.concatenate(sizes), 2 * max(block_bytes)
         return chain.from_iterable(parts)
 
     def sum(self, function: RowFunction, per_cell: CellArrays) -> Any:
-        return self._results(partial(self._opener.gathered, sum, function), per_cell, add=True)[0]
+        return self._results(partial(self._worker.gathered, sum, function), per_cell, add=True)[0]
 
     def accumulate(
         self, function: RowFunction, shape: tuple[int, ...], per_cell: CellArrays
@@ -102,8 +104,8 @@ class DaskSource(Source):
         in_pass = min(int(sizes.sum()), cluster.gathering_bytes)
         bundle_bytes = min(in_pass // (BUNDLES_PER_SLOT * cluster.slots), LARGEST_BUNDLE_BYTES)
         bundles = slices_within(sizes, bundle_bytes)
-        opener = replace(self._opener, has_duplicates=False)  # the pieces have none
-        work = partial(map_bundle, opener, function, self.shape[1], self._dtype, bytes_per_group)
+        worker = replace(self._worker, has_duplicates=False)  # the pieces have none
+        work = partial(worker.map_bundle, function, bytes_per_group)
         for part in slices_within(np.array([sizes[each].sum() for each in bundles]), in_pass):
             graph = Graph(self.device, cluster.threads)
             members = members_of(bundles[part], offsets)
@@ -114,12 +116,12 @@ class DaskSource(Source):
                 starts = offsets[groups.start : groups.stop + 1] - each.start
                 bundle = groups.start, places, starts, self._on_host(per_member, each)
                 key = graph.name("bundle"), index
-                results.append(graph.call(key, shared, *bundle, *pieces[index]))
+                results.append(graph.call(key, shared, bundle, *pieces[index]))
             yield from chain.from_iterable(cluster.compute(self._inputs | graph.tasks, results))
 
     def computed(self, function: RowFunction, width: int | None, per_cell: CellArrays) -> da.Array:
         graph, parts, dtype = Graph(self.device), blocks.block_cells(self._array), self.float_dtype
-        shared = graph.share(partial(computed_block, self._opener, function, dtype, width))
+        shared = graph.share(partial(self._worker.computed_block, function, dtype, width))
         name = graph.name("block")
         for index, (key, cells) in enumerate(parts.items()):
             graph.call((name, index, 0), shared, TaskRef(key), self._on_host(per_cell, cells))
@@ -157,7 +159,7 @@ class DaskSource(Source):
         cells = np.concatenate(bundles)
         order = np.argsort(cells)
         owners = np.repeat(np.arange(len(bundles)), [len(each) for each in bundles])[order]
-        cells, shared = cells[order], graph.share(partial(cut_run, self._opener))
+        cells, shared = cells[order], graph.share(self._worker.cut_run)
         pieces: list[list[TaskRef]] = [[] for _ in bundles]
         for index, run in enumerate(self._runs):
             inside = slice(*np.searchsorted(cells, [run.cells.start, run.cells.stop]))
@@ -176,13 +178,14 @@ class DaskSource(Source):
         return tuple(p.copy() if isinstance(p, np.ndarray) else to_host(p) for p in parts)
 
 
-# What the tasks do on the workers.
-
-
 @dataclass(frozen=True)
-class Opener:
+class Worker:
+    """What the tasks do, wherever they run."""
+
     as_source: Callable[[Any, Device], Source]
     device: Device
+    n_genes: int
+    dtype: np.dtype
     has_duplicates: bool = False
 
     def open(self, block: Any, device: Device | None = None) -> Source:
@@ -204,71 +207,59 @@ class Opener:
         results = (source.map(function, arrays) for source, arrays in self.each(run, per_cell))
         return gather(chain.from_iterable(results))
 
+    def map_and_measure(
+        self, function: RowFunction, run: Any, per_cell: CellArrays
+    ) -> tuple[list[Any], np.ndarray, int]:
+        results, sizes, block_bytes = [], [], 0
+        for source, arrays in self.each(run, per_cell):
+            block_bytes = max(block_bytes, int(source.row_bytes().sum()))
+            for _, rows, values in source.chunks(arrays):
+                results.append(function(rows, *values))
+                sizes.append(piece_bytes(rows))
+        return results, np.concatenate(sizes), block_bytes
 
-def map_and_measure(
-    opener: Opener, function: RowFunction, run: Any, per_cell: CellArrays
-) -> tuple[list[Any], np.ndarray, int]:
-    results, sizes, block_bytes = [], [], 0
-    for source, arrays in opener.each(run, per_cell):
-        block_bytes = max(block_bytes, int(source.row_bytes().sum()))
-        for _, rows, values in source.chunks(arrays):
-            results.append(function(rows, *values))
-            sizes.append(piece_bytes(rows))
-    return results, np.concatenate(sizes), block_bytes
+    def computed_block(
+        self, function: RowFunction, dtype: Any, width: Any, block: Any, per_cell: CellArrays
+    ) -> Any:
+        source = self.open(block)
+        source.float_dtype = dtype  # a block's type can differ from the one that its array declares
+        with if_too_large("Use blocks of fewer cells."):
+            return source.computed(function, width, per_cell)
 
+    def cut_run(self, run: Any, cells: np.ndarray, bundles: np.ndarray) -> dict[int, Piece]:
+        """A piece for each bundle. `cells` are sorted rows of the run, and `bundles` theirs."""
+        sources = (self.open(b, device_holding(b, self.device)) for b in blocks.blocks_of(run))
+        pieces: dict[int, Piece] = {bundle: [] for bundle in np.unique(bundles).tolist()}
+        start = 0
+        for rows in (rows for source in sources for _, rows, _ in source.chunks(())):
+            first, last = np.searchsorted(cells, [start, start + len(rows)])
+            order = first + np.argsort(bundles[first:last], kind="stable")
+            picked = _csr(*rows.csr_arrays(), rows.n_genes)[cells[order] - start]
+            values, genes = narrowed(picked.data), narrowed(picked.indices)
+            present, sizes = np.unique(bundles[order], return_counts=True)
+            bounds = offsets_of(sizes)
+            for bundle, low, high in zip(present.tolist(), bounds[:-1], bounds[1:], strict=True):
+                offsets = picked.indptr[low : high + 1]
+                entries = slice(offsets[0], offsets[-1])
+                pieces[bundle].append((values[entries], genes[entries], np.diff(offsets)))
+            start += len(rows)
+        return pieces
 
-def computed_block(
-    opener: Opener, function: RowFunction, dtype: Any, width: Any, block: Any, per_cell: CellArrays
-) -> Any:
-    source = opener.open(block)
-    source.float_dtype = dtype  # a block's type can differ from the one that its array declares
-    with if_too_large("Use blocks of fewer cells."):
-        return source.computed(function, width, per_cell)
+    def map_bundle(
+        self, function: RowFunction, bytes_per_group: int, bundle: Bundle, *pieces: Piece
+    ) -> list[Any]:
+        """`Source.map_groups` for one bundle."""
+        first, places, offsets, per_member = bundle
+        stretches = (stretch for piece in pieces for stretch in piece)
+        values, genes, lengths = zip(*stretches, strict=True)
+        data = np.concatenate(values, dtype=np.result_type(self.dtype, *{v.dtype for v in values}))
+        indices, indptr = np.concatenate(genes, dtype=np.int32), offsets_of(np.concatenate(lengths))
+        source = self.open(_csr(data, indices, indptr, self.n_genes))
 
+        def renumbered(rows: Rows, groups: slice, *arrays: Any) -> Any:
+            return function(rows, slice(first + groups.start, first + groups.stop), *arrays)
 
-def cut_run(opener: Opener, run: Any, cells: np.ndarray, bundles: np.ndarray) -> dict[int, Piece]:
-    """Cut a piece for each bundle. `cells` are sorted rows of the run, and `bundles` theirs."""
-    sources = (opener.open(b, device_holding(b, opener.device)) for b in blocks.blocks_of(run))
-    pieces: dict[int, Piece] = {bundle: [] for bundle in np.unique(bundles).tolist()}
-    start = 0
-    for rows in (rows for source in sources for _, rows, _ in source.chunks(())):
-        first, last = np.searchsorted(cells, [start, start + len(rows)])
-        order = first + np.argsort(bundles[first:last], kind="stable")
-        picked = _csr(*rows.csr_arrays(), rows.n_genes)[cells[order] - start]
-        values, genes = narrowed(picked.data), narrowed(picked.indices)
-        present, sizes = np.unique(bundles[order], return_counts=True)
-        bounds = offsets_of(sizes)
-        for bundle, low, high in zip(present.tolist(), bounds[:-1], bounds[1:], strict=True):
-            offsets = picked.indptr[low : high + 1]
-            entries = slice(offsets[0], offsets[-1])
-            pieces[bundle].append((values[entries], genes[entries], np.diff(offsets)))
-        start += len(rows)
-    return pieces
-
-
-def map_bundle(
-    opener: Opener,
-    function: RowFunction,
-    n_genes: int,
-    dtype: np.dtype,
-    bytes_per_group: int,
-    first_group: int,
-    places: np.ndarray,
-    offsets: np.ndarray,
-    per_member: CellArrays,
-    *pieces: Piece,
-) -> list[Any]:
-    """`Source.map_groups` for one bundle. `places` are its members' rows in the joined pieces."""
-    stretches = (stretch for piece in pieces for stretch in piece)
-    values, genes, lengths = zip(*stretches, strict=True)
-    data = np.concatenate(values, dtype=np.result_type(dtype, *{part.dtype for part in values}))
-    indices, indptr = np.concatenate(genes, dtype=np.int32), offsets_of(np.concatenate(lengths))
-    source = opener.open(_csr(data, indices, indptr, n_genes))
-
-    def renumbered(rows: Rows, groups: slice, *arrays: Any) -> Any:
-        return function(rows, slice(first_group + groups.start, first_group + groups.stop), *arrays)
-
-    return list(source.map_groups(renumbered, places, offsets, per_member, bytes_per_group))
+        return list(source.map_groups(renumbered, places, offsets, per_member, bytes_per_group))
 
 
 def piece_bytes(rows: Rows) -> np.ndarray:
