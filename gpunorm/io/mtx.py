@@ -94,7 +94,8 @@ def _read_files(matrix: Path, cells_in_rows: bool | None) -> Parts:
     notes = [f"{convention.name}, {matrix}"]
     # alevin-fry's USA mode lists every gene three times.
     genes = var.index[: len(var) // 3] if convention.name == "alevin-fry" else ()
-    if is_tripled := list(var.index) == [gene + end for end in ("", "-U", "-A") for gene in genes]:
+    tripled = [gene + end for end in ("", "-U", "-A") for gene in genes]
+    if is_tripled := len(var) == len(tripled) and list(var.index) == tripled:
         shape, var = (shape[0], shape[1] // 3), var[: len(genes)].copy()
         notes.append("added up each gene's spliced, unspliced and ambiguous molecules")
     shapes = {True: (len(obs), len(var)), False: (len(var), len(obs))}
