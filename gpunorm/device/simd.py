@@ -116,6 +116,25 @@ def add_in_any_order(typing_context: Any, total: Any, term: Any) -> Any:
     return total(total, total), generate
 
 
+@intrinsic
+def add_pair(_: Any, sums: Any, row: Any, first: Any, second: Any) -> Any:
+    """sums[row] += first, second; as one vector of a contiguous table in float64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        sums, row, first, second = arguments
+        pair = ir.VectorType(ir.DoubleType(), 2)
+        place = vector_at(context, builder, signature.args[0], sums, builder.add(row, row), pair)
+        terms = builder.insert_element(everywhere(builder, first, pair), second, row.type(1))
+        builder.store(builder.fadd(builder.load(place, align=8), terms), place, align=8)
+
+    return types.void(sums, types.uint64, types.float64, types.float64), generate
+
+
+@intrinsic
+def count_bits(_: Any, bits: Any) -> Any:
+    return types.int64(types.uint64), lambda _, builder, __, given: builder.ctpop(given[0])
+
+
 def vector_at(
     context: Any, builder: Any, array_type: Any, array: Any, first: Any, kind: Any
 ) -> Any:

@@ -8,7 +8,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from gpunorm.base.slices import slices_within
 from gpunorm.device import Array, Device
 from gpunorm.device.jit import inlined_kernel, inner_kernel, kernel, reordering_kernel
-from gpunorm.device.simd import CACHE_LINE, ENTRIES_PER_LINE, aligned, prefetch
+from gpunorm.device.simd import CACHE_LINE, ENTRIES_PER_LINE, aligned, count_bits, prefetch
 from gpunorm.factors.pooling._cpu_median import (
     KEY_BLOCK,
     LARGEST_KEY,
@@ -17,7 +17,6 @@ from gpunorm.factors.pooling._cpu_median import (
     add_steps,
     at_ranks,
     count_below,
-    count_bits,
     find_between,
     next_gene,
     pack_steps,

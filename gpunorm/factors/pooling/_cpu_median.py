@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 
 from gpunorm.device import Array
 from gpunorm.device.jit import inlined_kernel, inner_kernel
-from gpunorm.device.simd import everywhere, repeated, vector_at
+from gpunorm.device.simd import count_bits, everywhere, repeated, vector_at
 
 FEW_CANDIDATES, MOST_RANKED_DIRECTLY = 12, 32
 
@@ -351,8 +351,3 @@ def _ranks(emit: _Writer, block: Any, first: Any) -> Any:
             counts = builder.add(counts, builder.lshr(builder.sub(others, own), sign))
         total = builder.add(total, builder.shuffle_vector(counts, counts, order))
     return total
-
-
-@intrinsic
-def count_bits(_: Any, bits: Any) -> Any:
-    return types.int64(types.uint64), _written_by(lambda _, builder, bits: builder.ctpop(bits))

@@ -4,6 +4,7 @@ import os
 import tempfile
 import threading
 import weakref
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,13 +15,16 @@ from numba.extending import intrinsic
 
 from gpunorm.base.slices import offsets_of, slices_within
 from gpunorm.device import Array
-from gpunorm.device.jit import inner_kernel
-from gpunorm.device.simd import repeated, vector_at
+from gpunorm.device.cpu import available_bytes
+from gpunorm.device.jit import inlined_kernel, inner_kernel
+from gpunorm.device.simd import count_bits, prefetch, repeated, vector_at
+from gpunorm.device.transfers import ahead
 from gpunorm.matrix.disk.budget import scratch_folder, writing_scratch
 
 #: Values, genes, and int64 offsets from 0, in host memory.
 Chunk: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
 ENTRIES_AT_A_TIME = 1 << 20
+CUT_SHORT = "A temporary file does not give back what was written to it."
 
 
 class PackedRows:
@@ -40,8 +44,13 @@ class PackedRows:
         return len(self._spool)
 
     @property
-    def n_held(self) -> int:
-        """The first so many rows are in memory."""
+    def n_at_hand(self) -> int:
+        """The first so many rows can be read in any order.
+
+        They are in memory; or in a file that is so small that the system will have kept it there.
+        """
+        if hasattr(os, "pread") and self.n_bytes <= available_bytes() // 4:
+            return self._n_rows
         ends = self._positions[1 : self._n_rows + 1]
         return int(np.searchsorted(ends, len(self._spool.held), "right"))
 
@@ -55,13 +64,16 @@ class PackedRows:
         values, genes = np.asarray(values, self._dtype), np.asarray(genes, np.int32)
         starts, ends = np.asarray(starts, np.int64), np.asarray(ends, np.int64)
         lengths = ends - starts
-        steps = np.empty(lengths.max(initial=0), np.int32)
-        most = max(min(int(lengths.sum()), ENTRIES_AT_A_TIME), len(steps))
-        packed = np.empty(most_bytes(most, self._dtype), np.uint8)
-        for part in slices_within(lengths, ENTRIES_AT_A_TIME):
-            sizes = np.empty(part.stop - part.start, np.int64)
-            pack_rows(values, genes, starts[part], ends[part], steps, packed, sizes)
-            self._extend(packed[: sizes.sum()], sizes)
+
+        def pack(part: slice) -> tuple[np.ndarray, np.ndarray]:
+            steps, sizes = np.empty(lengths[part].max(), np.int32), np.empty_like(lengths[part])
+            room = np.empty(most_bytes(lengths[part].sum(), self._dtype) + int(BLOCK), np.uint8)
+            pack_rows(values, genes, starts[part], ends[part], steps, room, sizes)
+            return room[: sizes.sum()], sizes
+
+        parts = slices_within(lengths, ENTRIES_AT_A_TIME)
+        for packed in ahead(map(pack, parts)) if len(parts) > 1 else map(pack, parts):
+            self._extend(*packed)
 
     def append_from(self, other: "PackedRows", rows: np.ndarray) -> None:
         """Appends some of another's rows as they are. All that lies between them is read too."""
@@ -84,12 +96,19 @@ class PackedRows:
         values: np.ndarray,
         genes: np.ndarray,
     ) -> None:
-        """Unpacks a slice of the rows, or any in memory, to these entries of two arrays."""
-        packed, positions = self._spool.held, self._positions[rows]
+        """Unpacks a slice of the rows, or any of those at hand, to these entries of two arrays."""
+        bounds = np.stack([self._positions[:-1][rows], self._positions[1:][rows]])
+        room = np.empty((2, np.diff(bounds, axis=0).max(initial=0) + int(BLOCK)), np.uint8)
         if isinstance(rows, slice):
             first, stop = self._positions[[rows.start, rows.stop]].tolist()
-            packed, positions = self._spool[first:stop], positions - first
-        unpack_rows(packed, positions, starts, ends, values, genes)
+            found = [(slice(None), self._spool[first:stop], bounds - first)]
+        else:
+            held = bounds[1] <= len(self._spool.held)
+            found = [(held, self._spool.held, bounds.compress(held, axis=1))]
+            if not held.all():
+                found.append((~held, *self._spool.pieces(*bounds[:, ~held])))
+        for own, packed, places in found:
+            unpack_rows(packed, places, starts[own], ends[own], (values, genes), room)
 
 
 class Spool:
@@ -135,6 +154,14 @@ class Spool:
         self._read(out[len(held) :].data.cast("B"), skipped * self.dtype.itemsize)
         return out
 
+    def pieces(self, firsts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Joins pieces of a spool of bytes that lie in its file. Also gives their new bounds."""
+        offsets = offsets_of(stops - firsts)
+        out = np.empty(offsets[-1], np.uint8)
+        if not _read_pieces(self._file.fileno(), firsts - self._n_held, offsets, out):
+            raise OSError(CUT_SHORT)
+        return out, np.stack([offsets[:-1], offsets[1:]])
+
     def _read(self, buffer: memoryview, position: int) -> None:
         """Forked processes share the file's offset. Windows, which lacks `preadv`, has none."""
         if not hasattr(os, "preadv"):
@@ -144,7 +171,7 @@ class Spool:
             return
         while buffer:
             if not (n_read := os.preadv(self._file.fileno(), [buffer], position)):
-                raise OSError("A temporary file is shorter than what was written to it.")
+                raise OSError(CUT_SHORT)
             buffer, position = buffer[n_read:], position + n_read
 
     def _spill(self, array: np.ndarray) -> None:
@@ -160,13 +187,13 @@ class Spool:
 
 # The packing is without loss, at little over a byte for each typical count.
 # A row starts with one byte an entry: two bits for the count, and six for the step from the
-# previous gene. A field is 0 where its number does not fit. Those numbers follow, first the counts
-# and then the steps, each as one byte from 1 to 255, or as a 0 and the number's own bytes.
+# previous gene. A field is 0 where its number does not fit. The counts that do not fit follow, each
+# as a byte from 1 to 255 or else 0, and then those that are still 0 in full. The steps do likewise.
 
 
 u8, u64 = np.uint8, np.uint64
 STEP_BITS = 6
-STEP_FIELD, COUNT_FIELD = u8(0b00111111), u8(0b11000000)
+STEP_FIELD, COUNT_FIELD, WHOLE_BYTE = u8(0b00111111), u8(0b11000000), u8(0b11111111)
 BLOCK, LANES, ONE = u64(64), 16, u64(1)
 
 
@@ -189,12 +216,25 @@ def pack_rows(
 
 @inner_kernel
 def unpack_rows(
-    packed: Array, positions: Array, starts: Array, ends: Array, values: Array, genes: Array
+    packed: Array, bounds: Array, starts: Array, ends: Array, out: Any, room: Array
 ) -> None:
-    """Unpacks each row from its position to its entries."""
+    """Unpacks each row from its bounds to its entries of the values and genes in `out`.
+
+    A row is first copied to `room`, in which whole vectors may reach beyond its end.
+    """
+    codes, small = room[0], room[1]
     for row in range(len(starts)):
-        entries = slice(starts[row], ends[row])
-        _unpack_row(packed[positions[row] :], values[entries], genes[entries])
+        own, entries = packed[bounds[0, row] : bounds[1, row]], slice(starts[row], ends[row])
+        for index in range(len(own)):
+            codes[index] = own[index]
+        values, genes = out[0][entries], out[1][entries]
+        at = _get_numbers(values, COUNT_FIELD, STEP_BITS, codes, u64(len(values)), small)
+        _get_numbers(genes, STEP_FIELD, 0, codes, at, small)
+        gene, n_in_lanes = np.int32(0), len(genes) // LANES * LANES
+        for first in range(0, n_in_lanes, LANES):
+            gene = _accumulate(genes, first, gene)
+        for entry in range(u64(n_in_lanes), u64(len(genes))):
+            gene = genes[entry] = np.int32(gene + genes[entry])
 
 
 @inner_kernel
@@ -212,21 +252,11 @@ def _pack_row(values: Array, genes: Array, steps: Array, out: Array) -> np.uint6
 
 
 @inner_kernel
-def _unpack_row(packed: Array, values: Array, genes: Array) -> None:
-    n = u64(len(values))
-    for entry in range(n):
-        values[entry], genes[entry] = np.int32(packed[entry] >> 6), packed[entry] & STEP_FIELD
-    _get_others(genes, STEP_FIELD, packed, _get_others(values, COUNT_FIELD, packed, n))
-    gene, n_in_lanes = np.int32(0), len(genes) // LANES * LANES
-    for first in range(0, n_in_lanes, LANES):
-        gene = _accumulate(genes, first, gene)
-    for entry in range(u64(n_in_lanes), n):
-        gene = genes[entry] = np.int32(gene + genes[entry])
-
-
-@inner_kernel
 def _put_others(numbers: Array, field: np.uint8, out: Array, at: np.uint64) -> np.uint64:
-    n, width = u64(len(numbers)), u64(numbers.itemsize)
+    n, width, raw = u64(len(numbers)), u64(numbers.itemsize), numbers.view(u8)
+    in_full = at
+    for first in range(u64(0), n, BLOCK):
+        in_full += u64(count_bits(_zero_fields(out, first, n, field)))
     for first in range(u64(0), n, BLOCK):
         marks = _zero_fields(out, first, n, field)
         while marks:
@@ -235,41 +265,39 @@ def _put_others(numbers: Array, field: np.uint8, out: Array, at: np.uint64) -> n
             number = numbers[entry]
             out[at] = byte = u8(number) if 1 <= number <= 255 else u8(0)
             if byte == 0 or byte != number:
-                own = numbers[entry:].view(u8)
                 out[at] = 0
                 for index in range(width):
-                    out[at + ONE + index] = own[index]
-                at += width
+                    out[in_full + index] = raw[entry * width + index]
+                in_full += width
             at += ONE
-    return at
+    return in_full
 
 
-@inner_kernel
-def _get_others(numbers: Array, field: np.uint8, packed: Array, at: np.uint64) -> np.uint64:
+@inlined_kernel
+def _get_numbers(
+    numbers: Array, field: np.uint8, shift: int, codes: Array, at: np.uint64, small: Array
+) -> np.uint64:
     n, width, raw = u64(len(numbers)), u64(numbers.itemsize), numbers.view(u8)
+    for first in range(0, len(numbers), LANES):
+        prefetch(numbers, first + len(numbers))  # where the next row most likely goes
+        at += _fill_in(codes, first, min(len(numbers) - first, LANES), field, shift, at, small)
+    for entry in range(n):
+        numbers[entry] = np.int32(small[entry])
     for first in range(u64(0), n, BLOCK):
-        marks = _zero_fields(packed, first, n, field)
+        marks = _zero_fields(small, first, n, WHOLE_BYTE)
         while marks:
             entry = first + trailing_zeros(marks)
             marks &= marks - ONE
-            numbers[entry] = byte = np.int32(packed[at])
-            if byte == 0:
-                for index in range(width):
-                    raw[entry * width + index] = packed[at + ONE + index]
-                at += width
-            at += ONE
+            for index in range(width):
+                raw[entry * width + index] = codes[at + index]
+            at += width
     return at
 
 
-@inner_kernel
+@inlined_kernel
 def _zero_fields(codes: Array, first: np.uint64, n: np.uint64, field: np.uint8) -> np.uint64:
     """Has a bit for each of a block's codes whose field is 0. Branches would be coin tosses."""
-    if first + BLOCK <= n:
-        return _zero_fields_of_block(codes, first, field)
-    marks = u64(0)
-    for entry in range(first, n):
-        marks |= u64(codes[entry] & field == 0) << (entry - first)
-    return marks
+    return _zero_fields_of_block(codes, first, field) & ~u64(0) >> BLOCK - min(n - first, BLOCK)
 
 
 @intrinsic
@@ -286,17 +314,61 @@ def _zero_fields_of_block(typing_context: Any, codes: Any, first: Any, field: An
 
 
 @intrinsic
+def _fill_in(
+    _: Any, codes: Any, first: Any, n_lanes: Any, field: Any, shift: Any, at: Any, out: Any
+) -> Any:
+    """Writes a vector of the codes' fields to `out`, with the bytes from `at` on in place of zeros.
+    Returns how many of those the first `n_lanes` took."""
+    vector, index = ir.VectorType(ir.IntType(8), LANES), types.int64
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        codes, first, n_lanes, field, shift, at, out = arguments
+        pointer = partial(vector_at, context, builder, signature.args[0], kind=vector)
+        own, others = (builder.load(pointer(codes, each), align=1) for each in (first, at))
+        fields = builder.and_(own, repeated(builder, field, vector))
+        is_zero = builder.icmp_unsigned("==", fields, vector(None))
+        ones = builder.zext(is_zero, vector)
+        places, found = builder.sub(_running_sums(builder, ones), ones), vector(None)
+        for lane in map(ir.IntType(32), range(LANES)):  # LLVM makes one shuffle of these
+            other = builder.extract_element(others, builder.extract_element(places, lane))
+            found = builder.insert_element(found, other, lane)
+        fields = builder.lshr(fields, repeated(builder, shift, vector))
+        builder.store(builder.select(is_zero, found, fields), pointer(out, first), align=1)
+        zeros = builder.zext(builder.bitcast(is_zero, ir.IntType(LANES)), at.type)
+        return builder.ctpop(builder.shl(zeros, builder.sub(at.type(64), n_lanes)))
+
+    return types.uint64(codes, index, index, types.uint8, index, types.uint64, out), generate
+
+
+@intrinsic
 def _accumulate(typing_context: Any, steps: Any, first: Any, before: Any) -> Any:
     """Turns a vector of steps into their running sum from `before`, and returns its last lane."""
     vector = ir.VectorType(ir.IntType(32), LANES)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         place = vector_at(context, builder, signature.args[0], arguments[0], arguments[1], vector)
-        sums, zeros = builder.load(place, align=4), ir.Constant(vector, None)
-        for shift in 1, 2, 4, 8:
-            lanes = ir.Constant(vector, list(range(LANES - shift, 2 * LANES - shift)))
-            sums = builder.add(sums, builder.shuffle_vector(zeros, sums, lanes))
+        sums = _running_sums(builder, builder.load(place, align=4))
         builder.store(builder.add(sums, repeated(builder, arguments[2], vector)), place, align=4)
         return builder.add(arguments[2], builder.extract_element(sums, vector.element(LANES - 1)))
 
     return types.int32(steps, types.int64, types.int32), generate
+
+
+def _running_sums(builder: Any, sums: Any) -> Any:
+    for shift in 1, 2, 4, 8:
+        lanes = ir.VectorType(ir.IntType(32), LANES)(list(range(LANES - shift, 2 * LANES - shift)))
+        sums = builder.add(sums, builder.shuffle_vector(sums.type(None), sums, lanes))
+    return sums
+
+
+_pread = types.ExternalFunction("pread", types.intp(types.intc, *[types.intp] * 2, types.int64))
+
+
+@inner_kernel
+def _read_pieces(descriptor: int, positions: Array, offsets: Array, out: Array) -> bool:
+    """Fills `out` from each offset to the next, and says whether all could be read."""
+    for piece, position in enumerate(positions):
+        size = offsets[piece + 1] - offsets[piece]
+        if _pread(descriptor, out[offsets[piece] :].ctypes.data, size, position) != size:
+            return False
+    return True

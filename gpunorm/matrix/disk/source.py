@@ -468,7 +468,7 @@ class _Run:
 class Gathered:
     """Brings together cells that lie all over a file, in at most one sequential pass over it.
 
-    Rows that are packed in memory are read where they lie. Of the others, each chunk's are copied
+    Packed rows that are at hand are read where they lie. Of the others, each chunk's are copied
     in the wanted order, so that a slice of the wanted cells is one piece of each run.
     """
 
@@ -477,7 +477,7 @@ class Gathered:
     ) -> None:
         self._stored, self._cells = stored, cells
         self._lengths = stored.offsets[cells + 1] - stored.offsets[cells]
-        self._n_held = 0 if stored.packed is None else stored.packed.n_held
+        self._n_held = 0 if stored.packed is None else stored.packed.n_at_hand
         others = np.flatnonzero(cells >= self._n_held)
         in_memory = min(held_bytes, most_bytes(int(self._lengths[others].sum()), stored.dtype))
         self._copied = PackedRows(stored.dtype, len(others), in_memory)

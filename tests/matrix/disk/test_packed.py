@@ -22,17 +22,20 @@ def unpacked(packed, rows, dtype):
     return [array.tobytes() for array in arrays]
 
 
+@pytest.mark.parametrize("free", [0, 10**9])
 @pytest.mark.parametrize("in_memory", [0, 2000, 10**5])
 @pytest.mark.parametrize("dtype", VALUE_DTYPES)
-def test_any_values_and_genes(dtype, in_memory):
+def test_any_values_and_genes(dtype, in_memory, free, monkeypatch):
+    monkeypatch.setattr("gpunorm.matrix.disk.packed.available_bytes", lambda: free)
+    monkeypatch.setattr("gpunorm.matrix.disk.packed.ENTRIES_AT_A_TIME", 100)
     rng = np.random.default_rng(0)
     values = rng.choice(np.array(WHOLE + OTHERS * (dtype.kind == "f"), dtype), OFFSETS[-1])
     genes = rng.choice(STEPS, OFFSETS[-1]).cumsum().astype(np.int32)
     packed = PackedRows(dtype, len(LENGTHS), in_memory)
     for rows in slice(0, 1), slice(1, 8), slice(8, 12):
         packed.append(values, genes, OFFSETS[:-1][rows], OFFSETS[1:][rows])
-    assert (packed.n_held == 12) == (in_memory == 10**5)
-    for rows in slice(0, 12), slice(5, 11), slice(3, 3), rng.integers(packed.n_held, size=20):
+    assert (packed.n_at_hand == 12) == (in_memory == 10**5 or free > 0)
+    for rows in slice(0, 12), slice(5, 11), slice(3, 3), rng.integers(packed.n_at_hand, size=20):
         entries = [at for row in np.arange(12)[rows] for at in range(*OFFSETS[row : row + 2])]
         assert unpacked(packed, rows, dtype) == [
             each[entries].tobytes() for each in (values, genes)

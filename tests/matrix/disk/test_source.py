@@ -176,11 +176,13 @@ def reads(monkeypatch):
     return log
 
 
-@pytest.mark.parametrize("packed", ["in memory", "partly in scratch", "partly", "hardly"])
+@pytest.mark.parametrize("packed", ["in memory", "in scratch", "uncached", "partly", "hardly"])
 def test_groups_are_gathered_in_at_most_one_sequential_pass(stored, reads, packed, monkeypatch):
     values = np.tile(X, (1, 1 if packed == "in memory" else 3))
     if packed == "hardly":
         values *= np.random.default_rng(0).uniform(0.9, 1, values.shape)
+    if packed == "uncached":
+        monkeypatch.setattr("gpunorm.matrix.disk.packed.available_bytes", lambda: 0)
     if packed == "partly":
         monkeypatch.setattr("gpunorm.matrix.disk.source.free_scratch_bytes", lambda: 0)
     counts = RowMatrix(as_source(stored(sp.csr_matrix(values)), CpuDevice()))
