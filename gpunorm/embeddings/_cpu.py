@@ -6,7 +6,7 @@ import numpy as np
 
 from gpunorm.device import Array
 from gpunorm.device.jit import inlined, inner_kernel, kernel
-from gpunorm.device.simd import exp, log1p, log_ratio
+from gpunorm.device.simd import add_pair, exp, log1p, log_ratio
 from gpunorm.matrix._cpu import for_rows, for_segments
 from gpunorm.matrix.rows import RowArrays, Rows
 
@@ -110,8 +110,7 @@ def saturated_powers(
 def _saturated_powers(
     rows: RowArrays, sizes: Array, ceilings: Array, largest: np.float32, sums: Array
 ) -> None:
-    flat, longest = sums.reshape(-1), len(sums)
-    found, own_ceilings = np.empty(longest, np.float32), np.empty(longest, np.float32)
+    found, own_ceilings = np.empty(len(sums), np.float32), np.empty(len(sums), np.float32)
     for row in range(len(rows.starts)):
         size = sizes[row]
         if size == ZERO:
@@ -127,9 +126,8 @@ def _saturated_powers(
         inverse = 1 / np.float64(size)
         weight = min(size, largest) * inverse
         for index in range(len(genes)):
-            at, value = np.uint64(2) * genes[index], np.float64(found[index])
-            term, after = weight * value, at + np.uint64(1)
-            flat[at], flat[after] = flat[at] + term, flat[after] + term * (value * inverse)
+            value = np.float64(found[index])
+            add_pair(sums, genes[index], weight * value, weight * value * (value * inverse))
 
 
 @inlined

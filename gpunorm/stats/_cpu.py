@@ -7,7 +7,7 @@ import numpy as np
 from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.device.jit import inlined, inner_kernel, kernel
-from gpunorm.device.simd import log, log1p
+from gpunorm.device.simd import add_pair, log, log1p
 from gpunorm.matrix._cpu import MOST_SEGMENTS, ROWS_PER_SEGMENT, for_rows, for_segments
 from gpunorm.matrix.rows import RowArrays, Rows
 
@@ -38,13 +38,11 @@ def affine_rows(
 
 @kernel
 def _power_sums(rows: RowArrays, weights: Array, sums: Array) -> None:
-    flat = sums.reshape(-1)
     for row in range(len(rows.starts)):
         weight = weights[row]
         for entry in range(rows.starts[row], rows.ends[row]):
-            at, value = np.uint64(2) * rows.genes[entry], np.float64(rows.values[entry])
-            term, after = weight * value, at + np.uint64(1)
-            flat[at], flat[after] = flat[at] + term, flat[after] + term * value
+            value = np.float64(rows.values[entry])
+            add_pair(sums, rows.genes[entry], weight * value, weight * value * value)
 
 
 @kernel
@@ -141,7 +139,6 @@ def _saturated_sums(rows: RowArrays, totals: Array, binomial: bool, sums: Array)
     small_counts, table = np.arange(TABLE_LENGTH).astype(np.float64), np.empty(TABLE_LENGTH)
     others = np.empty(len(sums) + 1, np.uint64)
     found, terms = np.empty(len(sums)), np.empty(len(sums))
-    flat = sums.reshape(-1)
     for row in range(len(rows.starts)):
         total, n_others = totals[row], np.uint64(0)
         if total == 0:
@@ -151,19 +148,13 @@ def _saturated_sums(rows: RowArrays, totals: Array, binomial: bool, sums: Array)
             count = np.float64(rows.values[entry])
             slot = np.uint64(np.int64(rows.values[entry]) & (TABLE_LENGTH - 1))
             if small_counts[slot] == count:
-                _add(flat, rows.genes[entry], count, table[slot])
+                add_pair(sums, rows.genes[entry], count, table[slot])
             else:  # left for later, when their logarithms can vectorize
                 others[n_others], found[n_others] = rows.genes[entry], count
                 n_others += np.uint64(1)
         likelihood_terms(found[:n_others], total, binomial, terms)
         for index in range(n_others):
-            _add(flat, others[index], found[index], terms[index])
-
-
-@inlined
-def _add(flat: Array, gene: int, count: float, term: float) -> None:
-    at = np.uint64(2) * gene
-    flat[at], flat[at + np.uint64(1)] = flat[at] + count, flat[at + np.uint64(1)] + term
+            add_pair(sums, others[index], found[index], terms[index])
 
 
 @inner_kernel

@@ -30,12 +30,10 @@ TOLERANCE = 1e-6
 # Products in float32 resolve eigenvalues down to this share of the largest.
 SMALLEST_IN_FLOAT32 = 1e-4
 # A panel's row is summed in registers, and a whole panel stays in the nearest caches.
-PANEL_WIDTH, PANEL_HEIGHT = 64, 192
+LANES, PANEL_HEIGHT = 64, 192
 MOST_SLOTS, WORD = 32, 32
-# A sparse transform is multiplied with so many vectors at a time, in registers.
-LANES = 64
-# It is cut into blocks of rows and strips of columns. A strip's part of the vectors stays in the L2
-# cache, however many peaks there are. Short sums keep float32's rounding small.
+# A sparse transform is cut into blocks of rows and strips of columns. A strip's part of the vectors
+# stays in the L2 cache, however many peaks there are. Short sums keep float32's rounding small.
 BLOCK_HEIGHT, STRIP_WIDTH, BLOCKS_PER_SUM, WIDEST_WITHOUT_STRIPS = 512, 1024, 16, 5000
 
 
@@ -87,8 +85,8 @@ class Gram:
     def __init__(self, device: Device, width: int) -> None:
         self._device = device
         self.n_slots = min(4 * numba.get_num_threads(), MOST_SLOTS)
-        self._strips = aligned_zeros((-(-width // PANEL_WIDTH), width, PANEL_WIDTH))
-        self._panels = aligned_zeros((len(self._strips), PANEL_HEIGHT, PANEL_WIDTH))
+        self._strips = aligned_zeros((-(-width // LANES), width, LANES))
+        self._panels = aligned_zeros((len(self._strips), PANEL_HEIGHT, LANES))
         self._tiles: dict[int, Array] = {}
         # Each tile's non-zeros, by column.
         self._lists = (
@@ -107,7 +105,7 @@ class Gram:
         def add_strip(index: int) -> None:
             """A strip stays in the L2 cache from one tile to the next."""
             for arrays in slots:
-                _add_tile(*arrays, self._panels[index], self._strips[index], index * PANEL_WIDTH)
+                _add_tile(*arrays, self._panels[index], self._strips[index], index * LANES)
 
         self._device.map(add_strip, range(len(self._strips)))
 
@@ -115,10 +113,10 @@ class Gram:
         """Writes the sum on and below the diagonal. What lies above is not meaningful."""
 
         def write_strip(first: int) -> None:
-            strip = self._strips[first // PANEL_WIDTH]
-            out[first:, first : first + PANEL_WIDTH] = strip[first:, : len(out) - first]
+            strip = self._strips[first // LANES]
+            out[first:, first : first + LANES] = strip[first:, : len(out) - first]
 
-        self._device.map(write_strip, range(0, len(out), PANEL_WIDTH))
+        self._device.map(write_strip, range(0, len(out), LANES))
 
 
 def batch_products(
@@ -142,7 +140,7 @@ def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
 
 @kernel
 def _list_non_zeros(tile: Array, bounds: Array, places: Array, weights: Array) -> None:
-    """Lists the non-zeros column by column, and where their rows start in a panel."""
+    """Lists the non-zeros column by column, and their rows."""
     n_rows, width = tile.shape
     masks = np.zeros((PANEL_HEIGHT // WORD, width), np.uint32)
     for row in range(n_rows):
@@ -157,7 +155,7 @@ def _list_non_zeros(tile: Array, bounds: Array, places: Array, weights: Array) -
             while mask:
                 row = np.uint64(word * WORD) + trailing_zeros(mask)
                 value = tile[row, column]
-                places[n_listed], weights[n_listed] = row * np.uint64(PANEL_WIDTH), value
+                places[n_listed], weights[n_listed] = row, value
                 n_listed += np.uint64(1)
                 mask &= mask - np.uint64(1)
     bounds[width] = n_listed
@@ -176,32 +174,10 @@ def _add_tile(
     n_rows, width = tile.shape
     for row in range(n_rows):
         source, target = tile[row, first:], panel[row]
-        for lane in range(min(PANEL_WIDTH, width - first)):
+        for lane in range(min(LANES, width - first)):
             target[lane] = source[lane]
     for column in range(first, width):
-        start, end = bounds[column], bounds[column + 1]
-        _add_weighted_rows(strip, column * PANEL_WIDTH, panel, places, weights, start, end)
-
-
-@intrinsic
-def _add_weighted_rows(
-    _: Any, out: Any, at: Any, panel: Any, places: Any, weights: Any, start: Any, end: Any
-) -> Any:
-    """out.flat[at + i] += weights[k] * panel.flat[places[k] + i], for k from start to end."""
-    row_type = ir.VectorType(ir.FloatType(), PANEL_WIDTH)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = partial(_pointer, context, builder, signature, arguments)
-        target = pointer(0, arguments[1], row_type)
-        total = cgutils.alloca_once_value(builder, builder.load(target, align=4))
-        with cgutils.for_range(builder, arguments[6], start=arguments[5]) as loop:
-            place = builder.load(pointer(3, loop.index, ir.IntType(16)))
-            row = pointer(2, builder.zext(place, ir.IntType(64)), row_type)
-            weight = builder.load(pointer(4, loop.index, ir.FloatType()))
-            _add_product(builder, total, builder.load(row, align=4), weight)
-        builder.store(builder.load(total), target, align=4)
-
-    return types.void(out, types.int64, panel, places, weights, types.int64, types.int64), generate
+        _combine(strip[column], panel, places, weights, bounds[column], bounds[column + 1], False)
 
 
 class _Block(NamedTuple):
@@ -344,7 +320,10 @@ def _combine(
     vector, number = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = partial(_pointer, context, builder, signature, arguments)
+        def pointer(array: int, position: Any, kind: Any) -> Any:
+            of_array = signature.args[array], arguments[array]
+            return vector_at(context, builder, *of_array, position, kind)
+
         own = pointer(0, number(0), vector)
         total = cgutils.alloca_once_value(builder, given := builder.load(own, align=4))
         with cgutils.for_range(builder, arguments[5], start=arguments[4]) as loop:
@@ -359,11 +338,6 @@ def _combine(
             builder.store(builder.load(total), own, align=4)
 
     return types.void(line, table, places, values, types.int64, types.int64, back), generate
-
-
-def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, n: int, *at: Any) -> Any:
-    """`vector_at` for the array that is argument n of an intrinsic."""
-    return vector_at(context, builder, signature.args[n], arguments[n], *at)
 
 
 def _add_product(builder: Any, target: Any, vector: Any, scalar: Any) -> None:
