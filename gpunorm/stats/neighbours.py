@@ -19,7 +19,9 @@ POINTS_PER_LIST, LISTS_READ = 96, 24
 TRAINING_POINTS_PER_LIST, TRAINING_ROUNDS = 16, 4
 QUERIES_PER_TASK, FEWEST_QUERIES_PER_TILE = 8192, 32
 # A batch's own mixing is given where enough of the drawn cells are from it.
-MIXING_NEIGHBOURS, FEWEST_DRAWN, CELLS_PER_SEARCH = 15, 10, 100_000
+MIXING_NEIGHBOURS, FEWEST_DRAWN = 15, 10
+# An atlas is judged by a sample of this size.
+MOST_CELLS_MIXED = 100_000
 #: Below this, samples count as lying apart. Two protocols of equal size give at most 0.5.
 LOW_MIXING = 0.6
 
@@ -192,17 +194,14 @@ def mixing_by_batch(
     """
     n_batches = int(batches.max(initial=-1)) + 1
     used = np.flatnonzero((batches >= 0) & scores.any(axis=1))
+    used = np.random.default_rng(0).permutation(used)[:MOST_CELLS_MIXED]
     sizes, by_batch = np.bincount(batches[used], minlength=n_batches), np.full(n_batches, np.nan)
     if np.count_nonzero(sizes) < 2:
         return math.nan, by_batch
-    drawn = np.random.default_rng(0).permutation(used)[:MOST_QUERIES_EXACT]
-    # A search takes several times the memory of the scores that it is given.
-    parts, k = np.array_split(used, len(used) // CELLS_PER_SEARCH + 1), MIXING_NEIGHBOURS + 1
-    near = [nearest(scores[part], scores[drawn], k, device=device) for part in parts]
-    best = np.hstack([each.distances for each in near]).argsort(kind="stable")[:, :k]
-    cells = np.hstack([part[each.indices] for part, each in zip(parts, near, strict=True)])
-    found = np.take_along_axis(cells, best, axis=1)
-    shares = (batches[_without(found, drawn)] != batches[drawn, None]).mean(axis=1)
+    drawn = used[:MOST_QUERIES_EXACT]
+    found = nearest(scores[used], scores[drawn], MIXING_NEIGHBOURS + 1, device=device).indices
+    others = used[_without(found, np.arange(len(drawn)))]
+    shares = (batches[others] != batches[drawn, None]).mean(axis=1)
     n_drawn, observed = (np.bincount(batches[drawn], each, n_batches) for each in (None, shares))
     perfect = n_drawn * (len(used) - sizes) / (len(used) - 1)
     np.divide(observed, perfect, out=by_batch, where=n_drawn >= FEWEST_DRAWN)

@@ -97,9 +97,9 @@ def test_mixing_leaves_out_empty_and_unlabelled_cells():
     assert np.isnan(batch_mixing(points, np.minimum(batches, 0)))
 
 
-def test_mixing_is_the_same_when_the_cells_are_searched_in_parts(monkeypatch):
-    batches = np.random.default_rng(0).integers(-1, 3, 700)
-    points = clouds(700) + 2 * (batches[:, None] == 1)
-    whole = mixing_by_batch(points, batches)
-    monkeypatch.setattr("gpunorm.stats.neighbours.CELLS_PER_SEARCH", 12)
-    np.testing.assert_equal(mixing_by_batch(points, batches), whole)
+def test_an_atlas_is_judged_by_a_sample(monkeypatch):
+    monkeypatch.setattr("gpunorm.stats.neighbours.MOST_CELLS_MIXED", 1200)
+    batches = np.sort(np.random.default_rng(0).integers(-1, 3, 6000))
+    points = np.random.default_rng(1).normal(size=(6000, 5)) + 50 * (batches[:, None] == 1)
+    overall, by_batch = mixing_by_batch(points, batches)
+    np.testing.assert_allclose([overall, *by_batch], [0.5, 0.75, 0, 0.75], atol=0.06)
