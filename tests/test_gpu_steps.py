@@ -7,7 +7,7 @@ import scipy.sparse as sp
 
 import gpunorm as gn
 from gpunorm.embeddings import default
-from gpunorm.embeddings.tfidf import tfidf
+from gpunorm.embeddings.log_pca import tfidf
 from gpunorm.matrix import as_counts
 from gpunorm.quality import cells, samples
 from gpunorm.stats.pca import components

@@ -39,7 +39,7 @@ SHARED = (
     "embeddings.profiles",
     "embeddings.protocol",
     "embeddings.store",
-    "embeddings.tfidf.TfIdf",
+    "embeddings.log_pca.TfIdf",
     "factors.antibodies.default_factors",
     "factors.clustering.kmeans.fit_centres",
     "factors.clustering.kmeans.nearest_centre",

@@ -5,6 +5,7 @@ vectorize, and take five to ten times as long. Each works in the precision of it
 within a few units in the last place. They exist only inside kernels.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -106,41 +107,78 @@ def _twice_artanh_32(s: float) -> Any:
     return s * (f32(2) + s2 * (f32(2 / 3) + s2 * tail))
 
 
+class Emitter:
+    """Emits the instructions of one intrinsic, whose arguments it knows by number.
+
+    Positions are flat ones, in contiguous arrays.
+    """
+
+    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        self.context, self.builder = context, builder
+        self.types, self.arguments = signature.args, arguments
+
+    def pointer(self, array: int, first: Any, kind: Any) -> Any:
+        of_array = self.context.make_array(self.types[array])
+        data = of_array(self.context, self.builder, self.arguments[array]).data
+        return self.builder.bitcast(self.builder.gep(data, [first]), kind.as_pointer())
+
+    def load(self, array: int, first: Any, kind: Any) -> Any:
+        return self.builder.load(self.pointer(array, first, kind), align=1)
+
+    def store(self, vector: Any, array: int, first: Any) -> None:
+        self.builder.store(vector, self.pointer(array, first, vector.type), align=1)
+
+    def add_product(self, target: Any, scalar: Any, vector: Any) -> None:
+        """Adds to the vector at a pointer."""
+        builder, fused = self.builder, ["contract"]
+        product = builder.fmul(everywhere(builder, scalar, vector.type), vector, flags=fused)
+        added = builder.fadd(builder.load(target, align=4), product, flags=fused)
+        builder.store(added, target, align=4)
+
+    def call(self, name: str, result: Any, *operands: Any) -> Any:
+        kind = operands[0].type
+        suffix = f"v{kind.count}{kind.element.intrinsic_name}"
+        signature = ir.FunctionType(result, [each.type for each in operands])
+        function = get_or_insert_function(self.builder.module, signature, f"llvm.{name}.{suffix}")
+        return self.builder.call(function, operands)
+
+    def less(self, left: Any, right: Any) -> Any:
+        if isinstance(left.type.element, ir.IntType):
+            return self.builder.icmp_signed("<", left, right)
+        return self.builder.fcmp_ordered("<", left, right)
+
+    def bits(self, flags: Any) -> Any:
+        packed = self.builder.bitcast(flags, ir.IntType(flags.type.count))
+        return self.builder.zext(packed, ir.IntType(64))
+
+
+def written_by(write: Callable[..., Any]) -> Callable[..., Any]:
+    """An intrinsic's code, from `write(emitter, builder, *arguments)`."""
+    return lambda *call: write(Emitter(*call), call[1], *call[3])
+
+
 @intrinsic
-def add_in_any_order(typing_context: Any, total: Any, term: Any) -> Any:
+def add_in_any_order(_: Any, total: Any, term: Any) -> Any:
     """Lets a sum vectorize, in a loop whose other arithmetic must keep its order."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.fadd(*arguments, flags=["reassoc", "nsz"])
-
-    return total(total, total), generate
+    add = written_by(lambda _, builder, *terms: builder.fadd(*terms, flags=["reassoc", "nsz"]))
+    return total(total, total), add
 
 
 @intrinsic
 def add_pair(_: Any, sums: Any, row: Any, first: Any, second: Any) -> Any:
-    """sums[row] += first, second; as one vector of a contiguous table in float64."""
+    """sums[row] += first, second; as one vector of a table in float64."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        sums, row, first, second = arguments
-        pair = ir.VectorType(ir.DoubleType(), 2)
-        place = vector_at(context, builder, signature.args[0], sums, builder.add(row, row), pair)
+    def write(emit: Emitter, builder: Any, _: Any, row: Any, first: Any, second: Any) -> None:
+        pair, at = ir.VectorType(ir.DoubleType(), 2), builder.add(row, row)
         terms = builder.insert_element(everywhere(builder, first, pair), second, row.type(1))
-        builder.store(builder.fadd(builder.load(place, align=8), terms), place, align=8)
+        emit.store(builder.fadd(emit.load(0, at, pair), terms), 0, at)
 
-    return types.void(sums, types.uint64, types.float64, types.float64), generate
+    return types.void(sums, types.uint64, types.float64, types.float64), written_by(write)
 
 
 @intrinsic
 def count_bits(_: Any, bits: Any) -> Any:
-    return types.int64(types.uint64), lambda _, builder, __, given: builder.ctpop(given[0])
-
-
-def vector_at(
-    context: Any, builder: Any, array_type: Any, array: Any, first: Any, kind: Any
-) -> Any:
-    """In an intrinsic, a pointer to the vector at a flat position of a contiguous array."""
-    data = context.make_array(array_type)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [first]), kind.as_pointer())
+    return types.int64(types.uint64), written_by(lambda _, builder, bits: builder.ctpop(bits))
 
 
 def repeated(builder: Any, scalar: Any, kind: Any) -> Any:
@@ -168,13 +206,11 @@ def aligned(length: int, dtype: Any) -> Array:
 def prefetch(_: Any, array: Any, position: Any) -> Any:
     """Asks for an entry to be brought into the cache. It may lie beyond the array."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        array, position = arguments
-        address = vector_at(context, builder, signature.args[0], array, position, ir.IntType(8))
-        word = ir.IntType(32)
+    def write(emit: Emitter, builder: Any, _: Any, position: Any) -> None:
+        address, word = emit.pointer(0, position, ir.IntType(8)), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
         function = get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         for_reading, second_level, of_data = word(0), word(2), word(1)
         builder.call(function, [address, for_reading, second_level, of_data])
 
-    return types.void(array, types.int64), generate
+    return types.void(array, types.int64), written_by(write)

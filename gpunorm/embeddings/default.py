@@ -85,8 +85,6 @@ def embed(
 
     Parameters
     ----------
-    X
-        Raw counts, cells x genes.
     n_comps
         The number of components. By default 30, or fewer if there are too few genes or cells.
     genes
@@ -102,13 +100,9 @@ def embed(
     rng
         A seed. From 450,000 cells on it draws those that give the axes, which hold 99.9% of the
         exact ones' variance. With fewer, it changes only the last digits of the result.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> counts = gn.simulate(n_cells=200, n_genes=500).X
     >>> gn.embed(counts, 10).scores.shape
     (200, 10)
     """

@@ -43,7 +43,7 @@ TRANSFORMS = {
     "NullModel": "gpunorm.embeddings.residuals",
     "Residuals": "gpunorm.embeddings.sctransform.residuals",
     "Saturation": "gpunorm.embeddings.default",
-    "TfIdf": "gpunorm.embeddings.tfidf",
+    "TfIdf": "gpunorm.embeddings.log_pca",
 }
 #: Today's module of each class that a pickle may hold, by its module and name in the pickle.
 CLASSES = {

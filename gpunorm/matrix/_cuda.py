@@ -41,13 +41,9 @@ def for_segments(
 def add_segments(device: Device, sums: Array, groups: np.ndarray, totals: Array) -> None:
     first, end, width, threads = groups[0], groups[-1] + 1, sums[0].size, 32 * WARPS_PER_BLOCK
     offsets = device.asarray(np.searchsorted(groups, np.arange(first, end + 1)), np.int64)
-    device.launch(
-        "counts.cu",
-        "add_segments",
-        *(sums, offsets, end - first, width, totals[first:end]),
-        blocks=-(-(end - first) * width // threads),
-        threads=threads,
-    )
+    arguments = sums, offsets, end - first, width, totals[first:end]
+    blocks = -(-(end - first) * width // threads)
+    device.launch("counts.cu", "add_segments", *arguments, blocks=blocks, threads=threads)
 
 
 def survey_rows(rows: Rows) -> tuple[Array, Array]:
@@ -99,14 +95,14 @@ def spread_rows(rows: Rows, multipliers: Array, take_log: bool, columns: Array, 
 
 def sum_runs(device: Device, values: Array, starts: Array, ends: Array) -> Array:
     totals = device.xp.empty(len(starts))
-    _for_runs(device, "sum_runs", values, starts, ends, totals)
+    _for_runs(device, "sum_runs", values, starts, ends, per_run=totals)
     return totals
 
 
 def scale_runs(
     device: Device, values: Array, starts: Array, ends: Array, multipliers: Array
 ) -> None:
-    _for_runs(device, "scale_runs", values, starts, ends, multipliers)
+    _for_runs(device, "scale_runs", values, starts, ends, per_run=multipliers)
 
 
 def log_values(device: Device, values: Array, multiplier: float) -> None:
@@ -121,13 +117,7 @@ def mark_large(rows: Rows, limits: Array) -> Array:
     return marks
 
 
-def _for_runs(
-    device: Device, kernel: str, values: Array, starts: Array, ends: Array, per_run: Array
-) -> None:
-    device.launch(
-        "scaling.cu",
-        kernel,
-        *(values, starts, ends, len(starts), per_run),
-        blocks=-(-len(starts) // WARPS_PER_BLOCK),
-        threads=32 * WARPS_PER_BLOCK,
-    )
+def _for_runs(device: Device, kernel: str, *arrays: Array, per_run: Array) -> None:
+    """Launch `kernel(values, starts, ends, their number, per_run)` with a warp for each run."""
+    arguments, blocks = (*arrays, len(per_run), per_run), -(-len(per_run) // WARPS_PER_BLOCK)
+    device.launch("scaling.cu", kernel, *arguments, blocks=blocks, threads=32 * WARPS_PER_BLOCK)

@@ -29,12 +29,8 @@ def log_normalize(X: Matrix, size_factors: Any, *, device: DeviceLike = "auto") 
 
     Parameters
     ----------
-    X
-        Raw counts, cells x genes.
     size_factors
         One positive factor a cell. A cell without counts may have 0.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Returns
     -------
@@ -42,8 +38,6 @@ def log_normalize(X: Matrix, size_factors: Any, *, device: DeviceLike = "auto") 
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> counts = gn.simulate(n_cells=200, n_genes=500).X
     >>> values = gn.log_normalize(counts, gn.size_factors(counts))
     """
     counts = as_counts(X, device)

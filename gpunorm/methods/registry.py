@@ -29,7 +29,7 @@ METHODS = {
     "clr": "gpunorm.factors.antibodies:clr",
     "clrm1": "gpunorm.factors.antibodies:clrm1",
     "dsb": "gpunorm.methods.dsb:dsb",
-    "tfidf": "gpunorm.embeddings.tfidf:tfidf",
+    "tfidf": "gpunorm.embeddings.log_pca:tfidf",
     "sctransform": "gpunorm.embeddings.sctransform.fit:sctransform",
 }
 #: `compare` also runs log(1 + count), and these functions of `pp`, by their keys in `obsm`.

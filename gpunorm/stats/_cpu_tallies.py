@@ -212,14 +212,14 @@ def _select(values: Array, rank: int, top: Array, scratch: Array) -> tuple[int, 
         pivot = max(min(a, b), min(max(a, b), c))
         n_above, n_tied = _compared(open_values, pivot)
         if n_top + n_above >= rank:
-            open_values = scratch[: _copy_above(open_values, pivot, scratch)]
+            open_values = scratch[: _copy_beyond(open_values, pivot, True, scratch)]
             continue
-        n_top += _copy_above(open_values, pivot, top[n_top:])
+        n_top += _copy_beyond(open_values, pivot, True, top[n_top:])
         if n_top + n_tied >= rank:
             return n_top, np.float64(pivot)
         top[n_top : n_top + n_tied] = pivot
         n_top += n_tied
-        open_values = scratch[: _copy_below(open_values, pivot, scratch)]
+        open_values = scratch[: _copy_beyond(open_values, pivot, False, scratch)]
 
 
 @inner_kernel
@@ -232,20 +232,11 @@ def _compared(values: Array, pivot: float) -> tuple[np.int32, np.int32]:
 
 
 @inner_kernel
-def _copy_above(values: Array, pivot: float, out: Array) -> np.int64:
+def _copy_beyond(values: Array, pivot: float, above: bool, out: Array) -> np.int64:
     filled = np.uint64(0)
     for entry in range(len(values)):
         out[filled] = value = values[entry]
-        filled += np.uint64(value > pivot)
-    return np.int64(filled)
-
-
-@inner_kernel
-def _copy_below(values: Array, pivot: float, out: Array) -> np.int64:
-    filled = np.uint64(0)
-    for entry in range(len(values)):
-        out[filled] = value = values[entry]
-        filled += np.uint64(value < pivot)
+        filled += np.uint64(value > pivot if above else value < pivot)
     return np.int64(filled)
 
 

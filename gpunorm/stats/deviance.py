@@ -28,14 +28,10 @@ def gene_deviance(
 
     Parameters
     ----------
-    X
-        Raw counts, cells x genes.
     family
         The model of the counts: `"binomial"` or `"poisson"`. They rank genes almost alike.
     batch
         One label a cell. Differences between batches do not count.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Returns
     -------
@@ -43,8 +39,6 @@ def gene_deviance(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> counts = gn.simulate(n_cells=200, n_genes=500).X
     >>> best_first = gn.gene_deviance(counts).argsort()[::-1]
     """
     require_choice(family, ("binomial", "poisson"), "family")

@@ -14,7 +14,7 @@ from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.device.base import sum_over
 from gpunorm.device.jit import inner_kernel, kernel
-from gpunorm.device.simd import ENTRIES_PER_LINE, aligned, everywhere, log1p, prefetch, vector_at
+from gpunorm.device.simd import ENTRIES_PER_LINE, Emitter, aligned, log1p, prefetch, written_by
 from gpunorm.matrix._cpu import ROWS_PER_TASK, for_rows, gather_chosen
 from gpunorm.matrix.rows import RowArrays, Rows
 
@@ -137,19 +137,15 @@ def _log_scores(
 def _combine(_: Any, table: Any, places: Any, weights: Any, count: Any, out: Any, row: Any) -> Any:
     """out[row] = the sum of weights[i] * table[places[i]] for i below count, kept in registers."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def at(array: int, position: Any, kind: Any) -> Any:
-            of_array = signature.args[array], arguments[array]
-            return vector_at(context, builder, *of_array, position, kind)
-
+    def write(emit: Emitter, builder: Any, *arguments: Any) -> None:
         def add(entry: Any, totals: list[Any]) -> None:
-            place = builder.zext(builder.load(at(1, entry, ir.IntType(32))), ir.IntType(64))
-            weight = builder.load(at(2, entry, piece.element))
+            place = builder.zext(emit.load(1, entry, ir.IntType(32)), ir.IntType(64))
+            weight = emit.load(2, entry, piece.element)
             for total, first in zip(totals, _pieces_of(builder, place), strict=True):
-                _add_product(builder, total, weight, at(0, first, piece))
+                emit.add_product(total, weight, emit.load(0, first, piece))
 
         # Several chains of sums, so that each addition does not wait for the last.
-        piece, count = ir.VectorType(context.get_value_type(table.dtype), PIECE), arguments[3]
+        piece, count = ir.VectorType(emit.context.get_value_type(table.dtype), PIECE), arguments[3]
         chains = [
             [cgutils.alloca_once_value(builder, piece(None)) for _ in range(LANES // PIECE)]
             for _ in range(N_CHAINS)
@@ -162,37 +158,27 @@ def _combine(_: Any, table: Any, places: Any, weights: Any, count: Any, out: Any
         with cgutils.for_range(builder, count, start=n_even) as loop:
             add(loop.index, chains[0])
         for first, *totals in zip(_pieces_of(builder, arguments[5]), *chains, strict=True):
-            total = reduce(builder.fadd, map(builder.load, totals))
-            builder.store(total, at(4, first, piece), align=4)
+            emit.store(reduce(builder.fadd, map(builder.load, totals)), 4, first)
 
-    return types.void(table, places, weights, types.int64, out, types.int64), generate
+    return types.void(table, places, weights, types.int64, out, types.int64), written_by(write)
 
 
 @intrinsic
 def _add_multiple(_: Any, sums: Any, row: Any, weight: Any, terms: Any) -> Any:
     """sums[row] += weight * terms."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        sums, row, weight, terms = arguments
+    def write(emit: Emitter, builder: Any, _: Any, row: Any, weight: Any, __: Any) -> None:
         piece = ir.VectorType(weight.type, PIECE)
         for own, first in zip(*(_pieces_of(builder, r) for r in (row.type(0), row)), strict=True):
-            target = vector_at(context, builder, signature.args[0], sums, first, piece)
-            source = vector_at(context, builder, signature.args[3], terms, own, piece)
-            _add_product(builder, target, weight, source)
+            emit.add_product(emit.pointer(0, first, piece), weight, emit.load(3, own, piece))
 
-    return types.void(sums, types.int64, types.float64, terms), generate
+    return types.void(sums, types.int64, types.float64, terms), written_by(write)
 
 
 def _pieces_of(builder: Any, row: Any) -> list[Any]:
     """Where the row's vectors start. LLVM would shuffle one vector of a whole row about."""
     first = builder.mul(row, row.type(LANES))
     return [builder.add(first, row.type(lane)) for lane in range(0, LANES, PIECE)]
-
-
-def _add_product(builder: Any, target: Any, weight: Any, source: Any) -> None:
-    old, terms = builder.load(target, align=4), builder.load(source, align=4)
-    product = builder.fmul(everywhere(builder, weight, terms.type), terms, flags=["contract"])
-    builder.store(builder.fadd(old, product, flags=["contract"]), target, align=4)
 
 
 def rank_rows(device: Device, counts: Array, out: Array) -> None:

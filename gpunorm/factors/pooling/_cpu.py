@@ -3,26 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from gpunorm.base.slices import slices_within
 from gpunorm.device import Array, Device
 from gpunorm.device.jit import inlined_kernel, inner_kernel, kernel, reordering_kernel
-from gpunorm.device.simd import CACHE_LINE, ENTRIES_PER_LINE, aligned, count_bits, prefetch
-from gpunorm.factors.pooling._cpu_median import (
-    KEY_BLOCK,
-    LARGEST_KEY,
-    RANKED_KEYS,
-    RANKED_VALUES,
-    add_steps,
-    at_ranks,
-    count_below,
-    find_between,
-    next_gene,
-    pack_steps,
-    ranked_below,
-    searched_median,
-)
+from gpunorm.device.simd import CACHE_LINE, ENTRIES_PER_LINE, aligned, prefetch
+from gpunorm.factors.pooling import _cpu_median as median
+from gpunorm.factors.pooling._cpu_median import KEY_BLOCK, LARGEST_KEY, Search, as_pivot
 from gpunorm.factors.pooling.design import (
     FIRST_ROW,
     GROUP,
@@ -39,12 +26,7 @@ ENTRIES_PER_TASK = 1 << 20
 
 # Genes that are not kept are added to this many spare sums, so that they do not wait on one.
 N_SPARE = 128
-# A count that is within this many ranks of the middle foretells the median well enough for a
-# window of so many keys to hold it.
-NEAR_RANKS, WINDOW_RANKS = 20, 20
-MOST_TRIES = 4
 SUMS_PER_LINE = CACHE_LINE // 8
-_PADDING = np.repeat([0, np.inf], RANKED_VALUES)
 
 
 def measure_profiles(
@@ -202,23 +184,6 @@ class _Rings(NamedTuple):
     newest: Array
 
 
-class _Search(NamedTuple):
-    keys: Array
-    queue: Array
-    values: Array
-    #: The keys in the window around the median, and their genes.
-    near_keys: Array
-    near_genes: Array
-    #: For each size: the last median's key, and the keys between two ranks there.
-    guesses: Array
-    spacings: Array
-    #: For each size: the genes that may be in the middle; their number, or 0 if nothing is left
-    #: to do; and how many genes lie below them.
-    undecided: Array
-    n_undecided: Array
-    n_below: Array
-
-
 @kernel
 def _walk_arc(
     rows: RowArrays,
@@ -250,7 +215,7 @@ def _walk_arc(
     sums[:] = 0
     for gene in range(width):
         to_ticks[gene] = weights[gene] * ticks
-    rings, search = _rings(sizes, padded), _search(sizes, width, padded, ticks)
+    rings, search = _rings(sizes, padded), median.new_search(sizes, width, padded, ticks)
     of_genes = slots, weights, to_ticks, sums
     _walk(rows, cell_weights, of_genes, arc, sizes, ticks, rings, search, medians)
 
@@ -276,26 +241,6 @@ def _rings(sizes: Array, padded: int) -> _Rings:
     return _Rings(prefix, coarse, steps, gaps[:n_gaps], offsets, which, np.empty(n_gaps, np.int64))
 
 
-@kernel
-def _search(sizes: Array, width: int, padded: int, ticks: float) -> _Search:
-    guesses, spacings = np.empty(len(sizes)), np.empty(len(sizes))
-    for index, size in enumerate(sizes):
-        guesses[index] = size * ticks
-        spacings[index] = 4 * np.sqrt(size) * ticks / width  # as is usual in droplet data
-    return _Search(
-        aligned(padded, np.int16),
-        np.empty(2 * padded + 2, np.uint64),
-        np.empty(max(width, len(sizes) * RANKED_VALUES) + RANKED_VALUES),
-        aligned(RANKED_KEYS, np.int16),
-        np.zeros(RANKED_KEYS + 1, np.uint32),
-        guesses,
-        spacings,
-        np.zeros(len(sizes) * RANKED_VALUES, np.uint32),
-        np.zeros(len(sizes), np.int64),
-        np.zeros(len(sizes), np.int64),
-    )
-
-
 @inner_kernel
 def _walk(
     rows: RowArrays,
@@ -305,7 +250,7 @@ def _walk(
     sizes: Array,
     ticks: float,
     rings: _Rings,
-    search: _Search,
+    search: Search,
     medians: Array,
 ) -> None:
     first_row, ring_length, first_place, n_starts, n_cells = arc[1], arc[2], arc[3], arc[4], arc[5]
@@ -339,20 +284,20 @@ def _walk(
             step = rings.newest[gap] - smaller
             if step < rings.offsets[gap]:
                 step += rings.offsets[gap + 1] - rings.offsets[gap]
-            smaller, pivot = size, _as_pivot(search.guesses[index])
-            count = add_steps(keys, padded, rings.steps, step * padded, pivot)
+            smaller, pivot = size, as_pivot(search.guesses[index])
+            count = median.add_steps(keys, padded, rings.steps, step * padded, pivot)
             for _ in range(sum_lines):
                 prefetch(next_sums, fetched)
                 fetched += SUMS_PER_LINE
             if end - size >= n_starts:
                 continue
             before = prefix[after - size]
-            if not _narrow(search, index, before, len(weights), pivot, count):
-                guess = _as_pivot(search.guesses[index]), search.spacings[index]
+            if not median.narrow(search, index, before, len(weights), pivot, count):
+                guess = as_pivot(search.guesses[index]), search.spacings[index]
                 pool = before, prefix[after], weights
-                median = searched_median(keys, *guess, *pool, search.queue, search.values)
-                medians[index, column - size], search.guesses[index] = median, median * ticks
-        _decide(search, prefix, after, weights, sizes, medians, column)
+                found = median.searched_median(keys, *guess, *pool, search.queue, search.values)
+                medians[index, column - size], search.guesses[index] = found, found * ticks
+        median.decide(search, prefix, after, weights, sizes, medians, column)
 
 
 @inlined_kernel
@@ -369,86 +314,6 @@ def _record(sums: Array, to_ticks: Array, end: int, rings: _Rings) -> None:
             rings.newest[number] = step = low + end % (high - low)
             for first in range(0, padded, KEY_BLOCK):
                 target = step * padded + first
-                pack_steps(coarse, before + first, after * padded + first, rings.steps, target)
-
-
-@inlined_kernel
-def _as_pivot(key: float) -> int:
-    return int(min(max(key + 0.5, 1.0), LARGEST_KEY))
-
-
-@inlined_kernel
-def _narrow(search: _Search, index: int, before: Array, width: int, pivot: int, count: int) -> bool:
-    """Tries to leave a few genes for `_decide`, given the count of the keys below the pivot."""
-    keys, near_keys, spacing = search.keys, search.near_keys, search.spacings[index]
-    lower_rank, upper_rank = (width - 1) // 2, width // 2
-    centre = pivot + (width / 2 - count) * spacing
-    for _ in range(MOST_TRIES):
-        if centre < 1:
-            break
-        if abs(width / 2 - count) > NEAR_RANKS:
-            pivot = _as_pivot(centre)
-            count = count_below(keys, len(keys), pivot)
-            centre = pivot + (width / 2 - count) * spacing
-        reach = WINDOW_RANKS / 2 * spacing + 1
-        low, high = _as_pivot(centre - reach), _as_pivot(centre + reach)
-        n_below, n_found, n_blocks = find_between(keys, low, high, search.queue)
-        # The next pool's spacing follows this one's, slowly.
-        change = min(n_found / (WINDOW_RANKS + 2 / spacing), 4.0) - 1
-        search.spacings[index] = max(min(spacing * (1 - change / 16), LARGEST_KEY), 0.01)
-        if n_found > RANKED_KEYS:
-            break
-        if not (n_below <= lower_rank and upper_rank < n_below + n_found):
-            pivot, count = (low, n_below) if lower_rank < n_below else (high, n_below + n_found)
-            centre = pivot + (width / 2 - count) * spacing
-            continue
-
-        for place in range(RANKED_KEYS):
-            near_keys[place] = LARGEST_KEY
-        for place in range(n_found):
-            gene, n_blocks = next_gene(search.queue, place, n_blocks)
-            search.near_genes[place], near_keys[place] = gene, keys[gene]
-        lower, upper = at_ranks(near_keys, 0, lower_rank - n_below, upper_rank - n_below)
-        centre, count = lower + 1.0, upper_rank
-        if low < lower and upper + 1 < high:
-            below = ranked_below(near_keys, 0, np.int16(lower - 1))
-            undecided = ranked_below(near_keys, 0, np.int16(upper + 2)) ^ below
-            if count_bits(undecided) > RANKED_VALUES:
-                break
-            search.guesses[index], search.n_undecided[index] = centre, count_bits(undecided)
-            search.n_below[index] = n_below + count_bits(below)
-            for place in range(RANKED_VALUES):
-                gene = search.near_genes[trailing_zeros(undecided | np.uint64(1 << RANKED_KEYS))]
-                search.undecided[np.uint64(index * RANKED_VALUES + place)] = gene
-                prefetch(before, gene)
-                undecided &= undecided - np.uint64(1)
-            return True
-    search.guesses[index] = centre
-    return False
-
-
-@inlined_kernel
-def _decide(
-    search: _Search,
-    prefix: Array,
-    after: int,
-    weights: Array,
-    sizes: Array,
-    medians: Array,
-    column: int,
-) -> None:
-    """Ranks the undecided genes of all sizes, whose sums have been fetched in the meantime."""
-    values, later = search.values, prefix[after]
-    for index in range(len(sizes)):
-        earlier, n_unused = prefix[after - sizes[index]], RANKED_VALUES - search.n_undecided[index]
-        for place in range(RANKED_VALUES):
-            gene = search.undecided[np.uint64(index * RANKED_VALUES + place)]
-            value = (later[gene] - earlier[gene]) * weights[gene]
-            values[index * RANKED_VALUES + place] = value + _PADDING[np.uint64(place + n_unused)]
-    lower_rank, upper_rank = (len(weights) - 1) // 2, len(weights) // 2
-    for index in range(len(sizes)):
-        if search.n_undecided[index]:
-            first, n_below = index * RANKED_VALUES, search.n_below[index]
-            lower, upper = at_ranks(values, first, lower_rank - n_below, upper_rank - n_below)
-            medians[index, column - sizes[index]] = (lower + upper) / 2
-            search.n_undecided[index] = 0
+                median.pack_steps(
+                    coarse, before + first, after * padded + first, rings.steps, target
+                )

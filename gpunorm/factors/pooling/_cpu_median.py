@@ -7,18 +7,26 @@ side of the middle ones makes the result exact.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.cgutils import alloca_once_value, for_range_slice, get_or_insert_function
+from numba.core.cgutils import alloca_once_value, for_range_slice
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 from gpunorm.device import Array
-from gpunorm.device.jit import inlined_kernel, inner_kernel
-from gpunorm.device.simd import count_bits, everywhere, repeated, vector_at
+from gpunorm.device.jit import inlined_kernel, inner_kernel, kernel
+from gpunorm.device.simd import (
+    Emitter,
+    aligned,
+    count_bits,
+    everywhere,
+    prefetch,
+    repeated,
+    written_by,
+)
 
 FEW_CANDIDATES, MOST_RANKED_DIRECTLY = 12, 32
 
@@ -27,12 +35,136 @@ KEY_BLOCK = 64
 LARGEST_KEY = 2**15 - 1
 #: This many keys, or this many exact values, are ranked in one go.
 RANKED_KEYS, RANKED_VALUES = 32, 8
+# A count that is within this many ranks of the middle foretells the median well enough for a
+# window of so many keys to hold it.
+NEAR_RANKS, WINDOW_RANKS = 20, 20
+MOST_TRIES = 4
+_PADDING = np.repeat([0, np.inf], RANKED_VALUES)
 
 _KEYS = ir.VectorType(ir.IntType(16), KEY_BLOCK)
 _SUMS = ir.VectorType(ir.IntType(32), KEY_BLOCK)
 _FEW_KEYS = ir.VectorType(ir.IntType(16), RANKED_KEYS)
 _VALUES = ir.VectorType(ir.DoubleType(), RANKED_VALUES)
 _INDEX = types.int64
+
+
+class Search(NamedTuple):
+    keys: Array
+    queue: Array
+    values: Array
+    #: The keys in the window around the median, and their genes.
+    near_keys: Array
+    near_genes: Array
+    #: For each size: the last median's key, and the keys between two ranks there.
+    guesses: Array
+    spacings: Array
+    #: For each size: the genes that may be in the middle; their number, or 0 if nothing is left
+    #: to do; and how many genes lie below them.
+    undecided: Array
+    n_undecided: Array
+    n_below: Array
+
+
+@kernel
+def new_search(sizes: Array, width: int, padded: int, ticks: float) -> Search:
+    guesses, spacings = np.empty(len(sizes)), np.empty(len(sizes))
+    for index, size in enumerate(sizes):
+        guesses[index] = size * ticks
+        spacings[index] = 4 * np.sqrt(size) * ticks / width  # as is usual in droplet data
+    return Search(
+        aligned(padded, np.int16),
+        np.empty(2 * padded + 2, np.uint64),
+        np.empty(max(width, len(sizes) * RANKED_VALUES) + RANKED_VALUES),
+        aligned(RANKED_KEYS, np.int16),
+        np.zeros(RANKED_KEYS + 1, np.uint32),
+        guesses,
+        spacings,
+        np.zeros(len(sizes) * RANKED_VALUES, np.uint32),
+        np.zeros(len(sizes), np.int64),
+        np.zeros(len(sizes), np.int64),
+    )
+
+
+@inlined_kernel
+def as_pivot(key: float) -> int:
+    return int(min(max(key + 0.5, 1.0), LARGEST_KEY))
+
+
+@inlined_kernel
+def narrow(search: Search, index: int, before: Array, width: int, pivot: int, count: int) -> bool:
+    """Tries to leave a few genes for `decide`, given the count of the keys below the pivot."""
+    keys, near_keys, spacing = search.keys, search.near_keys, search.spacings[index]
+    lower_rank, upper_rank = (width - 1) // 2, width // 2
+    centre = pivot + (width / 2 - count) * spacing
+    for _ in range(MOST_TRIES):
+        if centre < 1:
+            break
+        if abs(width / 2 - count) > NEAR_RANKS:
+            pivot = as_pivot(centre)
+            count = count_below(keys, len(keys), pivot)
+            centre = pivot + (width / 2 - count) * spacing
+        reach = WINDOW_RANKS / 2 * spacing + 1
+        low, high = as_pivot(centre - reach), as_pivot(centre + reach)
+        n_below, n_found, n_blocks = _find_between(keys, low, high, search.queue)
+        # The next pool's spacing follows this one's, slowly.
+        change = min(n_found / (WINDOW_RANKS + 2 / spacing), 4.0) - 1
+        search.spacings[index] = max(min(spacing * (1 - change / 16), LARGEST_KEY), 0.01)
+        if n_found > RANKED_KEYS:
+            break
+        if not (n_below <= lower_rank and upper_rank < n_below + n_found):
+            pivot, count = (low, n_below) if lower_rank < n_below else (high, n_below + n_found)
+            centre = pivot + (width / 2 - count) * spacing
+            continue
+
+        for place in range(RANKED_KEYS):
+            near_keys[place] = LARGEST_KEY
+        for place in range(n_found):
+            gene, n_blocks = _next_gene(search.queue, place, n_blocks)
+            search.near_genes[place], near_keys[place] = gene, keys[gene]
+        lower, upper = at_ranks(near_keys, 0, lower_rank - n_below, upper_rank - n_below)
+        centre, count = lower + 1.0, upper_rank
+        if low < lower and upper + 1 < high:
+            below = ranked_below(near_keys, 0, np.int16(lower - 1))
+            undecided = ranked_below(near_keys, 0, np.int16(upper + 2)) ^ below
+            if count_bits(undecided) > RANKED_VALUES:
+                break
+            search.guesses[index], search.n_undecided[index] = centre, count_bits(undecided)
+            search.n_below[index] = n_below + count_bits(below)
+            for place in range(RANKED_VALUES):
+                gene = search.near_genes[trailing_zeros(undecided | np.uint64(1 << RANKED_KEYS))]
+                search.undecided[np.uint64(index * RANKED_VALUES + place)] = gene
+                prefetch(before, gene)
+                undecided &= undecided - np.uint64(1)
+            return True
+    search.guesses[index] = centre
+    return False
+
+
+@inlined_kernel
+def decide(
+    search: Search,
+    prefix: Array,
+    after: int,
+    weights: Array,
+    sizes: Array,
+    medians: Array,
+    column: int,
+) -> None:
+    """Ranks the undecided genes of all sizes, whose sums have been fetched in the meantime."""
+    values, later = search.values, prefix[after]
+    for index in range(len(sizes)):
+        earlier, n_unused = prefix[after - sizes[index]], RANKED_VALUES - search.n_undecided[index]
+        for place in range(RANKED_VALUES):
+            gene = search.undecided[np.uint64(index * RANKED_VALUES + place)]
+            value = (later[gene] - earlier[gene]) * weights[gene]
+            values[index * RANKED_VALUES + place] = value + _PADDING[np.uint64(place + n_unused)]
+    lower_rank, upper_rank = (len(weights) - 1) // 2, len(weights) // 2
+    for index in range(len(sizes)):
+        if search.n_undecided[index]:
+            first, n_below = index * RANKED_VALUES, search.n_below[index]
+            lower, upper = at_ranks(values, first, lower_rank - n_below, upper_rank - n_below)
+            medians[index, column - sizes[index]] = (lower + upper) / 2
+            search.n_undecided[index] = 0
 
 
 @inner_kernel
@@ -53,9 +185,9 @@ def searched_median(
     if low == 0 and _count_zeros(before[:width], after[:width]) > upper_rank:
         return 0.0
     wider = max(low - 1, 0), min(high + 1, LARGEST_KEY)
-    n_below, n_found, n_blocks = find_between(keys, *wider, queue)
+    n_below, n_found, n_blocks = _find_between(keys, *wider, queue)
     for index in range(n_found):
-        gene, n_blocks = next_gene(queue, index, n_blocks)
+        gene, n_blocks = _next_gene(queue, index, n_blocks)
         values[index] = (after[gene] - before[gene]) * weights[gene]
     if high >= LARGEST_KEY:
         for gene in range(width):
@@ -114,7 +246,7 @@ def _count_zeros(before: Array, after: Array) -> int:
 
 
 @inlined_kernel
-def find_between(keys: Array, low: int, high: int, queue: Array) -> tuple[int, int, int]:
+def _find_between(keys: Array, low: int, high: int, queue: Array) -> tuple[int, int, int]:
     """Counts the keys below `low`, those from there up to `high`, and the blocks of the latter.
 
     For each of these blocks, `queue` gets a bit for each such key, and then the first gene.
@@ -130,7 +262,7 @@ def find_between(keys: Array, low: int, high: int, queue: Array) -> tuple[int, i
 
 
 @inlined_kernel
-def next_gene(queue: Array, index: int, n_blocks: int) -> tuple[np.uint64, int]:
+def _next_gene(queue: Array, index: int, n_blocks: int) -> tuple[np.uint64, int]:
     """Takes a gene from a block and queues the rest behind the others, so that nothing branches."""
     found, first = queue[np.uint64(2 * index)], queue[np.uint64(2 * index + 1)]
     rest = found & (found - np.uint64(1))
@@ -184,63 +316,25 @@ def _mean_beside(values: Array, pivot: float, with_lower: bool, with_higher: boo
     return (pivot + (lower if with_lower else higher)) / 2
 
 
-class _Writer:
-    """Emits the instructions of one intrinsic, whose arguments it knows by number.
-
-    The steps below work on whole blocks, in portable vector IR: Numba widens narrow integers, and
-    no loop that LLVM vectorizes yields a bit mask. Positions are flat ones, in contiguous arrays.
-    """
-
-    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        self.context, self.builder = context, builder
-        self.types, self.arguments = signature.args, arguments
-
-    def pointer(self, array: int, first: Any, kind: Any) -> Any:
-        of_array = self.types[array], self.arguments[array]
-        return vector_at(self.context, self.builder, *of_array, first, kind)
-
-    def load(self, array: int, first: Any, kind: Any) -> Any:
-        return self.builder.load(self.pointer(array, first, kind), align=1)
-
-    def store(self, vector: Any, array: int, first: Any) -> None:
-        self.builder.store(vector, self.pointer(array, first, vector.type), align=1)
-
-    def call(self, name: str, result: Any, *operands: Any) -> Any:
-        kind = operands[0].type
-        suffix = f"v{kind.count}{kind.element.intrinsic_name}"
-        signature = ir.FunctionType(result, [each.type for each in operands])
-        function = get_or_insert_function(self.builder.module, signature, f"llvm.{name}.{suffix}")
-        return self.builder.call(function, operands)
-
-    def less(self, left: Any, right: Any) -> Any:
-        if isinstance(left.type.element, ir.IntType):
-            return self.builder.icmp_signed("<", left, right)
-        return self.builder.fcmp_ordered("<", left, right)
-
-    def bits(self, flags: Any) -> Any:
-        packed = self.builder.bitcast(flags, ir.IntType(flags.type.count))
-        return self.builder.zext(packed, ir.IntType(64))
-
-
-def _written_by(write: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *call: write(_Writer(*call), call[1], *call[3])
+# The steps below work on whole blocks, in portable vector IR: Numba widens narrow integers, and no
+# loop that LLVM vectorizes yields a bit mask.
 
 
 @intrinsic
 def pack_steps(_: Any, sums: Any, before: Any, after: Any, steps: Any, first: Any) -> Any:
     """steps[first + i] = sums[after + i] - sums[before + i], clipped."""
 
-    def write(emit: _Writer, builder: Any, _: Any, before: Any, after: Any, *target: Any) -> None:
+    def write(emit: Emitter, builder: Any, _: Any, before: Any, after: Any, *target: Any) -> None:
         wide = builder.sub(emit.load(0, after, _SUMS), emit.load(0, before, _SUMS))
         # Clipping at both ends is what the processor's saturating pack does.
         for name, limit in ("smin", LARGEST_KEY), ("smax", -LARGEST_KEY - 1):
             wide = emit.call(name, _SUMS, wide, ir.Constant(_SUMS, [limit] * KEY_BLOCK))
         emit.store(builder.trunc(wide, _KEYS), 3, target[1])
 
-    return types.void(sums, _INDEX, _INDEX, steps, _INDEX), _written_by(write)
+    return types.void(sums, _INDEX, _INDEX, steps, _INDEX), written_by(write)
 
 
-def _count_over_blocks(emit: _Writer, n_keys: Any, flags_from: Callable[[Any], Any]) -> Any:
+def _count_over_blocks(emit: Emitter, n_keys: Any, flags_from: Callable[[Any], Any]) -> Any:
     """The number of flags that are set. Adding up lanes is cheaper than making bit masks."""
     builder, number = emit.builder, n_keys.type
     counts = alloca_once_value(builder, _KEYS(None))
@@ -256,7 +350,7 @@ def add_steps(_: Any, keys: Any, n_keys: Any, steps: Any, at: Any, pivot: Any) -
     """keys[i] += steps[at + i], clipped. Returns the number that are then below the pivot."""
 
     def write(
-        emit: _Writer, builder: Any, _: Any, n_keys: Any, __: Any, at: Any, pivot: Any
+        emit: Emitter, builder: Any, _: Any, n_keys: Any, __: Any, at: Any, pivot: Any
     ) -> Any:
         def add(first: Any) -> Any:
             terms = emit.load(0, first, _KEYS), emit.load(2, builder.add(at, first), _KEYS)
@@ -265,16 +359,16 @@ def add_steps(_: Any, keys: Any, n_keys: Any, steps: Any, at: Any, pivot: Any) -
 
         return _count_over_blocks(emit, n_keys, add)
 
-    return _INDEX(keys, _INDEX, steps, _INDEX, _INDEX), _written_by(write)
+    return _INDEX(keys, _INDEX, steps, _INDEX, _INDEX), written_by(write)
 
 
 @intrinsic
 def count_below(_: Any, keys: Any, n_keys: Any, pivot: Any) -> Any:
-    def write(emit: _Writer, builder: Any, _: Any, n_keys: Any, pivot: Any) -> Any:
+    def write(emit: Emitter, builder: Any, _: Any, n_keys: Any, pivot: Any) -> Any:
         pivots = repeated(builder, pivot, _KEYS)
         return _count_over_blocks(emit, n_keys, lambda i: emit.less(emit.load(0, i, _KEYS), pivots))
 
-    return _INDEX(keys, _INDEX, _INDEX), _written_by(write)
+    return _INDEX(keys, _INDEX, _INDEX), written_by(write)
 
 
 @intrinsic
@@ -282,7 +376,7 @@ def mark_between(_: Any, keys: Any, n_keys: Any, low: Any, high: Any, marks: Any
     """marks[2 * block] gets a bit for each key from `low` up to `high`, which is not lower.
     Returns the number of keys below `low`."""
 
-    def write(emit: _Writer, builder: Any, _: Any, n_keys: Any, *limits: Any) -> Any:
+    def write(emit: Emitter, builder: Any, _: Any, n_keys: Any, *limits: Any) -> Any:
         def mark(first: Any) -> Any:
             block = emit.load(0, first, _KEYS)
             below = [emit.less(block, repeated(builder, each, _KEYS)) for each in limits[:2]]
@@ -292,7 +386,7 @@ def mark_between(_: Any, keys: Any, n_keys: Any, low: Any, high: Any, marks: Any
 
         return _count_over_blocks(emit, n_keys, mark)
 
-    return _INDEX(keys, _INDEX, _INDEX, _INDEX, marks), _written_by(write)
+    return _INDEX(keys, _INDEX, _INDEX, _INDEX, marks), written_by(write)
 
 
 @intrinsic
@@ -300,11 +394,11 @@ def ranked_below(_: Any, values: Any, first: Any, pivot: Any) -> Any:
     """Bit i is set where values[first + i] < pivot, for as many as are ranked in one go."""
     kind = _VALUES if values.dtype == types.float64 else _FEW_KEYS
 
-    def write(emit: _Writer, builder: Any, _: Any, first: Any, pivot: Any) -> Any:
+    def write(emit: Emitter, builder: Any, _: Any, first: Any, pivot: Any) -> Any:
         pivots = everywhere(builder, pivot, kind)
         return emit.bits(emit.less(emit.load(0, first, kind), pivots))
 
-    return types.uint64(values, _INDEX, values.dtype), _written_by(write)
+    return types.uint64(values, _INDEX, values.dtype), written_by(write)
 
 
 @intrinsic
@@ -314,7 +408,7 @@ def at_ranks(_: Any, values: Any, first: Any, lower_rank: Any, upper_rank: Any) 
     # Floats that are not negative order as their bits do.
     whole = ir.VectorType(ir.IntType(values.dtype.bitwidth), kind.count)
 
-    def write(emit: _Writer, builder: Any, _: Any, first: Any, *wanted: Any) -> Any:
+    def write(emit: Emitter, builder: Any, _: Any, first: Any, *wanted: Any) -> Any:
         block = emit.load(0, first, whole)
         ranks = _ranks(emit, block, first)
         found = []
@@ -326,10 +420,10 @@ def at_ranks(_: Any, values: Any, first: Any, lower_rank: Any, upper_rank: Any) 
         return emit.context.make_tuple(builder, pair, found)
 
     pair = types.UniTuple(values.dtype, 2)
-    return pair(values, _INDEX, _INDEX, _INDEX), _written_by(write)
+    return pair(values, _INDEX, _INDEX, _INDEX), written_by(write)
 
 
-def _ranks(emit: _Writer, block: Any, first: Any) -> Any:
+def _ranks(emit: Emitter, block: Any, first: Any) -> Any:
     """For each lane of a block from argument 0, how many are smaller.
 
     A load can fill a vector with one word at no cost, so keys are taken a pair at a time.

@@ -77,8 +77,6 @@ def pooled_size_factors(X: Matrix, *, device: DeviceLike = "auto", **options: An
 
     Parameters
     ----------
-    X
-        Raw counts, cells x genes.
     clusters
         `"auto"` clusters the cells; `"ranks"` does so as the paper did, by rank correlation;
         `None` treats them as one cluster; or one label a cell.
@@ -107,13 +105,9 @@ def pooled_size_factors(X: Matrix, *, device: DeviceLike = "auto", **options: An
         Also estimate each factor's standard error, by pooling 20 random halves of the counts.
     rng
         The seed of the automatic clustering, and of those halves.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> counts = gn.simulate(n_cells=200, n_genes=500).X
     >>> result = gn.pooled_size_factors(counts)
     >>> values = gn.log_normalize(counts, result.size_factors)
     """

@@ -68,8 +68,6 @@ def refined_size_factors(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> counts = gn.simulate(n_cells=200, n_genes=500).X
     >>> factors = gn.refined_size_factors(counts).size_factors
     """
     counts, given = as_counts(X, device), Options(**options)

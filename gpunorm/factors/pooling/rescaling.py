@@ -174,8 +174,6 @@ def rescale_batches(
         Genes with a lower average count in two batches are left out of their comparison.
     genes
         A boolean mask or column numbers: the genes to use. Leave spike-ins out with it.
-    device
-        `"auto"`, `"cpu"` or `"cuda"`.
 
     Returns
     -------
@@ -184,8 +182,6 @@ def rescale_batches(
 
     Examples
     --------
-    >>> import gpunorm as gn
-    >>> counts = gn.simulate(n_cells=200, n_genes=500).X
     >>> apart = [*gn.size_factors(counts[:100]), *gn.size_factors(counts[100:])]
     >>> together = gn.rescale_batches(counts, apart, ["a"] * 100 + ["b"] * 100)
     """

@@ -4,7 +4,6 @@ import os
 import tempfile
 import threading
 import weakref
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +16,7 @@ from gpunorm.base.slices import offsets_of, slices_within
 from gpunorm.device import Array
 from gpunorm.device.cpu import available_bytes
 from gpunorm.device.jit import inlined_kernel, inner_kernel
-from gpunorm.device.simd import count_bits, prefetch, repeated, vector_at
+from gpunorm.device.simd import Emitter, count_bits, prefetch, repeated, written_by
 from gpunorm.device.transfers import ahead
 from gpunorm.matrix.disk.budget import scratch_folder, writing_scratch
 
@@ -280,7 +279,8 @@ def _get_numbers(
     n, width, raw = u64(len(numbers)), u64(numbers.itemsize), numbers.view(u8)
     for first in range(0, len(numbers), LANES):
         prefetch(numbers, first + len(numbers))  # where the next row most likely goes
-        at += _fill_in(codes, first, min(len(numbers) - first, LANES), field, shift, at, small)
+        taken = _fill_in(codes, first, field, shift, at, small)
+        at += u64(count_bits(_within(taken, u64(first), n)))
     for entry in range(n):
         numbers[entry] = np.int32(small[entry])
     for first in range(u64(0), n, BLOCK):
@@ -297,61 +297,59 @@ def _get_numbers(
 @inlined_kernel
 def _zero_fields(codes: Array, first: np.uint64, n: np.uint64, field: np.uint8) -> np.uint64:
     """Has a bit for each of a block's codes whose field is 0. Branches would be coin tosses."""
-    return _zero_fields_of_block(codes, first, field) & ~u64(0) >> BLOCK - min(n - first, BLOCK)
+    return _within(_zero_fields_of_block(codes, first, field), first, n)
+
+
+@inlined_kernel
+def _within(bits: np.uint64, first: np.uint64, n: np.uint64) -> np.uint64:
+    """Of the bits for the entries from `first` on, those that lie before the row's end."""
+    return bits & (~u64(0) >> (BLOCK - min(n - first, BLOCK)))
 
 
 @intrinsic
-def _zero_fields_of_block(typing_context: Any, codes: Any, first: Any, field: Any) -> Any:
+def _zero_fields_of_block(_: Any, codes: Any, first: Any, field: Any) -> Any:
     block = ir.VectorType(ir.IntType(8), int(BLOCK))
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        place = vector_at(context, builder, signature.args[0], arguments[0], arguments[1], block)
-        fields = builder.and_(builder.load(place, align=1), repeated(builder, arguments[2], block))
-        zeros = builder.icmp_unsigned("==", fields, ir.Constant(block, None))
-        return builder.bitcast(zeros, ir.IntType(block.count))
+    def write(emit: Emitter, builder: Any, _: Any, first: Any, field: Any) -> Any:
+        fields = builder.and_(emit.load(0, first, block), repeated(builder, field, block))
+        return emit.bits(builder.icmp_unsigned("==", fields, block(None)))
 
-    return types.uint64(codes, types.uint64, types.uint8), generate
+    return types.uint64(codes, types.uint64, types.uint8), written_by(write)
 
 
 @intrinsic
-def _fill_in(
-    _: Any, codes: Any, first: Any, n_lanes: Any, field: Any, shift: Any, at: Any, out: Any
-) -> Any:
+def _fill_in(_: Any, codes: Any, first: Any, field: Any, shift: Any, at: Any, out: Any) -> Any:
     """Writes a vector of the codes' fields to `out`, with the bytes from `at` on in place of zeros.
-    Returns how many of those the first `n_lanes` took."""
+    Returns a bit for each of those."""
     vector, index = ir.VectorType(ir.IntType(8), LANES), types.int64
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        codes, first, n_lanes, field, shift, at, out = arguments
-        pointer = partial(vector_at, context, builder, signature.args[0], kind=vector)
-        own, others = (builder.load(pointer(codes, each), align=1) for each in (first, at))
-        fields = builder.and_(own, repeated(builder, field, vector))
+    def write(emit: Emitter, builder: Any, _: Any, first: Any, *arguments: Any) -> Any:
+        field, shift = (repeated(builder, each, vector) for each in arguments[:2])
+        own, others = (emit.load(0, each, vector) for each in (first, arguments[2]))
+        fields = builder.and_(own, field)
         is_zero = builder.icmp_unsigned("==", fields, vector(None))
         ones = builder.zext(is_zero, vector)
         places, found = builder.sub(_running_sums(builder, ones), ones), vector(None)
         for lane in map(ir.IntType(32), range(LANES)):  # LLVM makes one shuffle of these
             other = builder.extract_element(others, builder.extract_element(places, lane))
             found = builder.insert_element(found, other, lane)
-        fields = builder.lshr(fields, repeated(builder, shift, vector))
-        builder.store(builder.select(is_zero, found, fields), pointer(out, first), align=1)
-        zeros = builder.zext(builder.bitcast(is_zero, ir.IntType(LANES)), at.type)
-        return builder.ctpop(builder.shl(zeros, builder.sub(at.type(64), n_lanes)))
+        emit.store(builder.select(is_zero, found, builder.lshr(fields, shift)), 5, first)
+        return emit.bits(is_zero)
 
-    return types.uint64(codes, index, index, types.uint8, index, types.uint64, out), generate
+    return types.uint64(codes, index, types.uint8, index, types.uint64, out), written_by(write)
 
 
 @intrinsic
-def _accumulate(typing_context: Any, steps: Any, first: Any, before: Any) -> Any:
+def _accumulate(_: Any, steps: Any, first: Any, before: Any) -> Any:
     """Turns a vector of steps into their running sum from `before`, and returns its last lane."""
     vector = ir.VectorType(ir.IntType(32), LANES)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        place = vector_at(context, builder, signature.args[0], arguments[0], arguments[1], vector)
-        sums = _running_sums(builder, builder.load(place, align=4))
-        builder.store(builder.add(sums, repeated(builder, arguments[2], vector)), place, align=4)
-        return builder.add(arguments[2], builder.extract_element(sums, vector.element(LANES - 1)))
+    def write(emit: Emitter, builder: Any, _: Any, first: Any, before: Any) -> Any:
+        sums = _running_sums(builder, emit.load(0, first, vector))
+        emit.store(builder.add(sums, repeated(builder, before, vector)), 0, first)
+        return builder.add(before, builder.extract_element(sums, vector.element(LANES - 1)))
 
-    return types.int32(steps, types.int64, types.int32), generate
+    return types.int32(steps, types.int64, types.int32), written_by(write)
 
 
 def _running_sums(builder: Any, sums: Any) -> Any:

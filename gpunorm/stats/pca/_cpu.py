@@ -19,7 +19,7 @@ from gpunorm.base.slices import slices_of
 from gpunorm.device import Array, Device
 from gpunorm.device.cpu import single_threaded_blas
 from gpunorm.device.jit import inlined_kernel, inner_kernel, kernel
-from gpunorm.device.simd import CACHE_LINE, repeated, vector_at
+from gpunorm.device.simd import CACHE_LINE, Emitter, written_by
 from gpunorm.matrix.rows import RowArrays
 from gpunorm.matrix.view import Chunk, SparseTransform
 from gpunorm.stats.moments import by_batch
@@ -317,30 +317,20 @@ def _combine(
     _: Any, line: Any, table: Any, places: Any, values: Any, start: Any, end: Any, back: Any
 ) -> Any:
     """line += sum(values[k] * table[places[k]]); or with `back`, those rows += values[k] * line."""
-    vector, number = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
+    vector, index = ir.VectorType(ir.FloatType(), LANES), types.int64
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def pointer(array: int, position: Any, kind: Any) -> Any:
-            of_array = signature.args[array], arguments[array]
-            return vector_at(context, builder, *of_array, position, kind)
-
-        own = pointer(0, number(0), vector)
-        total = cgutils.alloca_once_value(builder, given := builder.load(own, align=4))
-        with cgutils.for_range(builder, arguments[5], start=arguments[4]) as loop:
-            place = builder.zext(builder.load(pointer(2, loop.index, ir.IntType(16))), number)
-            value = builder.load(pointer(3, loop.index, ir.FloatType()))
-            row = pointer(1, builder.mul(place, number(LANES)), vector)
+    def write(emit: Emitter, builder: Any, *arguments: Any) -> None:
+        start, end = arguments[4:6]
+        total = cgutils.alloca_once_value(builder, given := emit.load(0, end.type(0), vector))
+        with cgutils.for_range(builder, end, start=start) as loop:
+            place = builder.zext(emit.load(2, loop.index, ir.IntType(16)), end.type)
+            value = emit.load(3, loop.index, vector.element)
+            row = builder.mul(place, end.type(LANES))
             if back.literal_value:
-                _add_product(builder, row, given, value)
+                emit.add_product(emit.pointer(1, row, vector), value, given)
             else:
-                _add_product(builder, total, builder.load(row, align=4), value)
+                emit.add_product(total, value, emit.load(1, row, vector))
         if not back.literal_value:
-            builder.store(builder.load(total), own, align=4)
+            emit.store(builder.load(total), 0, end.type(0))
 
-    return types.void(line, table, places, values, types.int64, types.int64, back), generate
-
-
-def _add_product(builder: Any, target: Any, vector: Any, scalar: Any) -> None:
-    product = builder.fmul(vector, repeated(builder, scalar, vector.type), flags=["contract"])
-    added = builder.fadd(builder.load(target, align=4), product, flags=["contract"])
-    builder.store(added, target, align=4)
+    return types.void(line, table, places, values, index, index, back), written_by(write)
