@@ -179,8 +179,8 @@ class NewCells:
     def regressed(self, names: list[str]) -> np.ndarray:
         """Their values of the covariates that the fit regressed out, cells x names."""
         given, shape = self.covariates, (self.counts.n_cells, len(names))
-        if hasattr(given, "columns") and set(names) <= set(given.columns):
-            given = given[names]
+        if any(isinstance(name, str) for name in getattr(given, "columns", ())):
+            given = given[[name for name in names if name in given.columns]]
         values = np.empty((shape[0], 0)) if given is None else on_host(given)
         values = values[:, None] if values.ndim == 1 else values
         if values.shape != shape or not np.isfinite(values := values.astype(float)).all():

@@ -132,3 +132,12 @@ def test_normalize_takes_the_users_factors_in_any_unit(adata):
 def test_mistakes(adata, function, options, message):
     with pytest.raises(gn.InputError, match=message):
         function(adata, **options)
+
+
+def test_new_cells_covariates_are_taken_by_name(adata):
+    gn.pp.log_pca(adata, 3, regress_out="area")
+    fit, table = gn.load_fit(adata), adata.obs[["area"]].assign(other=1.0)[["other", "area"]]
+    found = fit.transform(adata.X, covariates=table)
+    np.testing.assert_allclose(found, adata.obsm["X_pca"], atol=1e-4)
+    with pytest.raises(gn.InputError, match="area"):
+        fit.transform(adata.X, covariates=table[["other"]])
