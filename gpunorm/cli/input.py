@@ -26,7 +26,7 @@ from gpunorm.io.samples import Found, study_of
 from gpunorm.io.study import RAW, Study, element_named, joined, write_study
 from gpunorm.matrix import Counts
 from gpunorm.matrix.disk.budget import temporary_folder, writing_scratch
-from gpunorm.matrix.disk.files import check_all_stored, is_on_disk, is_sparse_on_disk
+from gpunorm.matrix.disk.files import check_all_stored, explaining, is_on_disk, is_sparse_on_disk
 from gpunorm.matrix.disk.packed import PackedRows
 from gpunorm.matrix.disk.source import share_packed
 from gpunorm.matrix.subset import Subset
@@ -50,9 +50,8 @@ def inputs_in_words(arguments: argparse.Namespace) -> str:
 def _announced(source: Input, paths: list[Path]) -> Input:
     n_samples = source.n_samples
     origin = f"{n_samples:,} sample{'s' * (n_samples > 1)}" if n_samples else paths[0]
-    print(f"Read {source.adata.n_obs:,} cells x {source.adata.n_vars:,} genes from {origin}")
-    for note in source.notes:
-        print(f"  {note}")
+    shape = f"{source.adata.n_obs:,} cells x {source.adata.n_vars:,} genes"
+    print(f"Read {shape} from {origin}", *source.notes, sep="\n  ")
     return source
 
 
@@ -221,20 +220,12 @@ def counts_as_dask(source: Input, layer: str | None) -> Iterator[None]:
     if source.n_samples:
         from distributed import get_client
 
-        file = str(
-            source.root.store.root if hasattr(source.root, "store") else source.root.filename
-        )
         lack = "cannot see the joined samples. Give --scratch a folder that all workers share"
-        _require_of_workers(get_client(), lack, os.path.exists, file)
+        _require_of_workers(get_client(), lack, os.path.exists, str(source.path))
     _place(adata, layer, _as_dask(matrix))
-    try:
+    remedy = "Check that the file is not damaged."
+    with explaining("The workers could not read the counts", DeviceError, remedy=remedy):
         yield
-    except (InputError, DeviceError, MemoryError):
-        raise
-    except Exception as error:  # each codec has exceptions of its own
-        raise InputError(
-            f"The workers could not read the counts ({error}). Check that the file is not damaged."
-        ) from error
     _place(adata, layer, matrix)
 
 

@@ -41,9 +41,9 @@ def _read_reference(arguments: argparse.Namespace) -> Any:
     if output in (path.resolve(), *path.resolve().parents) or path.resolve() in output.parents:
         raise InputError(f"{arguments.output} would change the reference. Choose another name.")
     if path.suffix.lower() in (".h5ad", ".h5mu", ".zarr") or path.is_dir():
-        if (kind := format_of(path)) not in ("h5ad", "zarr"):
+        if format_of(path) not in ("h5ad", "zarr"):
             raise InputError(f"The reference, {path}, is neither an h5ad file nor a zarr store.")
-        reference = read_embeddings(path, kind)
+        reference = read_embeddings(path)
     else:
         reference = load_fit(path)
     check_reference(reference, arguments.key, arguments.labels)

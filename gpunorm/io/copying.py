@@ -1,7 +1,6 @@
 """Copies of the input, with which an output starts: of its files, or element by element."""
 
 import json
-import math
 import threading
 import warnings
 from collections.abc import Iterator
@@ -17,7 +16,6 @@ import h5py
 import numpy as np
 import zarr
 
-from gpunorm.base.errors import InputError
 from gpunorm.base.progress import step
 from gpunorm.base.settings import ThreadPool, settings
 from gpunorm.device.transfers import background
@@ -25,7 +23,7 @@ from gpunorm.io.h5ad import Input
 from gpunorm.io.output import temporary_beside
 from gpunorm.matrix import View
 from gpunorm.matrix.disk.budget import Budget
-from gpunorm.matrix.disk.files import reading
+from gpunorm.matrix.disk.files import dense_blocks, explaining, reading
 from gpunorm.matrix.disk.writing import Writer, create_array, hdf5_writer, write_blocks, write_rows
 from gpunorm.matrix.subset import Subset
 
@@ -44,20 +42,14 @@ def copy_element(
                     member = element[name]
                 copy_element(writer, child, member, options, leave_out)
     elif element.shape and element.dtype.kind in "biufc":
-        _copy_numbers(writer, path, element, options)
+        writer.start(create_array, path, element.shape, element.dtype, options)
+        start = 0
+        for block in dense_blocks(element, Budget.current().block) if element.size else ():
+            writer.start(write_rows, path, start, block)
+            start += len(block)
     else:
-        writer.start(_write_small, path, _read_small(element))
-    writer.start(_write_attributes, path, dict(element.attrs))
-
-
-def _copy_numbers(writer: Writer, path: str, array: Any, options: dict[str, Any]) -> None:
-    writer.start(create_array, path, array.shape, array.dtype, options)
-    row_bytes = max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1)
-    height = max(Budget.current().block // row_bytes, 1)
-    for start in range(0, array.shape[0] if array.size else 0, height):
-        with reading():
-            block = array[start : start + height]
-        writer.start(write_rows, path, start, block)
+        writer.start(_converting(path)(write_in_place), path, _read_small(element), {})
+    writer.start(write_attributes, path, dict(element.attrs))
 
 
 def _read_small(array: Any) -> Any:
@@ -73,22 +65,9 @@ def _read_small(array: Any) -> Any:
     return values if values.ndim else values[()]
 
 
-def _write_small(root: Any, path: str, value: Any) -> None:
-    with _converting(path):
-        write_in_place(root, path, value, {})
-
-
-@contextmanager
-def _converting(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # anndata has no public class for a type that it cannot write
-        raise InputError(
-            f"The input's element /{path} cannot be converted ({error}). Write the output in the "
-            "input's format, without --compression."
-        ) from error
+def _converting(path: str) -> Any:
+    remedy = "Write the output in the input's format, without --compression."
+    return explaining(f"The input's element /{path} cannot be converted", OSError, remedy=remedy)
 
 
 def write_in_place(root: Any, path: str, value: Any, options: dict[str, Any]) -> None:
@@ -104,7 +83,7 @@ def make_room(root: Any, path: str) -> None:
         del root[path]
 
 
-def _write_attributes(root: Any, path: str, attributes: dict[str, Any]) -> None:
+def write_attributes(root: Any, path: str, attributes: dict[str, Any]) -> None:
     target = root[path] if path else root
     convert = _for_hdf5 if isinstance(root, h5py.Group) else _for_zarr
     with _converting(path):
@@ -140,8 +119,7 @@ class Duplicate:
     """
 
     def __init__(self, path: Path, pool: ThreadPool, source: Input) -> None:
-        root, self._path, self._pool = source.root, path, pool
-        self._input = root
+        self._input, self._path, self._pool = source.root, path, pool
         #: The paths of the matrices that it has been given.
         self.added: set[str] = set()
         self.abandoned = threading.Event()
@@ -151,10 +129,8 @@ class Duplicate:
                 with settings.override(memory=Budget.current().in_background().total):
                     self._write_ahead(name, value)
         if not source.filtered:
-            files = Path(root.store.root if isinstance(root, zarr.Group) else root.filename)
-            self._steps.append(
-                pool.submit(_copy, files, path, source.n_samples > 0, self.abandoned)
-            )
+            copy = pool.submit(_copy, source.path, path, source.n_samples > 0, self.abandoned)
+            self._steps.append(copy)
 
     def add(self, name: str, value: Any) -> None:
         """Has a finished result written behind the copy, if it is a matrix that streams to h5ad.

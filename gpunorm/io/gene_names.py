@@ -338,23 +338,15 @@ def renumbered(matrix: sp.csr_matrix, places: np.ndarray, width: int) -> sp.csr_
     """Moves each column to its place, or drops it for -1. Those that meet are added up."""
     values, genes = np.zeros_like(matrix.data), np.empty(len(matrix.data), np.int32)
     offsets, marks = np.zeros(len(matrix.indptr), np.int64), np.zeros(width // 64 + 1, np.uint64)
-    old = matrix.data, matrix.indices, matrix.indptr
-    _renumber(*old, places.astype(np.int32), marks, values, genes, offsets)
-    return sp.csr_matrix((values, genes, offsets), (matrix.shape[0], width))
+    old, new = (matrix.data, matrix.indices, matrix.indptr), (values, genes, offsets)
+    _renumber(old, places.astype(np.int32), marks, new)
+    return sp.csr_matrix(new, (matrix.shape[0], width))
 
 
 @kernel
-def _renumber(
-    values: Array,
-    genes: Array,
-    offsets: Array,
-    places: Array,
-    marks: Array,
-    new_values: Array,
-    new_genes: Array,
-    new_offsets: Array,
-) -> None:
+def _renumber(old: tuple[Array, ...], places: Array, marks: Array, new: tuple[Array, ...]) -> None:
     """A row marks each place with a bit. Counting the bits before one is quicker than sorting."""
+    (values, genes, offsets), (new_values, new_genes, new_offsets) = old, new
     one, firsts, filled = uint64(1), np.empty(len(marks), np.int64), 0
     for row in range(len(offsets) - 1):
         start, stop = uint64(offsets[row]), uint64(offsets[row + 1])  # unsigned indices are quicker

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,10 +18,9 @@ import scipy.sparse as sp
 import zarr
 from anndata.io import read_elem, sparse_dataset
 
-from gpunorm.base.errors import InputError
 from gpunorm.io.inputs import BLOCK_ENTRIES, Reading, assemble, hdf5_values, sparse_rows
 from gpunorm.io.slots import AXES, companions_of, follows_axes, from_slots, slots_of
-from gpunorm.matrix.disk.files import check_all_stored
+from gpunorm.matrix.disk.files import check_all_stored, explaining
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,12 @@ class Input:
     #: Those of an h5mu file, whose root is like an h5ad without a matrix.
     modalities: Mapping[str, "Input"] = field(default_factory=dict)
 
+    @property
+    def path(self) -> Path:
+        """Where `root` lies."""
+        root = self.root
+        return Path(root.store.root if isinstance(root, zarr.Group) else root.file.filename)
+
 
 @contextmanager
 def opened_anndata(path: Path, kind: str) -> Iterator[Input]:
@@ -60,10 +65,9 @@ def opened_anndata(path: Path, kind: str) -> Iterator[Input]:
         yield found
 
 
-def read_embeddings(path: Path, kind: str) -> anndata.AnnData:
+def read_embeddings(path: Path) -> anndata.AnnData:
     """The cells' table, and the embeddings that have a stored fit. The counts are not read."""
-    with ExitStack() as files, _reading(path):
-        root = _open_root(path, kind, files)
+    with _reading(path), opened_root(path) as root:
         if "uns/gpunorm/models" not in root:
             return anndata.AnnData()
         models = (notes := read_elem(root["uns/gpunorm"]))["models"]
@@ -72,28 +76,22 @@ def read_embeddings(path: Path, kind: str) -> anndata.AnnData:
         return anndata.AnnData(obs=obs, obsm=scores, uns={"gpunorm": notes})
 
 
-@contextmanager
-def opened_root(path: Path) -> Iterator[Any]:
-    with ExitStack() as files:
-        yield _open_root(path, "zarr" if path.is_dir() else "h5ad", files)
-
-
-def _open_root(path: Path, kind: str, files: ExitStack) -> Any:
+def opened_root(path: Path) -> AbstractContextManager[Any]:
     # By absolute path, which Dask's workers open again from their own folders.
-    if kind == "zarr":
-        return zarr.open_group(path.absolute(), mode="r", use_consolidated=False)
-    return files.enter_context(h5py.File(path.absolute()))
+    if path.is_dir():
+        return nullcontext(zarr.open_group(path.absolute(), mode="r", use_consolidated=False))
+    return h5py.File(path.absolute())
 
 
 def _open_anndata(path: Path, kind: str, files: ExitStack) -> Input:
-    root = _open_root(path, kind, files)
+    root = files.enter_context(opened_root(path))
     if root["obs"].attrs.get("encoding-version") == "0.2.0" or kind == "h5mu":
         groups = root["mod"].items() if kind == "h5mu" else ()
         parts = {name: Input(_needed_part(each), each, is_partial=True) for name, each in groups}
         return Input(_needed_part(root), root, is_partial=True, modalities=parts)
     # Older layouts are left to anndata, and the output is in today's.
     if isinstance(root, zarr.Group):
-        return Input(read_zarr(path).adata, root)
+        return Input(read_anndata(path).adata, root)
     check_all_stored(root, read_later=["X", "raw/X"])  # the others are loaded now
     adata = anndata.read_h5ad(path, backed="r")
     files.callback(adata.file.close)
@@ -126,7 +124,7 @@ def _needed_part(root: Any) -> anndata.AnnData:
 def with_all_that_follows_axes(source: Input) -> anndata.AnnData:
     """The needed part, and all else in its file that a subset changes. Matrices stay on disk."""
     root, slots = source.root, slots_of(source.adata)
-    with _reading(Path(root.store.root if isinstance(root, zarr.Group) else root.file.filename)):
+    with _reading(source.path):
         for slot in AXES:
             if isinstance(entries := slots.get(slot), dict) and slot in root:
                 entries |= {n: _unloaded(root[slot][n]) for n in root[slot] if n not in entries}
@@ -161,15 +159,9 @@ def _accepting_old_layouts() -> Iterator[None]:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    try:
-        with _accepting_old_layouts():
-            yield
-    except (MemoryError, InputError):
-        raise
-    except Exception as error:  # anndata passes on whatever the file's layout makes it raise
-        raise InputError(
-            f"Could not read {path}: it is damaged, or does not hold an AnnData ({error})."
-        ) from error
+    fault = f"Could not read {path}: it is damaged, or does not hold an AnnData"
+    with explaining(fault), _accepting_old_layouts():
+        yield
 
 
 def is_zarr_store(path: Path) -> bool:
@@ -177,16 +169,11 @@ def is_zarr_store(path: Path) -> bool:
 
 
 @_accepting_old_layouts()
-def read_h5ad(path: Path) -> Reading:
-    with h5py.File(path) as file:
-        check_all_stored(file)
-    return Reading(with_names(anndata.read_h5ad(path)), ["h5ad"])
-
-
-@_accepting_old_layouts()
-def read_zarr(path: Path) -> Reading:
-    check_all_stored(zarr.open_group(path, mode="r", use_consolidated=False))
-    return Reading(with_names(anndata.read_zarr(path)), ["zarr"])
+def read_anndata(path: Path) -> Reading:
+    with opened_root(path) as root:
+        check_all_stored(root)
+    read, kind = (anndata.read_zarr, "zarr") if path.is_dir() else (anndata.read_h5ad, "h5ad")
+    return Reading(with_names(read(path)), [kind])
 
 
 def with_names(adata: anndata.AnnData) -> anndata.AnnData:

@@ -10,15 +10,15 @@ import h5py
 
 from gpunorm.base.errors import InputError
 from gpunorm.io.cellranger import matrix_groups, read_cellranger
-from gpunorm.io.h5ad import is_zarr_store, read_h5ad, read_loom, read_zarr
+from gpunorm.io.h5ad import is_zarr_store, read_anndata, read_loom
 from gpunorm.io.inputs import Reading, canonical, find_matrices, only_matrix, plain_name
 from gpunorm.io.mtx import read_mtx
 from gpunorm.io.text import read_text
 
 #: The reader of each format, under the name that messages give it.
 READERS: dict[str, Callable[..., Reading]] = {
-    "h5ad": read_h5ad,
-    "zarr": read_zarr,
+    "h5ad": read_anndata,
+    "zarr": read_anndata,
     "Cell Ranger h5": read_cellranger,
     "mtx": read_mtx,
     "loom": read_loom,

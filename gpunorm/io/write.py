@@ -14,12 +14,14 @@ import zarr
 
 from gpunorm.base.errors import warn
 from gpunorm.base.progress import step
-from gpunorm.io.copying import Duplicate, blocks_to_write, copy_element, make_room, write_in_place
+from gpunorm.base.settings import ThreadPool
+from gpunorm.io import copying
+from gpunorm.io.copying import copy_element, make_room, write_in_place
 from gpunorm.io.h5ad import Input
 from gpunorm.io.slots import MAPPINGS, TABLES, Snapshot, elements_of
 from gpunorm.matrix import View
-from gpunorm.matrix.disk.files import is_on_disk
-from gpunorm.matrix.disk.writing import Writer, encoding_of, hdf5_writer, write_blocks, zarr_writer
+from gpunorm.matrix.disk.files import is_on_disk, settling_zarr
+from gpunorm.matrix.disk.writing import Writer, encoding_of, hdf5_writer, write_blocks
 from gpunorm.matrix.subset import Subset
 
 
@@ -40,7 +42,7 @@ def save(
     layout: Arrangement,
     path: Path,
     compression: str | None,
-    duplicate: Duplicate | None,
+    duplicate: copying.Duplicate | None,
 ) -> None:
     """Writes the input with all that has changed since `before`."""
     options = {"compression": compression} if compression else {}
@@ -98,10 +100,10 @@ def writing(path: Path) -> Iterator[Writer]:
             return
         version = getattr(anndata.settings, "zarr_write_format", 3)  # anndata 0.14 writes only 3
         layout = {} if path.exists() else {"zarr_format": version}
-        with zarr_writer(
-            zarr.open_group(path, mode="a", use_consolidated=False, **layout)
-        ) as writer:
-            yield writer
+        root = zarr.open_group(path, mode="a", use_consolidated=False, **layout)
+        with settling_zarr(), ThreadPool(1) as pool:
+            yield (writer := Writer(pool, root))
+            writer.wait()
         zarr.consolidate_metadata(path)
 
 
@@ -151,18 +153,14 @@ def mark_as_anndata(root: Any) -> None:
         root["raw"].attrs.update({"encoding-type": "raw", "encoding-version": "0.1.0"})
 
 
-def _mark_as_matrix(root: Any, path: str, matrix: Any) -> None:
-    """Adds the attributes of a matrix, which old layouts lack."""
-    root[path].attrs.update(encoding_of(getattr(matrix, "format", None), matrix.shape))
-
-
 def write_element(writer: Writer, path: str, value: Any, options: dict[str, Any]) -> None:
     if isinstance(value, View | Subset):
-        blocks, options = blocks_to_write(value, options)
+        blocks, options = copying.blocks_to_write(value, options)
         write_blocks(writer, path, blocks, value.shape, options)
     elif is_on_disk(value):
         copy_element(writer, path, getattr(value, "group", value), options)
-        writer.start(_mark_as_matrix, path, value)
+        encoding = encoding_of(getattr(value, "format", None), value.shape)  # old layouts lack it
+        writer.start(copying.write_attributes, path, encoding)
     elif isinstance(value, pd.DataFrame):
         writer.start(_write_table, path, value, options)
     else:

@@ -82,12 +82,8 @@ class Rows:
         Those spare Numba the test for negative ones, which stops vectorization.
         Read-only views protect the input, and give every input the same compiled signature.
         """
-        views = RowArrays(
-            self.values.view(),
-            self.genes.view(np.uint32),
-            self.starts.view(np.uint64),
-            self.ends.view(np.uint64),
-        )
+        bounds = self.starts.view(np.uint64), self.ends.view(np.uint64)
+        views = RowArrays(self.values.view(), self.genes.view(np.uint32), *bounds)
         for view in views:
             view.flags.writeable = False
         return views

@@ -15,13 +15,13 @@ import numpy as np
 import scipy.sparse
 
 from gpunorm.base.progress import current_step, progress
-from gpunorm.base.slices import slices_of, slices_within
+from gpunorm.base.slices import slices_within
 from gpunorm.device import Array, CpuDevice, Device, device_holding
 from gpunorm.device.transfers import ahead
 from gpunorm.matrix import row_ops
 from gpunorm.matrix.counts import offsets_of_reads
 from gpunorm.matrix.disk.budget import Budget
-from gpunorm.matrix.disk.files import BlockMatrix, is_on_disk, reading
+from gpunorm.matrix.disk.files import BlockMatrix, dense_blocks, is_on_disk
 from gpunorm.matrix.disk.source import DiskSource, as_stored, joined_if_small, stored_rows
 from gpunorm.matrix.disk.writing import joined, to_scratch
 from gpunorm.matrix.memory import SparseSource, lies_by_gene, sparse_type, transposed
@@ -91,7 +91,9 @@ def _row_blocks(X: Any) -> Iterator[Any]:
         return X.blocks()
     if not is_on_disk(X):
         return iter([X.tocsr() if scipy.sparse.issparse(X) else X])
-    return _sparse_blocks(X, X.format == "csr") if hasattr(X, "format") else _dense_blocks(X)
+    if hasattr(X, "format"):
+        return _sparse_blocks(X, X.format == "csr")
+    return dense_blocks(X, Budget.current().block // 2)
 
 
 def _sparse_blocks(X: Any, as_it_lies: bool) -> Iterator[Any]:
@@ -99,14 +101,6 @@ def _sparse_blocks(X: Any, as_it_lies: bool) -> Iterator[Any]:
     budget, dtype = Budget.current(), X.dtype.newbyteorder("=")
     stored = as_stored(X, dtype) if as_it_lies else stored_rows(X, budget, keep_zeros=True)
     return stored.csr_blocks(budget, dtype)
-
-
-def _dense_blocks(X: Any) -> Iterator[np.ndarray]:
-    row_bytes = max(math.prod(X.shape[1:]) * X.dtype.itemsize, 1)
-    for part in slices_of(X.shape[0], Budget.current().block // 2 // row_bytes):
-        with reading():
-            block = X[part]
-        yield block
 
 
 def _of_dask_array(X: Any, *choices: np.ndarray) -> Any:

@@ -1,6 +1,7 @@
 """Recognizes and reads h5py's, zarr's and anndata's on-disk matrices, without importing them."""
 
 import asyncio
+import math
 import sys
 import threading
 from abc import ABC, abstractmethod
@@ -49,16 +50,21 @@ def _is(value: object, module: str, name: str) -> bool:
 
 
 @contextmanager
-def reading() -> Iterator[None]:
+def explaining(fault: str, *passing: type[Exception], remedy: str = "") -> Iterator[None]:
+    """Reports a library's failure as this fault of the input. Each has exceptions of its own."""
     try:
-        with settling_zarr():
-            yield
-    except (MemoryError, InputError):
-        raise
-    except Exception as error:  # each codec has exceptions of its own
-        raise InputError(
-            f"Could not read the input: its file is damaged, or has been closed ({error})."
-        ) from error
+        yield
+    except Exception as error:
+        if isinstance(error, (MemoryError, InputError, *passing)):
+            raise
+        raise InputError(f"{fault} ({error}). {remedy}".rstrip()) from error
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    fault = "Could not read the input: its file is damaged, or has been closed"
+    with explaining(fault), settling_zarr():
+        yield
 
 
 def flat_array(group: Any, name: str) -> Any:
@@ -158,6 +164,17 @@ class StoredArray:
             return read_flat(self._array, part, memory, self._dtype)
 
 
+def dense_blocks(array: Any, most_bytes: int) -> Iterator[np.ndarray]:
+    """Consecutive rows of a dense array, of which one is read even if it exceeds these bytes."""
+    height = max(most_bytes // max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1), 1)
+    if getattr(array, "chunks", None) and array.chunks[0] < height:
+        height -= height % array.chunks[0]  # so that no chunk of the file is decoded twice
+    for start in range(0, array.shape[0], height):
+        with reading():
+            block = array[start : start + height]
+        yield block
+
+
 class Flattened:
     """A dense matrix's entries, row after row."""
 
@@ -190,7 +207,8 @@ def checked_offsets(group: Any, *, indices: bool) -> np.ndarray:
         if lacking := [part for part in PARTS if part not in group]:
             refuse(f"it lacks its {lacking[0]}", name)
         values, minors, majors = (group[part] for part in PARTS)
-        axes = list(zip(("row", "column"), map(int, _shape_of(group)), strict=True))
+        shape = group.attrs["shape" if "shape" in group.attrs else "h5sparse_shape"]
+        axes = list(zip(("row", "column"), map(int, shape), strict=True))
         (major, n_major), (minor, n_minor) = axes[::-1] if "csc" in _format_of(group) else axes
         check_lengths(values, minors, name=name)
         # zarr reads a missing file as zeros, which would pass for data.
@@ -217,10 +235,6 @@ def _lacks_files(array: Any) -> bool:
 def _format_of(group: Any) -> str:
     """The encoding of a group, which anndata before 0.7 kept under another name."""
     return str(group.attrs.get("encoding-type", group.attrs.get("h5sparse_format", "")))
-
-
-def _shape_of(group: Any) -> Any:
-    return group.attrs["shape" if "shape" in group.attrs else "h5sparse_shape"]
 
 
 def _sparse_groups(group: Any) -> Iterator[Any]:

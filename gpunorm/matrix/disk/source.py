@@ -34,6 +34,7 @@ from gpunorm.matrix.disk.files import (
     Flattened,
     StoredArray,
     checked_offsets,
+    dense_blocks,
     flat_array,
     is_sparse_on_disk,
     reading,
@@ -122,10 +123,6 @@ class StoredRows:
         per_entry = np.inf if values.is_slow else self.entry_bytes / 2
         self._limits = budget.packed + room, per_entry
 
-    def without_packing(self) -> "StoredRows":
-        """The same rows, for a reader that uses the packed copy but never adds to it."""
-        return replace(self, _limits=(0, 0))
-
     def _packs_next(self, packed: PackedRows, cells: slice) -> bool:
         entries, (in_all, per_entry) = self.entries(cells), self._limits
         return (
@@ -136,10 +133,9 @@ class StoredRows:
         )
 
     def without_duplicates(self, budget: Budget) -> "StoredRows":
-        def added_up(cells: slice) -> Chunk:
-            csr = self.read_csr(cells).copy()
-            csr.sum_duplicates()
-            return csr.data, csr.indices, csr.indptr
+        def added_up(cells: slice) -> scipy.sparse.csr_matrix:
+            (csr := self.read_csr(cells).copy()).sum_duplicates()
+            return csr
 
         chunks = map(added_up, slices_within(self.row_bytes(), budget.chunk))
         return _packed(ahead(chunks), (len(self.offsets) - 1, self.n_genes), self.dtype, budget)
@@ -151,16 +147,14 @@ def stored_rows(matrix: Any, budget: Budget, keep_zeros: bool) -> StoredRows:
         return matrix.rows
     dtype, (n_cells, n_genes) = value_dtype(matrix.dtype), matrix.shape
     if isinstance(matrix, BlockMatrix):
-        chunks: Iterator[Chunk] = (
-            chunk for block in matrix.blocks() for chunk in _chunks_of(block, budget)
-        )
+        chunks: Iterator[Any] = (c for block in matrix.blocks() for c in _as_csr(block, budget))
     elif not is_sparse_on_disk(matrix):
         if keep_zeros:
             genes = np.broadcast_to(np.arange(n_genes, dtype=np.int32), matrix.shape)
             offsets = np.arange(n_cells + 1, dtype=np.int64) * n_genes
             arrays = Flattened(matrix, dtype), Flattened(genes, np.int32)
             return StoredRows(arrays, offsets, dtype, n_genes)
-        chunks = _dense_chunks(matrix, budget)
+        chunks = _as_csr(matrix, budget)
     elif matrix.format == "csr":
         return as_stored(matrix, dtype)
     else:
@@ -197,40 +191,30 @@ def as_stored(matrix: Any, dtype: np.dtype) -> StoredRows:
     return StoredRows(arrays, offsets, dtype, width)
 
 
-def _packed(
-    chunks: Iterable[Chunk], shape: tuple[int, int], dtype: np.dtype, budget: Budget
-) -> StoredRows:
+def _packed(blocks: Iterable[Any], shape: Any, dtype: np.dtype, budget: Budget) -> StoredRows:
     in_memory = min(budget.packed, most_bytes(math.prod(shape), dtype))
     packed, lengths = PackedRows(dtype, shape[0], in_memory), []
     with progress("Converting", shape[0]) as advance:
-        for values, genes, offsets in chunks:
-            packed.append(values, genes, offsets[:-1], offsets[1:])
-            lengths.append(np.diff(offsets))
-            advance(len(offsets) - 1)
+        for block in blocks:
+            packed.append(block.data, block.indices, block.indptr[:-1], block.indptr[1:])
+            lengths.append(np.diff(block.indptr))
+            advance(block.shape[0])
     return StoredRows(None, offsets_of(np.concatenate(lengths)), dtype, shape[1], packed)
 
 
-def _chunks_of(block: Any, budget: Budget) -> Iterator[Chunk]:
-    if scipy.sparse.issparse(block):
-        return iter([(block.data, block.indices, block.indptr)])
-    return _dense_chunks(block, budget)
-
-
-def _dense_chunks(matrix: Any, budget: Budget) -> Iterator[Chunk]:
-    n_cells, n_genes = matrix.shape
-    budget.require(BYTES_PER_ENTRY * n_genes, "one cell")
-    height = max(budget.block // (n_genes * matrix.dtype.itemsize), 1)
-    if getattr(matrix, "chunks", None) and matrix.chunks[0] < height:
-        height -= height % matrix.chunks[0]  # so that no chunk of the file is decoded twice
-    for start in range(0, n_cells, height):
-        with reading():
-            slab = matrix[start : start + height]
-        for part in slices_of(len(slab), budget.block // (BYTES_PER_ENTRY * n_genes)):
+def _as_csr(matrix: Any, budget: Budget) -> Iterator[Any]:
+    """A CSR matrix as it is, and a dense one in blocks."""
+    if scipy.sparse.issparse(matrix):
+        yield matrix
+        return
+    budget.require(row_bytes := BYTES_PER_ENTRY * matrix.shape[1], "one cell")
+    for slab in dense_blocks(matrix, budget.block):
+        for part in slices_of(len(slab), budget.block // row_bytes):
             rows, _ = rows_from_dense(CpuDevice(), np.ascontiguousarray(slab[part]))
-            yield rows.values, rows.genes, np.append(0, rows.ends)
+            yield scipy.sparse.csr_matrix(rows.csr_arrays(), slab[part].shape)
 
 
-def _transposed_chunks(columns: StoredRows, budget: Budget) -> Iterator[Chunk]:
+def _transposed_chunks(columns: StoredRows, budget: Budget) -> Iterator[Any]:
     """Sorts each block of genes by cell, and then merges the blocks for each chunk of cells."""
     n_cells, n_genes = columns.n_genes, len(columns.offsets) - 1
     in_memory = budget.block // (columns.entry_bytes + 8)
@@ -258,8 +242,7 @@ def _transposed_chunks(columns: StoredRows, budget: Budget) -> Iterator[Chunk]:
             rows = np.repeat(np.arange(height, dtype=np.int32), np.diff(bounds))
             pieces.append((values[entries], rows, genes[entries]))
         data, *places = map(np.concatenate, zip(*pieces, strict=True))
-        merged = scipy.sparse.csr_matrix((data, tuple(places)), (height, n_genes))
-        yield merged.data, merged.indices, merged.indptr
+        yield scipy.sparse.csr_matrix((data, tuple(places)), (height, n_genes))
 
 
 class PackedMatrix(BlockMatrix):
@@ -281,8 +264,7 @@ class PackedMatrix(BlockMatrix):
 
 def joined_if_small(blocks: Iterator[Any], shape: Any, dtype: np.dtype, room: int) -> Any:
     """Joins CSR blocks of unknown size: in memory if they fit the room, and otherwise packed."""
-    chunks = ((block.data, block.indices, block.indptr) for block in blocks)
-    rows = _packed(chunks, shape, value_dtype(dtype), Budget(2 * max(room, 0)))
+    rows = _packed(blocks, shape, value_dtype(dtype), Budget(2 * max(room, 0)))
     matrix = as_csr_dataset(PackedMatrix)(rows, shape, dtype)
     fits = rows.n_entries * (dtype.itemsize + 4) <= room
     return joined(matrix.blocks(), shape, dtype, rows.n_entries) if fits else matrix
@@ -340,7 +322,7 @@ class DiskSource(Source):
         if self.sends_to_gpu:  # whose memory is shared out for one pass at a time
             return None
         source = copy.copy(self)
-        source._stored = self._stored.without_packing()
+        source._stored = replace(self._stored, _limits=(0, 0))  # so it adds nothing to the copy
         source._budget = self._budget.in_background()
         return source
 
@@ -393,7 +375,9 @@ class DiskSource(Source):
         # Half of the budget holds the rows that are kept.
         self._budget.require(2 * int(costs.max()), f"working on a group of {size:,} cells")
         has_room = bool(costs.max() <= self._budget.block)
-        gathered = Gathered(self._stored, cells, self._budget, self._budget.chunk * has_room)
+        gathered: StoredRows | Gathered = self._stored
+        if not np.array_equal(cells, np.arange(len(cells))):  # unlike a study's whole samples
+            gathered = Gathered(self._stored, cells, self._budget, self._budget.chunk * has_room)
         # Only a GPU gains from larger blocks.
         most = self._budget.block if self.sends_to_gpu else self._budget.chunk
         blocks = slices_within(costs, min(most, self.device.chunk_bytes() // 2))
@@ -455,16 +439,6 @@ class DiskSource(Source):
         return Rows.of(self.device, self.shape[1], values, genes, offsets)
 
 
-@dataclass(frozen=True)
-class _Run:
-    """The wanted rows of one chunk of the file."""
-
-    #: Their places among the wanted cells, ascending.
-    members: np.ndarray
-    #: The first one's place among the copied rows.
-    first: int
-
-
 class Gathered:
     """Brings together cells that lie all over a file, in at most one sequential pass over it.
 
@@ -483,7 +457,8 @@ class Gathered:
         self._copied = PackedRows(stored.dtype, len(others), in_memory)
         self._runs = self._copy(others, budget) if len(others) else []
 
-    def _copy(self, others: np.ndarray, budget: Budget) -> list[_Run]:
+    def _copy(self, others: np.ndarray, budget: Budget) -> list[tuple[np.ndarray, int]]:
+        """Each run's places among the wanted cells, and its first one's among the copied rows."""
         stored, cells, runs = self._stored, self._cells, []
         chunks = slices_within(stored.row_bytes(), budget.chunk)
         by_cell = others[np.argsort(cells[others], kind="stable")]
@@ -498,7 +473,7 @@ class Gathered:
         unpacked = stored.read_each([span for span, _ in wanted if span.stop > n_packed])
         with progress("Gathering", len(others)) as advance, closing(ahead(unpacked)) as found:
             for span, members in wanted:
-                runs.append(_Run(members, len(self._copied)))
+                runs.append((members, len(self._copied)))
                 if packed is not None and span.stop <= n_packed:
                     self._copied.append_from(packed, cells[members])
                 else:
@@ -518,9 +493,8 @@ class Gathered:
         if self._stored.packed is not None:
             held = np.flatnonzero(cells < self._n_held)
             self._stored.packed.unpack(cells[held], offsets[held], offsets[held + 1], *arrays)
-        for run in self._runs:
-            low, high = np.searchsorted(run.members, (members.start, members.stop))
-            own = run.members[low:high] - members.start
-            rows = slice(run.first + low, run.first + high)
+        for places, first in self._runs:
+            low, high = np.searchsorted(places, (members.start, members.stop))
+            own, rows = places[low:high] - members.start, slice(first + low, first + high)
             self._copied.unpack(rows, offsets[own], offsets[own + 1], *arrays)
         return *arrays, offsets

@@ -16,7 +16,6 @@ from gpunorm.base.slices import offsets_of
 from gpunorm.device import CpuDevice
 from gpunorm.device.transfers import background
 from gpunorm.matrix.disk.budget import temporary_folder, writing_scratch
-from gpunorm.matrix.disk.files import settling_zarr
 
 STORED_CHUNK_BYTES = 1 << 20
 Shape = tuple[int, ...]
@@ -68,14 +67,6 @@ def hdf5_writer(path: Path, group: str = "/") -> Iterator[Writer]:
     if sink.failure is not None:
         raise sink.failure
     closed.result()
-
-
-@contextmanager
-def zarr_writer(root: Any) -> Iterator[Writer]:
-    with settling_zarr(), ThreadPool(1) as pool:
-        writer = Writer(pool, root)
-        yield writer
-        writer.wait()
 
 
 class _Sink(io.FileIO):
@@ -135,12 +126,9 @@ def write_blocks(
     """Writes blocks of rows, or CSC blocks of columns, each while the next is computed."""
     lengths, filled = [], 0
     for number, block in enumerate(blocks):
-        is_sparse = scipy.sparse.issparse(block)
         if number == 0:
-            writer.start(
-                _create_sparse if is_sparse else _create_dense, name, block, shape, options
-            )
-        if is_sparse:
+            writer.start(_create_matrix, name, block, shape, options)
+        if scipy.sparse.issparse(block):
             writer.start(_append_entries, name, block)
             lengths.append(np.diff(block.indptr))
         else:
@@ -150,11 +138,10 @@ def write_blocks(
         writer.start(_write_offsets, name, offsets_of(np.concatenate(lengths)), options)
 
 
-def _create_dense(root: Any, name: str, first: Any, shape: Shape, options: dict[str, Any]) -> None:
-    create_array(root, name, shape, first.dtype, options).attrs.update(encoding_of(None, shape))
-
-
-def _create_sparse(root: Any, name: str, first: Any, shape: Shape, options: dict[str, Any]) -> None:
+def _create_matrix(root: Any, name: str, first: Any, shape: Shape, options: dict[str, Any]) -> None:
+    if not scipy.sparse.issparse(first):
+        create_array(root, name, shape, first.dtype, options).attrs.update(encoding_of(None, shape))
+        return
     group = root.create_group(name)
     group.attrs.update(encoding_of(first.format, shape))
     expected = first.nnz if first.shape == shape else math.prod(shape)
@@ -171,15 +158,10 @@ def encoding_of(sparse_format: str | None, shape: Shape) -> dict[str, Any]:
 
 
 def create_array(
-    group: Any,
-    name: str,
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-    options: dict[str, Any],
-    grows_to: int | None = None,
+    group: Any, name: str, shape: Shape, dtype: np.dtype, options: dict[str, Any], grows_to: int = 0
 ) -> Any:
     """Creates an array in an HDF5 or zarr group, in chunks of rows. `options` are for HDF5."""
-    n_rows = shape[0] if grows_to is None else grows_to
+    n_rows = max(shape[0], grows_to)
     height = min(STORED_CHUNK_BYTES // max(math.prod(shape[1:]) * dtype.itemsize, 1), n_rows)
     chunks = tuple(max(int(length), 1) for length in (height, *shape[1:]))
     if hasattr(group, "create_array"):
