@@ -21,7 +21,7 @@ from gpunorm.matrix.checks.counts import (
 )
 from gpunorm.matrix.counts import Counts
 from gpunorm.matrix.disk.files import is_on_disk
-from gpunorm.matrix.disk.source import DiskSource
+from gpunorm.matrix.disk.source import DiskSource, PackedMatrix
 from gpunorm.matrix.memory import DenseSource, FullSource, SparseSource
 from gpunorm.matrix.rows import NEGATIVE, Rows, value_dtype
 from gpunorm.matrix.source import Matrix, RowMatrix, Source
@@ -39,7 +39,8 @@ def as_counts(
         return X if genes is None else X.restricted_to(genes)
     source = as_source(X, resolve_device(device))
     source.prepare_for_passes()
-    survey = _survey(source)
+    known, kind = X.surveys if isinstance(X, PackedMatrix) else {}, source.device.kind
+    survey = known[kind] = known.get(kind) or _survey(source)
     check_structure(survey)
     if survey.may_have_duplicates:
         source.add_up_duplicates()

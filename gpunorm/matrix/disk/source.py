@@ -253,6 +253,8 @@ class PackedMatrix(BlockMatrix):
 
     def __init__(self, rows: StoredRows, shape: Any, dtype: np.dtype) -> None:
         self.rows, self.shape, self.dtype = rows, shape, dtype
+        #: It never changes, so the survey that a kind of device has made serves all later steps.
+        self.surveys: dict[str, Any] = {}
 
     def blocks(self) -> Iterator[Any]:
         return self.rows.csr_blocks(Budget.current(), self.dtype)

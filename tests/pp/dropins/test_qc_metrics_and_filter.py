@@ -11,6 +11,7 @@ import scipy.sparse as sp
 import zarr
 
 import gpunorm as gn
+from gpunorm.matrix import opening
 from gpunorm.matrix.disk import source
 from gpunorm.matrix.disk.files import is_on_disk
 from gpunorm.pp.dropins.qc_metrics import keep
@@ -186,6 +187,19 @@ def test_what_exceeds_the_budget_goes_to_scratch(form, tmp_path):
     assert (is_on_disk(adata.X), is_on_disk(adata.layers["counts"])) == (False, True)
     for found in adata.X, adata.layers["counts"]:
         np.testing.assert_array_equal(loaded(found), values[cells][:, genes], strict=True)
+
+
+def test_a_filtered_atlas_is_surveyed_once(tmp_path, monkeypatch):
+    gn.simulate(n_cells=300, n_genes=200).write_h5ad(tmp_path / "x.h5ad")
+    adata, survey, made = anndata.read_h5ad(tmp_path / "x.h5ad", backed="r"), opening._survey, []
+    with gn.settings.override(memory=100_000, scratch=tmp_path):
+        gn.pp.filter_cells(adata, min_counts=np.median(adata.to_memory().X.sum(axis=1).A1))
+    monkeypatch.setattr(opening, "_survey", lambda source: made.append(1) or survey(source))
+    for _ in range(2):
+        gn.pp.size_factors(adata, method="library")
+    assert len(made) == 1
+    expected = gn.size_factors(adata.to_memory().X, method="library")
+    np.testing.assert_array_equal(adata.obs["size_factors"], expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int64, bool])
