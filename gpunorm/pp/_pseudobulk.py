@@ -9,13 +9,15 @@ from anndata import AnnData
 from anndata.utils import make_index_unique
 
 from gpunorm.base.errors import InputError, listed
-from gpunorm.base.options import Labels, as_count, as_labels, as_switch, require_choice
+from gpunorm.base.options import Labels, as_count, as_switch, require_choice
 from gpunorm.device import DeviceLike, on_gpu_of_data
+from gpunorm.embeddings.integration import combined
 from gpunorm.matrix import View
 from gpunorm.matrix.disk.budget import require_for_groups
 from gpunorm.matrix.row_ops import weighted_gene_sums
 from gpunorm.matrix.scaling import stored
-from gpunorm.pp.options import cell_option, in_memory
+from gpunorm.pp._integrate import batch_columns
+from gpunorm.pp.options import in_memory
 from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import Layer, counts_of, require_anndata
 from gpunorm.pp.writing import record
@@ -70,10 +72,10 @@ def pseudobulk(
     if as_switch(use_raw, "use_raw"):
         adata, layer = raw_counts(adata, layer)
     names = _names(by)
-    codes, firsts = _groups(adata, names)
+    codes = combined(batch_columns(adata, names, "by")).codes
     if not (kept := np.bincount(codes) >= as_count(min_cells, "min_cells")).any():
         raise InputError(f"No group has {min_cells:,} cells. Lower `min_cells`, or join groups.")
-    obs = _described(in_memory(adata.obs), names, codes, firsts, kept)
+    obs = _described(in_memory(adata.obs), names, codes, kept)
     counts, sizes = stored(counts_of(adata, layer, device)), obs[["n_cells"]].to_numpy()
     require_for_groups(len(obs), 16 * len(obs) * adata.n_vars)
     X = _by_group(counts, codes, kept, weighted_gene_sums, np.float64)
@@ -103,17 +105,6 @@ def _names(by: str | Sequence[str]) -> list[str]:
     return [str(name) for name in names]
 
 
-def _groups(adata: AnnData, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's group, and each group's first cell."""
-    codes = np.zeros(adata.n_obs, np.int64)
-    for name in names:
-        labels = as_labels(cell_option(adata, name, "by"), adata.n_obs, f"obs[{name!r}]")
-        # Numbered afresh each time, since the possible combinations could overflow.
-        combined = codes * len(labels.names) + labels.codes
-        _, firsts, codes = np.unique(combined, return_index=True, return_inverse=True)
-    return codes.astype(np.int32), firsts
-
-
 def _by_group(
     counts: View, codes: np.ndarray, kept: np.ndarray, of_rows: OfRows, dtype: Any
 ) -> np.ndarray:
@@ -127,9 +118,8 @@ def _by_group(
     return table[: kept.sum()]
 
 
-def _described(
-    obs: pd.DataFrame, names: list[str], codes: np.ndarray, firsts: np.ndarray, kept: np.ndarray
-) -> pd.DataFrame:
+def _described(obs: pd.DataFrame, names: list[str], codes: Any, kept: np.ndarray) -> pd.DataFrame:
+    firsts = np.unique(codes, return_index=True)[1]
     leaders = firsts[codes]
     others = [name for name in obs if name not in (*names, "n_cells")]
     table = obs[names + [name for name in others if _is_constant(obs[name], leaders)]]
