@@ -87,7 +87,7 @@ def _read_files(matrix: Path, cells_in_rows: bool | None) -> Parts:
     convention, cell_file, gene_file = companions(matrix)
     obs, var = _read_cells(cell_file), _gene_table(gene_file)
     with inputs.open_bytes(matrix) as file:
-        shape = tuple(map(int, _head(file, matrix).splitlines()[1].split()[:2]))
+        shape = scipy.io.mminfo(io.BytesIO(_head(file, matrix)))[:2]
     if sorted(shape) != sorted([len(obs), len(var)]):  # a first name may look like a header
         tables = product([obs, _read_cells(cell_file, False)], [var, _gene_table(gene_file, False)])
         obs, var = next((t for t in tables if sorted(map(len, t)) == sorted(shape)), (obs, var))
