@@ -47,7 +47,7 @@ def scatter_matrix(
             order = device.xp.argsort(batches, kind="stable")
             chunk, terms, batches = chunk[order], terms[order], batches[order]
         parts = ((chunk[p], terms[p], batches[p]) for p in slices_of(n_rows, ROWS_PER_SUM))
-        return reduce(iadd, (_products(*part, n_batches, is_weighted) for part in parts))
+        return reduce(iadd, (_gram_and_cross(*part, n_batches, is_weighted) for part in parts))
 
     sums = replace(view, transform=split.sparse).sum(add_up, np.sqrt(weights), cells=cells)
     cross = sums[width:].astype(np.float64).reshape(n_batches, n_terms, -1)
@@ -65,7 +65,7 @@ def scatter_matrix(
 
 
 @single_threaded_blas()  # once, and not for each of the many small tasks
-def _products(
+def _gram_and_cross(
     chunk: Chunk, terms: Array, batches: Array, n_batches: int, is_weighted: bool
 ) -> Array:
     """S'S, in its lower triangle, and below it for each batch, terms' [S, terms].
