@@ -33,14 +33,12 @@ SHARED = (
     "embeddings._cuda",
     "embeddings.default",
     "embeddings.fit",
-    "embeddings.gene_choice",
     "embeddings.harmony",
     "embeddings.integration.Integration",
     "embeddings.profiles",
     "embeddings.protocol",
     "embeddings.store",
     "embeddings.log_pca.TfIdf",
-    "factors.antibodies.default_factors",
     "factors.clustering.kmeans.fit_centres",
     "factors.clustering.kmeans.nearest_centre",
     "factors.pooling.auto.automatic_size_factors",
@@ -85,7 +83,7 @@ def test_no_method_imports_another_methods_insides():
     for path, name in own_imports():
         layer, method = path.parts[0], path.with_suffix("").parts[1:2]
         if layer in ("embeddings", "methods") and name[0] in ("factors", "embeddings", "methods"):
-            is_own = name[:2] == [layer, *method] or method == ("size_factors",)
+            is_own = name[:2] == [layer, *method]
             assert is_own or ".".join(name).startswith(SHARED), (path, name)
 
 

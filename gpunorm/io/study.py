@@ -21,11 +21,11 @@ from gpunorm.base.errors import InputError, listed
 from gpunorm.base.progress import progress
 from gpunorm.base.slices import slices_of
 from gpunorm.device.transfers import ahead, background
+from gpunorm.io.copying import write_through
 from gpunorm.io.forms import Sketch, without_other_forms
 from gpunorm.io.gene_names import Matching, gene_list, match, renumbered
 from gpunorm.io.h5ad import Input, opened_anndata
 from gpunorm.io.inputs import BLOCK_ENTRIES, compact, sparse_rows, watched
-from gpunorm.io.output import write_through
 from gpunorm.io.read import READERS, explaining_failure, read_with_notes, reader_for
 from gpunorm.io.samples import SAMPLE, Found, Sample, without_side_tables
 from gpunorm.io.stamps import stamp_samples

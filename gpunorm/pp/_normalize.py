@@ -17,8 +17,7 @@ from gpunorm.matrix.checks.counts import REMEDY
 from gpunorm.matrix.overlay import overlaid
 from gpunorm.matrix.scaling import divided, stored
 from gpunorm.methods.registry import Method, dividing_methods, method_named, size_factor_method
-from gpunorm.pp.background import with_background
-from gpunorm.pp.by_type import MAIN, Choice, counts_of_type, features_by_type
+from gpunorm.pp.by_type import MAIN, Choice, counts_of_type, features_by_type, with_background
 from gpunorm.pp.modalities import by_modality
 from gpunorm.pp.options import batch_or_samples, looked_up
 from gpunorm.pp.raw import takes_counts

@@ -11,7 +11,7 @@ from gpunorm.base.options import Seed, as_generator, as_share, as_switch, requir
 from gpunorm.device import DeviceLike
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import as_samples, refuse_empty_droplets
-from gpunorm.pp.background import called_cells, store_background
+from gpunorm.pp.by_type import called_cells, store_background
 from gpunorm.pp.feature_types import mitochondrial_genes
 from gpunorm.pp.options import batch_or_samples, cell_option, holds_batches, known_spike_ins
 from gpunorm.pp.raw import takes_counts

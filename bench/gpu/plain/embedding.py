@@ -4,7 +4,7 @@ import numpy as np
 
 from bench.gpu.plain.count_models import principal_components
 from bench.gpu.plain.rows import dense_columns, rows_of_entries, totals_of
-from gpunorm.embeddings.gene_choice import running_median
+from gpunorm.embeddings.default import running_median
 
 
 def variances(xp, X, genes, n_comps):

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.options import takes
-from gpunorm.factors.antibodies import default_factors
 from gpunorm.factors.pooling.design import Options, least_stable_size, resolve_design
 from gpunorm.factors.pooling.pooled import (
     POOLED,
@@ -19,6 +18,7 @@ from gpunorm.factors.pooling.pooled import (
 from gpunorm.factors.pooling.refined import REFINED
 from gpunorm.factors.pooling.rescaling import LEAST_GENES, group_levels
 from gpunorm.factors.pooling.solver import FADING_NOISE
+from gpunorm.factors.simple import default_factors
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
 from gpunorm.stats.fit import FactorFit, in_genes

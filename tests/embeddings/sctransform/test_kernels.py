@@ -16,7 +16,7 @@ from gpunorm.embeddings.sctransform.fit import (
 from gpunorm.embeddings.sctransform.residuals import as_sparse
 from gpunorm.matrix import as_counts
 from gpunorm.stats.moments import as_batches
-from gpunorm.stats.pca.covariance import scatter_matrix, with_split
+from gpunorm.stats.pca.components import scatter_matrix, with_split
 from gpunorm.stats.regression import regressed, standardized
 from tests.matrices import dense
 from tests.reference import sctransform as plain
