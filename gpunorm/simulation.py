@@ -9,8 +9,7 @@ import scipy.sparse
 from gpunorm.base import __version__
 from gpunorm.base.options import Seed, as_count, as_generator, as_number, require_choice
 from gpunorm.base.progress import progress
-from gpunorm.base.slices import slices_of
-from gpunorm.device import CpuDevice, DeviceLike, resolve_device
+from gpunorm.device import CpuDevice, DeviceLike, resolve_device, slices_of
 
 if TYPE_CHECKING:
     from anndata import AnnData

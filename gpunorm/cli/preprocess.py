@@ -16,7 +16,7 @@ from gpunorm.cli.stages import stage
 from gpunorm.device import resolve_device
 from gpunorm.io.h5ad import Input
 from gpunorm.methods.registry import EMBEDDINGS, method_named
-from gpunorm.pp._integrate import batch_columns
+from gpunorm.pp._embed import batch_columns
 from gpunorm.pp.feature_types import type_to_embed
 from gpunorm.pp.reading import OpenedLayer
 from gpunorm.pp.writing import embedded_type, write_top_genes

@@ -22,10 +22,9 @@ from gpunorm.device import Device
 from gpunorm.embeddings.default import embed
 from gpunorm.embeddings.glmpca.fit import glm_pca
 from gpunorm.embeddings.residuals import residual_pca
-from gpunorm.matrix import Counts, View
+from gpunorm.matrix import Counts, View, divided
 from gpunorm.matrix.checks.counts import check_signs
 from gpunorm.matrix.counts import rows_on_host, split_counts
-from gpunorm.matrix.scaling import divided
 from gpunorm.methods.registry import (
     BASELINE,
     COMPARED,

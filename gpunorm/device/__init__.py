@@ -1,17 +1,9 @@
-"""Where work runs: the array namespace, transfers, memory budgets and kernel launches."""
+"""Where work runs: the array namespace, threads, transfers, compiling and kernel launches."""
 
-from gpunorm.device.base import Array, Device
-from gpunorm.device.cpu import CpuDevice
+from gpunorm.device.base import Array, Device, sum_over
+from gpunorm.device.cpu import CpuDevice, single_threaded_blas
 from gpunorm.device.cuda import CudaDevice
+from gpunorm.device.jit import inlined, inlined_kernel, inner_kernel, kernel, reordering_kernel
 from gpunorm.device.selection import DeviceLike, device_holding, on_gpu_of_data, resolve_device
-
-__all__ = [
-    "Array",
-    "CpuDevice",
-    "CudaDevice",
-    "Device",
-    "DeviceLike",
-    "device_holding",
-    "on_gpu_of_data",
-    "resolve_device",
-]
+from gpunorm.device.slices import offsets_of, slices_of, slices_within
+from gpunorm.device.transfers import ahead

@@ -12,9 +12,9 @@ import numpy as np
 
 from gpunorm.base.errors import InputError, TooLargeError
 from gpunorm.base.settings import in_words, settings
-from gpunorm.base.slices import slices_of
 from gpunorm.device.base import Array, Device, Item, Result
 from gpunorm.device.signatures import kernel_source, signatures
+from gpunorm.device.slices import slices_of
 from gpunorm.device.transfers import download_in_pieces, uploaded
 
 #: The limit of a grid in its second dimension.

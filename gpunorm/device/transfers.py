@@ -8,7 +8,7 @@ import numba
 import numpy as np
 
 from gpunorm.base.settings import ThreadPool
-from gpunorm.base.slices import slices_of
+from gpunorm.device.slices import slices_of
 
 Item = TypeVar("Item")
 ALIGNMENT = 256

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpunorm.device import Array
-from gpunorm.device.jit import inlined, inner_kernel, kernel
+from gpunorm.device import Array, inlined, inner_kernel, kernel
 from gpunorm.device.simd import add_pair, exp, log1p, log_ratio
 from gpunorm.matrix._cpu import for_rows, for_segments
 from gpunorm.matrix.rows import RowArrays, Rows

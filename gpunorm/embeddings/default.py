@@ -18,15 +18,12 @@ import numpy as np
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import CellOption, GeneOption, Labels, Seed, as_count, as_generator
 from gpunorm.base.progress import step
-from gpunorm.base.slices import offsets_of
-from gpunorm.device import Array, DeviceLike, on_gpu_of_data
+from gpunorm.device import Array, DeviceLike, offsets_of, on_gpu_of_data
 from gpunorm.embeddings import _cpu, _cuda
 from gpunorm.embeddings.fit import PCAFit, Placeable, Projection, Sizes
-from gpunorm.matrix import Counts, Matrix, Rows, View, as_counts
+from gpunorm.matrix import CellArrays, Counts, Matrix, RowMatrix, Rows, View, as_counts, columns_of
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
 from gpunorm.matrix.counts import sample_of_genes
-from gpunorm.matrix.rows import columns_of
-from gpunorm.matrix.source import CellArrays, RowMatrix
 from gpunorm.matrix.subset import restricted
 from gpunorm.matrix.view import SparseTransform, Split
 from gpunorm.stats.deviance import N_TOP_GENES

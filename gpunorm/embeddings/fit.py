@@ -18,10 +18,7 @@ from gpunorm.base.options import as_labels, on_host
 from gpunorm.device import Array, DeviceLike, on_gpu_of_data
 from gpunorm.embeddings.profiles import Profiles
 from gpunorm.embeddings.store import as_arrays, sealed, write_arrays
-from gpunorm.matrix import Counts, Matrix, View, as_counts
-from gpunorm.matrix.counts import evenly
-from gpunorm.matrix.scaling import stored
-from gpunorm.matrix.view import Transform
+from gpunorm.matrix import Counts, Matrix, Transform, View, as_counts, evenly, stored
 from gpunorm.stats.fit import cell_sizes
 from gpunorm.stats.pca.components import Axes, Components, project
 from gpunorm.stats.regression import Affine, Regressors, for_new_cells

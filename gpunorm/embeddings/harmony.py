@@ -17,9 +17,7 @@ import numpy as np
 import scipy.sparse
 
 from gpunorm.base.options import Seed, as_generator
-from gpunorm.base.slices import offsets_of, slices_of
-from gpunorm.device import Array, Device
-from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.device import Array, Device, offsets_of, single_threaded_blas, slices_of
 
 # These four are the paper's. Its sigma of 0.1 divides a squared distance of 2 * (1 - cosine).
 MOST_CLUSTERS, CELLS_PER_CLUSTER, SHARPNESS, DIVERSITY = 100, 30, 20, 2

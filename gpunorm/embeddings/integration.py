@@ -14,14 +14,11 @@ import numpy as np
 from gpunorm.base.errors import InputError, warn
 from gpunorm.base.options import Labels
 from gpunorm.base.progress import step
-from gpunorm.device import Device
-from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.device import Device, single_threaded_blas
 from gpunorm.embeddings.default import Embedding, Plan
 from gpunorm.embeddings.harmony import Clusters, harmony, place
 from gpunorm.embeddings.profiles import drawn_from_each, height_of, small_clusters
-from gpunorm.matrix import Counts, Matrix, View
-from gpunorm.matrix.counts import evenly
-from gpunorm.matrix.scaling import stored
+from gpunorm.matrix import Counts, Matrix, View, evenly, stored
 from gpunorm.matrix.subset import restricted_sample
 from gpunorm.stats.fit import require_any_counts
 from gpunorm.stats.moments import as_batches, group_sums

@@ -11,10 +11,8 @@ from gpunorm.base.errors import InputError
 from gpunorm.base.options import require_choice
 from gpunorm.device import Array
 from gpunorm.embeddings.fit import PCAFit, Placeable, Projection, Sizes
-from gpunorm.matrix import Counts, Rows, View
-from gpunorm.matrix.rows import columns_of
+from gpunorm.matrix import CellArrays, Counts, Rows, View, columns_of
 from gpunorm.matrix.scaling import Scaled, divided
-from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.subset import restricted_view
 from gpunorm.stats.fit import ValueFit, cells_with_counts
 from gpunorm.stats.pca.components import components_of

@@ -17,9 +17,7 @@ from scipy.special import expit
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import Labels
 from gpunorm.base.progress import step
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, CpuDevice
-from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.device import Array, CpuDevice, single_threaded_blas, slices_of
 from gpunorm.embeddings.default import embed
 from gpunorm.embeddings.fit import Model, NewCells, PCAFit, StoredFit
 from gpunorm.embeddings.integration import Integration

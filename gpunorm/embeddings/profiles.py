@@ -12,13 +12,10 @@ from typing import TypeVar
 import numpy as np
 
 from gpunorm.base.progress import step
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, CpuDevice
-from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.device import Array, CpuDevice, single_threaded_blas, slices_of
 from gpunorm.factors.clustering.kmeans import fit_centres, nearest_centre
-from gpunorm.matrix import Counts, Rows
+from gpunorm.matrix import Counts, Rows, selected, weighted_gene_sums
 from gpunorm.matrix.counts import offsets_of_reads
-from gpunorm.matrix.row_ops import selected, weighted_gene_sums
 from gpunorm.matrix.rows import owners_of, tiles_of
 from gpunorm.stats.moments import powers_of_rows
 

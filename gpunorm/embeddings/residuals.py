@@ -22,10 +22,7 @@ from gpunorm.base.options import (
 from gpunorm.device import Array, Device, DeviceLike, on_gpu_of_data
 from gpunorm.embeddings import _cpu, _cuda
 from gpunorm.embeddings.fit import PCAFit, Placeable, Projection, Sizes
-from gpunorm.matrix import Counts, Matrix, Rows, View, as_counts
-from gpunorm.matrix.rows import columns_of
-from gpunorm.matrix.scaling import stored
-from gpunorm.matrix.source import CellArrays
+from gpunorm.matrix import CellArrays, Counts, Matrix, Rows, View, as_counts, columns_of, stored
 from gpunorm.matrix.subset import restricted_view
 from gpunorm.matrix.view import Split, Transform
 from gpunorm.stats.fit import cell_sizes, chosen_genes, require_any_counts

@@ -21,7 +21,7 @@ import numpy as np
 
 from gpunorm.base import __version__
 from gpunorm.base.errors import InputError, listed
-from gpunorm.matrix.view import Transform
+from gpunorm.matrix import Transform
 
 #: Raise it, and add a migration, when the fields of a fit change so that a reader would go wrong.
 FORMAT_VERSION = 3

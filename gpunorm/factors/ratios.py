@@ -12,10 +12,8 @@ import numpy as np
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import GeneOption, require_choice
 from gpunorm.device import Array, Device
-from gpunorm.matrix import Counts, Rows
-from gpunorm.matrix.counts import rows_on_host
+from gpunorm.matrix import Counts, Rows, rows_on_host, stored
 from gpunorm.matrix.row_ops import gene_totals
-from gpunorm.matrix.scaling import stored
 from gpunorm.stats.fit import (
     FactorFit,
     InObs,

@@ -17,11 +17,8 @@ from gpunorm.base.options import (
     require_choice,
 )
 from gpunorm.device import Array
-from gpunorm.matrix import Counts, View
+from gpunorm.matrix import Chunk, Counts, Entries, Entrywise, View, divided
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
-from gpunorm.matrix.rows import Entries
-from gpunorm.matrix.scaling import divided
-from gpunorm.matrix.view import Chunk, Entrywise
 from gpunorm.stats.fit import (
     FactorFit,
     InObs,

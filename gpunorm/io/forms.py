@@ -16,8 +16,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from gpunorm.base.errors import InputError
-from gpunorm.device import Array
-from gpunorm.device.jit import kernel
+from gpunorm.device import Array, kernel
 from gpunorm.io.samples import Found
 
 #: Cells with fewer genes can be equal by chance, and so can a smaller share of a sample's cells.

@@ -14,8 +14,7 @@ from numba import int64, uint64
 from numba.extending import intrinsic
 
 from gpunorm.base.errors import InputError, listed
-from gpunorm.device import Array
-from gpunorm.device.jit import kernel
+from gpunorm.device import Array, kernel
 from gpunorm.io import headings
 
 ID_COLUMNS = re.compile(r"(?i)(gene|feature)[-_. ]?ids?|(ensembl|entrez).*|accession")

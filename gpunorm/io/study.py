@@ -19,7 +19,7 @@ from anndata.utils import make_index_unique
 from gpunorm.base import __version__
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.progress import progress
-from gpunorm.base.slices import slices_of
+from gpunorm.device import slices_of
 from gpunorm.device.transfers import ahead, background
 from gpunorm.io.copying import write_through
 from gpunorm.io.forms import Sketch, without_other_forms

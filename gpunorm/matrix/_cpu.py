@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpunorm.base.slices import slices_of, slices_within
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, slices_of, slices_within
 from gpunorm.device.jit import inner_kernel, kernel, reordering_kernel
 from gpunorm.device.simd import log1p
 from gpunorm.matrix.rows import (

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunorm.base.slices import offsets_of, slices_of
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, offsets_of, slices_of
 from gpunorm.matrix import _cpu, _cuda
 from gpunorm.matrix.checks.structure import refuse
 from gpunorm.matrix.rows import Rows, columns_of

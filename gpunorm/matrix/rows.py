@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpunorm.base.slices import slices_within
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, slices_within
 
 #: Kernels are compiled for these; other types are converted a chunk at a time.
 VALUE_DTYPES = (np.dtype(np.int32), np.dtype(np.float32), np.dtype(np.float64))

@@ -9,8 +9,7 @@ import numpy as np
 
 from gpunorm.base.errors import TooLargeError
 from gpunorm.base.progress import current_step, progress
-from gpunorm.base.slices import slices_within
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, slices_within
 from gpunorm.matrix.rows import Rows, entries_of
 
 #: Cells x genes: a NumPy or CuPy array, a SciPy or cupyx sparse matrix or array, or one on disk.

@@ -15,9 +15,7 @@ import numpy as np
 import scipy.sparse
 
 from gpunorm.base.progress import current_step, progress
-from gpunorm.base.slices import slices_within
-from gpunorm.device import Array, CpuDevice, Device, device_holding
-from gpunorm.device.transfers import ahead
+from gpunorm.device import Array, CpuDevice, Device, ahead, device_holding, slices_within
 from gpunorm.matrix import row_ops
 from gpunorm.matrix.counts import offsets_of_reads
 from gpunorm.matrix.disk.budget import Budget

@@ -15,9 +15,7 @@ import numpy as np
 
 from gpunorm.base.errors import if_too_large
 from gpunorm.base.progress import step
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
-from gpunorm.device.base import sum_over
+from gpunorm.device import Array, Device, slices_of, sum_over
 from gpunorm.matrix.counts import map_sample, offsets_of_reads
 from gpunorm.matrix.row_ops import chosen_entries
 from gpunorm.matrix.rows import N_TEMPORARIES, Rows, columns_of, entries_of, tiles_of

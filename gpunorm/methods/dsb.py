@@ -8,11 +8,8 @@ import numpy as np
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import CellOption, GeneOption, Labels, as_gene_mask
 from gpunorm.device import Array
-from gpunorm.matrix import Counts, Rows, View
-from gpunorm.matrix.rows import columns_of
+from gpunorm.matrix import CellArrays, Chunk, Counts, Rows, Transform, View, columns_of
 from gpunorm.matrix.scaling import divided, fill_as_stored
-from gpunorm.matrix.source import CellArrays
-from gpunorm.matrix.view import Chunk, Transform
 from gpunorm.stats.fit import InObs, InVar, ValueFit, require_any_counts
 from gpunorm.stats.moments import ROUNDING, as_batches, group_sums, power_sums
 

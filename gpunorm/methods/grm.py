@@ -11,13 +11,9 @@ import numpy as np
 
 from gpunorm.base.errors import ConvergenceError, InputError
 from gpunorm.base.options import ConcentrationOption, SpikeInOption, as_count, require_choice
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, slices_of
 from gpunorm.factors.simple import as_concentrations, as_spike_ins
-from gpunorm.matrix import Counts, View
-from gpunorm.matrix.rows import Entries
-from gpunorm.matrix.scaling import stored
-from gpunorm.matrix.view import Entrywise
+from gpunorm.matrix import Counts, Entries, Entrywise, View, stored
 from gpunorm.stats.fit import InObs, InUns, ValueFit
 
 LARGEST_DEGREE = 4

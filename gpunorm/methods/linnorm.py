@@ -15,13 +15,10 @@ from scipy import special
 
 from gpunorm.base.errors import InputError, warn
 from gpunorm.base.options import as_number, require_choice
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array
-from gpunorm.device.base import sum_over
-from gpunorm.matrix import Counts, Rows, View
+from gpunorm.device import Array, slices_of, sum_over
+from gpunorm.matrix import Counts, Entrywise, Rows, View
 from gpunorm.matrix.rows import Entries, columns_of, tiles_of
 from gpunorm.matrix.scaling import fill_as_stored, stored
-from gpunorm.matrix.view import Entrywise
 from gpunorm.stats.fit import InObs, InUns, InVar, ValueFit, cells_with_counts, require_any_counts
 from gpunorm.stats.moments import group_sums
 from gpunorm.stats.smoothers import lowess

@@ -7,10 +7,7 @@ import numpy as np
 from gpunorm.base.options import Seed, SpikeInOption, as_count, as_generator, as_number
 from gpunorm.device import Array
 from gpunorm.factors.simple import as_spike_ins
-from gpunorm.matrix import Counts, Rows, View
-from gpunorm.matrix.scaling import divided
-from gpunorm.matrix.source import CellArrays
-from gpunorm.matrix.view import Transform
+from gpunorm.matrix import CellArrays, Counts, Rows, Transform, View, divided
 from gpunorm.stats.fit import FactorAndValueFit, InObs
 
 # Each draw gets uniform noise up to this.

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from gpunorm.base.docstrings import documented
 from gpunorm.base.errors import InputError, listed
-from gpunorm.matrix.counts import evenly
+from gpunorm.matrix import evenly
 from gpunorm.pl.methods import PLAIN, sized
 from gpunorm.pp._qc import by_sample
 from gpunorm.pp.options import samples_of

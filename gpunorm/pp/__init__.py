@@ -2,12 +2,12 @@
 
 from gpunorm.pp._embed import embed as embed
 from gpunorm.pp._embed import glm_pca as glm_pca
+from gpunorm.pp._embed import integrate as integrate
 from gpunorm.pp._embed import log_pca as log_pca
 from gpunorm.pp._embed import residual_pca as residual_pca
 from gpunorm.pp._embed import sctransform as sctransform
 from gpunorm.pp._genes import highly_deviant_genes as highly_deviant_genes
 from gpunorm.pp._genes import model_gene_variance as model_gene_variance
-from gpunorm.pp._integrate import integrate as integrate
 from gpunorm.pp._normalize import normalize as normalize
 from gpunorm.pp._normalize import size_factors as size_factors
 from gpunorm.pp._project import project as project

@@ -12,10 +12,9 @@ from gpunorm.base.options import as_gene_mask, as_number
 from gpunorm.base.settings import settings
 from gpunorm.device import DeviceLike
 from gpunorm.factors.simple import given_size_factors
-from gpunorm.matrix import Counts, View
+from gpunorm.matrix import Counts, View, divided, stored
 from gpunorm.matrix.checks.counts import REMEDY
-from gpunorm.matrix.overlay import overlaid
-from gpunorm.matrix.scaling import divided, stored
+from gpunorm.matrix.scaling import overlaid
 from gpunorm.methods.registry import Method, dividing_methods, method_named, size_factor_method
 from gpunorm.pp.by_type import MAIN, Choice, counts_of_type, features_by_type, with_background
 from gpunorm.pp.modalities import by_modality

@@ -16,7 +16,7 @@ from gpunorm.embeddings.store import load_fit, name_of_fit, score_checksums, sto
 from gpunorm.io.gene_names import places_among
 from gpunorm.matrix import Counts
 from gpunorm.matrix.checks.droplets import refuse_empty_droplets
-from gpunorm.pp._integrate import batch_columns, column_names
+from gpunorm.pp._embed import batch_columns, column_names
 from gpunorm.pp.by_type import counts_to_embed
 from gpunorm.pp.options import batch_or_samples, cell_option, gene_names, holds_batches, loaded
 from gpunorm.pp.raw import takes_counts

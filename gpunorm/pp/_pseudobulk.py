@@ -12,11 +12,9 @@ from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import Labels, as_count, as_switch, require_choice
 from gpunorm.device import DeviceLike, on_gpu_of_data
 from gpunorm.embeddings.integration import combined
-from gpunorm.matrix import View
+from gpunorm.matrix import View, stored, weighted_gene_sums
 from gpunorm.matrix.disk.budget import require_for_groups
-from gpunorm.matrix.row_ops import weighted_gene_sums
-from gpunorm.matrix.scaling import stored
-from gpunorm.pp._integrate import batch_columns
+from gpunorm.pp._embed import batch_columns
 from gpunorm.pp.options import in_memory
 from gpunorm.pp.raw import raw_counts
 from gpunorm.pp.reading import Layer, counts_of, require_anndata

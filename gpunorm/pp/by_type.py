@@ -20,7 +20,7 @@ from gpunorm.io.inputs import as_path
 from gpunorm.io.read import format_of
 from gpunorm.io.samples import study_in
 from gpunorm.io.stamps import own_factors
-from gpunorm.matrix import Counts, as_counts
+from gpunorm.matrix import Counts, as_counts, selected
 from gpunorm.matrix.checks.counts import (
     LARGEST_LOG,
     MOST_SAMPLED,
@@ -31,7 +31,6 @@ from gpunorm.matrix.checks.counts import (
 )
 from gpunorm.matrix.counts import sample_of_genes
 from gpunorm.matrix.opening import survey_on_host
-from gpunorm.matrix.row_ops import selected
 from gpunorm.matrix.rows import FRACTIONAL, NEGATIVE
 from gpunorm.methods.dsb import Background
 from gpunorm.methods.registry import MADE_FOR, Method, method_named

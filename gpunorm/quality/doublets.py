@@ -8,10 +8,8 @@ a pair lies at the weighted mean of its two cells, and no counts need to be adde
 import numpy as np
 from scipy.special import expit, logit
 
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
-from gpunorm.matrix import Rows
-from gpunorm.matrix.rows import columns_of
+from gpunorm.device import Array, Device, slices_of
+from gpunorm.matrix import Rows, columns_of
 from gpunorm.matrix.scaling import fill_as_stored
 
 # 10x Genomics' rate. It stops at that of a full well, since more cells mean several wells.

@@ -9,10 +9,9 @@ import numpy as np
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.progress import step
-from gpunorm.base.slices import offsets_of
+from gpunorm.device import offsets_of
 from gpunorm.embeddings.default import Plan
-from gpunorm.matrix import Counts, Rows
-from gpunorm.matrix.counts import map_sample
+from gpunorm.matrix import Counts, Rows, map_sample
 from gpunorm.matrix.row_ops import columns_of_mask, selected
 from gpunorm.matrix.source import Source
 from gpunorm.quality.doublets import doublet_scores

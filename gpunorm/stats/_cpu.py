@@ -4,9 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
-from gpunorm.device.jit import inlined, inner_kernel, kernel
+from gpunorm.device import Array, Device, inlined, inner_kernel, kernel, slices_of
 from gpunorm.device.simd import add_pair, log, log1p
 from gpunorm.matrix._cpu import MOST_SEGMENTS, ROWS_PER_SEGMENT, for_rows, for_segments
 from gpunorm.matrix.rows import RowArrays, Rows

@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array
-from gpunorm.device.base import sum_over
+from gpunorm.device import Array, slices_of, sum_over
 from gpunorm.device.jit import inlined, inner_kernel, kernel, reordering_kernel
 from gpunorm.matrix._cpu import _index_flags
 from gpunorm.matrix.rows import RowArrays, Rows

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 
 from gpunorm.device import Array, Device
+from gpunorm.matrix import sums_by_group
 from gpunorm.matrix._cuda import MOST_SEGMENT_THREADS, for_rows, for_segments, survey_rows
-from gpunorm.matrix.row_ops import sums_by_group
 from gpunorm.matrix.rows import GENE_OUT_OF_RANGE, MAYBE_DUPLICATE, Rows
 from gpunorm.stats._cpu import AffineTerms
 from gpunorm.stats._cpu_tallies import Request

@@ -8,8 +8,7 @@ import numpy as np
 
 from gpunorm.base.options import Labels, require_choice
 from gpunorm.device import Array, DeviceLike, on_gpu_of_data
-from gpunorm.matrix import Counts, Matrix, Rows, as_counts
-from gpunorm.matrix.row_ops import sums_by_group
+from gpunorm.matrix import Counts, Matrix, Rows, as_counts, sums_by_group
 from gpunorm.stats import _cpu, _cuda
 from gpunorm.stats.moments import as_batches, groups_by_pass, in_batch_order
 

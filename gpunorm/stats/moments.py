@@ -10,15 +10,11 @@ import numpy as np
 from gpunorm.base.errors import NotFiniteError
 from gpunorm.base.options import Labels, as_labels
 from gpunorm.base.progress import step
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
-from gpunorm.device.base import sum_over
-from gpunorm.matrix import Rows, View
+from gpunorm.device import Array, Device, slices_of, sum_over
+from gpunorm.matrix import Chunk, RowMatrix, Rows, SparseTransform, View
 from gpunorm.matrix.disk.budget import Budget, require_for_groups
 from gpunorm.matrix.row_ops import add_by_group, sums_by_group, weighted_gene_sums
 from gpunorm.matrix.rows import tiles_of
-from gpunorm.matrix.source import RowMatrix
-from gpunorm.matrix.view import Chunk, SparseTransform
 from gpunorm.stats import _cpu, _cuda
 
 # A table of groups x genes exists in about this many bytes an entry, with its copies.

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpunorm.base.errors import InputError
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, CpuDevice, Device
+from gpunorm.device import Array, CpuDevice, Device, slices_of
 
 # Up to either size, comparing all pairs on the CPU takes no longer than an index does.
 MOST_KNOWN_EXACT, MOST_QUERIES_EXACT = 15_000, 1000

@@ -10,13 +10,10 @@ from scipy.linalg import pinvh
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import Labels
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array
-from gpunorm.matrix import Rows, View
+from gpunorm.device import Array, slices_of
+from gpunorm.matrix import CellArrays, Rows, SparseTransform, Transform, View
 from gpunorm.matrix.disk.budget import require_for_groups
 from gpunorm.matrix.scaling import Scaled, Stored
-from gpunorm.matrix.source import CellArrays
-from gpunorm.matrix.view import SparseTransform, Transform
 from gpunorm.stats import _cpu, _cuda
 from gpunorm.stats._cpu import AffineTerms
 from gpunorm.stats.moments import NOT_FINITE, as_batches, gene_moments, group_sums

@@ -13,8 +13,7 @@ from scipy.special import chdtrc, log_ndtr
 
 from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.base.options import Labels
-from gpunorm.matrix import Counts, View
-from gpunorm.matrix.scaling import divided
+from gpunorm.matrix import Counts, View, divided
 from gpunorm.stats.fit import cell_sizes, centred, require_any_counts
 from gpunorm.stats.moments import as_batches, gene_moments
 from gpunorm.stats.smoothers import density_weights, lowess, weighted_median

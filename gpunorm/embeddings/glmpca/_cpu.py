@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
-from gpunorm.device.jit import inlined, kernel, reordering_kernel
+from gpunorm.device import Array, Device, inlined, kernel, reordering_kernel, slices_of
 from gpunorm.device.simd import add_in_any_order, exp, log1p
 
 if TYPE_CHECKING:

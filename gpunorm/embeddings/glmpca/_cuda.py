@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpunorm.device import Array, Device
-from gpunorm.matrix.row_ops import sums_by_group
+from gpunorm.matrix import sums_by_group
 
 if TYPE_CHECKING:
     from gpunorm.embeddings.glmpca.model import Tile

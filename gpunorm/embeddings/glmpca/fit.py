@@ -19,8 +19,7 @@ from gpunorm.base.options import (
     require_choice,
 )
 from gpunorm.base.progress import progress
-from gpunorm.device import Array, Device, DeviceLike, on_gpu_of_data
-from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.device import Array, Device, DeviceLike, on_gpu_of_data, single_threaded_blas
 from gpunorm.device.cuda import product
 from gpunorm.embeddings.fit import Sizes
 from gpunorm.embeddings.glmpca import _cpu, _cuda
@@ -51,9 +50,7 @@ from gpunorm.embeddings.glmpca.steps import (
     rebalance,
     step_cells,
 )
-from gpunorm.matrix import Matrix, RowMatrix, Rows, as_counts
-from gpunorm.matrix.rows import columns_of
-from gpunorm.matrix.scaling import stored
+from gpunorm.matrix import Matrix, RowMatrix, Rows, as_counts, columns_of, stored
 from gpunorm.matrix.subset import restricted, restricted_sample
 from gpunorm.stats.fit import cell_sizes, chosen_genes, require_any_counts
 from gpunorm.stats.moments import as_batches, group_sums

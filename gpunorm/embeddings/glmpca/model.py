@@ -16,9 +16,7 @@ import numpy as np
 
 from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.base.options import Labels, on_host
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
-from gpunorm.device.base import sum_over
+from gpunorm.device import Array, Device, slices_of, sum_over
 from gpunorm.device.cuda import product
 from gpunorm.embeddings.glmpca import _cpu, _cuda
 from gpunorm.matrix import RowMatrix, Rows

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, slices_of
 from gpunorm.device.jit import inlined, inner_kernel, kernel, reordering_kernel
 from gpunorm.device.simd import log1p
 from gpunorm.embeddings._cpu import ONE, ZERO, at_least, within

@@ -7,8 +7,8 @@ import numpy as np
 
 from gpunorm.device import Array, Device
 from gpunorm.embeddings.sctransform._cpu import Layout, Parameters, Summaries
+from gpunorm.matrix import Rows
 from gpunorm.matrix._cuda import for_dense_rows, for_segments
-from gpunorm.matrix.rows import Rows
 
 FILE, THREADS = "sctransform.cu", 64
 WARPS_PER_BLOCK = 4

@@ -13,8 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import CellOption, Labels, Seed, as_count, as_generator
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array
+from gpunorm.device import Array, slices_of
 from gpunorm.embeddings.fit import PCAFit, Projection, Sizes
 from gpunorm.embeddings.sctransform import _cpu, _cuda
 from gpunorm.embeddings.sctransform._cpu import Summaries
@@ -24,14 +23,10 @@ from gpunorm.embeddings.sctransform.residuals import (
     median_of_samples,
     residual_moments,
 )
-from gpunorm.matrix import Counts, Rows, View
+from gpunorm.matrix import Chunk, Counts, Rows, View, columns_of, stored, sums_by_group
 from gpunorm.matrix.counts import map_sample, rows_on_host
 from gpunorm.matrix.disk.budget import require_for_groups
-from gpunorm.matrix.row_ops import sums_by_group
-from gpunorm.matrix.rows import columns_of
-from gpunorm.matrix.scaling import stored
 from gpunorm.matrix.subset import restricted_view
-from gpunorm.matrix.view import Chunk
 from gpunorm.stats.fit import InUns, InVar, ValueFit, cells_with_counts
 from gpunorm.stats.moments import as_batches, sums_in_passes
 from gpunorm.stats.pca.components import components_of

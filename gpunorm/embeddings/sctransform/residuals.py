@@ -17,18 +17,14 @@ import numpy as np
 import scipy.sparse
 
 from gpunorm.base.options import Labels
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array
+from gpunorm.device import Array, slices_of
 from gpunorm.embeddings.fit import Placeable
 from gpunorm.embeddings.sctransform import _cpu, _cuda
 from gpunorm.embeddings.sctransform._cpu import FLOORED, SMOOTH, WHOLE, Layout, Parameters
-from gpunorm.matrix import Counts, Rows, View
+from gpunorm.matrix import CellArrays, Counts, Rows, View, stored, sums_by_group
 from gpunorm.matrix.disk.budget import Budget
 from gpunorm.matrix.disk.writing import to_scratch
-from gpunorm.matrix.row_ops import sums_by_group
 from gpunorm.matrix.rows import columns_of, rows_from_dense
-from gpunorm.matrix.scaling import stored
-from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.view import Chunk, Split, Transform
 from gpunorm.stats.moments import sums_in_passes
 from gpunorm.stats.smoothers import LARGEST_SPLIT_MEAN, DepthNodes

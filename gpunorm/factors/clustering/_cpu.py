@@ -10,10 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
-from gpunorm.device.base import sum_over
-from gpunorm.device.jit import inner_kernel, kernel
+from gpunorm.device import Array, Device, inner_kernel, kernel, slices_of, sum_over
 from gpunorm.device.simd import ENTRIES_PER_LINE, Emitter, aligned, log1p, prefetch, written_by
 from gpunorm.matrix._cpu import ROWS_PER_TASK, for_rows, gather_chosen
 from gpunorm.matrix.rows import RowArrays, Rows

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, slices_of
+from gpunorm.matrix import Rows
 from gpunorm.matrix._cuda import spread_rows
-from gpunorm.matrix.rows import Rows
 
 THREADS = 256
 

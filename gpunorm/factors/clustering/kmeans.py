@@ -11,16 +11,12 @@ import numpy as np
 
 from gpunorm.base.options import Seed, as_generator
 from gpunorm.base.progress import step
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, CpuDevice, Device
-from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.device import Array, CpuDevice, Device, single_threaded_blas, slices_of
 from gpunorm.factors.clustering import _cpu, _cuda
-from gpunorm.matrix import Counts, Rows
+from gpunorm.matrix import Counts, Rows, columns_of, map_sample
 from gpunorm.matrix import _cpu as matrix_cpu
 from gpunorm.matrix import _cuda as matrix_cuda
-from gpunorm.matrix.counts import map_sample
 from gpunorm.matrix.row_ops import moved, selected
-from gpunorm.matrix.rows import columns_of
 from gpunorm.stats.deviance import null_log_likelihood, saturated_sums
 
 N_GENES, N_COMPONENTS, POWER_ITERATIONS = 1000, 20, 3

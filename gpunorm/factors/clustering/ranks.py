@@ -10,16 +10,11 @@ import numpy as np
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import Seed, as_generator
 from gpunorm.base.progress import step
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, slices_of
 from gpunorm.factors.clustering import _cpu, _cuda
 from gpunorm.factors.clustering.kmeans import MIN_SIZE, nearest_centre
-from gpunorm.matrix import Counts, Rows, View
-from gpunorm.matrix.counts import map_sample
-from gpunorm.matrix.rows import columns_of
+from gpunorm.matrix import CellArrays, Chunk, Counts, Rows, Transform, View, columns_of, map_sample
 from gpunorm.matrix.scaling import fill_as_stored, stored
-from gpunorm.matrix.source import CellArrays
-from gpunorm.matrix.view import Chunk, Transform
 from gpunorm.stats.moments import group_sums
 
 # The distances among so many cells take 256 MB, with the copies that the tree needs.

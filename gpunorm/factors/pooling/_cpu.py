@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpunorm.base.slices import slices_within
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, slices_within
 from gpunorm.device.jit import inlined_kernel, inner_kernel, kernel, reordering_kernel
 from gpunorm.device.simd import CACHE_LINE, ENTRIES_PER_LINE, aligned, prefetch
 from gpunorm.factors.pooling import _cpu_median as median

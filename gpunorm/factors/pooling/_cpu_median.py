@@ -16,8 +16,7 @@ from numba.core.cgutils import alloca_once_value, for_range_slice
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from gpunorm.device import Array
-from gpunorm.device.jit import inlined_kernel, inner_kernel, kernel
+from gpunorm.device import Array, inlined_kernel, inner_kernel, kernel
 from gpunorm.device.simd import (
     Emitter,
     aligned,

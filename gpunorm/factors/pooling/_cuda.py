@@ -6,13 +6,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from gpunorm.base.slices import offsets_of, slices_of, slices_within
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, offsets_of, slices_of, slices_within
 from gpunorm.device.cuda import MOST_GRID_ROWS
 from gpunorm.factors.pooling.design import N_CELLS, N_STARTS, RING_LENGTH, WIDTH, Measured, Recipe
-from gpunorm.matrix import Rows
+from gpunorm.matrix import Rows, weighted_gene_sums
 from gpunorm.matrix._cuda import for_rows
-from gpunorm.matrix.row_ops import weighted_gene_sums
 from gpunorm.matrix.rows import rows_from_dense
 
 FILE = "pooling.cu"

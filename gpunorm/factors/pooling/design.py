@@ -24,8 +24,7 @@ from gpunorm.base.options import (
     as_switch,
     require_positive,
 )
-from gpunorm.base.slices import offsets_of
-from gpunorm.device import Array, CpuDevice, Device
+from gpunorm.device import Array, CpuDevice, Device, offsets_of
 from gpunorm.factors.clustering.kmeans import rough_clusters
 from gpunorm.factors.clustering.ranks import rank_clusters
 from gpunorm.matrix import Counts, Rows, _cpu, _cuda

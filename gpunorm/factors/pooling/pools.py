@@ -10,9 +10,7 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse
 
-from gpunorm.base.slices import offsets_of, slices_of, slices_within
-from gpunorm.device import Array, Device
-from gpunorm.device.base import sum_over
+from gpunorm.device import Array, Device, offsets_of, slices_of, slices_within, sum_over
 from gpunorm.factors.pooling import _cpu, _cuda
 from gpunorm.factors.pooling.design import GROUP, Design, Groups, Recipe, plan_arcs, room_for
 from gpunorm.factors.pooling.solver import kept_sums

@@ -6,13 +6,10 @@ import numpy as np
 
 from gpunorm.base.errors import InputError, warn
 from gpunorm.base.options import as_number
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device, DeviceLike, on_gpu_of_data
+from gpunorm.device import Array, Device, DeviceLike, on_gpu_of_data, slices_of
 from gpunorm.factors.pooling.design import Design
 from gpunorm.factors.pooling.pools import Profiles
-from gpunorm.matrix import Matrix, as_counts
-from gpunorm.matrix.rows import columns_of
-from gpunorm.matrix.scaling import stored
+from gpunorm.matrix import Matrix, as_counts, columns_of, stored
 from gpunorm.stats.fit import cell_sizes, cells_with_counts, in_genes
 from gpunorm.stats.moments import as_batches, group_sums
 

@@ -4,9 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
-from gpunorm.device.jit import kernel
+from gpunorm.device import Array, Device, kernel, slices_of
 from gpunorm.matrix._cpu import STEP, mixed
 
 SIMULATIONS_PER_TASK = 250

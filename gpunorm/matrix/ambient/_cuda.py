@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, slices_of
 from gpunorm.matrix.ambient._cpu import Tested, Urn
 
 # A thread takes a simulation, so small blocks spread them over more multiprocessors.

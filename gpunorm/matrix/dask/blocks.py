@@ -17,8 +17,7 @@ from dask.task_spec import Alias, Task, TaskRef
 
 from gpunorm.base.anndata_internals import lazily_read_from
 from gpunorm.base.progress import progress
-from gpunorm.base.slices import offsets_of, slices_within
-from gpunorm.device import CpuDevice, device_holding
+from gpunorm.device import CpuDevice, device_holding, offsets_of, slices_within
 from gpunorm.matrix.checks.structure import check_sparse
 from gpunorm.matrix.disk.files import checked_offsets, is_sparse_on_disk, reading
 from gpunorm.matrix.disk.packed import Spool

@@ -17,8 +17,7 @@ from scipy.sparse import issparse
 
 from gpunorm.base.errors import DeviceError
 from gpunorm.base.progress import current_step
-from gpunorm.device import Device
-from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.device import Device, single_threaded_blas
 from gpunorm.matrix.disk.budget import Budget
 
 # A worker pauses when its memory is nearly full, and goes on if it can spill some to disk.

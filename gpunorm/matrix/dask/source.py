@@ -19,8 +19,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, TaskRef
 
 from gpunorm.base.errors import if_too_large
-from gpunorm.base.slices import offsets_of, slices_of, slices_within
-from gpunorm.device import Device, device_holding
+from gpunorm.device import Device, device_holding, offsets_of, slices_of, slices_within
 from gpunorm.matrix.dask import blocks
 from gpunorm.matrix.dask.scheduler import Graph, Scheduler, computed_blocks
 from gpunorm.matrix.opening import may_have_duplicates

@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpunorm.base.errors import InputError
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, CpuDevice
-from gpunorm.device.jit import inner_kernel
+from gpunorm.device import Array, CpuDevice, inner_kernel, slices_of
 from gpunorm.matrix.checks.structure import check_indices, check_lengths, check_offsets, refuse
 from gpunorm.matrix.disk.budget import FRESH, Budget, Recycler
 

@@ -12,12 +12,9 @@ from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from gpunorm.base.slices import offsets_of, slices_within
-from gpunorm.device import Array
+from gpunorm.device import Array, ahead, inlined_kernel, inner_kernel, offsets_of, slices_within
 from gpunorm.device.cpu import available_bytes
-from gpunorm.device.jit import inlined_kernel, inner_kernel
 from gpunorm.device.simd import Emitter, count_bits, prefetch, repeated, written_by
-from gpunorm.device.transfers import ahead
 from gpunorm.matrix.disk.budget import scratch_folder, writing_scratch
 
 #: Values, genes, and int64 offsets from 0, in host memory.

@@ -17,9 +17,7 @@ from gpunorm.base.anndata_internals import as_csr_dataset
 from gpunorm.base.errors import TooLargeError
 from gpunorm.base.progress import progress
 from gpunorm.base.settings import in_words
-from gpunorm.base.slices import offsets_of, slices_of, slices_within
-from gpunorm.device import Array, CpuDevice, Device
-from gpunorm.device.transfers import ahead
+from gpunorm.device import Array, CpuDevice, Device, ahead, offsets_of, slices_of, slices_within
 from gpunorm.matrix.checks.structure import check_indices
 from gpunorm.matrix.disk.budget import (
     FRESH,

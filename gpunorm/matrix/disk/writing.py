@@ -12,8 +12,7 @@ import numpy as np
 import scipy.sparse
 
 from gpunorm.base.settings import ThreadPool
-from gpunorm.base.slices import offsets_of
-from gpunorm.device import CpuDevice
+from gpunorm.device import CpuDevice, offsets_of
 from gpunorm.device.transfers import background
 from gpunorm.matrix.disk.budget import temporary_folder, writing_scratch
 

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
-from gpunorm.device.jit import reordering_kernel
+from gpunorm.device import Array, Device, reordering_kernel, slices_of
 from gpunorm.device.simd import log
 
 ENTRIES_PER_TASK = 1 << 19

@@ -21,15 +21,11 @@ from gpunorm.base.options import (
     require_choice,
 )
 from gpunorm.base.settings import in_words
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, CpuDevice, Device
+from gpunorm.device import Array, CpuDevice, Device, slices_of
 from gpunorm.factors.pooling.pooled import pooled_size_factors
 from gpunorm.factors.simple import SpikeIns, as_concentrations, as_spike_ins
-from gpunorm.matrix import Counts, as_counts
+from gpunorm.matrix import Counts, Entries, Entrywise, View, as_counts, stored
 from gpunorm.matrix.memory import BYTES_PER_ENTRY as POOLING_BYTES_PER_ENTRY
-from gpunorm.matrix.rows import Entries
-from gpunorm.matrix.scaling import stored
-from gpunorm.matrix.view import Entrywise, View
 from gpunorm.methods.basics.model import Likelihood, Model, Point, modal_s, prior_centres
 from gpunorm.methods.basics.sampler import find_mode, sample
 from gpunorm.stats.fit import (

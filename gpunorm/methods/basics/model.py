@@ -12,8 +12,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyval2d
 from scipy.special import digamma, gammaln, kve, polygamma
 
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, slices_of
 from gpunorm.methods.basics import _cpu, _cuda
 from gpunorm.stats.smoothers import density_mode
 

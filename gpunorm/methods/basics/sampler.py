@@ -13,7 +13,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from gpunorm.base.progress import progress
-from gpunorm.device.jit import kernel
+from gpunorm.device import kernel
 from gpunorm.methods.basics.model import (
     PRIOR_VARIANCE,
     Model,

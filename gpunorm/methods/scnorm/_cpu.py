@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpunorm.base.slices import slices_within
-from gpunorm.device import Array, Device
+from gpunorm.device import Array, Device, slices_within
 from gpunorm.device.jit import inlined, inner_kernel, kernel, reordering_kernel
 
 RUNS_PER_TASK = 100_000

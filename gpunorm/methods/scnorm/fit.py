@@ -16,13 +16,11 @@ from gpunorm.base.errors import ConvergenceError, InputError, warn
 from gpunorm.base.options import CellOption, Labels, as_count, as_labels, as_number
 from gpunorm.base.progress import progress
 from gpunorm.base.settings import in_words
-from gpunorm.base.slices import offsets_of
-from gpunorm.device import Array, Device
-from gpunorm.matrix import Counts, Rows, View
+from gpunorm.device import Array, Device, offsets_of
+from gpunorm.matrix import Counts, Entrywise, Rows, View
 from gpunorm.matrix import _cpu as matrix_cpu
 from gpunorm.matrix import _cuda as matrix_cuda
 from gpunorm.matrix.rows import Entries, entries_of
-from gpunorm.matrix.view import Entrywise
 from gpunorm.methods.scnorm import _cpu, _cuda
 from gpunorm.methods.scnorm._cpu import Samples
 from gpunorm.stats.fit import (

@@ -16,15 +16,12 @@ from scipy.special import ndtri
 
 from gpunorm.base.errors import InputError, NotCountsError, NotFiniteError, warn
 from gpunorm.base.options import Labels, as_count, as_number, require_choice
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, DeviceLike
+from gpunorm.device import Array, DeviceLike, slices_of
 from gpunorm.embeddings.sctransform.residuals import ranks_among_top
-from gpunorm.matrix import Counts, RowMatrix, Rows, View, as_counts
+from gpunorm.matrix import CellArrays, Counts, RowMatrix, Rows, View, as_counts, stored
 from gpunorm.matrix.checks.counts import check_counts
 from gpunorm.matrix.counts import spread_sample
 from gpunorm.matrix.opening import as_matrix
-from gpunorm.matrix.scaling import stored
-from gpunorm.matrix.source import CellArrays
 from gpunorm.matrix.view import SparseTransform
 from gpunorm.pp._embed import log_values
 from gpunorm.pp.dropins.arguments import OF_GENES, as_flag, column_of, dropin

@@ -15,13 +15,11 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
-from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.device import Array, Device, single_threaded_blas, slices_of
 from gpunorm.device.jit import inlined_kernel, inner_kernel, kernel
 from gpunorm.device.simd import CACHE_LINE, Emitter, written_by
+from gpunorm.matrix import Chunk, SparseTransform
 from gpunorm.matrix.rows import RowArrays
-from gpunorm.matrix.view import Chunk, SparseTransform
 from gpunorm.stats.moments import by_batch
 
 # Lanczos beats a full reduction when the matrix is this many times larger than the wanted part.

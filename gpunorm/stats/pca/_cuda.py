@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from gpunorm.device import Array, Device
-from gpunorm.device.base import sum_over
+from gpunorm.device import Array, Device, sum_over
 from gpunorm.device.cuda import add_gram
-from gpunorm.matrix.view import Chunk
+from gpunorm.matrix import Chunk
 from gpunorm.stats.pca import _cpu
 
 # As in kernels/covariance.cu.

@@ -12,9 +12,7 @@ import numpy as np
 from gpunorm.base.errors import ConvergenceError, InputError
 from gpunorm.base.options import as_count
 from gpunorm.base.progress import step
-from gpunorm.base.slices import slices_of
-from gpunorm.device import Array, Device
-from gpunorm.device.cpu import single_threaded_blas
+from gpunorm.device import Array, Device, single_threaded_blas, slices_of
 from gpunorm.matrix import View
 from gpunorm.matrix.counts import spread_cells
 from gpunorm.matrix.view import Chunk, SparseTransform, Split
