@@ -316,7 +316,8 @@ def _for_sample(
 ) -> Candidate:
     """Cut options for cells to the `chosen` ones, and make those for genes columns of `var`."""
     given = candidate.options
-    arrays = {name: value for name, value in given.items() if _is_array(value)}
+    sized = {name: value for name, value in given.items() if hasattr(value, "__len__")}
+    arrays = {name: value for name, value in sized.items() if not isinstance(value, str | Mapping)}
     changed = {}
     for name in arrays.keys() & {name for name, axis in candidate.axes.items() if axis == "cells"}:
         if len(values := aligned(arrays[name], adata.obs_names)) == adata.n_obs:
@@ -340,10 +341,6 @@ def _for_sample(
             if amounts.shape == (adata.n_vars,):
                 add_column("spike_concentration", amounts)
     return replace(candidate, options={**given, **changed})
-
-
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "__len__") and not isinstance(value, str | Mapping)
 
 
 def _describe_cells(

@@ -1,7 +1,8 @@
-"""What every algorithm may ask of a device."""
+"""What every algorithm may ask of a device, and how work is split into slices and read ahead."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import numba
 import numpy as np
 
-from gpunorm.device.transfers import ahead
+from gpunorm.base.settings import ThreadPool
 
 # A NumPy or a CuPy array, whichever the device uses.
 Array: TypeAlias = Any
@@ -102,3 +103,52 @@ def sum_over(
             else:
                 total += result
     return total
+
+
+def ahead(items: Iterable[Item]) -> Generator[Item, None, None]:
+    """The items, none of which is None. While one is in use, a thread produces the next."""
+    remaining = iter(items)
+    with background() as pool:
+        pending = pool.submit(next, remaining, None)
+        while (item := pending.result()) is not None:
+            pending = pool.submit(next, remaining, None)
+            yield item
+
+
+def background() -> ThreadPool:
+    """One more thread, which maps on as many threads as its caller. Each has its own number."""
+    return ThreadPool(1, initializer=numba.set_num_threads, initargs=(numba.get_num_threads(),))
+
+
+def slices_of(n_items: int, most: int) -> list[slice]:
+    """The fewest slices of at most `most` items, of nearly equal length."""
+    n_slices = -(-n_items // max(most, 1))
+    return [slice(i * n_items // n_slices, (i + 1) * n_items // n_slices) for i in range(n_slices)]
+
+
+def slices_within(costs: np.ndarray, budget: float, most: int | None = None) -> list[slice]:
+    """Slices of at most `most` items, whose costs add up to at most the budget.
+
+    An item over the budget stands alone.
+    """
+    return slices_by_spending(offsets_of(costs).item, len(costs), budget, most)
+
+
+def slices_by_spending(
+    spent: Callable[[int], int], n_items: int, budget: float, most: int | None = None
+) -> list[slice]:
+    """As `slices_within`, where the first n items cost `spent(n)` together."""
+    slices, start = [], 0
+    while start < n_items:
+        stops = range(start + 2, min(n_items, start + (most or n_items)) + 1)
+        stop = start + 1 + bisect_right(stops, spent(start) + budget, key=spent)
+        slices.append(slice(start, stop))
+        start = stop
+    return slices
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each of the consecutive runs starts, and where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets

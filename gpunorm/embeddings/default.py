@@ -10,7 +10,6 @@ relative to the median cell, and levels and ceilings are in counts of that cell.
 """
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -425,7 +424,11 @@ def gene_variation(counts: Counts, sizes: np.ndarray, batches: Labels) -> Variat
     weights, n_batches = cell_weights(sizes), len(batches.names)
     in_batch = np.bincount(batches.codes, weights, n_batches)
 
-    add_up = partial(_add_powers, counts.device.asarray(ceilings, np.float32))
+    limits = counts.device.asarray(ceilings, np.float32), np.float32(LARGEST_WEIGHT)
+
+    def add_up(rows: Rows, sizes: Array, offsets: np.ndarray, sums: Array) -> None:
+        rows.device.kernels(_cpu, _cuda).saturated_powers(rows, sizes, offsets, *limits, sums)
+
     sums, squares, between = np.zeros((3, counts.n_genes))
     for wanted, table in sums_by_batch(counts, batches, add_up, sizes, (2,)):
         sums += table[..., 0].sum(axis=0)
@@ -452,13 +455,6 @@ def _counts_cut_sites(counts: Counts) -> bool:
 
 def cell_weights(sizes: np.ndarray) -> np.ndarray:
     return np.minimum(sizes, LARGEST_WEIGHT, dtype=np.float64)
-
-
-def _add_powers(
-    ceilings: Array, rows: Rows, sizes: Array, offsets: np.ndarray, sums: Array
-) -> None:
-    kernels = rows.device.kernels(_cpu, _cuda)
-    kernels.saturated_powers(rows, sizes, offsets, ceilings, np.float32(LARGEST_WEIGHT), sums)
 
 
 def _counting_noise(means: np.ndarray, ceilings: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ import zarr
 from gpunorm.base.errors import InputError
 from gpunorm.base.progress import step
 from gpunorm.base.settings import ThreadPool, settings
-from gpunorm.device.transfers import background
+from gpunorm.device.base import background
 from gpunorm.io.h5ad import Input
 from gpunorm.matrix import View
 from gpunorm.matrix.disk.budget import Budget

@@ -20,7 +20,7 @@ from gpunorm.base import __version__
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.progress import progress
 from gpunorm.device import slices_of
-from gpunorm.device.transfers import ahead, background
+from gpunorm.device.base import ahead, background
 from gpunorm.io.copying import write_through
 from gpunorm.io.forms import Sketch, without_other_forms
 from gpunorm.io.gene_names import Matching, gene_list, match, renumbered

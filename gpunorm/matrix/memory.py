@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpunorm.device import Array, Device
-from gpunorm.device.slices import offsets_of, slices_by_spending, slices_of
+from gpunorm.device.base import offsets_of, slices_by_spending, slices_of
 from gpunorm.matrix.checks.structure import check_sparse
 from gpunorm.matrix.row_ops import device_offsets, joined
 from gpunorm.matrix.rows import Rows, rows_from_dense, value_dtype

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -47,7 +46,7 @@ def selected_lengths(rows: Rows, columns: Array | None) -> Array:
     """How many entries of each row are chosen. Also checks the genes that `columns` is read at."""
     if columns is None or len(rows) == 0:
         return rows.ends - rows.starts
-    lengths = _kernels(rows).count_chosen(rows, columns)
+    lengths = rows.device.kernels(_cpu, _cuda).count_chosen(rows, columns)
     if int(lengths.min()) < 0:  # synchronizes
         refuse("its indices are out of range")
     return lengths
@@ -57,7 +56,7 @@ def copy_selected(rows: Rows, columns: Array | None, out: Rows) -> None:
     """Copies the chosen entries into rows that have the `selected_lengths`."""
     if len(out.values) and len(rows):
         columns = rows.device.xp.empty(0, np.int32) if columns is None else columns
-        _kernels(rows).copy_chosen(rows, columns, out)
+        rows.device.kernels(_cpu, _cuda).copy_chosen(rows, columns, out)
 
 
 def columns_of_mask(device: Device, genes: np.ndarray) -> Array | None:
@@ -69,10 +68,6 @@ def device_offsets(device: Device, lengths: Array) -> Array:
     offsets = device.xp.zeros(len(lengths) + 1, np.int64)
     offsets[1:] = device.xp.cumsum(lengths)
     return offsets
-
-
-def _kernels(rows: Rows) -> Any:
-    return rows.device.kernels(_cpu, _cuda)
 
 
 def moved(rows: Rows, device: Device) -> Rows:

@@ -14,8 +14,15 @@ import numpy as np
 
 from gpunorm.base.errors import InputError
 from gpunorm.base.options import as_cell_values, require_positive
-from gpunorm.device import Array, Device, DeviceLike, device_holding, on_gpu_of_data, resolve_device
-from gpunorm.device.slices import slices_of
+from gpunorm.device import (
+    Array,
+    Device,
+    DeviceLike,
+    device_holding,
+    on_gpu_of_data,
+    resolve_device,
+    slices_of,
+)
 from gpunorm.matrix import _cpu, _cuda
 from gpunorm.matrix.checks.structure import check_sparse
 from gpunorm.matrix.memory import InPlaceSource, SparseSource, as_csr

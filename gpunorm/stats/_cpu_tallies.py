@@ -126,9 +126,8 @@ def _add_whole_rows(rows: RowArrays, first: int, totals: Array) -> None:
     values, starts = rows.values, rows.starts[first : first + 4]
     if len(starts) < 4:
         for start in starts:
-            row = values[start:]
-            for gene in range(len(totals)):
-                totals[gene] += row[gene]
+            for gene in range(np.uint64(len(totals))):
+                totals[gene] += values[start + gene]
         return
     a, b, c, d = values[starts[0] :], values[starts[1] :], values[starts[2] :], values[starts[3] :]
     for gene in range(len(totals)):

@@ -5,7 +5,7 @@ import pytest
 
 import gpunorm as gn
 from gpunorm.device import CpuDevice
-from gpunorm.device.transfers import ahead
+from gpunorm.device.base import ahead
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import gpunorm as gn
-from gpunorm.device import cuda, transfers
-from gpunorm.device.transfers import ahead
+from gpunorm.device import cuda
+from gpunorm.device.base import ahead
 from tests.emulator import KernelFault
 from tests.emulator.streams import Event, Stream
 
@@ -30,8 +30,8 @@ def test_batches_arrive_whole_and_in_order(device):
 @pytest.mark.parametrize("shape", [(0,), (1001,), (3, 500), (50, 7)])
 def test_a_large_array_goes_in_pieces_that_threads_stage(gpu, monkeypatch, shape):
     monkeypatch.setattr(cuda, "MOST_BYTES_PER_PIECE", 1000)
-    monkeypatch.setattr(transfers, "BYTES_PER_THREAD", 100)
-    monkeypatch.setattr(transfers, "_copying_threads", lambda: 3)
+    monkeypatch.setattr(cuda, "BYTES_PER_THREAD", 100)
+    monkeypatch.setattr(cuda, "_copying_threads", lambda: 3)
     array = np.asfortranarray(np.random.default_rng(0).integers(99, size=shape))
     np.testing.assert_array_equal(gpu.upload(array, np.float32).get(), array)
 
@@ -39,7 +39,7 @@ def test_a_large_array_goes_in_pieces_that_threads_stage(gpu, monkeypatch, shape
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("shape", [(0,), (125,), (1001,), (3, 500)])
 def test_a_large_array_comes_down_in_pieces(gpu, monkeypatch, shape, order):
-    copy, pieces = transfers._copy, []
+    copy, pieces = cuda._copy, []
 
     def slowly(piece, *arguments):  # so that a buffer that is reused too early shows
         time.sleep(0.002)
@@ -47,7 +47,7 @@ def test_a_large_array_comes_down_in_pieces(gpu, monkeypatch, shape, order):
         copy(piece, *arguments)
 
     monkeypatch.setattr(cuda, "MOST_BYTES_PER_PIECE", 1000)
-    monkeypatch.setattr(transfers, "_copy", slowly)
+    monkeypatch.setattr(cuda, "_copy", slowly)
     array, target = np.random.default_rng(0).random(shape), np.empty(shape)
     gpu.download(gpu.xp.asarray(array, order=order), target)
     np.testing.assert_array_equal(target, array)
@@ -78,13 +78,13 @@ def test_the_next_item_is_made_while_one_is_in_use():
 
 
 def test_the_emulator_sees_a_pinned_buffer_reused_too_early(small_gpu, monkeypatch):
-    stage = transfers._PinnedBuffer.stage
+    stage = cuda._PinnedBuffer.stage
 
     def without_waiting(buffer, arrays):
         buffer.copied = Event([])
         return stage(buffer, arrays)
 
-    monkeypatch.setattr(transfers._PinnedBuffer, "stage", without_waiting)
+    monkeypatch.setattr(cuda._PinnedBuffer, "stage", without_waiting)
     with pytest.raises(KernelFault, match="reused"):
         streamed(small_gpu(1 << 20))
 

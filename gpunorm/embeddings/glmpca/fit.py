@@ -7,22 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from gpunorm.base import options
 from gpunorm.base.errors import InputError, warn
-from gpunorm.base.options import (
-    CellOption,
-    GeneOption,
-    Labels,
-    Seed,
-    as_count,
-    as_generator,
-    as_number,
-    require_choice,
-)
 from gpunorm.base.progress import progress
 from gpunorm.device import Array, Device, DeviceLike, on_gpu_of_data, single_threaded_blas
 from gpunorm.device.cuda import product
 from gpunorm.embeddings.fit import Sizes
-from gpunorm.embeddings.glmpca import _cpu, _cuda
+from gpunorm.embeddings.glmpca import _cpu, _cuda, steps
 from gpunorm.embeddings.glmpca.model import (
     FIRST_LENGTHS,
     BatchSums,
@@ -40,16 +31,6 @@ from gpunorm.embeddings.glmpca.model import (
     sum_over_tiles,
 )
 from gpunorm.embeddings.glmpca.result import GLMPCA, Fitted, as_result
-from gpunorm.embeddings.glmpca.steps import (
-    CellScoring,
-    Change,
-    Curvature,
-    GeneStep,
-    GeneSums,
-    Pool,
-    rebalance,
-    step_cells,
-)
 from gpunorm.matrix import Matrix, RowMatrix, Rows, as_counts, columns_of, stored
 from gpunorm.matrix.subset import restricted, restricted_sample
 from gpunorm.stats.fit import cell_sizes, chosen_genes, require_any_counts
@@ -77,14 +58,14 @@ def glm_pca(
     *,
     family: str = "poisson",
     theta: Any = None,
-    genes: GeneOption = None,
-    size_factors: CellOption = None,
-    batch: CellOption = None,
-    covariates: CellOption = None,
+    genes: options.GeneOption = None,
+    size_factors: options.CellOption = None,
+    batch: options.CellOption = None,
+    covariates: options.CellOption = None,
     penalty: float = 1.0,
     max_iter: int = 200,
     tol: float = 3e-5,
-    rng: Seed = 0,
+    rng: options.Seed = 0,
     device: DeviceLike = "auto",
 ) -> GLMPCA:
     """Embed the cells by GLM-PCA, which is fitted to the counts themselves and needs no logs.
@@ -124,12 +105,12 @@ def glm_pca(
     >>> gn.glm_pca(counts, 3).scores.shape
     (200, 3)
     """
-    require_choice(family, ("poisson", "negative_binomial"), "family")
+    options.require_choice(family, ("poisson", "negative_binomial"), "family")
     if family == "poisson" and theta is not None:
         raise InputError('`theta` belongs to family="negative_binomial".')
     theta = "shared" if theta is None and family != "poisson" else theta
-    penalty, tol = as_number(penalty, "penalty"), as_number(tol, "tol")
-    max_iter = as_count(max_iter, "max_iter")
+    penalty, tol = options.as_number(penalty, "penalty"), options.as_number(tol, "tol")
+    max_iter = options.as_count(max_iter, "max_iter")
     counts = as_counts(X, device)
     require_any_counts(counts)
     chosen, sizes = chosen_genes(counts, genes), cell_sizes(counts, size_factors)
@@ -155,7 +136,7 @@ def glm_pca(
 
     totals, n_live = gene_totals[seen].sum(axis=1), np.count_nonzero(sizes)
     task = Task(penalty, max_iter, tol, search, totals / n_live if n_live >= MANY_CELLS else None)
-    generator = as_generator(rng)
+    generator = options.as_generator(rng)
     # Between the passes, BLAS's own threads would only make the rounding depend on their number.
     with single_threaded_blas():
         if samples := nested_samples(known, batches.codes, generator):
@@ -245,12 +226,14 @@ def _sweep(counts: RowMatrix, genes: Genes, cells: Cells, task: Task) -> History
     # Cells that come with components have them from a sample's genes, whose steps will be short.
     whole = is_warm = bool(cells.terms[:, -genes.n_comps :].any())
     may_run_ahead = search is None
-    kept: Curvature | None = None
+    kept: steps.Curvature | None = None
     with progress("GLM-PCA", history.max_iter, "sweeps") as advance:
         while not history.finished:
-            cells, sums = passed or step_cells(counts, genes, cells, task, length, kept is None)
-            curvature = kept or Curvature.of(sums)
-            step = GeneStep.of(counts.device, genes, sums, curvature, penalty)
+            cells, sums = passed or steps.step_cells(
+                counts, genes, cells, task, length, kept is None
+            )
+            curvature = kept or steps.Curvature.of(sums)
+            step = steps.GeneStep.of(counts.device, genes, sums, curvature, penalty)
             history.note_slope(float(step.slopes.sum()))
             keep = partial(curvature.after, step.slopes, length) if task.means is not None else None
             ahead = _NextPass(counts, cells, sums, task, history.next_length(), keep)
@@ -266,7 +249,7 @@ def _sweep(counts: RowMatrix, genes: Genes, cells: Cells, task: Task) -> History
             if search is not None:
                 search, genes, totals = search.step(counts, genes, cells)
                 loss, saturated, normalizer = totals.sum(axis=1)
-            genes, cells, strengths, change = rebalance(counts.device, genes, cells, sums)
+            genes, cells, strengths, change = steps.rebalance(counts.device, genes, cells, sums)
             kept = keep(change) if keep else None
             length, passed = ahead.length, ahead.result if whole else None
             objective = loss + normalizer - origin + penalty * strengths.sum()
@@ -286,17 +269,17 @@ class _NextPass:
 
     counts: RowMatrix
     cells: Cells
-    sums: GeneSums
+    sums: steps.GeneSums
     task: Task
     length: float
     #: The information that the next sweep keeps after a balancing, if any.
-    keep: Callable[[Change], Curvature | None] | None
-    result: tuple[Cells, GeneSums] | None = None
+    keep: Callable[[steps.Change], steps.Curvature | None] | None
+    result: tuple[Cells, steps.GeneSums] | None = None
 
     def run(self, trial: Genes) -> Array:
-        genes, cells, _, change = rebalance(self.counts.device, trial, self.cells, self.sums)
+        genes, cells, _, change = steps.rebalance(self.counts.device, trial, self.cells, self.sums)
         renews = self.keep is None or self.keep(change) is None
-        self.result = step_cells(self.counts, genes, cells, self.task, self.length, renews)
+        self.result = steps.step_cells(self.counts, genes, cells, self.task, self.length, renews)
         return self.result[1].earlier_losses
 
 
@@ -380,7 +363,7 @@ def _null_of_sample(sample: RowMatrix, genes: Genes, cells: Cells) -> tuple[Gene
     """The null model with the sample's own intercepts, and its genes' totals."""
     device, columns = sample.device, sample.device.to_host(genes.columns)
     in_order = np.argsort(columns)[-len(genes) :]
-    batches = Labels(cells.batches, np.arange(genes.n_batches))
+    batches = options.Labels(cells.batches, np.arange(genes.n_batches))
     totals = group_sums(stored(sample).taking(in_order), batches).T
     sizes = np.exp(device.to_host(cells.terms[:, 0]).astype(np.float64))
     parameters = genes.parameters.copy()
@@ -452,8 +435,8 @@ def _placed(matrix: RowMatrix, state: State, cells: Cells, task: Task) -> tuple[
     """
     device, genes, n_comps = matrix.device, state.genes, state.genes.n_comps
     landmarks = Landmarks.of(device, state)
-    pool = Pool.of(device, genes, task.means, POOLED_SHARE)
-    scoring = CellScoring.of(device, genes, task.penalty, 1.0, pool)
+    pool = steps.Pool.of(device, genes, task.means, POOLED_SHARE)
+    scoring = steps.CellScoring.of(device, genes, task.penalty, 1.0, pool)
 
     def on_chunk(rows: Rows, terms: Array, batches: Array) -> tuple[Array, BatchSums]:
         moved, xp, kernels = terms.copy(), rows.device.xp, rows.device.kernels(_cpu, _cuda)

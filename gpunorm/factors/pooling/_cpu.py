@@ -97,28 +97,21 @@ def _add_row(rows: RowArrays, row: int, weight: float, sums: Array, pairs: Array
     """Adds a cell to the sums, and meanwhile fetches the next, which lies anywhere in memory."""
     line, end = np.uint64(ENTRIES_PER_LINE), rows.ends[row]
     entry, ahead = rows.starts[row], rows.starts[min(row + 1, len(rows.starts) - 1)]
-    with_pairs = len(pairs) > 0
     while entry + line <= end:
         prefetch(rows.values, ahead)
         prefetch(rows.genes, ahead)
-        if with_pairs:
-            for step in range(line):
-                _add_entry(rows, entry + step, weight, sums, pairs, True)
-        else:
-            for step in range(line):
-                _add_entry(rows, entry + step, weight, sums, pairs, False)
+        for step in range(line):
+            _add_entry(rows, entry + step, weight, sums, pairs)
         entry, ahead = entry + line, ahead + line
     for rest in range(entry, end):
-        _add_entry(rows, rest, weight, sums, pairs, with_pairs)
+        _add_entry(rows, rest, weight, sums, pairs)
 
 
 @inlined_kernel
-def _add_entry(
-    rows: RowArrays, entry: int, weight: float, sums: Array, pairs: Array, with_pairs: bool
-) -> None:
+def _add_entry(rows: RowArrays, entry: int, weight: float, sums: Array, pairs: Array) -> None:
     gene, count = rows.genes[entry], np.float64(rows.values[entry])
     sums[gene] += count * weight
-    if with_pairs:
+    if len(pairs):
         pairs[gene] += count * (count - 1)
 
 

@@ -451,8 +451,8 @@ class Gathered:
     ) -> None:
         self._stored, self._cells = stored, cells
         self._lengths = stored.offsets[cells + 1] - stored.offsets[cells]
-        self._n_held = 0 if stored.packed is None else stored.packed.n_at_hand
-        others = np.flatnonzero(cells >= self._n_held)
+        self._n_at_hand = 0 if stored.packed is None else stored.packed.n_at_hand
+        others = np.flatnonzero(cells >= self._n_at_hand)
         in_memory = min(held_bytes, most_bytes(int(self._lengths[others].sum()), stored.dtype))
         self._copied = PackedRows(stored.dtype, len(others), in_memory)
         self._runs = self._copy(others, budget) if len(others) else []
@@ -491,7 +491,7 @@ class Gathered:
         cells, offsets = self._cells[members], offsets_of(self._lengths[members])
         arrays = self._stored.room_for(int(offsets[-1]), memory)
         if self._stored.packed is not None:
-            held = np.flatnonzero(cells < self._n_held)
+            held = np.flatnonzero(cells < self._n_at_hand)
             self._stored.packed.unpack(cells[held], offsets[held], offsets[held + 1], *arrays)
         for places, first in self._runs:
             low, high = np.searchsorted(places, (members.start, members.stop))

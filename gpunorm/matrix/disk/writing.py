@@ -13,7 +13,7 @@ import scipy.sparse
 
 from gpunorm.base.settings import ThreadPool
 from gpunorm.device import CpuDevice, offsets_of
-from gpunorm.device.transfers import background
+from gpunorm.device.base import background
 from gpunorm.matrix.disk.budget import temporary_folder, writing_scratch
 
 STORED_CHUNK_BYTES = 1 << 20

@@ -7,19 +7,8 @@ from typing import Any, Literal
 import numpy as np
 import scipy.fft
 
+from gpunorm.base import options
 from gpunorm.base.errors import ConvergenceError, InputError, warn
-from gpunorm.base.options import (
-    CellOption,
-    ConcentrationOption,
-    GeneOption,
-    Seed,
-    SpikeInOption,
-    as_count,
-    as_gene_mask,
-    as_generator,
-    as_labels,
-    require_choice,
-)
 from gpunorm.base.settings import in_words
 from gpunorm.device import Array, CpuDevice, Device, slices_of
 from gpunorm.factors.pooling.pooled import pooled_size_factors
@@ -110,32 +99,32 @@ class BasicsFit(FactorAndValueFit):
 def basics(
     counts: Counts,
     *,
-    spike_ins: SpikeInOption = None,
-    spike_concentration: ConcentrationOption = None,
-    batch: CellOption = None,
-    genes: GeneOption = None,
+    spike_ins: options.SpikeInOption = None,
+    spike_concentration: options.ConcentrationOption = None,
+    batch: options.CellOption = None,
+    genes: options.GeneOption = None,
     estimate: Literal["mcmc", "mode"] = "mcmc",
     n_draws: int = 1000,
     burn_in: int = 200,
     thin: int = 1,
-    rng: Seed = 0,
+    rng: options.Seed = 0,
     log: bool = True,
 ) -> BasicsFit:
     """A Bayesian model of the genes' and the spike-ins' counts, without the regression on means.
 
     Vallejos, Marioni and Richardson (2015), PLoS Computational Biology 11:e1004333.
     """
-    require_choice(estimate, ("mcmc", "mode"), "estimate")
-    n_draws = as_count(n_draws, "n_draws", FEWEST_DRAWS)
-    burn_in, thin = as_count(burn_in, "burn_in", 0), as_count(thin, "thin")
-    generator = as_generator(rng)
+    options.require_choice(estimate, ("mcmc", "mode"), "estimate")
+    n_draws = options.as_count(n_draws, "n_draws", FEWEST_DRAWS)
+    burn_in, thin = options.as_count(burn_in, "burn_in", 0), options.as_count(thin, "thin")
+    generator = options.as_generator(rng)
     spikes = as_spike_ins(counts, spike_ins, "basics")
     amount = as_concentrations(spike_concentration, spikes, "basics").sum()
     own = in_genes(spikes.own, genes)
     cells, columns = cells_with_counts(own), np.flatnonzero(own.genes)
     batches, batch_names = np.zeros(len(cells), np.intp), None
     if batch is not None:
-        labels = as_labels(batch, counts.n_cells, "batch")
+        labels = options.as_labels(batch, counts.n_cells, "batch")
         present, batches = np.unique(labels.codes[cells], return_inverse=True)
         batch_names = labels.names[present]
     length = (n_draws, burn_in + n_draws * thin) if estimate == "mcmc" else (0, 0)
@@ -239,7 +228,7 @@ def _spread(values: np.ndarray, places: np.ndarray, length: int) -> np.ndarray:
 
 def _denoised(counts: Counts, spikes: SpikeIns, divisors: np.ndarray, log: bool) -> View:
     """The counts over each cell's first divisor, the spike-ins' over its second; 0 if that is 0."""
-    kinds = counts.device.asarray(as_gene_mask(spikes.columns, counts.n_genes), np.int32)
+    kinds = counts.device.asarray(options.as_gene_mask(spikes.columns, counts.n_genes), np.int32)
     multipliers = np.divide(1, divisors, out=np.zeros(divisors.shape), where=divisors > 0)
 
     def quotients(entries: Entries, multipliers: Array) -> Array:

@@ -9,15 +9,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from gpunorm.base import options
 from gpunorm.base.errors import InputError
-from gpunorm.base.options import (
-    Seed,
-    as_gene_mask,
-    as_generator,
-    as_number,
-    on_host,
-    require_choice,
-)
 from gpunorm.device import DeviceLike
 from gpunorm.io.stamps import own_genes_column
 from gpunorm.matrix import Matrix, View
@@ -71,7 +64,9 @@ def scale(
     >>> gn.pp.log1p(adata)
     >>> gn.pp.scale(adata, max_value=10)
     """
-    limit = np.inf if max_value is None else as_number(max_value, "max_value", infinity=True)
+    limit = (
+        np.inf if max_value is None else options.as_number(max_value, "max_value", infinity=True)
+    )
     if zero_center is None and preset("scale"):
         raise InputError("Give `zero_center`, which has no default under scanpy's preset.")
     column = column_of(data, mask, "obs", "mask")
@@ -146,7 +141,7 @@ def _opened(places: Places, device: DeviceLike, integers_as: Any) -> View:
 def _as_cell_mask(mask: Any, n_cells: int) -> np.ndarray | None:
     if mask is None:
         return None
-    mask = on_host(mask)
+    mask = options.on_host(mask)
     if mask.dtype != bool or mask.shape != (n_cells,) or not mask.any():
         raise InputError(
             f"`mask` must be True or False for each of the {n_cells:,} cells, not all False."
@@ -165,7 +160,7 @@ def pca(
     svd_solver: str | None = None,
     chunked: bool = False,
     chunk_size: int | None = None,
-    rng: Seed = 0,
+    rng: options.Seed = 0,
     return_info: bool = False,
     mask: Any = ...,
     dtype: Any = "float32",
@@ -202,7 +197,7 @@ def pca(
     >>> gn.pp.pca(adata, 10)
     """
     if svd_solver is not None:
-        require_choice(svd_solver, SOLVERS, "svd_solver")
+        options.require_choice(svd_solver, SOLVERS, "svd_solver")
     if dtype not in ("float32", "float64", np.float32, np.float64, float):
         raise InputError(f'`dtype` must be "float32" or "float64", not {dtype!r}.')
     usual = ("X_pca", "PCs") if key_added is None else (key_added, key_added)
@@ -217,7 +212,7 @@ def pca(
     mask, chosen = chosen_genes(data, None if of_obsm else mask, view.shape[1])
     genes = np.flatnonzero(chosen)
     view = restricted_view(view.taking(genes), genes)
-    found = components_of(view, n_comps, as_generator(rng), zero_center)
+    found = components_of(view, n_comps, options.as_generator(rng), zero_center)
     found = replace(found, scores=found.scores.astype(dtype, copy=False))
     if not isinstance(data, AnnData):
         more = found.loadings.T, found.variance_ratio, found.variance
@@ -241,5 +236,5 @@ def chosen_genes(data: Any, mask: Any, n_genes: int) -> tuple[Any, np.ndarray]:
     if (mask := column_of(data, mask, "var", "mask")) is None:
         return None, np.ones(n_genes, bool)
     values = gene_option(data, mask, "mask") if is_annotated else mask
-    values = as_gene_mask(values, n_genes, "mask").copy()
+    values = options.as_gene_mask(values, n_genes, "mask").copy()
     return mask if isinstance(mask, str) else values, values

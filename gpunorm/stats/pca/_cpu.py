@@ -159,6 +159,12 @@ def _list_non_zeros(tile: Array, bounds: Array, places: Array, weights: Array) -
     bounds[width] = n_listed
 
 
+@inlined_kernel
+def _copy_lanes(source: Array, target: Array) -> None:
+    for lane in range(min(len(source), LANES)):
+        target[lane] = source[lane]
+
+
 @inner_kernel
 def _add_tile(
     tile: Array,
@@ -169,12 +175,9 @@ def _add_tile(
     strip: Array,
     first: int,
 ) -> None:
-    n_rows, width = tile.shape
-    for row in range(n_rows):
-        source, target = tile[row, first:], panel[row]
-        for lane in range(min(LANES, width - first)):
-            target[lane] = source[lane]
-    for column in range(first, width):
+    for row in range(len(tile)):
+        _copy_lanes(tile[row, first:], panel[row])
+    for column in range(first, tile.shape[1]):
         _combine(strip[column], panel, places, weights, bounds[column], bounds[column + 1], False)
 
 
@@ -302,12 +305,6 @@ def _add_transposed(
     for row in range(len(scores)):
         _copy_lanes(scores[row, first:], line)
         _combine(line, sums, block.places, block.values, bounds[row], bounds[row + 1], True)
-
-
-@inlined_kernel
-def _copy_lanes(source: Array, target: Array) -> None:
-    for lane in range(min(len(source), LANES)):
-        target[lane] = source[lane]
 
 
 @intrinsic(prefer_literal=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from gpunorm.device.slices import offsets_of
+from gpunorm.device import offsets_of
 from gpunorm.matrix.disk.packed import PackedRows
 from gpunorm.matrix.rows import VALUE_DTYPES
 

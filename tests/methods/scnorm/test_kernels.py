@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.optimize import linprog
 
-from gpunorm.device.slices import offsets_of
+from gpunorm.device import offsets_of
 from gpunorm.methods.scnorm._cpu import Samples
 from gpunorm.methods.scnorm.fit import median_slopes, polynomial_fits
 
