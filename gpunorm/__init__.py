@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # `as` tells type checkers that a name is public
     from gpunorm.factors.pooling.rescaling import rescale_batches as rescale_batches
     from gpunorm.io.spike_table import read_spike_table as read_spike_table
     from gpunorm.matrix.scaling import log_normalize as log_normalize
-    from gpunorm.methods.registry import size_factors as size_factors
+    from gpunorm.methods.size_factors import size_factors as size_factors
     from gpunorm.pp._read import read as read
     from gpunorm.simulation import simulate as simulate
     from gpunorm.stats.deviance import gene_deviance as gene_deviance
@@ -55,7 +55,7 @@ _MODULE_OF = {
     "rescale_batches": "factors.pooling.rescaling",
     "residual_pca": "embeddings.residuals",
     "simulate": "simulation",
-    "size_factors": "methods.registry",
+    "size_factors": "methods.size_factors",
 }
 
 __all__ = ["ConvergenceError", "DeviceError", "GpunormWarning", "InputError", "__version__"]

@@ -18,7 +18,7 @@ from gpunorm.comparison import Comparison, compare
 from gpunorm.comparison.table import SCORES, could_not_run, verdict
 from gpunorm.comparison.trial import as_candidates
 from gpunorm.device import resolve_device
-from gpunorm.io.copying import check_output, replacing
+from gpunorm.io.output import check_output, replacing
 from gpunorm.pp.options import concentration_option, spike_in_option
 
 PASSED_ON = ("methods", "labels", "groups", "true_factors", "max_cells")

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from gpunorm.base.errors import InputError
 from gpunorm.device import resolve_device
-from gpunorm.io.copying import check_output, replacing
-from gpunorm.methods.registry import size_factors
+from gpunorm.io.output import check_output, replacing
+from gpunorm.methods.size_factors import size_factors
 from gpunorm.simulation import SCENARIOS, Simulation, draw, estimation_error
 
 METHOD_NAMES = {"library": "library size", "pooled": "pooled"}

@@ -18,9 +18,9 @@ from anndata import AnnData
 from gpunorm.base.errors import DeviceError, InputError, warn
 from gpunorm.base.settings import NAMES, settings
 from gpunorm.device import CpuDevice, Device
-from gpunorm.io.copying import remove
 from gpunorm.io.h5ad import Input, is_zarr_store, opened_anndata
 from gpunorm.io.inputs import watched
+from gpunorm.io.output import remove
 from gpunorm.io.read import format_of, read_with_notes
 from gpunorm.io.samples import Found, study_of
 from gpunorm.io.study import RAW, Study, element_named, joined, write_study

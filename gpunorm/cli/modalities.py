@@ -15,8 +15,8 @@ from gpunorm.cli.filters import cut, filtered
 from gpunorm.cli.input import opened, with_settings
 from gpunorm.cli.output import check_outputs
 from gpunorm.device import resolve_device
-from gpunorm.io.copying import replacing
 from gpunorm.io.h5ad import Input
+from gpunorm.io.output import replacing
 from gpunorm.io.slots import Snapshot
 from gpunorm.io.write import Arrangement, save
 from gpunorm.pp import modalities as mu

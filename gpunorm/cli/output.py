@@ -30,8 +30,9 @@ from gpunorm.cli.input import (
 )
 from gpunorm.cli.stages import stage
 from gpunorm.device import Device
-from gpunorm.io.copying import Duplicate, check_output, duplicating, replacing
+from gpunorm.io.copying import Duplicate, duplicating
 from gpunorm.io.h5ad import Input
+from gpunorm.io.output import check_output, replacing
 from gpunorm.io.slots import TABLES, Snapshot
 from gpunorm.io.write import Arrangement, save, save_results
 from gpunorm.pp.options import batch_or_samples, known_spike_ins, samples_of

@@ -21,14 +21,14 @@ from gpunorm.base.errors import InputError, listed
 from gpunorm.base.progress import progress
 from gpunorm.device import slices_of
 from gpunorm.device.base import ahead, background
-from gpunorm.io.copying import write_through
 from gpunorm.io.forms import Sketch, without_other_forms
 from gpunorm.io.gene_names import Matching, gene_list, match, renumbered
 from gpunorm.io.h5ad import Input, opened_anndata
 from gpunorm.io.inputs import BLOCK_ENTRIES, compact, sparse_rows, watched
+from gpunorm.io.output import write_through
 from gpunorm.io.read import READERS, explaining_failure, read_with_notes, reader_for
 from gpunorm.io.samples import SAMPLE, Found, Sample, without_side_tables
-from gpunorm.io.stamps import stamp_samples
+from gpunorm.io.slots import stamp_samples
 from gpunorm.io.write import mark_as_anndata, write_element, writing
 from gpunorm.matrix.checks.structure import check_indices
 from gpunorm.matrix.disk.budget import Budget, free_scratch_bytes

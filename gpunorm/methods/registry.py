@@ -1,4 +1,4 @@
-"""The normalization methods by name, and `gn.size_factors`, which calls one.
+"""The normalization methods, by name.
 
 A method is a function `f(counts, *, its options)` that returns a `Fit`. Its annotations declare
 the axis of each option, and the kind of fit. docs/reference/methods.md describes the options.
@@ -10,12 +10,8 @@ from inspect import Parameter, signature
 from pkgutil import resolve_name
 from typing import Any
 
-import numpy as np
-
 from gpunorm.base.errors import InputError, listed
 from gpunorm.base.options import as_switch, require_choice
-from gpunorm.device import DeviceLike, on_gpu_of_data
-from gpunorm.matrix import Matrix, as_counts
 
 METHODS = {
     "auto": "gpunorm.factors.pooling.auto:automatic_size_factors",
@@ -101,37 +97,3 @@ def size_factor_method(name: str) -> Method:
             f"through gpunorm.pp.normalize. Size factors come from {listed(dividing_methods())}."
         )
     return method
-
-
-@on_gpu_of_data
-def size_factors(
-    X: Matrix, *, method: str = "auto", device: DeviceLike = "auto", **options: Any
-) -> np.ndarray:
-    """Estimate the number by which to divide each cell's counts, to make cells comparable.
-
-    These size factors average 1, leaving out cells without counts, which get 0.
-
-    Parameters
-    ----------
-    method
-        `"auto"` is `"pooled"` (scran's) where the counts support that, and otherwise `"refined"`
-        (the same with less noise) or, for few cells, `"library"` (the totals). The others are
-        `"deseq"` (DESeq2's), `"tmm"` (edgeR's) and `"spike_in"` (the spike-ins' totals).
-    **options
-        For `"auto"`, `"pooled"` and `"refined"`, those of `pooled_size_factors`. For `"library"`,
-        `genes`. For `"deseq"` and `"tmm"`, `genes` and `variant`. For `"spike_in"`, `spike_ins`: a
-        mask or column numbers.
-
-    Examples
-    --------
-    >>> print(gn.size_factors(counts).mean().round(3))
-    1.0
-    """
-    chosen = size_factor_method(method)
-    options = chosen.with_defaults(options)
-    if options.get("standard_errors"):
-        raise InputError(
-            "This function returns the factors alone. For standard errors, use "
-            "gpunorm.pp.size_factors, gpunorm.pooled_size_factors or gpunorm.refined_size_factors."
-        )
-    return chosen.function(as_counts(X, device), **options).size_factors

@@ -5,14 +5,5 @@ from gpunorm.pl.methods import de_overlap, pca, scores, size_factors, tsne
 from gpunorm.pl.pages import report
 from gpunorm.pl.quality import qc
 
-__all__ = [
-    "de_overlap",
-    "gene_deviance",
-    "gene_variance",
-    "pca",
-    "qc",
-    "report",
-    "scores",
-    "size_factors",
-    "tsne",
-]
+__all__ = ["de_overlap", "pca", "report", "scores", "size_factors", "tsne"]
+__all__ += ["gene_deviance", "gene_variance", "qc"]

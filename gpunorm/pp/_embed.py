@@ -18,7 +18,7 @@ from gpunorm.embeddings.log_pca import fit_log_pca
 from gpunorm.embeddings.profiles import divided_by_gene
 from gpunorm.embeddings.sctransform import fit as sct
 from gpunorm.embeddings.sctransform.residuals import as_sparse, median_of_samples, variable_genes
-from gpunorm.io.stamps import own_genes_column
+from gpunorm.io.slots import own_genes_column
 from gpunorm.matrix import Counts, View
 from gpunorm.matrix.scaling import Scaled
 from gpunorm.methods.registry import MADE_FOR

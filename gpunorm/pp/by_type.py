@@ -19,7 +19,7 @@ from gpunorm.io.gene_names import places_among
 from gpunorm.io.inputs import as_path
 from gpunorm.io.read import format_of
 from gpunorm.io.samples import study_in
-from gpunorm.io.stamps import own_factors
+from gpunorm.io.slots import own_factors
 from gpunorm.matrix import Counts, as_counts, selected
 from gpunorm.matrix.checks.counts import (
     LARGEST_LOG,

@@ -19,8 +19,7 @@ from gpunorm.base.errors import InputError, warn
 from gpunorm.embeddings.fit import PCAFit, StoredFit, with_profiles
 from gpunorm.embeddings.store import as_arrays, score_checksums, sealed
 from gpunorm.io.gene_names import other_names
-from gpunorm.io.slots import COMPANIONS, RAW_LAYER, companions_of
-from gpunorm.io.stamps import stamp_factors, stamp_genes
+from gpunorm.io.slots import COMPANIONS, RAW_LAYER, companions_of, stamp_factors, stamp_genes
 from gpunorm.matrix import Counts
 from gpunorm.pp.feature_types import type_to_embed
 from gpunorm.pp.options import gene_names, loaded

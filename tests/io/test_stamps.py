@@ -6,7 +6,7 @@ import pytest
 import gpunorm as gn
 
 anndata = pytest.importorskip("anndata")
-from gpunorm.io.stamps import own_factors, own_genes_column  # noqa: E402
+from gpunorm.io.slots import own_factors, own_genes_column  # noqa: E402
 
 MERGES = [None, "same", "unique", "first", "only"]
 

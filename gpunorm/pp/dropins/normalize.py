@@ -14,7 +14,7 @@ from gpunorm.base.errors import InputError, listed, warn
 from gpunorm.base.options import Seed, as_count, as_number
 from gpunorm.device import DeviceLike
 from gpunorm.embeddings.residuals import fit_null_model, principal_components
-from gpunorm.io.stamps import FACTORS, stamp_factors
+from gpunorm.io.slots import FACTORS, stamp_factors
 from gpunorm.matrix import Counts, Matrix, View, as_counts, scaling
 from gpunorm.matrix.checks.counts import Survey, check_signs
 from gpunorm.matrix.rows import FRACTIONAL

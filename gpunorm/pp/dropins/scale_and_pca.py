@@ -12,7 +12,7 @@ from anndata import AnnData
 from gpunorm.base import options
 from gpunorm.base.errors import InputError
 from gpunorm.device import DeviceLike
-from gpunorm.io.stamps import own_genes_column
+from gpunorm.io.slots import own_genes_column
 from gpunorm.matrix import Matrix, View
 from gpunorm.matrix.opening import as_matrix
 from gpunorm.matrix.scaling import is_writable, stored
