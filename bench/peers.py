@@ -34,6 +34,7 @@ SUITES = [
     "filters",
     "regressions",
     "study",
+    "ten_million",
     "sctransform",
     "glmpca_atlas",
     "spike_models",

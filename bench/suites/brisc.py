@@ -75,14 +75,14 @@ def run():
         print("brisc is not installed.")
         return
     warnings.simplefilter("ignore")
-    print(f"{N_CELLS:,} cells, beside brisc {version('brisc')}; the better of two runs")
+    print(f"{N_CELLS:,} cells, beside brisc {version('brisc')}; the best of three runs")
     jobs = {"brisc": with_brisc, "scaled log_pca": classic, "normalize and embed": default}
     with tempfile.TemporaryDirectory() as folder:
         AnnData(grow(N_CELLS)[0]).write_h5ad(path := Path(folder, "counts.h5ad"))
         for n_threads in 1, 2:
             totals = {}
             for name, job in jobs.items():  # the first run may compile
-                runs = [seconds_by_step(job, path, n_threads) for _ in range(2)]
+                runs = [seconds_by_step(job, path, n_threads) for _ in range(3)]
                 best = min(runs, key=lambda steps: sum(steps.values()))
                 totals[name] = sum(best.values())
                 note = ", ".join(f"{step} {seconds:.2f}" for step, seconds in best.items())
