@@ -230,14 +230,14 @@ def foreseen_noise(
     spread = AMPLIFICATION * np.sqrt(n_genes)
     np.divide(spread, weights, out=typical, where=n_genes > 0)
 
+    # Scaled up, a shallow cell is a few spikes among zeros, which a median overlooks. A pool's
+    # median lies (third cumulant) / (6 variance) below its mean, and this is the cell's part of it.
+    in_pools = _sums_over_pools(1 / depths, groups, pool)  # first, as it takes the most memory
+    bias = groups.for_cells(rarity) / (6 * depths**2 * in_pools)
+
     # Only the part of the variance that comes from counting grows in a shallow cell.
     counting = groups.for_cells(counting)
     variances = groups.for_cells(typical**2) * (1 - counting + counting / depths)
-
-    # Scaled up, a shallow cell is a few spikes among zeros, which a median overlooks. A pool's
-    # median lies (third cumulant) / (6 variance) below its mean, and this is the cell's part of it.
-    rarity = groups.for_cells(rarity)
-    bias = rarity / (6 * depths**2 * _sums_over_pools(1 / depths, groups, pool))
     return typical, xp.sqrt(variances + xp.minimum(bias, 1) ** 2)
 
 
