@@ -14,7 +14,7 @@ from pathlib import Path
 from bench.measure import report
 
 CHECKOUT = Path(__file__).parents[1]
-#: The last release, with which the suites compare.
+#: The earlier release with which the suites compare.
 RELEASE = "0.3.0"
 COMMITS = {RELEASE: "fb068f4"}
 PRINT_PEAK = """

@@ -171,7 +171,8 @@ def sample_column(arguments: argparse.Namespace, adata: AnnData) -> str | None:
 def on_cluster(address: str, paths: list[Path]) -> Iterator[None]:
     """Makes the cluster Dask's current scheduler. `paths` are the inputs."""
     if find_spec("distributed") is None:
-        raise InputError('--scheduler needs Dask. Run `pip install distributed "anndata[lazy]"`.')
+        packages = '"distributed>=2025.9" "anndata[lazy]>=0.12.3"'
+        raise InputError(f"--scheduler needs Dask. Run `pip install {packages}`.")
     from distributed import Client
 
     if not address.strip():  # for which Dask would start a cluster of its own
