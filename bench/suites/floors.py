@@ -127,11 +127,12 @@ def covariance(X, chosen):
 
 
 def glm_pca_sweep(X, chosen, k):
-    call = partial(gn.glm_pca, X, k, genes=chosen, device="cpu")
+    call, fits = partial(gn.glm_pca, X, k, genes=chosen, device="cpu"), []
     gn.glm_pca(X[:500], k, genes=chosen, tol=0.1, device="cpu")  # compiles
-    with mock.patch.object(fit, "MANY_CELLS", math.inf):  # the floor is that of exact information
-        seconds, [(*_, course)] = inside(call, fit, "sweep", repeats=1)
-    n_sweeps = len(course.objectives)
+    # The floor is that of exact information, and of all cells.
+    with mock.patch.multiple(fit, MANY_CELLS=math.inf, FEWEST_CELLS=math.inf):
+        seconds, _ = inside(lambda: fits.append(call()), fit, "_sweep", repeats=1)
+    n_sweeps = len(fits[0].objective)
     # Two evaluations; and for cells and for genes, the gradients and information matrices.
     per_entry = 2 * (k + 2 + LOG_32 + 3) + (2 * k + 1) + (k + 1) ** 2
     needs = {"n_bytes": bytes_of(X), "float32": per_entry * N_CELLS * N_CHOSEN}

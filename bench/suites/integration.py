@@ -30,7 +30,7 @@ assert np.isfinite(adata.obsm["X_integrated"]).all()
 
 
 def run():
-    beside_embed(50_000, [2, 20])
+    beside_embed(50_000, [2, 20, 500])
     beside_embed(200_000, [20, 500])
     with tempfile.TemporaryDirectory() as folder:
         from_disk(Path(folder) / "counts.h5ad")

@@ -6,6 +6,7 @@ import numpy as np
 import gpunorm as gn
 from bench.grown import grow
 from bench.measure import best_seconds, peak_megabytes, report
+from gpunorm.embeddings.profiles import Profiles
 from gpunorm.matrix import as_counts
 
 SIZES, N_FITTED, N_BATCHES = (15_000, 150_000), 50_000, 50
@@ -32,7 +33,7 @@ def profiles():
     adata = grown(N_FITTED, 0)
     whole = best_seconds(lambda: gn.pp.embed(adata, device="cpu"), repeats=3)
     fit, counts = gn.load_fit(adata), as_counts(adata.X, "cpu")
-    seconds = best_seconds(lambda: fit.with_profiles(counts), repeats=3)
+    seconds = best_seconds(lambda: Profiles.of(counts, fit.scores, "euclidean"), repeats=3)
     size = sum(np.asarray(each).nbytes for each in vars(fit.profiles).values())
     note = f"{seconds / (whole - seconds):.1%} of the rest of embed; {size / 1e6:.1f} MB"
     report(f"profiles of {N_FITTED:,} cells", f"{seconds:.3f} s", note)

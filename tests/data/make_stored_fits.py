@@ -1,4 +1,4 @@
-"""Wrote `stored-format-2.h5ad` and, without `integrate` and the factors of `embed`, format 1.
+"""Wrote `stored-format-3.h5ad`, format 2 and, without `integrate` and size factors, format 1.
 
 Every later version must open them. Do not write them again.
 """
@@ -18,4 +18,4 @@ if __name__ == "__main__":
     gn.pp.glm_pca(adata, 2, batch="donor", tol=1e-9, max_iter=500, key_added="glm_pca")
     gn.pp.sctransform(adata, n_comps=2, batch="donor", regress_out="age", key_added="sctransform")
     gn.pp.integrate(adata, "donor", 2, key_added="integrate")
-    adata.write_h5ad(Path(__file__).with_name("stored-format-2.h5ad"))
+    adata.write_h5ad(Path(__file__).with_name("stored-format-3.h5ad"))

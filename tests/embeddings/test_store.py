@@ -1,4 +1,4 @@
-"""What releases 0.2.0 and 0.3.0 stored, from simulated counts, opens whole."""
+"""What releases 0.2.0, 0.3.0 and 0.4.0 stored, from simulated counts, opens whole."""
 
 import os
 import pickle
@@ -60,11 +60,13 @@ def test_no_other_pickle_is_opened(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
+@pytest.mark.parametrize("number", [1, 3])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_fit_in_format_1_places_its_own_cells(kind):
-    reference = gn.read(STORED.with_name("stored-format-1.h5ad"))
+def test_a_stored_fit_places_its_own_cells(kind, number):
+    reference = gn.read(STORED.with_name(f"stored-format-{number}.h5ad"))
     query, scores = reference[::3].copy(), reference.obsm[kind][::3]
-    gn.pp.project(query, reference, key=kind, key_added="placed")
+    given = {"size_factors": "size_factors"} if (kind, number) == ("embed", 3) else {}
+    gn.pp.project(query, reference, key=kind, key_added="placed", **given)
     np.testing.assert_allclose(query.obsm["placed"], scores, atol=1e-3 * np.abs(scores).max())
 
 
