@@ -5,16 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
-from numba import int64, uint64
-from numba.extending import intrinsic
+from numba import uint64
 
 from gpunorm.base.errors import InputError, listed
 from gpunorm.device import Array, kernel
+from gpunorm.device.simd import count_bits
 from gpunorm.io import headings
 
 ID_COLUMNS = re.compile(r"(?i)(gene|feature)[-_. ]?ids?|(ensembl|entrez).*|accession")
@@ -356,17 +356,12 @@ def _renumber(old: tuple[Array, ...], places: Array, marks: Array, new: tuple[Ar
                 marks[uint64(place >> 6)] |= one << uint64(place & 63)
         for word in range(len(marks)):
             firsts[word] = filled
-            filled += _n_bits(marks[word])
+            filled += count_bits(marks[word])
         for entry in range(start, stop):
             place = places[uint64(genes[entry])]
             if place >= 0:
                 before = marks[uint64(place >> 6)] & ((one << uint64(place & 63)) - one)
-                at = uint64(firsts[uint64(place >> 6)] + _n_bits(before))
+                at = uint64(firsts[uint64(place >> 6)] + count_bits(before))
                 new_values[at] += values[entry]
                 new_genes[at] = place
         new_offsets[row + 1] = filled
-
-
-@intrinsic
-def _n_bits(typing_context: Any, word: Any) -> Any:
-    return int64(uint64), lambda context, builder, _, words: builder.ctpop(words[0])
